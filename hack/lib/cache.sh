@@ -1,0 +1,61 @@
+# shellcheck shell=bash
+# Slow builds live in CACHE/KIND/KEY, where KEY is a digest of the inputs. All checkouts share them.
+
+# A failure inside $(...) must stop the build. The bash of macOS lacks the option, and builds nothing.
+shopt -s inherit_errexit 2>/dev/null || true
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd -P)
+CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/rollout-fleet
+# shellcheck source=hack/lib/messages.sh
+source "$ROOT/hack/lib/messages.sh"
+
+# digest WORD...
+digest() { printf '%s\n' "$@" | sha256sum | cut -c1-12; }
+
+# digest_files PATH...: covers the names and contents of files and folders, given from the repository's root.
+digest_files() {
+  (cd "$ROOT" && find "$@" -name __pycache__ -prune -o -type f -print0 | LC_ALL=C sort -z | xargs -0 sha256sum) |
+    sha256sum | cut -c1-12
+}
+
+# Image builds and nodes leave files that belong to root.
+remove() { rm -rf --one-file-system "$@" 2>/dev/null || sudo rm -rf --one-file-system "$@"; }
+
+# cached KIND KEY COMMAND...: prints the entry's folder, after `COMMAND... FOLDER` has filled it once.
+#
+# The entry is built in place, since environments cannot be moved. It counts only once it is marked, so an
+# interrupted build starts again. The mark's time is that of the last use.
+cached() (
+  entry=$CACHE/$1/$2
+  shift 2
+  if [[ ! -e $entry/.complete ]]; then
+    mkdir -p "${entry%/*}"
+    exec 9>"$entry.lock"
+    flock --nonblock 9 || { say "Waiting for another process to finish $entry" && flock 9; }
+    if [[ ! -e $entry/.complete ]]; then
+      remove "$entry"
+      mkdir "$entry"
+      "$@" "$entry" >&2
+    fi
+  fi
+  touch "$entry/.complete"
+  echo "$entry"
+)
+
+# prune KIND COUNT: keeps the entries used last.
+prune() {
+  local mark
+  find "$CACHE/$1" -mindepth 2 -maxdepth 2 -name .complete -printf '%T@ %p\n' | sort -rn | tail -n "+$(($2 + 1))" |
+    while read -r _ mark; do
+      rm -f "$mark" "${mark%/*}.lock"
+      remove "${mark%/*}"
+    done
+}
+
+# The host's engine and the engine image share this folder, so the kernels are compiled once.
+kernels_folder() {
+  local folder
+  folder=$CACHE/kernels/$(digest_files images/engine-cpu/{versions.sh,compile-kernels})
+  mkdir -p "$folder"
+  echo "$folder"
+}

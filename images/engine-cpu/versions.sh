@@ -1,0 +1,4 @@
+# shellcheck shell=bash disable=SC2034
+VLLM_VERSION=0.33.0
+TORCH_VERSION=2.13.0
+NUMBA_VERSION=0.65.0
