@@ -1,0 +1,66 @@
+# Paths here are relative, so the checkout may be anywhere. docs/development.md describes the targets.
+.DEFAULT_GOAL := help
+.NOTPARALLEL:
+
+BIN := .venv/bin
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+# Without .pyc files every start of the engine takes 20 s longer.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: help demo test lint test-unit test-engine test-control-plane test-cluster generate \
+	cluster-up cluster-down image clear-cache .venv
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[.a-z-]+:.*## / { printf "  %-20s %s\n", $$1, $$2 }' Makefile
+
+demo: .venv ## Train a small model against a fleet in a local cluster
+	@hack/preflight cluster
+	@$(BIN)/python hack/fetch_model.py $(DEMO_MODEL) build/cluster/weights/models
+	@hack/cluster/with hack/demo
+
+test: .venv ## Run lint and every test tier
+	@hack/test
+
+lint: .venv ## Check style, types, import layers and shell scripts
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	hack/lint-scripts
+
+test-unit: .venv ## Run the unit tests; every tier passes ARGS to pytest
+	$(BIN)/python -m pytest tests/unit $(ARGS)
+
+# The next two build first, so that progress shows and the build counts against no test's timeout.
+test-engine: .venv ## Test against real vLLM on the CPU
+	@hack/preflight engine && hack/engine >/dev/null
+	$(BIN)/python -m pytest tests/engine $(ARGS)
+
+test-control-plane: .venv ## Test against a real API server
+	@hack/preflight control-plane && hack/tools >/dev/null
+	$(BIN)/python -m pytest tests/control_plane $(ARGS)
+
+test-cluster: .venv ## Test in the local cluster, which is started and removed unless it is up
+	hack/cluster/with build/cluster/run pytest tests/cluster $(ARGS)
+
+generate: .venv ## Write the CRDs from the pydantic models
+	$(BIN)/python -m rollout_fleet.api.crd .
+
+cluster-up: .venv ## Start the local cluster (NODES=2), or update its image and chart
+	@hack/cluster/up
+
+cluster-down: ## Remove the local cluster
+	@hack/cluster/down
+
+image: ## Build the fleet image for your registry: make image IMAGE=REPOSITORY:TAG
+	@hack/image "$(IMAGE)"
+
+clear-cache: ## Remove the cached tools, engine and images
+	@hack/clear-cache
+
+.venv: .venv/.installed ## Install the project and its development tools
+
+.venv/.installed: pyproject.toml images/engine-cpu/versions.sh
+	@hack/venv
+	@touch $@
