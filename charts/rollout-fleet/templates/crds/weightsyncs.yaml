@@ -1,0 +1,224 @@
+{{- if .Values.crds.install }}
+# Generated from operator/rollout_fleet/api by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: weightsyncs.rolloutfleet.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: rolloutfleet.dev
+  scope: Namespaced
+  names:
+    kind: WeightSync
+    plural: weightsyncs
+    singular: weightsync
+    shortNames:
+    - ws
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Fleet
+      type: string
+      jsonPath: .spec.rolloutReplicaRef.name
+    - name: Epoch
+      type: integer
+      jsonPath: .spec.epoch
+    - name: Version
+      type: integer
+      jsonPath: .spec.version
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+    - name: Updated
+      type: integer
+      jsonPath: .status.updatedReplicas
+    - name: Pause
+      type: number
+      jsonPath: .status.longestPauseSeconds
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Finished")].reason
+    - name: Message
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Finished")].message
+      priority: 1
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        description: Asks a fleet to serve one version of its weights.
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            properties:
+              rolloutReplicaRef:
+                properties:
+                  name:
+                    maxLength: 63
+                    minLength: 1
+                    type: string
+                required:
+                - name
+                type: object
+                description: The fleet, in the same namespace.
+              version:
+                description: Usually the trainer's step.
+                maximum: 9007199254740992
+                minimum: 0
+                type: integer
+              epoch:
+                default: 0
+                description: Rises when a trainer starts or a version is rolled back. Earlier epochs are then fenced.
+                maximum: 2147483647
+                minimum: 0
+                type: integer
+              source:
+                properties:
+                  uri:
+                    maxLength: 1024
+                    type: string
+                    description: A published version or a Hugging Face folder of safetensors files, inside the weight
+                      store.
+                    x-kubernetes-validations:
+                    - message: Weights travel on a shared volume. Give file:// and an absolute path, as in file:///weights.
+                      rule: self.startsWith('file:///')
+                    - message: Write the path without '..'.
+                      rule: '!self.matches(''/[.][.](/|$)'')'
+                  digest:
+                    maxLength: 64
+                    type: string
+                    description: If given, weights with any other digest are refused.
+                    x-kubernetes-validations:
+                    - message: Give the 32 hex digits of the version's manifest, or none.
+                      rule: self.matches('^[0-9a-f]{32}$')
+                  baseModel:
+                    type: boolean
+                    description: Goes back to the weights of the fleet's spec.model.
+                type: object
+                x-kubernetes-validations:
+                - message: 'Give either uri, a folder in the fleet''s weight store, or baseModel: true.'
+                  rule: has(self.uri) != (has(self.baseModel) && self.baseModel)
+                - message: A digest goes with a uri. Remove it.
+                  rule: '!has(self.digest) || has(self.uri)'
+                description: Where the weights are.
+              inFlightPolicy:
+                enum:
+                - Recompute
+                - Keep
+                - Drain
+                - Abort
+                type: string
+                description: What the swap does to running requests. The default is the fleet's.
+              maxPaused:
+                maxLength: 16
+                x-kubernetes-int-or-string: true
+                x-kubernetes-validations:
+                - message: Give a number of replicas from 1 up, or a percentage from 1% to 100%.
+                  rule: 'type(self) == int ? self >= 1 : self.matches(''^(100|[1-9][0-9]?)%$'')'
+                description: The most replicas that swap at once. The default is the fleet's.
+              timeoutSeconds:
+                maximum: 86400
+                minimum: 1
+                type: integer
+                description: The time to be proven, and then again to reach every replica. The default is the fleet's.
+              ttlSecondsAfterFinished:
+                maximum: 2147483647
+                minimum: 0
+                type: integer
+                description: Deletes this object so long after it has finished. Without it the object stays.
+            required:
+            - rolloutReplicaRef
+            - version
+            - source
+            type: object
+            x-kubernetes-validations:
+            - message: A WeightSync cannot change. Create another one with a higher version.
+              rule: self == oldSelf
+            - message: Version 0 of epoch 0 is the fleet's spec.model. Give a version or an epoch above 0.
+              rule: self.epoch > 0 || self.version > 0
+          status:
+            properties:
+              observedGeneration:
+                type: integer
+                description: The generation of the spec that this status describes.
+              conditions:
+                items:
+                  properties:
+                    type:
+                      type: string
+                    status:
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                    reason:
+                      type: string
+                    message:
+                      default: ''
+                      type: string
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    observedGeneration:
+                      type: integer
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - lastTransitionTime
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              phase:
+                enum:
+                - Pending
+                - Proving
+                - RollingOut
+                - Complete
+                - Failed
+                - Superseded
+                type: string
+                description: A summary of the conditions.
+              digest:
+                type: string
+                description: Names the contents of the weights.
+              replicas:
+                type: integer
+                description: Replicas in rotation.
+              updatedReplicas:
+                type: integer
+                description: Replicas that serve this version.
+              bytes:
+                type: integer
+                description: Bytes that all replicas together read from the store.
+              stepSeconds:
+                type: object
+                description: The time of each step, on the replica where it took longest.
+                additionalProperties:
+                  type: number
+              longestPauseSeconds:
+                type: number
+                description: The longest time that an engine did not decode.
+              completionTime:
+                format: date-time
+                type: string
+                description: When the sync finished, in any way.
+            type: object
+        required:
+        - spec
+        type: object
+{{- end }}

@@ -1,0 +1,53 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ .Release.Name }}-operator
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "rollout-fleet.labels" . | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ include "rollout-fleet.roleKind" . }}
+metadata:
+  name: {{ .Release.Name }}-operator
+  {{- include "rollout-fleet.roleScope" . | nindent 2 }}
+rules:
+  - apiGroups: [rolloutfleet.dev]
+    resources: [rolloutreplicas]
+    verbs: [list, watch]
+  - apiGroups: [rolloutfleet.dev]
+    resources: [weightsyncs]
+    verbs: [list, watch, delete]
+  - apiGroups: [rolloutfleet.dev]
+    resources: [rolloutreplicas/status, weightsyncs/status]
+    verbs: [patch]
+  - apiGroups: [apps]
+    resources: [statefulsets, deployments]
+    verbs: [get, list, watch, create, patch]
+  - apiGroups: [""]
+    resources: [services, configmaps]
+    verbs: [get, list, watch, create, patch]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch, delete]
+  # Each fleet's token. The operator can neither list Secrets nor change one.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get, create]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list, create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ include "rollout-fleet.roleKind" . }}Binding
+metadata:
+  name: {{ .Release.Name }}-operator
+  {{- include "rollout-fleet.roleScope" . | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ include "rollout-fleet.roleKind" . }}
+  name: {{ .Release.Name }}-operator
+subjects:
+  - kind: ServiceAccount
+    name: {{ .Release.Name }}-operator
+    namespace: {{ .Release.Namespace | quote }}

@@ -1,0 +1,34 @@
+# The image for the operator, the agents and the gateways. Build it with `make image`.
+image:
+  repository: ""
+  # The default is the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets. Each must also exist in every namespace that has a fleet.
+  pullSecrets: []
+
+# What a fleet runs unless it sets spec.engine.image.
+engineImages:
+  cuda: vllm/vllm-openai:v0.33.0
+  cpu: ""
+
+# Watch only the release's own namespace, with Roles in place of ClusterRoles.
+singleNamespace: false
+
+crds:
+  # Turn this off if the CRDs are applied from crds/, or belong to another release.
+  install: true
+
+trainer:
+  # Service accounts, as {namespace, name}, to bind to the trainer's role in their own namespace.
+  serviceAccounts: []
+  # Fleets whose token the role may read. The token is needed for abort and cache reset,
+  # and for generation under `gateway.auth: All`.
+  fleets: []
+
+operator:
+  resources:
+    requests: {cpu: 50m, memory: 192Mi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}

@@ -1,0 +1,467 @@
+# Generated from operator/rollout_fleet/api by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: rolloutreplicas.rolloutfleet.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: rolloutfleet.dev
+  scope: Namespaced
+  names:
+    kind: RolloutReplica
+    plural: rolloutreplicas
+    singular: rolloutreplica
+    shortNames:
+    - rr
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+      scale:
+        specReplicasPath: .spec.replicas
+        statusReplicasPath: .status.replicas
+        labelSelectorPath: .status.selector
+    additionalPrinterColumns:
+    - name: Model
+      type: string
+      jsonPath: .spec.model
+    - name: Desired
+      type: integer
+      jsonPath: .spec.replicas
+    - name: Ready
+      type: integer
+      jsonPath: .status.readyReplicas
+    - name: State
+      type: string
+      jsonPath: .status.state
+    - name: Epoch
+      type: integer
+      jsonPath: .status.current.epoch
+    - name: Version
+      type: integer
+      jsonPath: .status.current.version
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].reason
+    - name: Message
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].message
+      priority: 1
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        description: A fleet of vLLM replicas behind one address, whose weights follow a trainer.
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            properties:
+              model:
+                description: A hub id or a mounted folder. These weights are version 0 of epoch 0.
+                maxLength: 1024
+                type: string
+                x-kubernetes-validations:
+                - message: The model cannot change. Create another RolloutReplica for another model.
+                  rule: self == oldSelf
+                - message: Give a hub id such as Qwen/Qwen3-8B, or the absolute path of a folder mounted in the
+                    pod.
+                  rule: self.startsWith('/') || self.matches('^[A-Za-z0-9][A-Za-z0-9._-]*(/[A-Za-z0-9._-]+)?$')
+              replicas:
+                default: 1
+                description: Engines, each in a pod of its own.
+                minimum: 0
+                type: integer
+              parallelism:
+                properties:
+                  tensor:
+                    default: 1
+                    description: Ranks that share each layer. A cuda pod asks for this many GPUs.
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                type: object
+                default: {}
+                description: How one replica spreads over GPUs.
+              state:
+                enum:
+                - Serving
+                - Paused
+                type: string
+                default: Serving
+                description: Whether the fleet takes requests. The SDK and CLI write it, so leave it out of Git.
+              pausePolicy:
+                enum:
+                - Abort
+                - Drain
+                - Keep
+                type: string
+                default: Abort
+                description: What Paused does to running requests.
+              engine:
+                properties:
+                  device:
+                    default: cuda
+                    description: What the engine runs on.
+                    enum:
+                    - cuda
+                    - cpu
+                    type: string
+                  acceleratorResource:
+                    maxLength: 253
+                    type: string
+                    description: The resource that a cuda pod asks for, one for each rank. The default is nvidia.com/gpu.
+                    x-kubernetes-validations:
+                    - message: Name a resource such as nvidia.com/gpu.
+                      rule: self.matches('^[a-z0-9.-]+/[A-Za-z0-9._-]+$')
+                  image:
+                    minLength: 1
+                    type: string
+                    description: A stock vLLM image, 0.33 or newer. The chart holds a default for each device.
+                  dtype:
+                    default: auto
+                    description: The dtype that the engine computes in. Published weights are cast to it.
+                    enum:
+                    - auto
+                    - bfloat16
+                    - float16
+                    - float32
+                    type: string
+                  maxModelLen:
+                    minimum: 1
+                    type: integer
+                    description: The most tokens of prompt and answer together. The default is the model's.
+                  maxNumSeqs:
+                    minimum: 1
+                    type: integer
+                    description: The most sequences that one replica decodes at once.
+                  gpuMemoryUtilization:
+                    type: number
+                    description: The fraction of each GPU's memory that the engine takes.
+                    x-kubernetes-validations:
+                    - message: Give a fraction above 0 and at most 1, such as 0.9.
+                      rule: self > 0.0 && self <= 1.0
+                  enforceEager:
+                    default: false
+                    description: Runs without compilation and CUDA graphs. A cpu engine always does.
+                    type: boolean
+                  prefixCaching:
+                    default: true
+                    description: Lets requests with a common prefix share its KV, within one version.
+                    type: boolean
+                  revision:
+                    minLength: 1
+                    type: string
+                    description: The branch, tag or commit of a hub model.
+                  trustRemoteCode:
+                    default: false
+                    description: Lets the engine run Python code that ships with the model.
+                    type: boolean
+                  logprobsMode:
+                    default: processed_logprobs
+                    description: processed_logprobs are those of the distribution that was sampled; raw_logprobs
+                      are the model's.
+                    enum:
+                    - processed_logprobs
+                    - raw_logprobs
+                    type: string
+                  env:
+                    description: Environment variables for the engine, as in a container.
+                    items:
+                      properties:
+                        name:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                        value:
+                          type: string
+                        valueFrom:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - name
+                      type: object
+                      x-kubernetes-validations:
+                      - message: The fleet sets PYTHONPATH and VLLM_SERVER_DEV_MODE, and has a token in place of
+                          VLLM_API_KEY. Remove this variable.
+                        rule: '!(self.name in [''PYTHONPATH'', ''VLLM_SERVER_DEV_MODE'', ''VLLM_API_KEY''])'
+                      - message: Give either value or valueFrom, not both.
+                        rule: '!(has(self.value) && has(self.valueFrom))'
+                    maxItems: 128
+                    type: array
+                  extraArgs:
+                    description: Any other flags of `vllm serve`, one word to an item.
+                    items:
+                      maxLength: 2048
+                      type: string
+                      x-kubernetes-validations:
+                      - message: The fleet sets this flag itself. Remove it from extraArgs.
+                        rule: '!self.matches(''^--?(host|port|uds|root[-_]path|api[-_]key|ssl[-_].+|config|model|served[-_]model[-_]name|seed|headless|worker[-_]extension[-_]cls|api[-_]server[-_]count|disable[-_]log[-_]stats)(=|$)'')'
+                      - message: This flag has a field of its own under spec.engine or spec.parallelism. Set that
+                          instead.
+                        rule: '!self.matches(''^--?(tensor[-_]parallel[-_]size|tp|dtype|max[-_]model[-_]len|max[-_]num[-_]seqs|gpu[-_]memory[-_]utilization|enforce[-_]eager|(no[-_])?enable[-_]prefix[-_]caching|revision|trust[-_]remote[-_]code|logprobs[-_]mode)(=|$)'')'
+                      - message: The fleet cannot prove weights under LoRA or under pipeline, data or multi-node
+                          parallelism. Remove this flag, and use spec.parallelism.tensor for more GPUs.
+                        rule: '!self.matches(''^--?(pipeline[-_]parallel[-_]size|pp|data[-_]parallel[-_].+|dp|nnodes|enable[-_]lora|lora[-_]modules)(=|$)'')'
+                      - message: Give a flag and its value as two list items, or join them with '='.
+                        rule: '!self.matches(''^--[a-z0-9_.-]+ '')'
+                    maxItems: 64
+                    type: array
+                type: object
+                x-kubernetes-validations:
+                - message: A cpu engine has no accelerator. Remove acceleratorResource and gpuMemoryUtilization,
+                    or set device to cuda.
+                  rule: self.device != 'cpu' || !(has(self.acceleratorResource) || has(self.gpuMemoryUtilization))
+                default: {}
+                description: How vLLM runs.
+              weightStore:
+                properties:
+                  uri:
+                    description: Where the claim is mounted in each replica, as in file:///weights.
+                    maxLength: 1024
+                    type: string
+                    x-kubernetes-validations:
+                    - message: Weights travel on a shared volume. Give file:// and an absolute path, as in file:///weights.
+                      rule: self.startsWith('file:///')
+                    - message: Write the path without '..'.
+                      rule: '!self.matches(''/[.][.](/|$)'')'
+                    - message: The claim is mounted at this path, where it would hide files that the pod needs.
+                        Choose a path such as file:///weights.
+                      rule: '!self.matches(''^file:///+((bin|dev|etc|home|lib|opt|proc|sys|tmp|usr|var)/*)?$'')
+                        && !self.startsWith(''file:///rollout-fleet'')'
+                  claimName:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: The PersistentVolumeClaim that holds published weights.
+                required:
+                - uri
+                type: object
+                x-kubernetes-validations:
+                - message: 'A file:// store needs claimName: a PersistentVolumeClaim that the trainer and all replicas
+                    can mount.'
+                  rule: has(self.claimName)
+                description: Where weights are published. Syncs read nothing outside it.
+              syncDefaults:
+                properties:
+                  inFlightPolicy:
+                    enum:
+                    - Recompute
+                    - Keep
+                    - Drain
+                    - Abort
+                    type: string
+                    default: Recompute
+                    description: What a swap does to running requests.
+                  maxPaused:
+                    default: 100%
+                    description: The most replicas that swap at once.
+                    maxLength: 16
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: Give a number of replicas from 1 up, or a percentage from 1% to 100%.
+                      rule: 'type(self) == int ? self >= 1 : self.matches(''^(100|[1-9][0-9]?)%$'')'
+                  timeoutSeconds:
+                    default: 600
+                    description: The time that a version has to be proven, and then again to reach every replica.
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
+                type: object
+                default: {}
+                description: What a WeightSync takes for the fields that it leaves out.
+              updateStrategy:
+                properties:
+                  maxUnavailable:
+                    default: 1
+                    description: The most replicas that are out of rotation while a change to the pod rolls out.
+                    maxLength: 16
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: Give a number of replicas from 1 up, or a percentage from 1% to 100%.
+                      rule: 'type(self) == int ? self >= 1 : self.matches(''^(100|[1-9][0-9]?)%$'')'
+                type: object
+                default: {}
+                description: How pods are replaced after a change to the spec.
+              gateway:
+                properties:
+                  replicas:
+                    default: 2
+                    description: Gateway pods.
+                    minimum: 1
+                    type: integer
+                  auth:
+                    enum:
+                    - Control
+                    - All
+                    - Disabled
+                    type: string
+                    default: Control
+                    description: Which of the gateway's routes need the fleet's token.
+                  serviceType:
+                    default: ClusterIP
+                    description: The type of the fleet's Service.
+                    enum:
+                    - ClusterIP
+                    - NodePort
+                    - LoadBalancer
+                    type: string
+                type: object
+                default: {}
+                description: The fleet's one address.
+              podTemplate:
+                properties:
+                  metadata:
+                    properties:
+                      labels:
+                        type: object
+                        additionalProperties:
+                          type: string
+                      annotations:
+                        type: object
+                        additionalProperties:
+                          type: string
+                    type: object
+                  spec:
+                    properties:
+                      containers:
+                        items:
+                          properties:
+                            name:
+                              maxLength: 63
+                              type: string
+                            image:
+                              type: string
+                            command:
+                              items:
+                                type: string
+                              type: array
+                            args:
+                              items:
+                                type: string
+                              type: array
+                          required:
+                          - name
+                          type: object
+                          x-kubernetes-validations:
+                          - message: The pod's containers are named engine and agent. Use one of those names, or
+                              give an image to add a container of your own.
+                            rule: self.name in ['engine', 'agent'] || has(self.image)
+                          - message: The fleet writes the command of engine and agent. Put vLLM flags in spec.engine.extraArgs.
+                            rule: '!(self.name in [''engine'', ''agent'']) || !(has(self.command) || has(self.args))'
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 32
+                        type: array
+                      hostNetwork:
+                        type: boolean
+                    type: object
+                    x-kubernetes-validations:
+                    - message: On the host's network the engine's control routes would be open to the whole node.
+                        Remove hostNetwork.
+                      rule: '!has(self.hostNetwork) || !self.hostNetwork'
+                    x-kubernetes-preserve-unknown-fields: true
+                type: object
+                description: Merged by name over the generated pod, whose containers are engine and agent.
+            required:
+            - model
+            type: object
+          status:
+            properties:
+              observedGeneration:
+                type: integer
+                description: The generation of the spec that this status describes.
+              conditions:
+                items:
+                  properties:
+                    type:
+                      type: string
+                    status:
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                    reason:
+                      type: string
+                    message:
+                      default: ''
+                      type: string
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    observedGeneration:
+                      type: integer
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - lastTransitionTime
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              replicas:
+                default: 0
+                description: Pods that exist.
+                type: integer
+              readyReplicas:
+                default: 0
+                description: Replicas in rotation.
+                type: integer
+              updatedReplicas:
+                default: 0
+                description: Pods that were made from the present spec.
+                type: integer
+              state:
+                enum:
+                - Serving
+                - Pausing
+                - Paused
+                - Resuming
+                type: string
+                description: How far the replicas have followed spec.state.
+              selector:
+                type: string
+                description: The label selector of the replicas' pods.
+              endpoint:
+                type: string
+                description: The gateway's address inside the cluster.
+              target:
+                description: The newest version that a replica has proven.
+                properties:
+                  epoch:
+                    type: integer
+                  version:
+                    type: integer
+                required:
+                - epoch
+                - version
+                type: object
+              current:
+                description: The lowest version in rotation.
+                properties:
+                  epoch:
+                    type: integer
+                  version:
+                    type: integer
+                required:
+                - epoch
+                - version
+                type: object
+            type: object
+        required:
+        - spec
+        type: object
+        x-kubernetes-validations:
+        - rule: self.metadata.name.size() <= 52 && self.metadata.name.matches('^[a-z][a-z0-9-]*$')
+          message: The name also names a Service and pods. Use at most 52 lower-case letters, digits and hyphens,
+            starting with a letter.

@@ -1,0 +1,1 @@
+"""The sidecar: the only way to the engine."""

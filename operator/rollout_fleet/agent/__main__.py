@@ -1,0 +1,26 @@
+"""`python -m rollout_fleet.agent`"""
+
+import argparse
+from pathlib import Path
+
+from rollout_fleet.agent.app import build_agent
+from rollout_fleet.protocol.engine import ENGINE_PORT
+from rollout_fleet.protocol.process import configure_logging, serve, token_from_environment
+from rollout_fleet.protocol.replica import AGENT_PORT
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="The sidecar of one vLLM engine.")
+    parser.add_argument("--host", help="the default is every address")
+    parser.add_argument("--port", type=int, default=AGENT_PORT)
+    parser.add_argument("--engine-url", default=f"http://127.0.0.1:{ENGINE_PORT}")
+    parser.add_argument("--ranks", type=int, required=True, help="how many ranks must prove each version")
+    parser.add_argument("--stage", type=Path, required=True, help="a folder that the engine also sees")
+    parser.add_argument("--store", type=Path, help="the weight store's folder")
+    flags = parser.parse_args()
+
+    configure_logging()
+    token = token_from_environment()
+    app = build_agent(
+        engine_url=flags.engine_url, ranks=flags.ranks, stage=flags.stage, store=flags.store, token=token
+    )
+    serve(app, flags.host, flags.port, shutdown_seconds=0.5)

@@ -1,0 +1,32 @@
+"""Puts an agent together."""
+
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from aiohttp import web
+
+from rollout_fleet.agent.replica import Replica
+from rollout_fleet.agent.routes import AgentRoutes
+from rollout_fleet.agent.stager import Stager
+from rollout_fleet.agent.staging import StagingArea
+from rollout_fleet.agent.supervisor import Supervisor
+from rollout_fleet.protocol.process import essential_task
+from rollout_fleet.protocol.relay import open_session
+
+
+def build_agent(
+    *, engine_url: str, ranks: int, stage: Path, store: Path | None, token: str
+) -> web.Application:
+    replica = Replica(stage / "state.json")
+
+    async def run_loops(_: web.Application) -> AsyncIterator[None]:
+        async with (
+            open_session() as session,
+            essential_task(Stager(replica, StagingArea(stage, store)).run()),
+            essential_task(Supervisor(replica, session, engine_url, ranks).run()),
+        ):
+            yield
+
+    app = AgentRoutes(replica, token).build_app()
+    app.cleanup_ctx.append(run_loops)
+    return app

@@ -1,0 +1,175 @@
+"""Drives one vLLM process over its HTTP API."""
+
+import asyncio
+import contextlib
+import re
+import uuid
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+from typing import TypeVar
+
+import aiohttp
+import msgspec
+
+from rollout_fleet.agent.labels import engine_label
+from rollout_fleet.api.version import WeightVersion
+from rollout_fleet.protocol.engine import (
+    EXIT_PATH,
+    IDENTITY_HEADER,
+    IDENTITY_PATH,
+    WRONG_ENGINE,
+    Layout,
+    RankReply,
+)
+from rollout_fleet.protocol.http import ABORT_PATH, RESET_CACHE_PATH
+
+T = TypeVar("T")
+
+CALL_SECONDS = 120
+"""The deadline of a call that moves no weights. It may have to wait for a long prefill step."""
+SURVEY_SECONDS = 1800
+_HEALTH_INTERVAL = 0.5
+_GENERATED = re.compile(rb"^vllm:generation_tokens_total\S* (\S+)$", re.MULTILINE)
+
+
+class EngineError(Exception):
+    """A call failed or ran out of time. Nothing is known of the engine's state, so it must restart."""
+
+
+class ProofFailed(Exception):
+    """The engine works, but its parameters are not the weights that it was given."""
+
+
+class _Results(msgspec.Struct):
+    results: list[RankReply]
+
+
+class _Success(msgspec.Struct):
+    success: bool
+
+
+class Engine:
+    """Bound to one process: once that has ended, every call fails, even if another has taken its port."""
+
+    def __init__(self, session: aiohttp.ClientSession, url: str, identity: str, ranks: int) -> None:
+        self._session = session
+        self._url = url
+        self._headers = {IDENTITY_HEADER: identity, "Content-Type": "application/json"}
+        self._ranks = ranks
+
+    @classmethod
+    async def await_start(cls, session: aiohttp.ClientSession, url: str, ranks: int) -> "Engine":
+        """Has no deadline, since a model may take any time to load."""
+        while True:
+            with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+                async with asyncio.timeout(CALL_SECONDS), session.get(url + IDENTITY_PATH) as response:
+                    response.raise_for_status()
+                    return cls(session, url, await response.text(), ranks)
+            await asyncio.sleep(_HEALTH_INTERVAL)
+
+    async def check_health(self) -> None:
+        await self._call("GET", "/health")
+
+    async def watch_health(self) -> None:
+        """Raises EngineError when the process has ended."""
+        while True:
+            await self.check_health()
+            await asyncio.sleep(_HEALTH_INTERVAL)
+
+    def request(
+        self, method: str, path: str, body: bytes
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        return self._session.request(method, self._url + path, data=body or None, headers=self._headers)
+
+    async def describe(self) -> tuple[Layout, str | None]:
+        """The checkpoint that the ranks expect together, and the digest that all of them hold."""
+        replies = await self._on_all_ranks("fleet_describe", timeout=SURVEY_SECONDS)
+        layouts = [reply.layout for reply in replies if reply.layout]
+        layout = msgspec.structs.replace(
+            layouts[0],
+            required=frozenset().union(*(layout.required for layout in layouts)),
+            unprovable=next((layout.unprovable for layout in layouts if layout.unprovable), None),
+        )
+        held = {reply.holds for reply in replies}
+        return layout, held.pop() if len(held) == 1 else None
+
+    async def load(self, digest: str, path: Path | None, timeout: float) -> None:
+        """Returns once every rank has proven that it holds the weights."""
+        replies = await self._on_all_ranks("fleet_load", digest, str(path or ""), timeout=timeout)
+        for rank, reply in enumerate(replies):
+            if reply.holds != digest:
+                raise ProofFailed(f"On rank {rank}, {reply.mismatch}.")
+
+    async def freeze(self) -> None:
+        """Stops decoding. In this mode a request that is still on its way waits, and is not refused."""
+        await self._call("POST", "/pause", query={"mode": "keep", "clear_cache": "false"})
+
+    async def resume(self) -> None:
+        await self._call("POST", "/resume")
+
+    async def abort_all(self) -> None:
+        await self._call("POST", ABORT_PATH, body={})
+
+    async def reset_cache(self, *, recompute_running: bool) -> bool:
+        """Returns False if blocks are still held."""
+        query = {"reset_running_requests": str(recompute_running).lower(), "reset_external": "true"}
+        return _decode(await self._call("POST", RESET_CACHE_PATH, query=query), _Success).success
+
+    async def label(self, version: WeightVersion) -> None:
+        await self._call("POST", "/update_weight_version", body={"new_version": engine_label(version)})
+
+    async def tokens_generated(self) -> float:
+        return sum(float(count) for count in _GENERATED.findall(await self._call("GET", "/metrics")))
+
+    async def end(self) -> bool:
+        """Ends the process, for the kubelet to start another. Returns False if it is too stuck to end."""
+        try:
+            await self._call("POST", EXIT_PATH, timeout=5)
+        except EngineError as error:
+            return not isinstance(error.__cause__, TimeoutError)
+        return False
+
+    async def _on_all_ranks(self, method: str, *arguments: str, timeout: float) -> list[RankReply]:
+        call_id = uuid.uuid4().hex
+        body = {"method": method, "args": [call_id, *arguments]}
+        replies = _decode(
+            await self._call("POST", "/collective_rpc", body=body, timeout=timeout), _Results
+        ).results
+        if [reply.call_id for reply in replies] != [call_id] * self._ranks:
+            raise EngineError(f"{method} did not get one answer from each of the {self._ranks} ranks.")
+        for rank, reply in enumerate(replies):
+            if reply.error:
+                raise EngineError(f"{method} failed on rank {rank}: {reply.error}")
+        return replies
+
+    async def _call(
+        self,
+        method: str,
+        path: str,
+        *,
+        query: Mapping[str, str] | None = None,
+        body: object = None,
+        timeout: float = CALL_SECONDS,
+    ) -> bytes:
+        call = self._session.request(method, self._url + path, params=query, json=body, headers=self._headers)
+        try:
+            async with asyncio.timeout(timeout), call as response:
+                answer = await response.read()
+        except TimeoutError as error:
+            raise EngineError(f"The engine did not answer {path} in {timeout:g} s.") from error
+        except aiohttp.ClientError as error:
+            raise EngineError(f"The engine stopped: {error}") from error
+        if response.status == WRONG_ENGINE:
+            raise EngineError("The engine restarted.")
+        if response.status != 200:
+            detail = answer[:300].decode(errors="replace")
+            raise EngineError(f"The engine answered {path} with {response.status}: {detail}")
+        return answer
+
+
+def _decode(answer: bytes, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(answer, type=kind)
+    except msgspec.DecodeError as error:
+        raise EngineError(f"The engine gave an answer that this agent cannot read: {error}") from error

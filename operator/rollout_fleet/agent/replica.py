@@ -1,0 +1,62 @@
+"""One replica's state, the gate that follows it, and the report that tells of it."""
+
+import asyncio
+import contextlib
+import uuid
+from pathlib import Path
+
+import msgspec
+
+from rollout_fleet.agent.engine import Engine
+from rollout_fleet.agent.gate import Gate
+from rollout_fleet.agent.state import ReplicaState
+from rollout_fleet.protocol.replica import Push, Release, Report
+from rollout_fleet.protocol.signal import Signal
+
+
+class _Saved(msgspec.Struct, frozen=True):
+    push: Push | None
+    proven: Release | None
+
+
+class Replica:
+    """Whoever changes `state` calls `changed` before its next await."""
+
+    def __init__(self, state_file: Path) -> None:
+        self._state_file = state_file
+        self._saving = asyncio.Lock()
+        self._boot = uuid.uuid4().hex[:8]
+        self._revisions = 0
+        self._reported = Report()
+        self.state = ReplicaState()
+        self.changes = Signal()
+        self.gate = Gate(self.changes)
+        self.engine: Engine | None = None
+        self.engine_stuck = False
+        """The engine was told to end and has not, so only its liveness probe can end it."""
+        with contextlib.suppress(FileNotFoundError):
+            saved = msgspec.json.decode(state_file.read_bytes(), type=_Saved)
+            self.state.push, self.state.proven = saved.push, saved.proven
+        self.changed()
+
+    def changed(self) -> None:
+        self.gate.set_mode(self.state.refusal(), frozen=self.state.frozen)
+        self.changes.notify()
+
+    def report(self) -> Report:
+        """Its revision changes exactly when its contents do."""
+        report = self.state.report(idle=not self.gate.running)
+        if report != self._reported:
+            self._reported, self._revisions = report, self._revisions + 1
+        return msgspec.structs.replace(report, revision=f"{self._boot}-{self._revisions}")
+
+    async def save(self) -> None:
+        """Lets a restarted agent go on with the operator down."""
+
+        def write(text: bytes) -> None:
+            draft = self._state_file.with_suffix(".draft")
+            draft.write_bytes(text)
+            draft.replace(self._state_file)
+
+        async with self._saving:
+            await asyncio.to_thread(write, msgspec.json.encode(_Saved(self.state.push, self.state.proven)))

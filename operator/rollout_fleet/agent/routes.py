@@ -1,0 +1,118 @@
+"""The agent's HTTP routes. Only the probes answer without the fleet's token."""
+
+import asyncio
+
+import aiohttp
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from rollout_fleet.agent.engine import Engine, EngineError
+from rollout_fleet.agent.gate import Refused
+from rollout_fleet.agent.labels import publish_labels
+from rollout_fleet.agent.replica import Replica
+from rollout_fleet.agent.request_body import BadRequest, prepare_request
+from rollout_fleet.agent.swap import abort_running
+from rollout_fleet.protocol import http
+from rollout_fleet.protocol import replica as paths
+from rollout_fleet.protocol.engine import WRONG_ENGINE
+from rollout_fleet.protocol.relay import relay
+
+_OPEN_PATHS = (paths.READY_PATH, paths.ENGINE_LIVE_PATH, paths.AGENT_LIVE_PATH)
+
+
+class AgentRoutes:
+    def __init__(self, replica: Replica, token: str) -> None:
+        self._replica = replica
+        self._token = token
+
+    def build_app(self) -> web.Application:
+        app = web.Application(client_max_size=http.MAX_REQUEST_BYTES, middlewares=[self._guard])
+        app.add_routes(
+            [
+                *(web.post(path, self._generate) for path in http.GENERATION_PATHS),
+                *(web.route(method, path, self._look_up) for method, path in http.LOOKUP_ROUTES),
+                web.post(http.ABORT_PATH, self._abort),
+                web.post(http.RESET_CACHE_PATH, self._reset_cache),
+                web.put(paths.DIRECTIVE_PATH, self._take_directive),
+                web.get(paths.REPORT_PATH, self._report),
+                web.post(paths.DRAIN_PATH, self._drain),
+                *(web.get(path, self._probe) for path in _OPEN_PATHS),
+            ]
+        )
+        return app
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        own_pre_stop = request.path == paths.DRAIN_PATH and request.remote == "127.0.0.1"
+        if not (request.path in _OPEN_PATHS or own_pre_stop or http.has_token(request, self._token)):
+            return http.unauthorized()
+        try:
+            return await handler(request)
+        except (BadRequest, msgspec.DecodeError) as error:
+            return http.error_response(400, "BadRequestError", str(error))
+        except Refused as error:
+            return http.refusal(error.kind, str(error))
+        except (EngineError, aiohttp.ClientError) as error:
+            return http.refusal(http.UNAVAILABLE, f"This replica's engine is not answering: {error}")
+
+    async def _generate(self, request: web.Request) -> web.StreamResponse:
+        body = await request.read()
+        async with self._replica.gate.admit() as salt:
+            return await self._forward(request, prepare_request(request.path, body, salt))
+
+    async def _look_up(self, request: web.Request) -> web.StreamResponse:
+        return await self._forward(request, await request.read())
+
+    async def _forward(self, request: web.Request, body: bytes) -> web.StreamResponse:
+        engine = self._engine()
+        async with engine.request(request.method, request.path, body) as upstream:
+            if upstream.status == WRONG_ENGINE or upstream.status >= 500:
+                await engine.check_health()  # if the engine is at fault, another replica gets the request
+            return await relay(request, upstream, publish_labels)
+
+    async def _abort(self, _: web.Request) -> web.Response:
+        if self._replica.gate.running:
+            await abort_running(self._engine(), self._replica.gate)
+        return web.json_response({"status": "aborted"})
+
+    async def _reset_cache(self, _: web.Request) -> web.Response:
+        """The new salt is what keeps old KV from being read. The reset frees it if no request holds any."""
+        self._replica.gate.renew_salt()
+        if self._replica.state.live and not self._replica.state.swapping:
+            await self._engine().reset_cache(recompute_running=False)
+        return web.json_response({"success": True})
+
+    async def _take_directive(self, request: web.Request) -> web.Response:
+        self._replica.state.accept(msgspec.json.decode(await request.read(), type=paths.Push))
+        self._replica.changed()
+        await asyncio.shield(self._replica.save())
+        return web.Response(status=204)
+
+    async def _report(self, request: web.Request) -> web.Response:
+        after = request.query.get("after")
+        report = self._replica.report
+        await self._replica.changes.until(lambda: report().revision != after, paths.REPORT_HOLD_SECONDS)
+        return web.Response(body=msgspec.json.encode(report()), content_type="application/json")
+
+    async def _drain(self, _: web.Request) -> web.Response:
+        """The engine's preStop hook. vLLM would abort its running requests at SIGTERM."""
+        state = self._replica.state
+        if state.live:
+            state.draining = True
+            self._replica.changed()
+            await self._replica.changes.until(lambda: not self._replica.gate.running or state.frozen)
+        return web.Response(status=204)
+
+    async def _probe(self, request: web.Request) -> web.Response:
+        passed = {
+            paths.READY_PATH: self._replica.state.in_rotation,
+            paths.ENGINE_LIVE_PATH: not self._replica.engine_stuck,
+            paths.AGENT_LIVE_PATH: True,
+        }[request.path]
+        return web.Response(status=200 if passed else 503, text=self._replica.state.activity())
+
+    def _engine(self) -> Engine:
+        if self._replica.engine is None:
+            raise Refused(http.UNAVAILABLE, "This replica's engine has not started.")
+        return self._replica.engine

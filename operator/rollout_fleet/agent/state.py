@@ -1,0 +1,137 @@
+"""What an agent knows, and what follows from it. Nothing here does I/O."""
+
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from rollout_fleet.agent.staging import Staged
+from rollout_fleet.api.rollout_replica import FleetState, PausePolicy
+from rollout_fleet.protocol.engine import Layout
+from rollout_fleet.protocol.http import PAUSED, UNAVAILABLE
+from rollout_fleet.protocol.replica import Directive, Failure, Push, Release, Report, SwapRecord
+
+
+@dataclass
+class ReplicaState:
+    push: Push | None = None
+    """None until the operator has spoken. Until then the target is unknown, and nothing is served."""
+    proven: Release | None = None
+    staged: dict[str, Staged] = field(default_factory=dict)
+    failures: dict[str, Failure] = field(default_factory=dict)
+    last_swap: SwapRecord | None = None
+    staging_note: str = ""
+    engine_note: str = ""
+
+    # These describe the present engine process, and go back to their defaults with it.
+    layout: Layout | None = None
+    engine_holds: str | None = None
+    live: bool = False
+    """Whether the engine has proven `proven` and carries its label."""
+    swapping: Release | None = None
+    followed: tuple[FleetState, PausePolicy] | None = None
+    """The state that the engine and its running requests were last brought to."""
+    draining: bool = False
+
+    @property
+    def directive(self) -> Directive:
+        return self.push.directive if self.push else Directive()
+
+    @property
+    def ordered(self) -> tuple[FleetState, PausePolicy]:
+        return self.directive.state, self.directive.pause_policy
+
+    @property
+    def frozen(self) -> bool:
+        return self.ordered == (FleetState.PAUSED, PausePolicy.KEEP)
+
+    @property
+    def goal(self) -> Release:
+        """What a new engine must load. It is never older than what this replica has served."""
+        target = self.directive.target
+        return self.proven if self.proven and self.proven.version >= target.version else target
+
+    @property
+    def in_rotation(self) -> bool:
+        if not self.live or self.draining or self.proven is None:
+            return False
+        return self.proven.version >= self.directive.floor and self.goal.id not in self.failures
+
+    def accept(self, push: Push) -> None:
+        """Ignores a late or doubled push, and never lets the target or the floor go back."""
+        if self.push and push.sequence <= self.push.sequence:
+            return
+        new, old = push.directive, self.directive
+        target = max(new.target, old.target, key=lambda release: release.version)
+        self.push = Push(push.sequence, replace(new, target=target, floor=max(new.floor, old.floor)))
+        if old.candidate and old.candidate.id == target.id:
+            self.failures.pop(target.id, None)  # another replica has proven it, so try again
+
+    def forget_engine(self, why: str) -> None:
+        self.layout = self.engine_holds = self.swapping = self.followed = None
+        self.live = self.draining = False
+        self.engine_note = why
+
+    def wanted(self) -> list[Release]:
+        """The releases whose staged copies are worth having, the most urgent first."""
+        releases = (self.goal, self.directive.candidate, self.proven, self.swapping)
+        return [release for release in releases if release] if self.push else []
+
+    def is_staged(self, release: Release) -> bool:
+        staged = self.staged.get(release.id)
+        return staged is not None and release.digest in (None, staged.digest)
+
+    def next_to_stage(self) -> Release | None:
+        if self.push is None:
+            return None
+        candidate = self.directive.candidate if self.layout else None
+        for release in (self.goal, candidate):
+            if release and not self.is_staged(release) and release.id not in self.failures:
+                return release
+        return None
+
+    def next_to_swap(self) -> Release | None:
+        if self.push is None or self.draining:
+            return None
+        goal, candidate, permit = self.goal, self.directive.candidate, self.directive.permit
+        if candidate and permit == candidate.id and candidate.version > goal.version:
+            release = candidate
+        elif not self.live or (goal != self.proven and (permit == goal.id or not self.in_rotation)):
+            release = goal
+        else:
+            return None
+        return release if self.is_staged(release) and release.id not in self.failures else None
+
+    def refusal(self) -> tuple[str, str] | None:
+        """Why new requests are turned away, if they are."""
+        if self.directive.state is FleetState.PAUSED and not self.frozen:
+            return PAUSED, "The fleet is paused."
+        if not self.in_rotation:
+            return UNAVAILABLE, f"This replica is out of rotation. {self.activity()}"
+        return None
+
+    def activity(self) -> str:
+        if self.push is None:
+            return "Waiting for the operator."
+        if self.draining:
+            return "Draining."
+        if self.swapping:
+            return f"Swapping to version {self.swapping.version}."
+        if failure := self.failures.get(self.goal.id):
+            return f"Cannot reach version {self.goal.version}: {failure.message}"
+        if self.layout is None:
+            return f"Waiting for the engine to start. {self.engine_note}".strip()
+        return self.staging_note
+
+    def report(self, *, idle: bool) -> Report:
+        emptying = self.directive.state is FleetState.PAUSED and not self.frozen and not idle
+        return Report(
+            push=self.push,
+            proven=self.proven,
+            in_rotation=self.in_rotation,
+            swapping=self.swapping.id if self.swapping else None,
+            state=self.directive.state if self.followed == self.ordered and not emptying else None,
+            staged={release_id: staged.digest for release_id, staged in self.staged.items()},
+            failures=dict(self.failures),
+            last_swap=self.last_swap,
+            activity=self.activity(),
+        )

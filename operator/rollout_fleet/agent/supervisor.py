@@ -1,0 +1,127 @@
+"""The loop that brings each engine process to the wanted version and state, or ends it."""
+
+import asyncio
+import logging
+
+import aiohttp
+from msgspec.structs import replace
+
+from rollout_fleet.agent.engine import Engine, EngineError, ProofFailed
+from rollout_fleet.agent.replica import Replica
+from rollout_fleet.agent.swap import Swap, abort_running, let_decode
+from rollout_fleet.api.rollout_replica import FleetState, PausePolicy
+from rollout_fleet.api.weight_sync import InFlightPolicy
+from rollout_fleet.protocol.replica import Failure, Release
+
+log = logging.getLogger(__name__)
+
+
+class Supervisor:
+    def __init__(self, replica: Replica, session: aiohttp.ClientSession, engine_url: str, ranks: int) -> None:
+        self._replica = replica
+        self._state = replica.state
+        self._session = session
+        self._engine_url = engine_url
+        self._ranks = ranks
+
+    async def run(self) -> None:
+        while True:
+            engine = await Engine.await_start(self._session, self._engine_url, self._ranks)
+            self._give_up(await self._serve(engine))
+            while not await engine.end():
+                self._replica.engine_stuck = True
+            self._replica.engine_stuck = False
+
+    async def _serve(self, engine: Engine) -> EngineError:
+        """Runs for as long as this process can be trusted."""
+        self._replica.engine = engine
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(engine.watch_health())
+                tasks.create_task(self._converge(engine))
+        except* EngineError as errors:
+            cause = errors.exceptions[0]
+        assert isinstance(cause, EngineError)
+        return cause
+
+    def _give_up(self, error: EngineError) -> None:
+        log.error("Restarting the engine: %s", error)
+        release = self._state.swapping
+        if release and release.id != self._state.goal.id:
+            self._state.failures.setdefault(release.id, Failure("EngineFailed", str(error), local=True))
+        self._state.forget_engine(str(error))
+        self._replica.engine = None
+        self._replica.changed()
+
+    async def _converge(self, engine: Engine) -> None:
+        state = self._state
+        state.layout, state.engine_holds = await engine.describe()
+        while True:
+            self._replica.changed()
+            await self._replica.changes.until(lambda: self._must_follow() or state.next_to_swap())
+            if self._must_follow():
+                await self._follow_state(engine)
+            elif release := state.next_to_swap():
+                await self._swap(engine, release)
+                if not state.frozen:
+                    await let_decode(engine, self._replica.gate)
+
+    def _must_follow(self) -> bool:
+        return self._state.live and self._state.followed != self._state.ordered
+
+    async def _follow_state(self, engine: Engine) -> None:
+        """The gate has followed already. This deals with the requests that are past it."""
+        ordered = self._state.ordered
+        if ordered == (FleetState.PAUSED, PausePolicy.ABORT):
+            await abort_running(engine, self._replica.gate)
+        await (engine.freeze() if ordered == (FleetState.PAUSED, PausePolicy.KEEP) else engine.resume())
+        self._state.followed = ordered
+
+    async def _swap(self, engine: Engine, release: Release) -> None:
+        state, gate = self._state, self._replica.gate
+        policy = self._policy_for(release)
+        state.swapping = release
+        self._replica.changed()
+        with gate.held():
+            swap = Swap(engine, gate)
+            await swap.pause(release, policy)
+            installed = await self._install_or_go_back(swap, release, policy)
+            state.proven, state.live = installed, True
+            self._replica.changed()
+            await self._replica.save()
+            await self._follow_state(engine)
+        if installed.id == release.id:
+            state.last_swap = swap.record(release, state.staged[release.id])
+            log.info(
+                "Serving version %s after a pause of %.3f s", release.version, state.last_swap.pause_seconds
+            )
+        state.swapping = None
+        self._replica.changed()
+
+    def _policy_for(self, release: Release) -> InFlightPolicy:
+        """Nothing is known of a new engine's requests or cache, and frozen requests would never drain."""
+        if not self._state.live or (self._state.frozen and release.policy is InFlightPolicy.DRAIN):
+            return InFlightPolicy.RECOMPUTE
+        return release.policy
+
+    async def _install_or_go_back(self, swap: Swap, release: Release, policy: InFlightPolicy) -> Release:
+        """Returns what the engine has proven: `release`, or else what it served before."""
+        try:
+            return await self._install(swap, release, policy)
+        except ProofFailed as error:
+            log.error("Version %s failed its proof: %s", release.version, error)
+            self._state.failures[release.id] = Failure("ProofFailed", str(error))
+            previous = self._state.proven
+            if not (previous and self._state.live and self._state.is_staged(previous)):
+                raise EngineError(f"Version {release.version} failed its proof. {error}") from error
+        try:
+            return await self._install(swap, previous, InFlightPolicy.RECOMPUTE)
+        except ProofFailed as error:
+            raise EngineError(f"Going back to version {previous.version} failed. {error}") from error
+
+    async def _install(self, swap: Swap, release: Release, policy: InFlightPolicy) -> Release:
+        staged = self._state.staged[release.id]
+        held, self._state.engine_holds = self._state.engine_holds == staged.digest, None
+        await swap.install(release, staged, policy, held=held)
+        self._state.engine_holds = staged.digest
+        return replace(release, digest=staged.digest)

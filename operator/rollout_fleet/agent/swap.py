@@ -1,0 +1,90 @@
+"""The swap: the one sequence by which an engine comes to serve a version.
+
+It is safe to run again from any point, so it also serves for a new engine and for a restarted agent.
+"""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rollout_fleet.agent.engine import Engine, EngineError
+from rollout_fleet.agent.gate import Gate
+from rollout_fleet.agent.staging import Staged
+from rollout_fleet.api.weight_sync import InFlightPolicy
+from rollout_fleet.protocol.replica import Release, SwapRecord
+
+DRAIN_SHARE = 1 / 3
+"""The part of a sync's timeout for which Drain waits. The rest is for staging and loading."""
+RESET_SECONDS = 30
+_ABORT_ROUNDS = 10
+_DECODE_SECONDS = 30
+
+
+class Swap:
+    """The caller holds the gate, and resumes the engine when `install` has returned."""
+
+    def __init__(self, engine: Engine, gate: Gate) -> None:
+        self._engine = engine
+        self._gate = gate
+        self._seconds: dict[str, float] = {}
+        self._paused_at = 0.0
+
+    async def pause(self, release: Release, policy: InFlightPolicy) -> None:
+        if policy is InFlightPolicy.DRAIN:
+            with self._step("drain"):
+                await self._gate.idle(release.timeout * DRAIN_SHARE)
+        self._paused_at = time.monotonic()
+        with self._step("pause"):
+            await self._engine.freeze()
+            if policy is InFlightPolicy.ABORT:
+                await self._engine.abort_all()
+
+    async def install(self, release: Release, staged: Staged, policy: InFlightPolicy, *, held: bool) -> None:
+        """`held` says that every rank has already proven these very weights."""
+        if not held:
+            with self._step("load"):
+                await self._engine.load(staged.digest, staged.path, release.timeout)
+        if policy is not InFlightPolicy.KEEP:
+            with self._step("reset"):
+                await self._reset_cache()
+        with self._step("label"):
+            self._gate.renew_salt()
+            await self._engine.label(release.version)
+
+    def record(self, release: Release, staged: Staged) -> SwapRecord:
+        steps = {"stage": staged.seconds, **self._seconds}
+        return SwapRecord(release.id, staged.bytes_fetched, steps, time.monotonic() - self._paused_at)
+
+    async def _reset_cache(self) -> None:
+        give_up = asyncio.get_running_loop().time() + RESET_SECONDS
+        while not await self._engine.reset_cache(recompute_running=True):
+            if asyncio.get_running_loop().time() >= give_up:
+                raise EngineError(f"The engine could not reset its prefix cache in {RESET_SECONDS} s.")
+            await asyncio.sleep(0.05)
+
+    @contextmanager
+    def _step(self, name: str) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self._seconds[name] = time.monotonic() - started
+
+
+async def abort_running(engine: Engine, gate: Gate) -> None:
+    """Repeats, since a request that has passed the gate may not have reached the engine yet."""
+    with gate.held():
+        for _ in range(_ABORT_ROUNDS):
+            await engine.abort_all()
+            if await gate.idle(0.2):
+                return
+
+
+async def let_decode(engine: Engine, gate: Gate) -> None:
+    """Waits for new tokens, so that syncs which come faster than they land cannot starve requests."""
+    if not (gate.running or gate.waiting):
+        return
+    before = await engine.tokens_generated()
+    give_up = asyncio.get_running_loop().time() + _DECODE_SECONDS
+    while not await gate.idle(0.05) and asyncio.get_running_loop().time() < give_up:
+        if await engine.tokens_generated() > before:
+            return

@@ -1,0 +1,1 @@
+"""The two resources, as pydantic models from which the CRDs are generated."""

@@ -1,0 +1,170 @@
+"""Generates the CRDs and their reference page: `python -m rollout_fleet.api.crd CHECKOUT`."""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import yaml
+
+from rollout_fleet.api.meta import GROUP, VERSION, Manifest, Model, rules
+from rollout_fleet.api.rollout_replica import RolloutReplica
+from rollout_fleet.api.weight_sync import WeightSync
+
+_NOTICE = "Generated from operator/rollout_fleet/api by `make generate`. Do not edit."
+_READY = '.status.conditions[?(@.type=="Ready")]'
+_FINISHED = '.status.conditions[?(@.type=="Finished")]'
+
+
+def build_crds() -> list[Manifest]:
+    fleet = _build_crd(
+        RolloutReplica,
+        "rr",
+        columns=[
+            _column("Model", "string", ".spec.model"),
+            _column("Desired", "integer", ".spec.replicas"),
+            _column("Ready", "integer", ".status.readyReplicas"),
+            _column("State", "string", ".status.state"),
+            _column("Epoch", "integer", ".status.current.epoch"),
+            _column("Version", "integer", ".status.current.version"),
+            _column("Reason", "string", f"{_READY}.reason"),
+            _column("Message", "string", f"{_READY}.message", wide=True),
+        ],
+    )
+    served = fleet["spec"]["versions"][0]
+    served["subresources"]["scale"] = {
+        "specReplicasPath": ".spec.replicas",
+        "statusReplicasPath": ".status.replicas",
+        "labelSelectorPath": ".status.selector",
+    }
+    served["schema"]["openAPIV3Schema"] |= rules(
+        (
+            "self.metadata.name.size() <= 52 && self.metadata.name.matches('^[a-z][a-z0-9-]*$')",
+            "The name also names a Service and pods. Use at most 52 lower-case letters, digits and "
+            "hyphens, starting with a letter.",
+        )
+    )
+    sync = _build_crd(
+        WeightSync,
+        "ws",
+        columns=[
+            _column("Fleet", "string", ".spec.rolloutReplicaRef.name"),
+            _column("Epoch", "integer", ".spec.epoch"),
+            _column("Version", "integer", ".spec.version"),
+            _column("Phase", "string", ".status.phase"),
+            _column("Updated", "integer", ".status.updatedReplicas"),
+            _column("Pause", "number", ".status.longestPauseSeconds"),
+            _column("Reason", "string", f"{_FINISHED}.reason"),
+            _column("Message", "string", f"{_FINISHED}.message", wide=True),
+        ],
+    )
+    return [fleet, sync]
+
+
+def _column(name: str, kind: str, path: str, *, wide: bool = False) -> Manifest:
+    return {"name": name, "type": kind, "jsonPath": path} | ({"priority": 1} if wide else {})
+
+
+def _build_crd(model: type[Model], short_name: str, columns: list[Manifest]) -> Manifest:
+    kind = model.__name__
+    plural = f"{kind.lower()}s"
+    source = model.model_json_schema()
+    definitions = source.pop("$defs")
+    # Through JSON, so that no two nodes are one object, which YAML would write as an alias.
+    schema = json.loads(json.dumps(_structural(source, definitions)))
+    schema["properties"] = {
+        "apiVersion": {"type": "string"},
+        "kind": {"type": "string"},
+        "metadata": {"type": "object"},
+        "spec": schema["properties"]["spec"],
+        "status": {key: value for key, value in schema["properties"]["status"].items() if key != "default"},
+    }
+    schema["required"] = ["spec"]
+    served = {
+        "name": VERSION,
+        "served": True,
+        "storage": True,
+        "subresources": {"status": {}},
+        "additionalPrinterColumns": [*columns, _column("Age", "date", ".metadata.creationTimestamp")],
+        "schema": {"openAPIV3Schema": schema},
+    }
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        # Deleting a CRD deletes every fleet, so `helm uninstall` must leave it.
+        "metadata": {"name": f"{plural}.{GROUP}", "annotations": {"helm.sh/resource-policy": "keep"}},
+        "spec": {
+            "group": GROUP,
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": plural, "singular": kind.lower(), "shortNames": [short_name]},
+            "versions": [served],
+        },
+    }
+
+
+def _structural(node: Manifest, definitions: Manifest) -> Manifest:
+    """Rewrites pydantic's JSON Schema as Kubernetes wants it: no references, nulls or titles."""
+    node = {key: value for key, value in node.items() if key != "title" and value is not None}
+    if "anyOf" in node:
+        (choice,) = (option for option in node.pop("anyOf") if option != {"type": "null"})
+        return _structural(choice | node, definitions)
+    if "$ref" in node:
+        definition = definitions[node.pop("$ref").rpartition("/")[2]]
+        return _structural(definition | node, definitions)
+
+    if "properties" in node:
+        fields = node["properties"]
+        node["properties"] = {name: _structural(field, definitions) for name, field in fields.items()}
+        if "default" in node:
+            node["default"] = {}  # the API server fills in each field's own default
+    if "items" in node:
+        node["items"] = _structural(node["items"], definitions)
+    if "additionalProperties" in node:
+        values = node.pop("additionalProperties")
+        values = {} if values is True else _structural(values, definitions)
+        node |= {"additionalProperties": values} if values else {"x-kubernetes-preserve-unknown-fields": True}
+    return node
+
+
+def _reference_rows(schema: Manifest, prefix: str) -> Iterator[str]:
+    for name, field in schema.get("properties", {}).items():
+        if "description" not in field:
+            continue
+        kind = ", ".join(field["enum"]) if "enum" in field else field.get("type", "count or percentage")
+        default = "required" if name in schema.get("required", ()) else field.get("default", "")
+        shown = "" if default == {} else str(default).lower() if isinstance(default, bool) else default
+        yield f"| `{prefix}{name}` | {kind} | {shown} | {field['description']} |"
+        yield from _reference_rows(field, f"{prefix}{name}.")
+
+
+def _reference_page(crds: list[Manifest]) -> str:
+    lines = [f"<!-- {_NOTICE} -->", "# Resources", "", f"Both are namespaced, in `{GROUP}/{VERSION}`."]
+    for crd in crds:
+        names, schema = crd["spec"]["names"], crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+        lines += ["", f"## {names['kind']} (`{names['shortNames'][0]}`)", "", schema["description"]]
+        for part in ("spec", "status"):
+            lines += ["", f"| Field of `{part}` | Type | Default | Meaning |", "|---|---|---|---|"]
+            lines += _reference_rows(schema["properties"][part], "")
+    return "\n".join(lines) + "\n"
+
+
+def generated_files() -> dict[str, str]:
+    """The text of every generated file, by its path in the checkout."""
+    crds = build_crds()
+    files = {"docs/resources.md": _reference_page(crds)}
+    for crd in crds:
+        name = f"{crd['spec']['names']['plural']}.yaml"
+        text = f"# {_NOTICE}\n" + yaml.safe_dump(crd, sort_keys=False, width=110)
+        files[f"crds/{name}"] = text
+        # Helm never upgrades a chart's crds/ folder, so the chart has them as templates.
+        files[f"charts/rollout-fleet/templates/crds/{name}"] = (
+            "{{- if .Values.crds.install }}\n" + text + "{{- end }}\n"
+        )
+    return files
+
+
+if __name__ == "__main__":
+    for relative, content in generated_files().items():
+        path = Path(sys.argv[1], relative)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(content)

@@ -1,0 +1,115 @@
+"""`spec.engine` of a RolloutReplica: how vLLM runs."""
+
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field, JsonValue
+
+from rollout_fleet.api.meta import Model, rules
+
+_OWNED_FLAGS = (
+    "host|port|uds|root-path|api-key|ssl-.+|config|model|served-model-name|seed|headless"
+    "|worker-extension-cls|api-server-count|disable-log-stats"
+)
+_UNSUPPORTED_FLAGS = "pipeline-parallel-size|pp|data-parallel-.+|dp|nnodes|enable-lora|lora-modules"
+_FLAGS_WITH_FIELDS = (
+    "tensor-parallel-size|tp|dtype|max-model-len|max-num-seqs|gpu-memory-utilization|enforce-eager"
+    "|(no-)?enable-prefix-caching|revision|trust-remote-code|logprobs-mode"
+)
+
+
+def _none_of(flags: str) -> str:
+    """vLLM reads `_` in a flag as `-`, and a value after `=`."""
+    return f"!self.matches('^--?({flags.replace('-', '[-_]')})(=|$)')"
+
+
+ExtraArg = Annotated[
+    str,
+    Field(
+        max_length=2048,
+        json_schema_extra=rules(
+            (_none_of(_OWNED_FLAGS), "The fleet sets this flag itself. Remove it from extraArgs."),
+            (
+                _none_of(_FLAGS_WITH_FIELDS),
+                "This flag has a field of its own under spec.engine or spec.parallelism. Set that instead.",
+            ),
+            (
+                _none_of(_UNSUPPORTED_FLAGS),
+                "The fleet cannot prove weights under LoRA or under pipeline, data or multi-node "
+                "parallelism. Remove this flag, and use spec.parallelism.tensor for more GPUs.",
+            ),
+            (
+                "!self.matches('^--[a-z0-9_.-]+ ')",
+                "Give a flag and its value as two list items, or join them with '='.",
+            ),
+        ),
+    ),
+]
+
+
+class EnvVar(Model):
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            (
+                "!(self.name in ['PYTHONPATH', 'VLLM_SERVER_DEV_MODE', 'VLLM_API_KEY'])",
+                "The fleet sets PYTHONPATH and VLLM_SERVER_DEV_MODE, and has a token in place of "
+                "VLLM_API_KEY. Remove this variable.",
+            ),
+            ("!(has(self.value) && has(self.valueFrom))", "Give either value or valueFrom, not both."),
+        )
+    )
+
+    name: str = Field(min_length=1, max_length=253)
+    value: str | None = None
+    value_from: dict[str, JsonValue] | None = None
+
+
+class EngineSpec(Model):
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            (
+                "self.device != 'cpu' || !(has(self.acceleratorResource) || has(self.gpuMemoryUtilization))",
+                "A cpu engine has no accelerator. Remove acceleratorResource and gpuMemoryUtilization, "
+                "or set device to cuda.",
+            )
+        )
+    )
+
+    device: Literal["cuda", "cpu"] = "cuda"
+    """What the engine runs on."""
+    accelerator_resource: str | None = Field(
+        default=None,
+        max_length=253,
+        json_schema_extra=rules(
+            ("self.matches('^[a-z0-9.-]+/[A-Za-z0-9._-]+$')", "Name a resource such as nvidia.com/gpu.")
+        ),
+    )
+    """The resource that a cuda pod asks for, one for each rank. The default is nvidia.com/gpu."""
+    image: str | None = Field(default=None, min_length=1)
+    """A stock vLLM image, 0.33 or newer. The chart holds a default for each device."""
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """The dtype that the engine computes in. Published weights are cast to it."""
+    max_model_len: int | None = Field(default=None, ge=1)
+    """The most tokens of prompt and answer together. The default is the model's."""
+    max_num_seqs: int | None = Field(default=None, ge=1)
+    """The most sequences that one replica decodes at once."""
+    gpu_memory_utilization: float | None = Field(
+        default=None,
+        json_schema_extra=rules(
+            ("self > 0.0 && self <= 1.0", "Give a fraction above 0 and at most 1, such as 0.9.")
+        ),
+    )
+    """The fraction of each GPU's memory that the engine takes."""
+    enforce_eager: bool = False
+    """Runs without compilation and CUDA graphs. A cpu engine always does."""
+    prefix_caching: bool = True
+    """Lets requests with a common prefix share its KV, within one version."""
+    revision: str | None = Field(default=None, min_length=1)
+    """The branch, tag or commit of a hub model."""
+    trust_remote_code: bool = False
+    """Lets the engine run Python code that ships with the model."""
+    logprobs_mode: Literal["processed_logprobs", "raw_logprobs"] = "processed_logprobs"
+    """processed_logprobs are those of the distribution that was sampled; raw_logprobs are the model's."""
+    env: list[EnvVar] = Field(default_factory=list, max_length=128)
+    """Environment variables for the engine, as in a container."""
+    extra_args: list[ExtraArg] = Field(default_factory=list, max_length=64)
+    """Any other flags of `vllm serve`, one word to an item."""

@@ -1,0 +1,95 @@
+"""What both resources share: their API group, metadata, conditions and schema vocabulary."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, WithJsonSchema
+from pydantic.alias_generators import to_camel
+
+GROUP = "rolloutfleet.dev"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+
+FLEET_LABEL = f"{GROUP}/fleet"
+EPOCH_ANNOTATION = f"{GROUP}/epoch"
+
+Manifest = dict[str, Any]
+"""A Kubernetes object, or part of one, as the API server reads and writes it."""
+
+
+class Model(BaseModel):
+    """Ignores unknown fields, so that a client can read objects from a newer operator."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel, populate_by_name=True, frozen=True, use_attribute_docstrings=True
+    )
+
+    def to_manifest(self) -> Manifest:
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+def rules(*pairs: tuple[str, str]) -> dict[str, JsonValue]:
+    """Schema additions for CEL rules, each an expression and the sentence shown when it is false."""
+    return {"x-kubernetes-validations": [{"rule": rule, "message": message} for rule, message in pairs]}
+
+
+CountOrPercent = Annotated[
+    int | str,
+    WithJsonSchema(
+        {
+            "x-kubernetes-int-or-string": True,
+            "maxLength": 16,
+            **rules(
+                (
+                    "type(self) == int ? self >= 1 : self.matches('^(100|[1-9][0-9]?)%$')",
+                    "Give a number of replicas from 1 up, or a percentage from 1% to 100%.",
+                )
+            ),
+        }
+    ),
+]
+
+
+def resolve_count(limit: int | str, total: int) -> int:
+    """A percentage rounds down, but never to zero, which would stop all progress."""
+    if isinstance(limit, int):
+        return limit
+    return max(1, total * int(limit.removesuffix("%")) // 100)
+
+
+class Metadata(Model):
+    name: str
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = "0"
+    generation: int = 0
+    creation_timestamp: datetime
+    deletion_timestamp: datetime | None = None
+    labels: dict[str, str] = Field(default_factory=dict)
+    annotations: dict[str, str] = Field(default_factory=dict)
+
+
+class Condition(Model):
+    type: str
+    status: Literal["True", "False", "Unknown"]
+    reason: str
+    message: str = ""
+    last_transition_time: datetime
+    observed_generation: int | None = None
+
+
+class Status(Model):
+    observed_generation: int | None = None
+    """The generation of the spec that this status describes."""
+    conditions: Sequence[Condition] = Field(
+        default_factory=list,
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
+    )
+
+    def condition(self, name: str) -> Condition | None:
+        return next((condition for condition in self.conditions if condition.type == name), None)
+
+    def holds(self, name: str) -> bool:
+        condition = self.condition(name)
+        return condition is not None and condition.status == "True"

@@ -1,0 +1,161 @@
+"""The RolloutReplica resource: one fleet of identical replicas."""
+
+from enum import StrEnum
+from pathlib import PurePosixPath
+from typing import Literal
+
+from pydantic import ConfigDict, Field
+
+from rollout_fleet.api.engine import EngineSpec
+from rollout_fleet.api.meta import EPOCH_ANNOTATION, CountOrPercent, Metadata, Model, Status, rules
+from rollout_fleet.api.pod_template import PodTemplate
+from rollout_fleet.api.version import WeightVersion
+from rollout_fleet.api.weight_sync import FILE_URI_RULES, FileUri, InFlightPolicy, TimeoutSeconds, uri_path
+
+
+class FleetState(StrEnum):
+    SERVING = "Serving"
+    PAUSED = "Paused"
+
+
+class PausePolicy(StrEnum):
+    ABORT = "Abort"
+    DRAIN = "Drain"
+    KEEP = "Keep"
+
+
+class GatewayAuth(StrEnum):
+    CONTROL = "Control"
+    ALL = "All"
+    DISABLED = "Disabled"
+
+
+class Parallelism(Model):
+    tensor: int = Field(default=1, ge=1, le=64)
+    """Ranks that share each layer. A cuda pod asks for this many GPUs."""
+
+
+class WeightStore(Model):
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            (
+                "has(self.claimName)",
+                "A file:// store needs claimName: a PersistentVolumeClaim that the trainer and all "
+                "replicas can mount.",
+            )
+        )
+    )
+
+    uri: FileUri = Field(
+        json_schema_extra=rules(
+            *FILE_URI_RULES,
+            (
+                "!self.matches('^file:///+((bin|dev|etc|home|lib|opt|proc|sys|tmp|usr|var)/*)?$') "
+                "&& !self.startsWith('file:///rollout-fleet')",
+                "The claim is mounted at this path, where it would hide files that the pod needs. "
+                "Choose a path such as file:///weights.",
+            ),
+        )
+    )
+    """Where the claim is mounted in each replica, as in file:///weights."""
+    claim_name: str | None = Field(default=None, min_length=1, max_length=253)
+    """The PersistentVolumeClaim that holds published weights."""
+
+    @property
+    def path(self) -> PurePosixPath:
+        return uri_path(self.uri)
+
+
+class SyncDefaults(Model):
+    in_flight_policy: InFlightPolicy = InFlightPolicy.RECOMPUTE
+    """What a swap does to running requests."""
+    max_paused: CountOrPercent = "100%"
+    """The most replicas that swap at once."""
+    timeout_seconds: TimeoutSeconds = 600
+    """The time that a version has to be proven, and then again to reach every replica."""
+
+
+class UpdateStrategy(Model):
+    max_unavailable: CountOrPercent = 1
+    """The most replicas that are out of rotation while a change to the pod rolls out."""
+
+
+class GatewaySpec(Model):
+    replicas: int = Field(default=2, ge=1)
+    """Gateway pods."""
+    auth: GatewayAuth = GatewayAuth.CONTROL
+    """Which of the gateway's routes need the fleet's token."""
+    service_type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
+    """The type of the fleet's Service."""
+
+
+class RolloutReplicaSpec(Model):
+    model: str = Field(
+        max_length=1024,
+        json_schema_extra=rules(
+            ("self == oldSelf", "The model cannot change. Create another RolloutReplica for another model."),
+            (
+                "self.startsWith('/') || self.matches('^[A-Za-z0-9][A-Za-z0-9._-]*(/[A-Za-z0-9._-]+)?$')",
+                "Give a hub id such as Qwen/Qwen3-8B, or the absolute path of a folder mounted in the pod.",
+            ),
+        ),
+    )
+    """A hub id or a mounted folder. These weights are version 0 of epoch 0."""
+    replicas: int = Field(default=1, ge=0)
+    """Engines, each in a pod of its own."""
+    parallelism: Parallelism = Parallelism()
+    """How one replica spreads over GPUs."""
+    state: FleetState = FleetState.SERVING
+    """Whether the fleet takes requests. The SDK and CLI write it, so leave it out of Git."""
+    pause_policy: PausePolicy = PausePolicy.ABORT
+    """What Paused does to running requests."""
+    engine: EngineSpec = EngineSpec()
+    """How vLLM runs."""
+    weight_store: WeightStore | None = None
+    """Where weights are published. Syncs read nothing outside it."""
+    sync_defaults: SyncDefaults = SyncDefaults()
+    """What a WeightSync takes for the fields that it leaves out."""
+    update_strategy: UpdateStrategy = UpdateStrategy()
+    """How pods are replaced after a change to the spec."""
+    gateway: GatewaySpec = GatewaySpec()
+    """The fleet's one address."""
+    pod_template: PodTemplate | None = None
+    """Merged by name over the generated pod, whose containers are engine and agent."""
+
+
+class RolloutReplicaStatus(Status):
+    replicas: int = 0
+    """Pods that exist."""
+    ready_replicas: int = 0
+    """Replicas in rotation."""
+    updated_replicas: int = 0
+    """Pods that were made from the present spec."""
+    state: Literal["Serving", "Pausing", "Paused", "Resuming"] | None = None
+    """How far the replicas have followed spec.state."""
+    selector: str | None = None
+    """The label selector of the replicas' pods."""
+    endpoint: str | None = None
+    """The gateway's address inside the cluster."""
+    target: WeightVersion | None = None
+    """The newest version that a replica has proven."""
+    current: WeightVersion | None = None
+    """The lowest version in rotation."""
+
+
+class RolloutReplica(Model):
+    """A fleet of vLLM replicas behind one address, whose weights follow a trainer."""
+
+    metadata: Metadata
+    spec: RolloutReplicaSpec
+    status: RolloutReplicaStatus = RolloutReplicaStatus()
+
+    @property
+    def claimed_epoch(self) -> int:
+        """The last epoch that a trainer or a rollback claimed."""
+        claim = self.metadata.annotations.get(EPOCH_ANNOTATION, "")
+        return int(claim) if claim.isdecimal() and len(claim) < 16 else 0
+
+    @property
+    def epoch(self) -> int:
+        """Syncs of any earlier epoch are fenced."""
+        return max(self.claimed_epoch, self.status.target.epoch if self.status.target else 0)

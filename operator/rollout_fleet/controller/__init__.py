@@ -1,0 +1,1 @@
+"""The operator: one worker for each fleet observes, plans in pure functions, and then acts."""

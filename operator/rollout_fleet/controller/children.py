@@ -1,0 +1,133 @@
+"""Builds the objects that belong to a fleet. They go with it by owner reference, so no finalizer is needed."""
+
+import base64
+import hashlib
+import json
+from dataclasses import dataclass
+
+from rollout_fleet.api import names
+from rollout_fleet.api.meta import FLEET_LABEL, GROUP, Manifest
+from rollout_fleet.api.rollout_replica import RolloutReplica
+from rollout_fleet.controller import pod_parts as parts
+from rollout_fleet.controller.merge import merge
+from rollout_fleet.controller.replica_pod import build_replica_pod
+from rollout_fleet.controller.settings import Settings
+from rollout_fleet.kube import kinds
+from rollout_fleet.protocol.http import HEALTH_PATH
+from rollout_fleet.protocol.ledger import Ledger
+from rollout_fleet.protocol.replica import AGENT_PORT
+
+SPEC_HASH_ANNOTATION = f"{GROUP}/spec-hash"
+_GATEWAY_GRACE_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Child:
+    kind: kinds.Kind
+    manifest: Manifest
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.kind.name, self.manifest["metadata"]["name"]
+
+
+def spec_hash(fleet: RolloutReplica, token: str) -> str:
+    """Changes when pods must be replaced. The chart's images are left out, so an upgrade restarts no engine."""
+    fields = {"model", "parallelism", "engine", "weight_store", "pod_template"}
+    return _hash([fleet.spec.model_dump(mode="json", include=fields, exclude_defaults=True), token])
+
+
+def build_token_secret(fleet: RolloutReplica, token: str) -> Child:
+    data = {names.TOKEN_KEY: base64.b64encode(token.encode()).decode()}
+    return _child(fleet, kinds.SECRET, names.token_secret(fleet.metadata.name), data=data)
+
+
+def build_ledger(fleet: RolloutReplica, ledger: Ledger) -> Child:
+    return _child(
+        fleet, kinds.CONFIG_MAP, names.ledger_config_map(fleet.metadata.name), data=ledger.to_data()
+    )
+
+
+def build_stateful_set(fleet: RolloutReplica, token: str, engine_image: str, settings: Settings) -> Child:
+    name = fleet.metadata.name
+    stamp = {"metadata": {"annotations": {SPEC_HASH_ANNOTATION: spec_hash(fleet, token)}}}
+    spec = {
+        "replicas": fleet.spec.replicas,
+        "serviceName": names.replica_service(name),
+        "podManagementPolicy": "Parallel",
+        "updateStrategy": {"type": "OnDelete"},
+        "selector": {"matchLabels": parts.selector(name, parts.REPLICA)},
+        "template": merge(build_replica_pod(fleet, engine_image, settings), stamp),
+    }
+    return _child(fleet, kinds.STATEFUL_SET, name, spec=spec)
+
+
+def build_services(fleet: RolloutReplica) -> list[Child]:
+    name = fleet.metadata.name
+    gateway = {
+        "type": fleet.spec.gateway.service_type,
+        "selector": parts.selector(name, parts.GATEWAY),
+        "ports": [{"name": "http", "port": names.GATEWAY_PORT}],
+    }
+    replicas = {
+        "clusterIP": "None",
+        # Gateways hear of readiness from the agents themselves, far sooner than DNS could tell them.
+        "publishNotReadyAddresses": True,
+        "selector": parts.selector(name, parts.REPLICA),
+        "ports": [{"name": "agent", "port": AGENT_PORT}],
+    }
+    return [
+        _child(fleet, kinds.SERVICE, name, spec=gateway),
+        _child(fleet, kinds.SERVICE, names.replica_service(name), spec=replicas),
+    ]
+
+
+def build_gateway(fleet: RolloutReplica, token: str, settings: Settings) -> Child:
+    name, labels = fleet.metadata.name, parts.selector(fleet.metadata.name, parts.GATEWAY)
+    args = [
+        f"--agents={names.replica_service(name)}.{fleet.metadata.namespace}.svc",
+        f"--auth={fleet.spec.gateway.auth}",
+        f"--shutdown-seconds={_GATEWAY_GRACE_SECONDS}",
+    ]
+    container = parts.build_own_container("gateway", args, settings) | {
+        "env": [parts.build_token_variable(name)],
+        "ports": [{"name": "http", "containerPort": names.GATEWAY_PORT}],
+        "readinessProbe": parts.build_probe(HEALTH_PATH, names.GATEWAY_PORT, period=2, failures=3),
+        "livenessProbe": parts.build_probe(HEALTH_PATH, names.GATEWAY_PORT, period=10, failures=6),
+        # Nodes go on sending new connections for a moment after the pod is deleted.
+        "lifecycle": {"preStop": {"sleep": {"seconds": 3}}},
+    }
+    spread = {
+        "maxSkew": 1,
+        "topologyKey": "kubernetes.io/hostname",
+        "whenUnsatisfiable": "ScheduleAnyway",
+        "labelSelector": {"matchLabels": labels},
+    }
+    pod = parts.build_pod_basics(settings) | {
+        "containers": [container],
+        "terminationGracePeriodSeconds": _GATEWAY_GRACE_SECONDS,
+        "topologySpreadConstraints": [spread],
+    }
+    spec = {
+        "replicas": fleet.spec.gateway.replicas,
+        "selector": {"matchLabels": labels},
+        "template": {
+            "metadata": {"labels": labels, "annotations": {SPEC_HASH_ANNOTATION: _hash(token)}},
+            "spec": pod,
+        },
+    }
+    return _child(fleet, kinds.DEPLOYMENT, names.gateway_deployment(name), spec=spec)
+
+
+def _child(fleet: RolloutReplica, kind: kinds.Kind, name: str, **body: object) -> Child:
+    owner = kinds.ROLLOUT_REPLICA.type_meta() | {"name": fleet.metadata.name, "uid": fleet.metadata.uid}
+    metadata = {
+        "name": name,
+        "labels": {FLEET_LABEL: fleet.metadata.name, "app.kubernetes.io/managed-by": "rollout-fleet"},
+        "ownerReferences": [{**owner, "controller": True}],
+    }
+    return Child(kind, {"metadata": metadata, **body})
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,53 @@
+"""The command line and environment of a fleet's vLLM."""
+
+from rollout_fleet.api.rollout_replica import RolloutReplicaSpec
+from rollout_fleet.protocol.engine import ENGINE_PORT
+
+# vLLM's default block size on the CPU is so large that short prompts never hit the cache.
+_CPU_FLAGS = ("--kv-cache-memory-bytes=1G", "--block-size=32")
+_CPU_ENVIRONMENT = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+
+
+def build_engine_args(name: str, spec: RolloutReplicaSpec, port: int = ENGINE_PORT) -> list[str]:
+    """What follows `vllm serve`. The last of two flags wins, so defaults go first and the fleet's own last."""
+    engine = spec.engine
+    optional = {
+        "max-model-len": engine.max_model_len,
+        "max-num-seqs": engine.max_num_seqs,
+        "gpu-memory-utilization": engine.gpu_memory_utilization,
+        "revision": engine.revision,
+    }
+    switches = {
+        "enforce-eager": engine.enforce_eager or engine.device == "cpu",
+        "trust-remote-code": engine.trust_remote_code,
+        "enable-prefix-caching": engine.prefix_caching,
+        "no-enable-prefix-caching": not engine.prefix_caching,
+    }
+    return [
+        spec.model,
+        "--generation-config=vllm",
+        "--disable-uvicorn-access-log",
+        *(_CPU_FLAGS if engine.device == "cpu" else ()),
+        *engine.extra_args,
+        *(f"--{flag}={value}" for flag, value in optional.items() if value is not None),
+        *(f"--{flag}" for flag, on in switches.items() if on),
+        f"--dtype={engine.dtype}",
+        f"--logprobs-mode={engine.logprobs_mode}",
+        f"--tensor-parallel-size={spec.parallelism.tensor}",
+        *("--served-model-name", name, spec.model),
+        "--host=127.0.0.1",
+        f"--port={port}",
+        "--enable-scale-out",
+        "--enable-prompt-tokens-details",
+        "--worker-extension-cls=rollout_fleet.plugin.worker.FleetWorker",
+        "--middleware=rollout_fleet.plugin.identity.EngineIdentity",
+    ]
+
+
+def build_engine_environment(spec: RolloutReplicaSpec) -> dict[str, str]:
+    environment = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1"}
+    if spec.engine.device == "cpu":
+        environment |= _CPU_ENVIRONMENT
+        if spec.parallelism.tensor == 1:
+            environment["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # saves a process and its memory
+    return environment

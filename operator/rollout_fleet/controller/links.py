@@ -1,0 +1,122 @@
+"""The operator's connections to a fleet's agents."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Sequence
+
+import aiohttp
+import msgspec
+from yarl import URL
+
+from rollout_fleet.controller.views import PodView, ReplicaView
+from rollout_fleet.protocol.feed import follow_reports
+from rollout_fleet.protocol.http import bearer
+from rollout_fleet.protocol.replica import AGENT_PORT, DIRECTIVE_PATH, Directive, Push, Report
+from rollout_fleet.protocol.signal import Signal
+
+_PUSH_SECONDS = 5
+_FIRST_CONTACT_SECONDS = 3
+
+
+class _Link:
+    """Follows one agent's reports, and pushes until the agent has the desired directive."""
+
+    def __init__(
+        self, session: aiohttp.ClientSession, url: str, token: str, wake: Callable[[], None]
+    ) -> None:
+        self.address = url, token
+        self.changes = Signal()
+        self.report: Report | None = None
+        self._desired: Directive | None = None
+        self._sent: Push | None = None
+        self._tasks = [
+            asyncio.create_task(self._follow(session, url, token, wake)),
+            asyncio.create_task(self._keep_pushing(session, url, token)),
+        ]
+
+    def direct(self, directive: Directive) -> None:
+        if directive != self._desired:
+            self._desired = directive
+            self.changes.notify()
+
+    def directives(self) -> tuple[Directive, ...]:
+        sent = self._sent.directive if self._sent else None
+        return tuple(filter(None, (self._desired, sent, self.report.directive if self.report else None)))
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    async def _follow(
+        self, session: aiohttp.ClientSession, url: str, token: str, wake: Callable[[], None]
+    ) -> None:
+        async for report in follow_reports(session, url, token):
+            self.report = report
+            self.changes.notify()
+            wake()
+
+    async def _keep_pushing(self, session: aiohttp.ClientSession, url: str, token: str) -> None:
+        while True:
+            await self.changes.until(self._next_push)
+            self._sent = self._next_push()
+            body = msgspec.json.encode(self._sent)
+            with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+                async with asyncio.timeout(_PUSH_SECONDS):
+                    async with session.put(url + DIRECTIVE_PATH, data=body, headers=bearer(token)):
+                        pass
+            await self.changes.until(self._is_acknowledged, _PUSH_SECONDS)
+
+    def _next_push(self) -> Push | None:
+        if self.report is None or self._desired is None:
+            return None
+        held, sent = self.report.push, self._sent
+        if held and self._is_acknowledged():
+            # An agent of another release may drop fields, so its own copy is not held against what was sent.
+            in_force = sent if sent and sent.sequence == held.sequence else held
+            if in_force.directive == self._desired:
+                return None
+        return Push(max(push.sequence if push else 0 for push in (held, sent)) + 1, self._desired)
+
+    def _is_acknowledged(self) -> bool:
+        held = self.report.push if self.report else None
+        return self._sent is None or (held is not None and held.sequence >= self._sent.sequence)
+
+
+class AgentLinks:
+    def __init__(self, session: aiohttp.ClientSession, wake: Callable[[], None]) -> None:
+        self._session = session
+        self._wake = wake
+        self._links: dict[str, _Link] = {}
+
+    async def observe(self, pods: Sequence[PodView], token: str) -> list[ReplicaView]:
+        """Links up with these pods. A ready one gets a moment to answer, so that no plan is made blind."""
+        urls = {
+            pod.uid: str(URL.build(scheme="http", host=pod.ip, port=AGENT_PORT)) for pod in pods if pod.ip
+        }
+        for uid in [uid for uid, link in self._links.items() if link.address != (urls.get(uid), token)]:
+            self._links.pop(uid).close()
+        new = {
+            uid: _Link(self._session, url, token, self._wake)
+            for uid, url in urls.items()
+            if uid not in self._links
+        }
+        self._links |= new
+        await asyncio.gather(*(_first_contact(new[pod.uid]) for pod in pods if pod.ready and pod.uid in new))
+        return [
+            ReplicaView(pod, link.report, link.directives())
+            if (link := self._links.get(pod.uid))
+            else ReplicaView(pod)
+            for pod in sorted(pods, key=lambda pod: pod.name)
+        ]
+
+    def direct(self, directives: dict[str, Directive]) -> None:
+        for uid, link in self._links.items():
+            link.direct(directives[uid])
+
+    def close(self) -> None:
+        while self._links:
+            self._links.popitem()[1].close()
+
+
+async def _first_contact(link: _Link) -> None:
+    await link.changes.until(lambda: link.report, _FIRST_CONTACT_SECONDS)

@@ -1,0 +1,64 @@
+"""What the replica's pod and the gateway's pod have in common."""
+
+from rollout_fleet.api import names
+from rollout_fleet.api.meta import FLEET_LABEL, Manifest
+from rollout_fleet.controller.settings import Settings
+from rollout_fleet.protocol.http import TOKEN_VARIABLE
+
+COMPONENT_LABEL = "app.kubernetes.io/component"
+REPLICA, GATEWAY = "replica", "gateway"
+_USER_ID = 65532
+
+RESTRICTED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+
+
+def selector(fleet: str, component: str) -> dict[str, str]:
+    return {FLEET_LABEL: fleet, COMPONENT_LABEL: component}
+
+
+def literal(text: str) -> str:
+    """The kubelet would expand `$(NAME)` in an argument."""
+    return text.replace("$", "$$")
+
+
+def build_pod_basics(settings: Settings) -> Manifest:
+    return {
+        "automountServiceAccountToken": False,
+        # A Service named vllm would otherwise set VLLM_PORT.
+        "enableServiceLinks": False,
+        "imagePullSecrets": [{"name": name} for name in settings.pull_secrets],
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": _USER_ID,
+            "runAsGroup": _USER_ID,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+    }
+
+
+def build_own_container(name: str, args: list[str], settings: Settings) -> Manifest:
+    """Runs the module of that name from the Rollout Fleet image."""
+    return {
+        "name": name,
+        "image": settings.image,
+        "imagePullPolicy": settings.pull_policy,
+        "command": ["python", "-m", f"rollout_fleet.{name}"],
+        "args": [literal(argument) for argument in args],
+        "resources": {"requests": {"cpu": "50m", "memory": "128Mi"}},
+        "securityContext": RESTRICTED | {"readOnlyRootFilesystem": True},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+
+
+def build_token_variable(fleet: str) -> Manifest:
+    reference = {"name": names.token_secret(fleet), "key": names.TOKEN_KEY}
+    return {"name": TOKEN_VARIABLE, "valueFrom": {"secretKeyRef": reference}}
+
+
+def build_probe(path: str, port: int, *, period: int, failures: int) -> Manifest:
+    return {
+        "httpGet": {"path": path, "port": port},
+        "periodSeconds": period,
+        "timeoutSeconds": 5,
+        "failureThreshold": failures,
+    }

@@ -1,0 +1,75 @@
+"""Writes the status of both kinds, with its Events, and skips every write that would change nothing."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TypeVar
+
+from rollout_fleet.api.meta import Manifest, Metadata, Status
+from rollout_fleet.api.rollout_replica import RolloutReplica, RolloutReplicaStatus
+from rollout_fleet.api.weight_sync import WeightSync, WeightSyncStatus
+from rollout_fleet.controller.events import Event, fleet_events, sync_events
+from rollout_fleet.controller.views import Observation
+from rollout_fleet.kube import kinds
+from rollout_fleet.kube.client import Kube
+from rollout_fleet.kube.errors import KubeError
+
+log = logging.getLogger(__name__)
+
+Resource = TypeVar("Resource", RolloutReplica, WeightSync)
+
+_PROGRESS_SECONDS = 2
+"""Within one phase a sync's status is written this seldom, however many replicas report."""
+
+
+class StatusWriter:
+    def __init__(self, kube: Kube) -> None:
+        self._kube = kube
+        self._written: dict[str, tuple[RolloutReplica | WeightSync, float]] = {}
+
+    def freshen(self, seen: Observation) -> Observation:
+        """The watch may lag behind this writer, and a sync that it has ended must not look open again."""
+        present = {item.metadata.uid for item in (seen.fleet, *seen.syncs) if item}
+        self._written = {uid: written for uid, written in self._written.items() if uid in present}
+        fleet = self._freshest(seen.fleet) if seen.fleet else None
+        return replace(seen, fleet=fleet, syncs=[self._freshest(sync) for sync in seen.syncs])
+
+    async def write_fleet(self, fleet: RolloutReplica, status: RolloutReplicaStatus, now: float) -> None:
+        if status != fleet.status and (
+            result := await self._write(kinds.ROLLOUT_REPLICA, fleet.metadata, status)
+        ):
+            self._written[fleet.metadata.uid] = RolloutReplica.model_validate(result), now
+            await self.post(kinds.ROLLOUT_REPLICA, fleet.metadata, fleet_events(fleet.status, status), now)
+
+    async def write_sync(self, sync: WeightSync, status: WeightSyncStatus, now: float) -> None:
+        _, written_at = self._written.get(sync.metadata.uid, (None, 0))
+        if status == sync.status or (
+            status.phase is sync.status.phase and now < written_at + _PROGRESS_SECONDS
+        ):
+            return
+        if result := await self._write(kinds.WEIGHT_SYNC, sync.metadata, status):
+            self._written[sync.metadata.uid] = WeightSync.model_validate(result), now
+            await self.post(kinds.WEIGHT_SYNC, sync.metadata, sync_events(status), now)
+
+    async def post(self, kind: kinds.Kind, about: Metadata, events: Iterable[Event], now: float) -> None:
+        for event in events:
+            log.info("%s %s/%s: %s: %s", kind.name, about.namespace, about.name, event.reason, event.message)
+            try:
+                await self._kube.create(kinds.EVENT, about.namespace, event.to_manifest(kind, about, now))
+            except KubeError as error:
+                log.warning("Could not post that event: %s", error)
+
+    def _freshest(self, seen: Resource) -> Resource:
+        written, _ = self._written.get(seen.metadata.uid, (None, 0))
+        is_newer = written and int(written.metadata.resource_version) > int(seen.metadata.resource_version)
+        return written if is_newer and isinstance(written, type(seen)) else seen
+
+    async def _write(self, kind: kinds.Kind, about: Metadata, status: Status) -> Manifest | None:
+        """Returns None if the object is gone."""
+        manifest = {"metadata": {"name": about.name, "uid": about.uid}, "status": status.to_manifest()}
+        try:
+            return await self._kube.apply(kind, about.namespace, manifest, "status")
+        except KubeError as error:
+            if error.status in (404, 409):
+                return None
+            raise

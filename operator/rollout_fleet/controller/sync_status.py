@@ -1,0 +1,50 @@
+"""Builds a WeightSync's status. Its size does not depend on the number of replicas."""
+
+from collections.abc import Sequence
+
+from rollout_fleet.api.weight_sync import SyncPhase, WeightSync, WeightSyncStatus
+from rollout_fleet.controller.conditions import build_condition, timestamp
+from rollout_fleet.controller.sync_plan import Verdict
+from rollout_fleet.controller.views import ReplicaView
+
+
+def build_sync_status(
+    sync: WeightSync, verdict: Verdict, replicas: Sequence[ReplicaView], now: float
+) -> WeightSyncStatus:
+    phase, generation = verdict.phase, sync.metadata.generation
+    truths = {
+        "Complete": phase is SyncPhase.COMPLETE,
+        "Failed": phase is SyncPhase.FAILED,
+        "Finished": phase.is_final,
+    }
+    reports = [replica.report for replica in replicas if replica.report]
+    swaps = [r.last_swap for r in reports if r.last_swap and r.last_swap.release_id == sync.metadata.uid]
+
+    # A replica reports only its last swap, so what earlier passes saw is kept.
+    steps = dict(sync.status.step_seconds or {})
+    for swap in swaps:
+        for name, seconds in swap.step_seconds.items():
+            steps[name] = max(steps.get(name, 0), round(seconds, 3))
+    pause = max([sync.status.longest_pause_seconds or 0, *(round(swap.pause_seconds, 3) for swap in swaps)])
+    proven = verdict.digest or sync.status.digest
+
+    return WeightSyncStatus(
+        observed_generation=generation,
+        conditions=[
+            build_condition(sync.status, name, holds, verdict.reason, verdict.message, generation, now)
+            for name, holds in truths.items()
+        ],
+        phase=phase,
+        digest=proven,
+        replicas=sum(replica.in_rotation for replica in replicas),
+        updated_replicas=sum(report.serving == sync.version for report in reports) if proven else 0,
+        bytes=max(sync.status.bytes or 0, sum(swap.bytes for swap in swaps)) or None,
+        step_seconds=steps or None,
+        longest_pause_seconds=pause if steps else None,
+        completion_time=timestamp(now) if phase.is_final else None,
+    )
+
+
+def has_outlived_ttl(sync: WeightSync, now: float) -> bool:
+    ttl, finished = sync.spec.ttl_seconds_after_finished, sync.status.completion_time
+    return ttl is not None and finished is not None and now >= finished.timestamp() + ttl

@@ -1,0 +1,77 @@
+"""Runs one worker for each fleet. Everything else only wakes it, so nothing about one fleet ever races."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+
+import aiohttp
+
+from rollout_fleet.controller.reconciler import Reconciler
+from rollout_fleet.controller.settings import Settings
+from rollout_fleet.controller.views import Observation
+from rollout_fleet.kube.client import Kube
+from rollout_fleet.kube.errors import KubeError
+
+log = logging.getLogger(__name__)
+
+FleetKey = tuple[str, str]
+"""Namespace and name."""
+
+_RESYNC_SECONDS = 10
+_BUSY_RESYNC_SECONDS = 1
+"""While a deadline may pass or progress may be unwritten."""
+_FIRST_BACKOFF, _LAST_BACKOFF = 0.2, 15
+
+
+class Workers:
+    def __init__(self, kube: Kube, session: aiohttp.ClientSession, settings: Settings) -> None:
+        self._kube = kube
+        self._session = session
+        self._settings = settings
+        self._running: dict[FleetKey, tuple[asyncio.Event, asyncio.Task[None]]] = {}
+
+    def wake(self, key: FleetKey, observe: Callable[[], Observation]) -> None:
+        if key not in self._running:
+            woken = asyncio.Event()
+            self._running[key] = woken, asyncio.create_task(self._work(key, observe, woken))
+        self._running[key][0].set()
+
+    async def close(self) -> None:
+        tasks = [task for _, task in self._running.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _work(self, key: FleetKey, observe: Callable[[], Observation], woken: asyncio.Event) -> None:
+        reconciler = Reconciler(self._kube, self._session, self._settings, woken.set)
+        backoff = _FIRST_BACKOFF
+        try:
+            while (seen := observe()).fleet or seen.syncs:
+                woken.clear()
+                if await _succeeds(key, reconciler, seen):
+                    backoff = _FIRST_BACKOFF
+                    with contextlib.suppress(TimeoutError):
+                        await asyncio.wait_for(woken.wait(), _resync_seconds(seen))
+                else:
+                    await asyncio.sleep(backoff)
+                    backoff = min(backoff * 2, _LAST_BACKOFF)
+        finally:
+            reconciler.close()
+            del self._running[key]
+
+
+async def _succeeds(key: FleetKey, reconciler: Reconciler, seen: Observation) -> bool:
+    try:
+        await reconciler.reconcile(seen)
+    except KubeError as error:
+        log.warning("Fleet %s/%s: %s", *key, error)
+    except Exception:  # one fleet's fault must not stop the others
+        log.exception("Fleet %s/%s could not be reconciled", *key)
+    else:
+        return True
+    return False
+
+
+def _resync_seconds(seen: Observation) -> float:
+    return _BUSY_RESYNC_SECONDS if any(not sync.finished for sync in seen.syncs) else _RESYNC_SECONDS

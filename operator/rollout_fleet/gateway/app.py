@@ -1,0 +1,26 @@
+"""Puts a gateway together."""
+
+from collections.abc import AsyncIterator
+
+from aiohttp import web
+
+from rollout_fleet.api.rollout_replica import GatewayAuth
+from rollout_fleet.gateway.pool import Discover, Pool
+from rollout_fleet.gateway.routes import GatewayRoutes
+from rollout_fleet.protocol.http import MAX_REQUEST_BYTES
+from rollout_fleet.protocol.process import essential_task
+from rollout_fleet.protocol.relay import open_session
+
+
+async def build_gateway(discover: Discover, token: str, auth: GatewayAuth) -> web.Application:
+    session = open_session()
+    pool = Pool(session, token)
+
+    async def run_pool(_: web.Application) -> AsyncIterator[None]:
+        async with session, essential_task(pool.run(discover)):
+            yield
+
+    app = web.Application(client_max_size=MAX_REQUEST_BYTES)
+    GatewayRoutes(pool, session, token, auth).add_to(app)
+    app.cleanup_ctx.append(run_pool)
+    return app

@@ -1,0 +1,120 @@
+"""The gateway's HTTP routes. Nothing that is not listed here reaches a replica."""
+
+import asyncio
+
+import aiohttp
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from rollout_fleet.api.rollout_replica import GatewayAuth
+from rollout_fleet.gateway.pool import Member, Pool
+from rollout_fleet.protocol import http
+from rollout_fleet.protocol.relay import relay
+from rollout_fleet.protocol.replica import Report
+
+WAIT_SECONDS = 30
+"""How long a request waits for a replica to come into rotation."""
+MAX_ATTEMPTS = 5
+"""A request may itself be what breaks engines, so it is not sent to every one in turn."""
+_CONTROL_PATHS = (http.ABORT_PATH, http.RESET_CACHE_PATH)
+_CONTROL_TIMEOUT = aiohttp.ClientTimeout(total=150, sock_connect=5)
+
+
+class GatewayRoutes:
+    def __init__(self, pool: Pool, session: aiohttp.ClientSession, token: str, auth: GatewayAuth) -> None:
+        self._pool = pool
+        self._session = session
+        self._token = token
+        self._auth = auth
+        self._headers = http.bearer(token)
+
+    def add_to(self, app: web.Application) -> None:
+        app.middlewares.append(self._guard)
+        app.add_routes(
+            [
+                *(web.post(path, self._route) for path in http.GENERATION_PATHS),
+                *(web.route(method, path, self._route) for method, path in http.LOOKUP_ROUTES),
+                *(web.post(path, self._broadcast) for path in _CONTROL_PATHS),
+                web.get(http.HEALTH_PATH, self._health),
+            ]
+        )
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if self._needs_token(request.path) and not http.has_token(request, self._token):
+            return http.unauthorized()
+        try:
+            return await handler(request)
+        except web.HTTPRequestEntityTooLarge:
+            message = f"The request is larger than {http.MAX_REQUEST_BYTES // 2**20} MiB."
+            return http.error_response(413, "RequestTooLarge", message)
+        except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
+            message = f"The gateway has no route {request.method} {request.path[:200]}."
+            return http.error_response(error.status, "NotFoundError", message)
+
+    def _needs_token(self, path: str) -> bool:
+        if self._auth is GatewayAuth.ALL:
+            return path != http.HEALTH_PATH
+        return self._auth is GatewayAuth.CONTROL and path in _CONTROL_PATHS
+
+    async def _route(self, request: web.Request) -> web.StreamResponse:
+        """Tries replicas in turn, for as long as the caller has seen nothing of an answer."""
+        body = await request.read()
+        # A replica that failed is tried again once it has reported anything new, such as a restarted engine.
+        failed: dict[Member, Report | None] = {}
+
+        def choose() -> Member | None:
+            return self._pool.choose([member for member, report in failed.items() if member.report is report])
+
+        for _ in range(MAX_ATTEMPTS):
+            member = choose()
+            if member is None and await self._pool.changes.until(choose, WAIT_SECONDS):
+                member = choose()
+            if member is None:
+                break
+            failed[member] = member.report
+            response = await self._attempt(member, request, body)
+            if response is not None:
+                return response
+        return http.refusal(http.UNAVAILABLE, "No replica can take the request. See `rollout-fleet status`.")
+
+    async def _attempt(self, member: Member, request: web.Request, body: bytes) -> web.StreamResponse | None:
+        url = member.url + request.path
+        member.running += 1
+        try:
+            async with self._session.request(
+                request.method, url, data=body, headers=self._headers
+            ) as upstream:
+                if upstream.headers.get(http.REFUSAL_HEADER) == http.UNAVAILABLE or upstream.status == 401:
+                    return None
+                return await relay(request, upstream)
+        except aiohttp.ClientError:
+            return None
+        finally:
+            member.running -= 1
+
+    async def _broadcast(self, request: web.Request) -> web.Response:
+        """Succeeds only if every replica that the gateway can reach has done it."""
+        if request.path == http.ABORT_PATH and b"request_ids" in await request.read():
+            message = "The fleet aborts all requests or none. To end one request, close its connection."
+            return http.error_response(400, "BadRequestError", message)
+
+        async def tell(member: Member) -> bool:
+            try:
+                url = member.url + request.path
+                async with self._session.post(
+                    url, headers=self._headers, timeout=_CONTROL_TIMEOUT
+                ) as response:
+                    return response.ok
+            except (aiohttp.ClientError, TimeoutError):
+                return False
+
+        done = await asyncio.gather(*map(tell, self._pool.reachable()))
+        if not all(done):
+            return http.refusal(
+                http.UNAVAILABLE, f"{done.count(False)} of {len(done)} replicas did not answer."
+            )
+        return web.json_response({"success": True, "replicas": len(done)})
+
+    async def _health(self, _: web.Request) -> web.Response:
+        return web.Response()

@@ -1,0 +1,1 @@
+"""Runs inside the stock vLLM image, so it imports only what that image has."""

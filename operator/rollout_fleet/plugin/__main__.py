@@ -1,0 +1,11 @@
+"""The pod's init step: `python -m rollout_fleet.plugin DIR` copies the package to where vLLM imports it."""
+
+import shutil
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    package = Path(__file__).parents[1]
+    # The engine's Python may be another version, so compiled files are left out.
+    ignore = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(package, Path(sys.argv[1], package.name), ignore=ignore, dirs_exist_ok=True)

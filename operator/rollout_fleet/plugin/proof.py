@@ -1,0 +1,146 @@
+"""Proves that a rank's live parameters hold a checkpoint.
+
+Only the model's own loader knows where each element goes once layers are fused, sharded and tied. So the
+proof runs that loader again with its writes intercepted: each one becomes a comparison of what it would
+write with what is there.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Weights = Iterable[tuple[str, torch.Tensor]]
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_meta else tensor.untyped_storage().data_ptr()
+
+
+class _ParameterWrites(TorchDispatchMode):
+    """Counts the elements that are copied into each of a model's parameters and buffers."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        tensors = [*model.named_buffers(), *model.named_parameters()]
+        self._names = {_storage(tensor): name for name, tensor in tensors if tensor.numel()}
+        self.copied: Counter[str] = Counter()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._observe(func, args)
+        writes = func._schema.is_mutable and isinstance(args[0], torch.Tensor)
+        name = self._names.get(_storage(args[0])) if writes else None
+        if name is None:
+            return func(*args, **(kwargs or {}))
+        if func is torch.ops.aten.copy_.default:
+            self.copied[name] += args[0].numel()
+        return self._write(name, func, args, kwargs or {})
+
+    def _observe(self, func: Any, args: Any) -> None:
+        """Sees every operation."""
+
+    def _write(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        return func(*args, **kwargs)
+
+
+class _Comparison(_ParameterWrites):
+    """Compares in place of writing, and notes which of the checkpoint's tensors the loader reads."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__(model)
+        self._sources: dict[int, str] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.read: set[str] = set()
+        self.faults: dict[str, str] = {}
+
+    def track(self, weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, tensor in weights:
+            self._sources[_storage(tensor)] = name
+            self.shapes[name] = tuple(tensor.shape)
+            yield name, tensor
+
+    def _observe(self, func: Any, args: Any) -> None:
+        if func.is_view:
+            return
+        for argument in args:
+            for item in argument if isinstance(argument, list | tuple) else (argument,):
+                if isinstance(item, torch.Tensor) and _storage(item) in self._sources:
+                    self.read.add(self._sources[_storage(item)])
+
+    def _write(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        if func is torch.ops.aten.copy_.default:
+            live, source = args[:2]
+            expected = source.to(live.device, live.dtype).expand_as(live)
+            if not _same_bits(live, expected):
+                self.faults[name] = "differs from the checkpoint"
+            elif live.dtype == torch.float16 != source.dtype and live.isinf().any():
+                self.faults[name] = "overflows float16"
+        return args[0]
+
+
+def _same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:
+    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[left.element_size()]
+    return torch.equal(left.view(integers), right.view(integers))
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the loader does with the base checkpoint, learned while the engine is known to hold it."""
+
+    shapes: dict[str, tuple[int, ...]]
+    required: frozenset[str]
+    compared: dict[str, int]
+    """Parameters that hold the checkpoint's values as loaded, with the number of elements in each."""
+    transformed: frozenset[str]
+    """Parameters that vLLM quantizes or shuffles after loading, so that values cannot be compared."""
+
+
+def survey(model: torch.nn.Module, base: Weights) -> Survey:
+    comparison = _Comparison(model)
+    weights = comparison.track(base)
+    try:
+        with comparison:
+            _run_loader(model, weights)
+    except (AssertionError, AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):
+        # The parameters have lost the shapes or loaders that they had at load time.
+        for _ in weights:
+            pass
+        everything = frozenset(name for name, parameter in model.named_parameters() if parameter.numel())
+        return Survey(comparison.shapes, frozenset(comparison.shapes), {}, everything)
+    compared = {name: count for name, count in comparison.copied.items() if name not in comparison.faults}
+    return Survey(comparison.shapes, frozenset(comparison.read), compared, frozenset(comparison.faults))
+
+
+def reload_and_prove(
+    model: torch.nn.Module, known: Survey, weights: Callable[[], Weights], reload: Callable[[Weights], None]
+) -> str | None:
+    """Returns what is wrong with the parameters afterwards, or None if they are proven."""
+    if known.transformed:
+        writes = _ParameterWrites(model)
+        with writes:
+            reload(weights())
+        if skipped := known.transformed - writes.copied.keys():
+            return f"parameter {min(skipped)} was not rewritten"
+    else:
+        reload(weights())
+    return _compare(model, known, weights()) if known.compared else None
+
+
+def _compare(model: torch.nn.Module, known: Survey, weights: Weights) -> str | None:
+    comparison = _Comparison(model)
+    with comparison:
+        _run_loader(model, weights)
+    for name, elements in known.compared.items():
+        if name in comparison.faults:
+            return f"parameter {name} {comparison.faults[name]}"
+        if comparison.copied[name] != elements:
+            return f"the checkpoint covers {comparison.copied[name]} of {elements} elements of {name}"
+    return None
+
+
+def _run_loader(model: Any, weights: Weights) -> None:
+    with torch.no_grad():
+        model.load_weights(weights)

@@ -1,0 +1,1 @@
+"""Messages between the parts. Unknown fields are ignored, so that parts one release apart work together."""

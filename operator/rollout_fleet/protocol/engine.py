@@ -1,0 +1,39 @@
+"""What the agent and the plugin say to each other. This module is imported inside the stock vLLM image."""
+
+from msgspec import Struct
+
+ENGINE_PORT = 8001
+IDENTITY_HEADER = "x-fleet-engine"
+IDENTITY_PATH = "/fleet/identity"
+EXIT_PATH = "/fleet/exit"
+WRONG_ENGINE = 410
+"""The status of a call that was meant for an engine process that has since been replaced."""
+
+FAILURE_FILE_VARIABLE = "ROLLOUT_FLEET_FAILURE_FILE"
+
+BASE_DIGEST = "base"
+"""Stands for the weights of `spec.model`, which only the engine can read."""
+
+
+class Layout(Struct, frozen=True):
+    """The checkpoint that an engine expects."""
+
+    shapes: dict[str, tuple[int, ...]]
+    required: frozenset[str]
+    """The tensors that vLLM's loader reads. It skips the others."""
+    tied_head: bool = False
+    unprovable: str | None = None
+    """Why this engine's weights cannot be swapped, if they cannot."""
+
+
+class RankReply(Struct, frozen=True):
+    """One rank's answer. Errors are values, since an exception puts a rank's later replies out of step."""
+
+    call_id: str
+    holds: str | None = None
+    """The digest of the weights that this rank has proven."""
+    layout: Layout | None = None
+    mismatch: str | None = None
+    """The load ran through, but the parameters failed the proof."""
+    error: str | None = None
+    """The call broke off, and the model may be unusable."""

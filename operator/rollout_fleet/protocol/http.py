@@ -1,0 +1,60 @@
+"""The HTTP conventions that the client, the gateway and the agent share."""
+
+import hmac
+
+import msgspec
+from aiohttp import web
+
+COMPLETIONS_PATH = "/v1/completions"
+CHAT_PATH = "/v1/chat/completions"
+TOKENS_PATH = "/inference/v1/generate"
+GENERATION_PATHS = (COMPLETIONS_PATH, CHAT_PATH, TOKENS_PATH)
+LOOKUP_ROUTES = (("GET", "/v1/models"), ("POST", "/tokenize"), ("POST", "/detokenize"))
+HEALTH_PATH = "/health"
+ABORT_PATH = "/abort_requests"
+RESET_CACHE_PATH = "/reset_prefix_cache"
+
+TOKEN_VARIABLE = "ROLLOUT_FLEET_TOKEN"
+MAX_REQUEST_BYTES = 32 * 2**20
+EVENT_STREAM = "text/event-stream"
+
+REFUSAL_HEADER = "X-Fleet-Refusal"
+PAUSED = "paused"
+UNAVAILABLE = "unavailable"
+"""The caller has seen nothing of the answer, so the request is safe to send elsewhere."""
+
+
+def bearer(token: str) -> dict[str, str]:
+    return {"Authorization": f"Bearer {token}"}
+
+
+def has_token(request: web.Request, token: str) -> bool:
+    given = request.headers.get("Authorization", "").encode(errors="replace")
+    return hmac.compare_digest(given, f"Bearer {token}".encode())
+
+
+def _error_body(status: int, kind: str, message: str) -> bytes:
+    return msgspec.json.encode({"error": {"message": message, "type": kind, "param": None, "code": status}})
+
+
+def error_response(status: int, kind: str, message: str) -> web.Response:
+    """An error in the shape that vLLM and the OpenAI clients use."""
+    return web.Response(
+        status=status, body=_error_body(status, kind, message), content_type="application/json"
+    )
+
+
+def unauthorized() -> web.Response:
+    message = "This route needs the fleet's token, from the Secret <fleet>-token, as 'Authorization: Bearer'."
+    return error_response(401, "Unauthorized", message)
+
+
+def refusal(kind: str, message: str) -> web.Response:
+    response = error_response(503, "ServiceUnavailableError", message)
+    response.headers.update({REFUSAL_HEADER: kind, "Retry-After": "1"})
+    return response
+
+
+def error_event(message: str) -> bytes:
+    """Ends a stream that cannot go on, so that it never looks finished."""
+    return b"data: " + _error_body(502, "ReplicaLost", message) + b"\n\n"

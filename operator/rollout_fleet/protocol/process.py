@@ -1,0 +1,58 @@
+"""How the agent and the gateway run as processes."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator, Awaitable, Coroutine
+from contextlib import asynccontextmanager
+
+import uvloop
+from aiohttp import web
+
+from rollout_fleet.protocol.http import TOKEN_VARIABLE
+
+
+def configure_logging() -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+
+
+def token_from_environment() -> str:
+    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+    if not token:
+        raise SystemExit(f"{TOKEN_VARIABLE} is empty. Set it to the fleet's token.")
+    return token
+
+
+def serve(
+    app: web.Application | Awaitable[web.Application], host: str | None, port: int, shutdown_seconds: float
+) -> None:
+    """Serves until SIGTERM. A handler is cancelled when its caller leaves, which frees the engine's slot."""
+    web.run_app(
+        app,
+        host=host,
+        port=port,
+        loop=uvloop.new_event_loop(),
+        handler_cancellation=True,
+        shutdown_timeout=shutdown_seconds,
+        backlog=4096,
+        access_log=None,
+        print=None,
+    )
+
+
+@asynccontextmanager
+async def essential_task(loop: Coroutine[None, None, None]) -> AsyncIterator[None]:
+    """Runs an endless loop beside the server. If it breaks, the process exits so that it is restarted."""
+
+    def exit_if_broken(task: asyncio.Task[None]) -> None:
+        if not task.cancelled():
+            logging.getLogger(__name__).critical("An essential loop ended", exc_info=task.exception())
+            raise SystemExit(1)
+
+    task = asyncio.create_task(loop)
+    task.add_done_callback(exit_if_broken)
+    try:
+        yield
+    finally:
+        task.cancel()
+        await asyncio.wait([task])

@@ -1,0 +1,49 @@
+"""Passes an answer from one HTTP hop to the next. The agent and the gateway both do this."""
+
+from collections.abc import Callable
+
+import aiohttp
+from aiohttp import web
+
+from rollout_fleet.protocol.http import EVENT_STREAM, REFUSAL_HEADER, error_event
+
+_PASSED_HEADERS = ("Content-Type", "Retry-After", REFUSAL_HEADER)
+
+
+def open_session() -> aiohttp.ClientSession:
+    """A session with no connection limit, so that a control call never queues behind open streams."""
+    # Idle connections are dropped before vLLM's server does so, at 5 s, which would race with a new request.
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=3)
+    return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(sock_connect=5))
+
+
+async def relay(
+    request: web.Request, upstream: aiohttp.ClientResponse, rewrite: Callable[[bytes], bytes] = bytes
+) -> web.StreamResponse:
+    """Raises ClientError only while the caller has seen nothing, so that the request can be sent again."""
+    headers = {name: upstream.headers[name] for name in _PASSED_HEADERS if name in upstream.headers}
+    if upstream.content_type != EVENT_STREAM:
+        return web.Response(status=upstream.status, headers=headers, body=rewrite(await upstream.read()))
+
+    events = await _read_events(upstream.content)
+    response = web.StreamResponse(status=upstream.status, headers=headers)
+    try:
+        await response.prepare(request)
+        while events:
+            await response.write(rewrite(events))
+            try:
+                events = await _read_events(upstream.content)
+            except aiohttp.ClientError:
+                await response.write(error_event("The replica was lost before the answer was complete."))
+                break
+    except ConnectionError:
+        pass  # the caller left; closing `upstream` frees its slot in the engine
+    return response
+
+
+async def _read_events(content: aiohttp.StreamReader) -> bytes:
+    """All whole events that have arrived, or nothing at the end of the stream."""
+    events = await content.readany()
+    while events and not events.endswith(b"\n\n") and (more := await content.readany()):
+        events += more
+    return events

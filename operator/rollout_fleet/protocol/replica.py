@@ -1,0 +1,98 @@
+"""What the operator tells an agent, and what an agent reports to the operator and the gateways."""
+
+from msgspec import Struct
+
+from rollout_fleet.api.rollout_replica import FleetState, PausePolicy
+from rollout_fleet.api.version import BASE_VERSION, WeightVersion
+from rollout_fleet.api.weight_sync import InFlightPolicy
+from rollout_fleet.protocol.engine import BASE_DIGEST
+
+AGENT_PORT = 8080
+DIRECTIVE_PATH = "/fleet/directive"
+REPORT_PATH = "/fleet/report"
+READY_PATH = "/probe/ready"
+ENGINE_LIVE_PATH = "/probe/engine"
+AGENT_LIVE_PATH = "/probe/agent"
+DRAIN_PATH = "/drain"
+REPORT_HOLD_SECONDS = 10
+"""How long an agent holds a request for its next report when nothing changes."""
+
+
+class Release(Struct, frozen=True):
+    """A version, where its weights are, and how it is to be rolled out."""
+
+    id: str
+    """The uid of the WeightSync that brought it."""
+    version: WeightVersion
+    uri: str | None
+    """None for the weights of `spec.model`."""
+    digest: str | None
+    """None until a replica has read the weights."""
+    policy: InFlightPolicy = InFlightPolicy.RECOMPUTE
+    max_paused: int | str = "100%"
+    timeout: float = 600
+
+
+BASE_RELEASE = Release(id="base", version=BASE_VERSION, uri=None, digest=BASE_DIGEST)
+
+
+class Directive(Struct, frozen=True):
+    """The whole desired state of one replica."""
+
+    target: Release = BASE_RELEASE
+    candidate: Release | None = None
+    """A release to stage, which no replica has proven yet."""
+    permit: str | None = None
+    """The id of the release for which this replica may pause while it is in rotation."""
+    floor: WeightVersion = BASE_VERSION
+    """A replica that serves less is out of rotation."""
+    state: FleetState = FleetState.SERVING
+    pause_policy: PausePolicy = PausePolicy.ABORT
+
+
+class Push(Struct, frozen=True):
+    """An agent takes a directive only if `sequence` is above the last, so a late or doubled one is void."""
+
+    sequence: int
+    directive: Directive
+
+
+class Failure(Struct, frozen=True):
+    reason: str
+    message: str
+    local: bool = False
+    """The fault lies with this replica, so another may well succeed."""
+
+
+class SwapRecord(Struct, frozen=True):
+    release_id: str
+    bytes: int
+    step_seconds: dict[str, float]
+    pause_seconds: float
+
+
+class Report(Struct, frozen=True):
+    """The whole observed state of one replica. Its maps are keyed by release id."""
+
+    revision: str = ""
+    push: Push | None = None
+    proven: Release | None = None
+    """The newest release that this replica has served, even if its engine has restarted since."""
+    in_rotation: bool = False
+    swapping: str | None = None
+    state: FleetState | None = None
+    """None while running requests have yet to follow a pause."""
+    staged: dict[str, str] = {}
+    """The digest of each staged release."""
+    failures: dict[str, Failure] = {}
+    last_swap: SwapRecord | None = None
+    activity: str = ""
+    """What the replica is doing or waiting for, in words."""
+
+    @property
+    def directive(self) -> Directive:
+        return self.push.directive if self.push else Directive()
+
+    @property
+    def serving(self) -> WeightVersion | None:
+        return self.proven.version if self.proven and self.in_rotation else None

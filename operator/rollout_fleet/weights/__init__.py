@@ -1,0 +1,1 @@
+"""Checkpoints on disk: reading them, checking them, and the format of a published version."""

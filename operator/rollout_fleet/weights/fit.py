@@ -1,0 +1,36 @@
+"""Whether a checkpoint fits the model that an engine runs."""
+
+from collections.abc import Collection, Mapping
+
+from rollout_fleet.protocol.engine import Layout
+from rollout_fleet.weights.errors import BadWeights
+from rollout_fleet.weights.manifest import TensorRecord
+from rollout_fleet.weights.tensor import RawTensor
+
+HEAD = "lm_head.weight"
+
+
+def check_fit(tensors: Mapping[str, RawTensor], layout: Layout) -> None:
+    """vLLM reloads a checkpoint with missing tensors and says nothing, so names are checked here."""
+    if missing := layout.required - tensors.keys():
+        raise BadWeights(f"The checkpoint lacks {_some(missing)}.")
+    if unknown := tensors.keys() - layout.shapes.keys() - ({HEAD} if layout.tied_head else set()):
+        raise BadWeights(f"The checkpoint has {_some(unknown)}, which the fleet's model does not have.")
+    for name in sorted(layout.required):
+        if tensors[name].shape != layout.shapes[name]:
+            raise BadWeights(
+                f"Tensor {name} has shape {list(tensors[name].shape)}, "
+                f"but the fleet's model has {list(layout.shapes[name])}."
+            )
+
+
+def check_tied_head(records: Mapping[str, TensorRecord], layout: Layout) -> None:
+    """An engine with tied embeddings ignores the head, so a head trained on its own would be lost."""
+    if not layout.tied_head or HEAD not in records or HEAD in layout.required:
+        return
+    if not any(records[name] == records[HEAD] for name in layout.required):
+        raise BadWeights(f"The fleet's model ties {HEAD} to its embeddings, but here the two differ.")
+
+
+def _some(names: Collection[str]) -> str:
+    return f"tensor {min(names)}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
