@@ -21,6 +21,15 @@ digest_files() {
 # Image builds and nodes leave files that belong to root.
 remove() { rm -rf --one-file-system "$@" 2>/dev/null || sudo rm -rf --one-file-system "$@"; }
 
+# remove_abandoned FOLDER: removes the entries whose build neither finished nor still runs.
+remove_abandoned() {
+  local lock
+  for lock in "$1"/*.lock; do
+    [[ ! -e ${lock%.lock}/.complete ]] || continue
+    { if flock --nonblock 6 && [[ ! -e ${lock%.lock}/.complete ]]; then remove "${lock%.lock}"; fi; } 6<"$lock"
+  done
+}
+
 # cached KIND KEY COMMAND...: prints the entry's folder, after `COMMAND... FOLDER` has filled it once.
 #
 # The entry is built in place, since environments cannot be moved. It counts only once it is marked, so an
@@ -33,6 +42,7 @@ cached() (
     exec 9>"$entry.lock"
     flock --nonblock 9 || { say "Waiting for another process to finish $entry" && flock 9; }
     if [[ ! -e $entry/.complete ]]; then
+      remove_abandoned "${entry%/*}"
       remove "$entry"
       mkdir "$entry"
       "$@" "$entry" >&2

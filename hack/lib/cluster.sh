@@ -38,6 +38,8 @@ lock_clusters() {
   flock --nonblock 7 || { say "Waiting for another cluster to start or stop" && flock 7; }
 }
 
+unlock_clusters() { exec 7<&-; }
+
 # Removes this checkout's cluster, and what is left of any that crashed.
 stop_clusters() {
   local each
