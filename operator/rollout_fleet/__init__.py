@@ -1,0 +1,52 @@
+"""Rollout Fleet: vLLM fleets on Kubernetes whose weights follow a trainer.
+
+Names are imported on first use, so that the plugin loads in a stock vLLM image, which lacks the client's
+dependencies.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rollout_fleet.api.version import WeightVersion
+    from rollout_fleet.client.blocking import Fleet, Publication, Run
+    from rollout_fleet.client.errors import Fenced, FleetError, SyncFailed, Unavailable
+    from rollout_fleet.client.fleet import AsyncFleet
+    from rollout_fleet.client.run import AsyncPublication, AsyncRun
+    from rollout_fleet.trajectories.trajectory import Group, Trajectory
+
+__all__ = [
+    "AsyncFleet",
+    "AsyncPublication",
+    "AsyncRun",
+    "Fenced",
+    "Fleet",
+    "FleetError",
+    "Group",
+    "Publication",
+    "Run",
+    "SyncFailed",
+    "Trajectory",
+    "Unavailable",
+    "WeightVersion",
+]
+
+_MODULES = {
+    "api.version": ("WeightVersion",),
+    "client.blocking": ("Fleet", "Publication", "Run"),
+    "client.errors": ("Fenced", "FleetError", "SyncFailed", "Unavailable"),
+    "client.fleet": ("AsyncFleet",),
+    "client.run": ("AsyncPublication", "AsyncRun"),
+    "trajectories.trajectory": ("Group", "Trajectory"),
+}
+
+
+def __getattr__(name: str) -> object:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -20,7 +20,7 @@ class Stager:
         self._area = area
 
     async def run(self) -> None:
-        """A copy that has begun is finished even if it is overtaken, so that a fast trainer cannot starve it."""
+        """A copy that has begun is finished even if overtaken, or a fast trainer would starve it."""
         while True:
             if not await self._replica.changes.until(self._has_work, RETRY_SECONDS):
                 await self._retry_goal()

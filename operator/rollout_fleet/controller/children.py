@@ -1,4 +1,4 @@
-"""Builds the objects that belong to a fleet. They go with it by owner reference, so no finalizer is needed."""
+"""Builds the objects that belong to a fleet. They go with it by owner reference, not by finalizer."""
 
 import base64
 import hashlib
@@ -32,7 +32,7 @@ class Child:
 
 
 def spec_hash(fleet: RolloutReplica, token: str) -> str:
-    """Changes when pods must be replaced. The chart's images are left out, so an upgrade restarts no engine."""
+    """Changes when pods must be replaced. It omits the chart's images, so an upgrade restarts no engine."""
     fields = {"model", "parallelism", "engine", "weight_store", "pod_template"}
     return _hash([fleet.spec.model_dump(mode="json", include=fields, exclude_defaults=True), token])
 

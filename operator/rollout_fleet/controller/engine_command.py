@@ -9,7 +9,7 @@ _CPU_ENVIRONMENT = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1
 
 
 def build_engine_args(name: str, spec: RolloutReplicaSpec, port: int = ENGINE_PORT) -> list[str]:
-    """What follows `vllm serve`. The last of two flags wins, so defaults go first and the fleet's own last."""
+    """What follows `vllm serve`. The last of two flags wins, so defaults go first."""
     engine = spec.engine
     optional = {
         "max-model-len": engine.max_model_len,

@@ -46,8 +46,8 @@ def build_registry(workers: Workers) -> kopf.OperatorRegistry:
         _watch(registry, workers, kind, read)
 
     @kopf.on.login(registry=registry)
-    def log_in(**_: Any) -> kopf.ConnectionInfo | None:
-        return kopf.login_with_service_account() or kopf.login_with_kubeconfig()
+    def log_in(**context: Any) -> kopf.ConnectionInfo | None:
+        return kopf.login_with_kubeconfig(**context) or kopf.login_with_service_account(**context)
 
     return registry
 

@@ -57,7 +57,7 @@ def _build_engine(fleet: RolloutReplica, image: str) -> Manifest:
         FAILURE_FILE_VARIABLE: "/dev/termination-log",
     }
     index = {"fieldRef": {"fieldPath": "metadata.labels['apps.kubernetes.io/pod-index']"}}
-    variables = [{"name": name, "value": value} for name, value in environment.items()]
+    variables: list[Manifest] = [{"name": name, "value": value} for name, value in environment.items()]
     variables.append({"name": "REPLICA_INDEX", "valueFrom": index})
     gpus = {_accelerator(spec): spec.parallelism.tensor} if spec.engine.device == "cuda" else {}
     return {

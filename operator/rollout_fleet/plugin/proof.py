@@ -24,7 +24,7 @@ class _ParameterWrites(TorchDispatchMode):
     """Counts the elements that are copied into each of a model's parameters and buffers."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         tensors = [*model.named_buffers(), *model.named_parameters()]
         self._names = {_storage(tensor): name for name, tensor in tensors if tensor.numel()}
         self.copied: Counter[str] = Counter()

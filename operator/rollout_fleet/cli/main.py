@@ -1,0 +1,151 @@
+"""The commands. Their flags follow kubectl's."""
+
+import asyncio
+import json
+import sys
+from collections.abc import Awaitable, Callable
+from enum import StrEnum
+from typing import Annotated, TypeVar
+
+import typer
+from rich.console import Console
+
+from rollout_fleet.api.rollout_replica import PausePolicy, RolloutReplica
+from rollout_fleet.api.weight_sync import WeightSync
+from rollout_fleet.cli.status_view import RECENT_SYNCS, render_status
+from rollout_fleet.client.errors import FleetError
+from rollout_fleet.client.fleet import AsyncFleet
+from rollout_fleet.client.resources import FleetResources
+from rollout_fleet.kube.kinds import ROLLOUT_REPLICA
+
+T = TypeVar("T")
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+Name = Annotated[str, typer.Argument(help="The RolloutReplica.")]
+Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="The default is the context's.")]
+Context = Annotated[str | None, typer.Option(help="The kubeconfig context.")]
+Output = Annotated[Format, typer.Option("--output", "-o")]
+Url = Annotated[str | None, typer.Option(help="The gateway's address, from outside the cluster.")]
+
+app = typer.Typer(
+    help="Look at and control a Rollout Fleet.", no_args_is_help=True, pretty_exceptions_enable=False
+)
+
+
+def _on_fleet(
+    action: Callable[[AsyncFleet], Awaitable[T]],
+    name: str,
+    namespace: str | None,
+    context: str | None,
+    url: str | None = None,
+) -> T:
+    async def act() -> T:
+        async with await AsyncFleet.connect(name, namespace=namespace, context=context, url=url) as fleet:
+            return await action(fleet)
+
+    return asyncio.run(act())
+
+
+def _done(output: Format, name: str, result: str, **details: int) -> None:
+    print(
+        json.dumps({"fleet": name, "result": result, **details})
+        if output is Format.JSON
+        else f"{name} {result}"
+    )
+
+
+@app.command()
+def status(
+    name: Name, namespace: Namespace = None, context: Context = None, output: Output = Format.TEXT
+) -> None:
+    """Show a fleet's health, its version and its latest syncs."""
+
+    async def read() -> tuple[RolloutReplica, list[WeightSync]]:
+        resources = await FleetResources.open(name, namespace, context)
+        try:
+            return await resources.read(), (await resources.syncs())[-RECENT_SYNCS:]
+        finally:
+            await resources.close()
+
+    fleet, syncs = asyncio.run(read())
+    if output is Format.JSON:
+        listed = {"syncs": [sync.to_manifest() for sync in syncs]}
+        print(json.dumps(ROLLOUT_REPLICA.type_meta() | fleet.to_manifest() | listed, indent=2))
+    else:
+        Console().print(render_status(fleet, syncs))
+
+
+@app.command()
+def pause(
+    name: Name,
+    policy: Annotated[
+        PausePolicy | None, typer.Option(case_sensitive=False, help="For running requests.")
+    ] = None,
+    namespace: Namespace = None,
+    context: Context = None,
+    output: Output = Format.TEXT,
+) -> None:
+    """Stop serving until `resume`."""
+    _on_fleet(lambda fleet: fleet.pause(policy), name, namespace, context)
+    _done(output, name, "paused")
+
+
+@app.command()
+def resume(
+    name: Name, namespace: Namespace = None, context: Context = None, output: Output = Format.TEXT
+) -> None:
+    """Serve again after `pause`."""
+    _on_fleet(AsyncFleet.resume, name, namespace, context)
+    _done(output, name, "resumed")
+
+
+@app.command()
+def abort(
+    name: Name,
+    namespace: Namespace = None,
+    context: Context = None,
+    url: Url = None,
+    output: Output = Format.TEXT,
+) -> None:
+    """End every running request with its partial tokens."""
+    _on_fleet(AsyncFleet.abort, name, namespace, context, url)
+    _done(output, name, "aborted its requests")
+
+
+@app.command()
+def reset_cache(
+    name: Name,
+    namespace: Namespace = None,
+    context: Context = None,
+    url: Url = None,
+    output: Output = Format.TEXT,
+) -> None:
+    """Make every replica forget its cached prefixes."""
+    _on_fleet(AsyncFleet.reset_prefix_cache, name, namespace, context, url)
+    _done(output, name, "reset its cache")
+
+
+@app.command()
+def rollback(
+    name: Name,
+    version: Annotated[int, typer.Option(min=0, help="The version to serve again.")],
+    epoch: Annotated[int | None, typer.Option(min=0, help="The default is the latest that had it.")] = None,
+    namespace: Namespace = None,
+    context: Context = None,
+    output: Output = Format.TEXT,
+) -> None:
+    """Serve an earlier version again, in a new epoch. This shuts out the running trainer."""
+    served = _on_fleet(lambda fleet: fleet.rollback(version, epoch=epoch), name, namespace, context)
+    _done(output, name, f"serves {served}", epoch=served.epoch, version=served.version)
+
+
+def main() -> None:
+    try:
+        app()
+    except (FleetError, TimeoutError, ValueError) as error:
+        sys.exit(f"error: {error}")

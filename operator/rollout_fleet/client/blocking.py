@@ -1,0 +1,105 @@
+"""`Fleet`, `Run` and `Publication`: the async client, for code that does not await. Safe across threads."""
+
+import atexit
+import functools
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+
+from rollout_fleet.client.fleet import AsyncFleet
+from rollout_fleet.client.loop_thread import run_blocking
+from rollout_fleet.client.run import AsyncPublication, AsyncRun
+from rollout_fleet.client.snapshot import Weights, take_snapshot
+from rollout_fleet.client.syncing import SyncOptions
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _blocking(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, P], T]:
+    @functools.wraps(method)
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return run_blocking(method(self._inner, *args, **kwargs))
+
+    return call
+
+
+def _constructor(make: Callable[P, Coroutine[Any, Any, AsyncFleet]]) -> "staticmethod[P, Fleet]":
+    @functools.wraps(make)
+    def call(*args: P.args, **kwargs: P.kwargs) -> "Fleet":
+        return Fleet(run_blocking(make(*args, **kwargs)))
+
+    return staticmethod(call)
+
+
+class Publication:
+    """One version on its way to the fleet."""
+
+    def __init__(self, inner: AsyncPublication) -> None:
+        self._inner = inner
+        self.version = inner.version
+
+    wait = _blocking(AsyncPublication.wait)
+
+
+class Run:
+    """Made by `Fleet.begin`."""
+
+    def __init__(self, inner: AsyncRun) -> None:
+        self._inner = inner
+        self._publishing = threading.Lock()
+        self.epoch = inner.epoch
+
+    def publish(self, model: Weights, version: int, **options: Unpack[SyncOptions]) -> Publication:
+        """Returns once the weights are copied. They are written and served in the background."""
+        with self._publishing:
+            run_blocking(self._inner._make_room(version, options))
+            # On the caller's thread, so that the copy is ordered after the work on its CUDA stream.
+            return Publication(run_blocking(self._inner._submit(take_snapshot(model), version, options)))
+
+
+class Fleet:
+    """A connection to one fleet. Make one with `connect` or `ensure`."""
+
+    def __init__(self, inner: AsyncFleet) -> None:
+        self._inner = inner
+        self._process = os.getpid()  # a forked data loader inherits the exit hooks, but not the work
+        self.url = inner.url
+        atexit.register(self.close)
+
+    connect = _constructor(AsyncFleet.connect)
+    ensure = _constructor(AsyncFleet.ensure)
+    generate = _blocking(AsyncFleet.generate)
+    pause = _blocking(AsyncFleet.pause)
+    resume = _blocking(AsyncFleet.resume)
+    abort = _blocking(AsyncFleet.abort)
+    reset_prefix_cache = _blocking(AsyncFleet.reset_prefix_cache)
+    rollback = _blocking(AsyncFleet.rollback)
+    scale = _blocking(AsyncFleet.scale)
+    status = _blocking(AsyncFleet.status)
+
+    def begin(self, model: Weights, version: int = 0, **options: Unpack[SyncOptions]) -> Run:
+        """Claims a new epoch, which shuts out any earlier run, and returns once the fleet serves `model`."""
+        run = run_blocking(self._inner._begin(take_snapshot(model), version, options))
+        # The last publish must not be lost at exit. When plain `atexit` hooks run, thread pools take no work.
+        threading._register_atexit(self._flush, run)  # type: ignore[attr-defined]
+        return Run(run)
+
+    def _flush(self, run: AsyncRun) -> None:
+        if self._process == os.getpid():
+            run_blocking(run._flush())
+
+    def close(self) -> None:
+        """Waits until published weights are written and posted. The fleet itself goes on running."""
+        if self._process == os.getpid():
+            atexit.unregister(self.close)
+            run_blocking(self._inner.close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

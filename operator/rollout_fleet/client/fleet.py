@@ -1,0 +1,216 @@
+"""`AsyncFleet`, the one implementation of the client. `Fleet` runs it on a thread of its own."""
+
+import asyncio
+import os
+from collections.abc import Iterable
+from contextlib import AsyncExitStack
+from typing import Self, Unpack
+
+from rollout_fleet.api import names
+from rollout_fleet.api.rollout_replica import FleetState, PausePolicy, RolloutReplica, RolloutReplicaStatus
+from rollout_fleet.api.version import WeightVersion
+from rollout_fleet.client.errors import FleetError
+from rollout_fleet.client.gateway import GatewayClient
+from rollout_fleet.client.manifest_file import ManifestSource, load_manifest
+from rollout_fleet.client.resources import FleetResources
+from rollout_fleet.client.rollback import find_source
+from rollout_fleet.client.run import AsyncRun
+from rollout_fleet.client.sampling import Sampling, as_prompts, build_request, check_sampling, read_trajectory
+from rollout_fleet.client.snapshot import Weights, take_snapshot
+from rollout_fleet.client.syncing import SyncOptions, await_sync, build_sync_spec, check_sync
+from rollout_fleet.protocol import http
+from rollout_fleet.trajectories.trajectory import Group, Prompt, Trajectory
+from rollout_fleet.weights.tensor import RawTensor
+
+CONTROL_SECONDS = 600
+START_SECONDS = 3600
+_HOPELESS = ("InvalidSpec", "NameTaken", "InvalidImageName", "ErrImageNeverPull", "EngineFailed")
+
+
+class AsyncFleet:
+    """A connection to one fleet. Make one with `connect` or `ensure`."""
+
+    def __init__(self, resources: FleetResources | None, url: str, token: str | None) -> None:
+        token = token or os.environ.get(http.TOKEN_VARIABLE, "").strip()
+        self._kubernetes = resources
+        self._gateway = GatewayClient(url, token, resources.token if resources else None)
+        self._cleanup = AsyncExitStack()
+        self._cleanup.push_async_callback(self._gateway.close)
+        if resources:
+            self._cleanup.push_async_callback(resources.close)
+
+    @classmethod
+    async def connect(
+        cls,
+        name: str | None = None,
+        *,
+        namespace: str | None = None,
+        context: str | None = None,
+        url: str | None = None,
+        token: str | None = None,
+    ) -> Self:
+        """Finds the fleet `name` through Kubernetes. With only `url`, it can generate, abort and reset."""
+        if url is not None and not url.startswith(("http://", "https://")):
+            raise ValueError(f"The URL must start with http:// or https://, but it is {url!r}.")
+        if not name:
+            if url is None:
+                raise ValueError("Give the fleet's name, or its gateway's url.")
+            return cls(None, url, token)
+        fleet = await cls._open(name, namespace, context, url, token)
+        async with AsyncExitStack() as on_error:
+            await on_error.enter_async_context(fleet)
+            await fleet._resources.read()
+            on_error.pop_all()
+        return fleet
+
+    @classmethod
+    async def ensure(
+        cls,
+        manifest: ManifestSource,
+        *,
+        namespace: str | None = None,
+        context: str | None = None,
+        url: str | None = None,
+        token: str | None = None,
+        timeout: float | None = START_SECONDS,
+    ) -> Self:
+        """Creates the fleet, or shares the one of that name as it is, and waits until it is ready."""
+        wanted = load_manifest(manifest)
+        name, model = wanted["metadata"]["name"], wanted["spec"]["model"]
+        fleet = await cls._open(name, namespace or wanted["metadata"].get("namespace"), context, url, token)
+        async with AsyncExitStack() as on_error:
+            await on_error.enter_async_context(fleet)
+            await fleet._resources.create_if_absent(wanted)
+            if (running := (await fleet._resources.read()).spec.model) != model:
+                raise FleetError(f"Fleet {name} already runs {running}, not {model}. Choose another name.")
+            await fleet._resources.until(_is_ready, timeout)
+            on_error.pop_all()
+        return fleet
+
+    @classmethod
+    async def _open(
+        cls, name: str, namespace: str | None, context: str | None, url: str | None, token: str | None
+    ) -> Self:
+        resources = await FleetResources.open(name, namespace, context)
+        return cls(resources, url or names.endpoint(name, resources.namespace), token)
+
+    @property
+    def url(self) -> str:
+        """The gateway's address, for any OpenAI or vLLM client."""
+        return self._gateway.url
+
+    async def begin(self, model: Weights, version: int = 0, **options: Unpack[SyncOptions]) -> AsyncRun:
+        """Claims a new epoch, which shuts out any earlier run, and returns once the fleet serves `model`."""
+        return await self._begin(await asyncio.to_thread(take_snapshot, model), version, options)
+
+    async def _begin(self, tensors: dict[str, RawTensor], version: int, options: SyncOptions) -> AsyncRun:
+        check_sync(version, options)
+        # A sync's time runs from its creation, and a model may take longer than that to load.
+        await self._resources.until(
+            lambda fleet: fleet.status.ready_replicas > 0 or _is_ready(fleet), START_SECONDS
+        )
+        run = await AsyncRun._claim(self._resources)
+        self._cleanup.push_async_callback(run._close)
+        await (await run._submit(tensors, version, options)).wait()
+        return run
+
+    async def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        group_size: int = 1,
+        timeout: float | None = None,
+        **sampling: Unpack[Sampling],
+    ) -> list[Group]:
+        """Returns one group for each prompt, in order. Each sample is a request of its own."""
+        if group_size < 1:
+            raise ValueError(f"group_size must be 1 or more, but it is {group_size}.")
+        check_sampling(sampling)
+        listed = as_prompts(prompts)
+
+        async def sample(prompt: Prompt, index: int) -> Trajectory:
+            return read_trajectory(await self._gateway.generate(*build_request(prompt, index, sampling)))
+
+        try:
+            async with asyncio.timeout(timeout), asyncio.TaskGroup() as tasks:
+                groups = [
+                    [tasks.create_task(sample(prompt, i)) for i in range(group_size)] for prompt in listed
+                ]
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from errors.exceptions[0].__cause__
+        except TimeoutError:
+            raise TimeoutError(f"Generation did not finish in {timeout:g} s.") from None
+        return [
+            Group(prompt=prompt, trajectories=[task.result() for task in group])
+            for prompt, group in zip(listed, groups, strict=True)
+        ]
+
+    async def pause(self, policy: str | None = None, *, timeout: float | None = CONTROL_SECONDS) -> None:
+        """Returns once running requests are aborted, drained or frozen. A `policy` becomes the fleet's."""
+        if policy not in (None, *PausePolicy):
+            raise ValueError(f"The policy must be one of {', '.join(PausePolicy)}, but it is {policy!r}.")
+        await self._resources.patch_spec(
+            state=FleetState.PAUSED, **({"pausePolicy": policy} if policy else {})
+        )
+        await self._resources.until(lambda fleet: fleet.status.state == fleet.spec.state, timeout)
+
+    async def resume(self, *, timeout: float | None = CONTROL_SECONDS) -> None:
+        await self._resources.patch_spec(state=FleetState.SERVING)
+        await self._resources.until(lambda fleet: fleet.status.state == fleet.spec.state, timeout)
+
+    async def abort(self) -> None:
+        """Ends every running request with its partial tokens. New requests are still served."""
+        await self._gateway.post(http.ABORT_PATH, {})
+
+    async def reset_prefix_cache(self) -> None:
+        """No later request reads KV from before this call."""
+        await self._gateway.post(http.RESET_CACHE_PATH, {})
+
+    async def rollback(
+        self, version: int, *, epoch: int | None = None, **options: Unpack[SyncOptions]
+    ) -> WeightVersion:
+        """Serves an earlier version again, in a new epoch that fences the trainer. Returns its new name."""
+        check_sync(version, options)
+        resources, fleet = self._resources, await self._resources.read()
+        source = find_source(await resources.ledger(), fleet.spec.weight_store, version, epoch)
+        renamed = WeightVersion(await resources.claim_epoch(), version)
+        spec = build_sync_spec(resources.name, renamed, source, options)
+        await await_sync(resources, await resources.post_sync(fleet, spec))
+        return renamed
+
+    async def scale(self, replicas: int, *, wait: bool = True, timeout: float | None = START_SECONDS) -> None:
+        def is_scaled(fleet: RolloutReplica) -> bool:
+            return fleet.status.replicas == fleet.spec.replicas and (
+                not fleet.spec.replicas or _is_ready(fleet)
+            )
+
+        await self._resources.patch_spec(replicas=replicas)
+        if wait:
+            await self._resources.until(is_scaled, timeout)
+
+    async def status(self) -> RolloutReplicaStatus:
+        return (await self._resources.read()).status
+
+    async def close(self) -> None:
+        """Waits until published weights are written and posted. The fleet itself goes on running."""
+        await self._cleanup.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    @property
+    def _resources(self) -> FleetResources:
+        if self._kubernetes is None:
+            raise FleetError("This call goes through Kubernetes. Give connect() the fleet's name as well.")
+        return self._kubernetes
+
+
+def _is_ready(fleet: RolloutReplica) -> bool:
+    """Raises if waiting cannot help. An unschedulable pod is waited for, since nodes may be on their way."""
+    ready = fleet.status.condition("Ready")
+    if ready and ready.reason in _HOPELESS and not fleet.status.ready_replicas:
+        raise FleetError(f"Fleet {fleet.metadata.name} cannot start. {ready.message}")
+    return fleet.status.holds("Ready")

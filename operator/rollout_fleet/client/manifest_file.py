@@ -1,0 +1,49 @@
+"""Reads the RolloutReplica that `ensure` is given."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rollout_fleet.api.meta import Manifest
+from rollout_fleet.kube.kinds import ROLLOUT_REPLICA
+
+ManifestSource = Mapping[str, Any] | str | os.PathLike[str]
+"""A manifest, or the path of a YAML or JSON file that holds one."""
+
+_MAX_BYTES = 2**20
+
+
+def load_manifest(source: ManifestSource) -> Manifest:
+    manifest = dict(source) if isinstance(source, Mapping) else _read(Path(source))
+    if manifest.get("kind", ROLLOUT_REPLICA.name) != ROLLOUT_REPLICA.name:
+        raise ValueError(f"The manifest is a {manifest['kind']}, not a RolloutReplica.")
+    for part, field in (("metadata", "name"), ("spec", "model")):
+        if not (isinstance(manifest.get(part), Mapping) and isinstance(manifest[part].get(field), str)):
+            raise ValueError(f"The manifest needs {part}.{field}, as a string.")
+    return manifest
+
+
+def _read(path: Path) -> Manifest:
+    if path.stat().st_size > _MAX_BYTES:
+        raise ValueError(f"{path} is larger than 1 MiB, which no manifest is.")
+    try:
+        # From bytes, YAML tells UTF-16 from UTF-8 by itself.
+        documents = list(yaml.load_all(path.read_bytes(), _Loader))
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid YAML: {error}") from error
+    fleets = [
+        item for item in documents if isinstance(item, dict) and item.get("kind") == ROLLOUT_REPLICA.name
+    ]
+    if len(fleets) != 1:
+        raise ValueError(f"{path} must hold one RolloutReplica, but it holds {len(fleets)}.")
+    return fleets[0]
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves dates as the strings that kubectl would send."""
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)

@@ -1,0 +1,32 @@
+"""Finds the weights that a rollback goes back to."""
+
+from pathlib import Path
+
+from rollout_fleet.api.rollout_replica import WeightStore
+from rollout_fleet.api.version import WeightVersion
+from rollout_fleet.api.weight_sync import SyncSource
+from rollout_fleet.client.errors import FleetError
+from rollout_fleet.protocol.ledger import HISTORY, Ledger
+from rollout_fleet.protocol.replica import BASE_RELEASE
+from rollout_fleet.weights.store import version_folder
+
+
+def find_source(ledger: Ledger, store: WeightStore | None, version: int, epoch: int | None) -> SyncSource:
+    """Without `epoch`, the latest target that had that number."""
+    releases = [entry.release for entry in reversed(ledger.entries)]
+    # In a full ledger, a run's own version 0 may have dropped out, and the base model is not that.
+    if epoch == 0 or len(releases) < HISTORY:
+        releases.append(BASE_RELEASE)
+    for release in releases:
+        if release.version.version == version and epoch in (None, release.version.epoch):
+            return (
+                SyncSource(uri=release.uri, digest=release.digest)
+                if release.uri
+                else SyncSource(base_model=True)
+            )
+    if epoch is None or store is None:
+        raise FleetError(
+            f"Version {version} is not among the fleet's last {HISTORY} targets. "
+            "If it is in the weight store, give its epoch too."
+        )
+    return SyncSource(uri=f"file://{version_folder(Path(store.path), WeightVersion(epoch, version))}")

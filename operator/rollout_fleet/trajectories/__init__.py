@@ -1,0 +1,1 @@
+"""What sampling gives a trainer."""
