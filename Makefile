@@ -30,16 +30,16 @@ lint: .venv ## Check style, types, import layers and shell scripts
 	hack/lint-scripts
 
 test-unit: .venv ## Run the unit tests; every tier passes ARGS to pytest
-	$(BIN)/python -m pytest tests/unit $(ARGS)
+	$(BIN)/pytest tests/unit $(ARGS)
 
 # The next two build first, so that progress shows and the build counts against no test's timeout.
 test-engine: .venv ## Test against real vLLM on the CPU
 	@hack/preflight engine && hack/engine >/dev/null
-	$(BIN)/python -m pytest tests/engine $(ARGS)
+	$(BIN)/pytest tests/engine $(ARGS)
 
 test-control-plane: .venv ## Test against a real API server
 	@hack/preflight control-plane && hack/tools >/dev/null
-	$(BIN)/python -m pytest tests/control_plane $(ARGS)
+	$(BIN)/pytest tests/control_plane $(ARGS)
 
 test-cluster: .venv ## Test in the local cluster, which is started and removed unless it is up
 	hack/cluster/with build/cluster/run pytest tests/cluster $(ARGS)
