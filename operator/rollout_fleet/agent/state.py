@@ -93,13 +93,12 @@ class ReplicaState:
         if self.push is None or self.draining:
             return None
         goal, candidate, permit = self.goal, self.directive.candidate, self.directive.permit
+        allowed = []
         if candidate and permit == candidate.id and candidate.version > goal.version:
-            release = candidate
-        elif not self.live or (goal != self.proven and (permit == goal.id or not self.in_rotation)):
-            release = goal
-        else:
-            return None
-        return release if self.is_staged(release) and release.id not in self.failures else None
+            allowed.append(candidate)
+        if not self.live or (goal != self.proven and (permit == goal.id or not self.in_rotation)):
+            allowed.append(goal)
+        return next((each for each in allowed if self.is_staged(each) and each.id not in self.failures), None)
 
     def refusal(self) -> tuple[str, str] | None:
         """Why new requests are turned away, if they are."""

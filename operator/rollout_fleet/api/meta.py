@@ -34,15 +34,17 @@ def rules(*pairs: tuple[str, str]) -> dict[str, JsonValue]:
     return {"x-kubernetes-validations": [{"rule": rule, "message": message} for rule, message in pairs]}
 
 
+_PERCENTAGE = "^(100|[1-9][0-9]?)%$"
+
 CountOrPercent = Annotated[
-    int | str,
+    Annotated[int, Field(ge=1, strict=True)] | Annotated[str, Field(pattern=_PERCENTAGE)],
     WithJsonSchema(
         {
             "x-kubernetes-int-or-string": True,
             "maxLength": 16,
             **rules(
                 (
-                    "type(self) == int ? self >= 1 : self.matches('^(100|[1-9][0-9]?)%$')",
+                    f"type(self) == int ? self >= 1 : self.matches('{_PERCENTAGE}')",
                     "Give a number of replicas from 1 up, or a percentage from 1% to 100%.",
                 )
             ),

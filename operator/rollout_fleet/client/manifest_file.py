@@ -1,5 +1,6 @@
 """Reads the RolloutReplica that `ensure` is given."""
 
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -30,8 +31,7 @@ def _read(path: Path) -> Manifest:
     if path.stat().st_size > _MAX_BYTES:
         raise ValueError(f"{path} is larger than 1 MiB, which no manifest is.")
     try:
-        # From bytes, YAML tells UTF-16 from UTF-8 by itself.
-        documents = list(yaml.load_all(path.read_bytes(), _Loader))
+        documents = _parse(path.read_bytes())
     except (yaml.YAMLError, RecursionError) as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from error
     fleets = [
@@ -42,8 +42,16 @@ def _read(path: Path) -> Manifest:
     return fleets[0]
 
 
+def _parse(text: bytes) -> list[object]:
+    """From bytes, both parsers tell UTF-16 from UTF-8. JSON goes first, since YAML refuses its tabs."""
+    try:
+        return [json.loads(text)]
+    except ValueError:
+        return list(yaml.load_all(text, _Loader))
+
+
 class _Loader(yaml.SafeLoader):
     """Leaves dates as the strings that kubectl would send."""
 
 
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)

@@ -38,8 +38,8 @@ def build_sync_spec(
     try:
         return WeightSyncSpec.model_validate(fields | options)
     except ValidationError as error:
-        first = error.errors()[0]
-        raise ValueError(f"{first['loc'][0]} is {first['input']!r}: {first['msg']}.") from None
+        first, advice = error.errors()[0], ", or: ".join(problem["msg"] for problem in error.errors())
+        raise ValueError(f"{first['loc'][0]} is {first['input']!r}: {advice}.") from None
 
 
 def check_sync(version: int, options: SyncOptions) -> None:

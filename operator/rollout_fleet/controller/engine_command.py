@@ -5,7 +5,12 @@ from rollout_fleet.protocol.engine import ENGINE_PORT
 
 # vLLM's default block size on the CPU is so large that short prompts never hit the cache.
 _CPU_FLAGS = ("--kv-cache-memory-bytes=1G", "--block-size=32")
-_CPU_ENVIRONMENT = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+_CPU_ENVIRONMENT = {
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    # Even an eager engine would compile its sampler, and hold up the first request for half a minute.
+    "TORCH_COMPILE_DISABLE": "1",
+}
 
 
 def build_engine_args(name: str, spec: RolloutReplicaSpec, port: int = ENGINE_PORT) -> list[str]:
@@ -45,7 +50,13 @@ def build_engine_args(name: str, spec: RolloutReplicaSpec, port: int = ENGINE_PO
 
 
 def build_engine_environment(spec: RolloutReplicaSpec) -> dict[str, str]:
-    environment = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1"}
+    environment = {
+        "VLLM_SERVER_DEV_MODE": "1",
+        "VLLM_NO_USAGE_STATS": "1",
+        # All ranks are in one pod, and what they exchange includes pickle.
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
     if spec.engine.device == "cpu":
         environment |= _CPU_ENVIRONMENT
         if spec.parallelism.tensor == 1:

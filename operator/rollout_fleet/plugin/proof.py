@@ -24,7 +24,7 @@ class _ParameterWrites(TorchDispatchMode):
     """Counts the elements that are copied into each of a model's parameters and buffers."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         tensors = [*model.named_buffers(), *model.named_parameters()]
         self._names = {_storage(tensor): name for name, tensor in tensors if tensor.numel()}
         self.copied: Counter[str] = Counter()
@@ -53,6 +53,7 @@ class _Comparison(_ParameterWrites):
         super().__init__(model)
         self._sources: dict[int, str] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.floating: set[str] = set()
         self.read: set[str] = set()
         self.faults: dict[str, str] = {}
 
@@ -60,6 +61,8 @@ class _Comparison(_ParameterWrites):
         for name, tensor in weights:
             self._sources[_storage(tensor)] = name
             self.shapes[name] = tuple(tensor.shape)
+            if tensor.is_floating_point():
+                self.floating.add(name)
             yield name, tensor
 
     def _observe(self, func: Any, args: Any) -> None:
@@ -91,6 +94,7 @@ class Survey:
     """What the loader does with the base checkpoint, learned while the engine is known to hold it."""
 
     shapes: dict[str, tuple[int, ...]]
+    floating: frozenset[str]
     required: frozenset[str]
     compared: dict[str, int]
     """Parameters that hold the checkpoint's values as loaded, with the number of elements in each."""
@@ -109,9 +113,17 @@ def survey(model: torch.nn.Module, base: Weights) -> Survey:
         for _ in weights:
             pass
         everything = frozenset(name for name, parameter in model.named_parameters() if parameter.numel())
-        return Survey(comparison.shapes, frozenset(comparison.shapes), {}, everything)
+        return Survey(
+            comparison.shapes, frozenset(comparison.floating), frozenset(comparison.shapes), {}, everything
+        )
     compared = {name: count for name, count in comparison.copied.items() if name not in comparison.faults}
-    return Survey(comparison.shapes, frozenset(comparison.read), compared, frozenset(comparison.faults))
+    return Survey(
+        comparison.shapes,
+        frozenset(comparison.floating),
+        frozenset(comparison.read),
+        compared,
+        frozenset(comparison.faults),
+    )
 
 
 def reload_and_prove(

@@ -56,6 +56,7 @@ def _describe(worker: Any, call_id: str) -> RankReply:
     layout = Layout(
         shapes=known.shapes,
         required=known.required,
+        floating=known.floating,
         tied_head=bool(getattr(worker.model_config.hf_text_config, "tie_word_embeddings", False)),
         unprovable=f"its kernels keep {emptied[0]} outside the model's parameters" if emptied else None,
     )

@@ -21,6 +21,8 @@ class Layout(Struct, frozen=True):
     shapes: dict[str, tuple[int, ...]]
     required: frozenset[str]
     """The tensors that vLLM's loader reads. It skips the others."""
+    floating: frozenset[str] = frozenset()
+    """The tensors that hold floating-point values, which may come in any such dtype."""
     tied_head: bool = False
     unprovable: str | None = None
     """Why this engine's weights cannot be swapped, if they cannot."""

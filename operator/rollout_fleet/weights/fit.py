@@ -22,6 +22,11 @@ def check_fit(tensors: Mapping[str, RawTensor], layout: Layout) -> None:
                 f"Tensor {name} has shape {list(tensors[name].shape)}, "
                 f"but the fleet's model has {list(layout.shapes[name])}."
             )
+        if tensors[name].is_floating != (name in layout.floating):
+            kind = "floating-point values" if name in layout.floating else "integers"
+            raise BadWeights(
+                f"Tensor {name} has dtype {tensors[name].dtype}, but the fleet's model has {kind}."
+            )
 
 
 def check_tied_head(records: Mapping[str, TensorRecord], layout: Layout) -> None:

@@ -41,6 +41,10 @@ class RawTensor:
     def nbytes(self) -> int:
         return math.prod(self.shape) * ITEM_BYTES[self.dtype]
 
+    @property
+    def is_floating(self) -> bool:
+        return self.dtype in _NON_FINITE_BITS
+
     def hash(self) -> str:
         hasher = xxhash.xxh3_128()
         for chunk in self.chunks():

@@ -1,0 +1,51 @@
+"""Installs the chart where no kubelet runs, and starts the operator as its Deployment would."""
+
+import sys
+
+import yaml
+
+from tests.support.kubectl import Kubectl
+from tests.support.processes import ROOT, Process
+
+CHART = ROOT / "charts/rollout-fleet"
+
+
+def kubeconfig_of(kubectl, account, path):
+    """Writes a kubeconfig that has only that service account's rights."""
+    config = yaml.safe_load(kubectl("config", "view", "--raw").stdout)
+    config["users"][0]["user"] = {"token": kubectl("create", "token", account).stdout.strip()}
+    config["contexts"][0]["context"]["namespace"] = kubectl.namespace
+    path.write_text(yaml.safe_dump(config))
+    return str(path)
+
+
+class Installation:
+    def __init__(self, admin, name, folder, *values):
+        self.kubectl = Kubectl(name, admin.environment)
+        self.name = name
+        self._folder = folder
+        self._values = [
+            f"--set={value}" for value in ("image.repository=example.test/rollout-fleet", *values)
+        ]
+
+    def helm(self, *arguments):
+        return self.kubectl.run("helm", "--namespace", self.name, *arguments)
+
+    def __enter__(self):
+        self.helm("install", self.name, CHART, "--create-namespace", *self._values)
+        self.kubectl("wait", "--for=condition=Established", "crd", "--all")
+        (container,) = self.kubectl.get("deployment", f"{self.name}-operator")["spec"]["template"]["spec"][
+            "containers"
+        ]
+        self.arguments = [argument for argument in container["args"] if "--health-port" not in argument]
+        self._command = [sys.executable, *container["command"][1:]]
+        self._kubeconfig = kubeconfig_of(self.kubectl, f"{self.name}-operator", self._folder / "kubeconfig")
+        self.start_operator()
+        return self
+
+    def start_operator(self, *more_arguments):
+        command = [*self._command, *self.arguments, *more_arguments]
+        self.operator = Process(command, self._folder / "operator.log", {"KUBECONFIG": self._kubeconfig})
+
+    def __exit__(self, *_):
+        self.operator.kill()

@@ -1,0 +1,123 @@
+"""Stands in for the kubelet: each of a fleet's pods gets a real agent and a simulated engine on loopback."""
+
+import asyncio
+import base64
+import random
+import threading
+
+from rollout_fleet import Fleet
+from rollout_fleet.agent.app import build_agent
+from rollout_fleet.api.rollout_replica import GatewayAuth
+from rollout_fleet.gateway.app import build_gateway
+from rollout_fleet.protocol.replica import AGENT_PORT
+from tests.support.kubectl import fleet_manifest, sync_manifest
+from tests.support.rig import Server
+from tests.support.simulated_engine import SimulatedEngine
+from tests.support.toy_weights import save_toy
+from tests.support.waiting import eventually
+
+
+class SimulatedFleet:
+    def __init__(self, kubectl, folder):
+        self.kubectl = kubectl
+        self.store = folder / "store"
+        self.store.mkdir()
+        self.engines = {}
+        self._folder = folder
+        self._agents = {}
+        self._servers = []
+        self._started = set()
+        self._clients = []
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        for client in self._clients:
+            client.close()
+        for server in reversed(self._servers):
+            self._run(server.stop())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def start(self, replicas=2, **spec):
+        """Applies the fleet `policy`, and returns a client once it is ready."""
+        store = {"uri": f"file://{self.store}", "claimName": "weights"}
+        self.kubectl.apply(
+            fleet_manifest(replicas=replicas, weightStore=store, gateway={"replicas": 1}, **spec)
+        )
+        secret = eventually(lambda: self.kubectl.get("secret", "policy-token"))
+        self.token = base64.b64decode(secret["data"]["token"]).decode()
+
+        async def discover():
+            return [agent.url for agent in self._agents.values()]
+
+        self.url = self._serve(self._run(build_gateway(discover, self.token, GatewayAuth.CONTROL))).url
+        self.settle()
+        return self.connect()
+
+    def connect(self):
+        self._clients.append(Fleet.connect("policy", namespace=self.kubectl.namespace, url=self.url))
+        return self._clients[-1]
+
+    def settle(self):
+        """Runs new pods until the fleet is ready."""
+        eventually(
+            lambda: self.run_pods() or self.kubectl.condition("rr", "policy", "Ready").get("status") == "True"
+        )
+
+    def run_pods(self):
+        for pod in self.kubectl.list("pods"):
+            metadata = pod["metadata"]
+            if metadata["uid"] not in self._started:
+                self._started.add(metadata["uid"])
+                is_replica = metadata["labels"]["app.kubernetes.io/component"] == "replica"
+                status = {"podIP": self._run_replica(metadata)} if is_replica else {}
+                status |= {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
+                self.kubectl.patch("pod", metadata["name"], {"status": status}, "--subresource=status")
+
+    def on_engines(self, action, *names):
+        async def act():
+            for name in names or self.engines:
+                action(self.engines[name])
+
+        self._run(act())
+
+    def cut_off(self, name):
+        self._run(self._agents[name].stop())
+
+    def post_sync(self, version, seed=None, **spec):
+        """Saves toy weights and applies a WeightSync for them, as someone without the SDK would."""
+        folder = save_toy(self.store / f"step {version} of {seed}", version if seed is None else seed)
+        manifest = sync_manifest(version, f"file://{folder}", **spec)
+        self.kubectl.apply(manifest)
+        return manifest["metadata"]["name"]
+
+    def ending(self, name):
+        """The sync's phase and reason, once it has finished."""
+        eventually(lambda: self.kubectl.condition("ws", name, "Finished").get("status") == "True")
+        status = self.kubectl.get("ws", name)["status"]
+        return status["phase"], status["conditions"][0]["reason"]
+
+    def _run_replica(self, metadata):
+        if metadata["name"] in self._agents:
+            self.cut_off(metadata["name"])
+        address = "127." + ".".join(str(random.SystemRandom().randint(2, 250)) for _ in range(3))
+        stage = self._folder / metadata["uid"]
+        stage.mkdir()
+        engine = self.engines[metadata["name"]] = SimulatedEngine()
+        engine_url = self._serve(engine.build_app()).url
+        agent = build_agent(engine_url=engine_url, ranks=1, stage=stage, store=self.store, token=self.token)
+        self._agents[metadata["name"]] = self._serve(agent, address, AGENT_PORT)
+        return address
+
+    def _serve(self, app, *address):
+        self._servers.append(self._run(Server().start(app, *address)))
+        return self._servers[-1]
+
+    def _run(self, call):
+        return asyncio.run_coroutine_threadsafe(call, self._loop).result()

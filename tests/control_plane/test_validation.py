@@ -1,0 +1,100 @@
+"""What cannot work is refused at `kubectl apply`, in a sentence that says what to change."""
+
+import pytest
+
+from tests.support.kubectl import fleet_manifest, sync_manifest
+from tests.support.processes import ROOT
+
+
+def flags(*extra_args):
+    return fleet_manifest(engine={"extraArgs": list(extra_args)})
+
+
+def store(uri):
+    return fleet_manifest(weightStore={"uri": uri, "claimName": "weights"})
+
+
+def container(**fields):
+    return fleet_manifest(podTemplate={"spec": {"containers": [fields]}})
+
+
+REFUSED = [
+    (fleet_manifest("7b.policy"), "starting with a letter"),
+    (fleet_manifest("p" * 53), "Use at most 52"),
+    (fleet_manifest(model="./my model"), "Give a hub id such as"),
+    (fleet_manifest(model="--help"), "Give a hub id such as"),
+    (fleet_manifest(replicas=-1), "greater than or equal to 0"),
+    (fleet_manifest(replica=2), 'unknown field "spec.replica"'),
+    (fleet_manifest(parallelism={"tensor": 0}), "greater than or equal to 1"),
+    (fleet_manifest(engine={"device": "gpu"}), 'supported values: "cuda", "cpu"'),
+    (fleet_manifest(engine={"gpuMemoryUtilization": 90}), "Give a fraction above 0 and at most 1"),
+    (fleet_manifest(engine={"device": "cpu", "gpuMemoryUtilization": 0.5}), "or set device to cuda"),
+    (fleet_manifest(engine={"acceleratorResource": "gpu"}), "such as nvidia.com/gpu"),
+    (fleet_manifest(engine={"env": [{"name": "PYTHONPATH", "value": "/x"}]}), "Remove this variable"),
+    (flags("--port", "9000"), "Remove it from extraArgs"),
+    (flags("--worker_extension_cls=mine.Worker"), "Remove it from extraArgs"),
+    (flags("-tp", "2"), "has a field of its own"),
+    (flags("--data-parallel-size=2"), "use spec.parallelism.tensor"),
+    (flags("--block-size 32"), "two list items"),
+    (store("s3://bucket/run"), "Give file:// and an absolute path"),
+    (store("file:///weights/../etc"), "without '..'"),
+    (store("file:///"), "Choose a path such as file:///weights"),
+    (fleet_manifest(weightStore={"uri": "file:///weights"}), "needs claimName"),
+    (fleet_manifest(syncDefaults={"maxPaused": 0}), "from 1% to 100%"),
+    (fleet_manifest(syncDefaults={"maxPaused": "half"}), "from 1% to 100%"),
+    (container(name="vllm"), "named engine and agent"),
+    (container(name="engine", args=["--port=1"]), "Put vLLM flags in spec.engine.extraArgs"),
+    (fleet_manifest(podTemplate={"spec": {"hostNetwork": True}}), "Remove hostNetwork"),
+    (sync_manifest(0), "Give a version or an epoch above 0"),
+    (sync_manifest(1, "/weights/step"), "Give file:// and an absolute path"),
+    (sync_manifest(1, source={}), "Give either uri"),
+    (sync_manifest(1, source={"uri": "file:///w", "digest": "latest"}), "32 hex digits"),
+    (sync_manifest(1, inFlightPolicy="Wait"), 'supported values: "Recompute", "Keep", "Drain", "Abort"'),
+]
+
+
+@pytest.fixture
+def kubectl(admin, installation):
+    return admin
+
+
+@pytest.mark.parametrize(("manifest", "advice"), REFUSED, ids=[advice for _, advice in REFUSED])
+def test_a_manifest_that_cannot_work_is_refused(kubectl, manifest, advice):
+    result = kubectl.apply(manifest, "--dry-run=server", check=False)
+
+    assert result.returncode
+    assert advice in result.stderr
+
+
+@pytest.mark.parametrize(
+    "manifest",
+    [
+        fleet_manifest(model="/models/my model $(HOME)"),
+        fleet_manifest(engine={"gpuMemoryUtilization": 1}, syncDefaults={"maxPaused": "25%"}),
+        flags("--model-impl=vllm", "--seed-like", '--compilation-config={"mode": 3}', "a b"),
+        container(name="profiler", image="example.test/profiler", command=["run"]),
+        sync_manifest(0, epoch=1, source={"baseModel": True}),
+    ],
+)
+def test_an_unusual_manifest_that_can_work_is_taken(kubectl, manifest):
+    assert "created" in kubectl.apply(manifest, "--dry-run=server").stdout
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "docs/examples").glob("*.yaml")), ids=lambda path: path.name)
+def test_every_example_is_taken(kubectl, path):
+    assert "created" in kubectl("apply", "--dry-run=server", "-f", path).stdout
+
+
+def test_the_model_and_a_sync_cannot_change(kubectl):
+    kubectl.apply(fleet_manifest("fixed", replicas=0))
+    kubectl.apply(sync_manifest(1, fleet="fixed"))
+
+    assert (
+        "Create another RolloutReplica"
+        in kubectl.apply(fleet_manifest("fixed", model="gpt2"), check=False).stderr
+    )
+    assert (
+        "with a higher version"
+        in kubectl.patch("ws", "fixed-0-1", {"spec": {"version": 2}}, check=False).stderr
+    )
+    kubectl("delete", "rr/fixed", "ws/fixed-0-1")

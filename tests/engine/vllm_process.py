@@ -1,0 +1,44 @@
+"""Runs vLLM as the kubelet would: with the plugin that the init step copies, and again whenever it exits."""
+
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+
+from rollout_fleet.api.rollout_replica import RolloutReplicaSpec
+from rollout_fleet.controller.engine_command import build_engine_args, build_engine_environment
+from tests.support.processes import Process, free_port, hack_output
+from tests.support.tiny_llama import save_model
+
+
+@contextmanager
+def running_vllm(folder, tensor=1, dtype="float32"):
+    engine = {"device": "cpu", "dtype": dtype, "maxNumSeqs": 32, "extraArgs": ["--kv-cache-memory-bytes=64M"]}
+    spec = RolloutReplicaSpec(
+        model=str(save_model(folder / "base", 0)), engine=engine, parallelism={"tensor": tensor}
+    )
+    subprocess.run([sys.executable, "-m", "rollout_fleet.plugin", folder / "plugin"], check=True)
+    environment = build_engine_environment(spec) | {
+        "PYTHONPATH": str(folder / "plugin"),
+        "HF_HUB_OFFLINE": "1",
+    }
+    port = free_port()
+    command = [hack_output("engine"), "serve", *build_engine_args("policy", spec, port)]
+    process = Process(command, folder / "vllm.log", environment)
+    process.url, process.model = f"http://127.0.0.1:{port}", spec.model
+    done = threading.Event()
+
+    def restart_when_it_exits():
+        while not done.wait(0.2):
+            if not process.is_running():
+                process.kill()
+                process.start()
+
+    restarter = threading.Thread(target=restart_when_it_exits, daemon=True)
+    restarter.start()
+    try:
+        yield process
+    finally:
+        done.set()
+        restarter.join()
+        process.kill()

@@ -1,0 +1,54 @@
+"""Child processes that end with the test run."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def hack_output(script):
+    """What a script under hack/ prints: the path of a tool that it has made sure of."""
+    return subprocess.run(
+        [ROOT / "hack" / script], stdout=subprocess.PIPE, text=True, check=True
+    ).stdout.strip()
+
+
+class Process:
+    """Runs in a process group of its own, so that its children end with it, as in a container."""
+
+    def __init__(self, command, log, environment=None):
+        self.log = log
+        self._command = [str(word) for word in command]
+        self._environment = os.environ | (environment or {})
+        self.start()
+
+    def start(self):
+        with self.log.open("ab") as log:
+            self._process = subprocess.Popen(
+                ["setpriv", "--pdeathsig", "KILL", *self._command],
+                env=self._environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def is_running(self):
+        return self._process.poll() is None
+
+    def check(self):
+        assert self.is_running(), f"{self._command[0]} ended:\n{self.log.read_text()[-4000:]}"
+
+    def kill(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()

@@ -1,0 +1,158 @@
+"""Real agents and a real gateway in the test's own event loop, with the test in the operator's place."""
+
+import itertools
+from contextlib import AsyncExitStack
+
+import aiohttp
+import msgspec
+from aiohttp import web
+from msgspec.structs import replace
+
+from rollout_fleet import AsyncFleet, WeightVersion
+from rollout_fleet.agent.app import build_agent
+from rollout_fleet.agent.engine import Engine
+from rollout_fleet.api.rollout_replica import GatewayAuth
+from rollout_fleet.api.weight_sync import InFlightPolicy
+from rollout_fleet.gateway.app import build_gateway
+from rollout_fleet.protocol.http import bearer
+from rollout_fleet.protocol.replica import DIRECTIVE_PATH, REPORT_PATH, Directive, Push, Release, Report
+from tests.support.simulated_engine import SimulatedEngine
+from tests.support.waiting import soon
+
+TOKEN = "the-fleet's-token"
+
+
+class Server:
+    async def start(self, app, host="127.0.0.1", port=0):
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, host, port, backlog=4096).start()
+        self.port = self._runner.addresses[0][1]
+        self.url = f"http://{host}:{self.port}"
+        return self
+
+    async def stop(self):
+        if self._runner.server:
+            for connection in self._runner.server.connections:
+                connection.force_close()
+            await self._runner.cleanup()
+
+
+class RigReplica:
+    def __init__(self, rig, engine_url, ranks, stage):
+        self._rig = rig
+        self._settings = {"engine_url": engine_url, "ranks": ranks, "stage": stage, "store": rig.store}
+        self._sequence = itertools.count(1)
+        self.stage = stage
+        self.server = Server()
+        self.directive = Directive()
+        self.simulated = None
+
+    async def start_agent(self, port=0):
+        await self.server.start(build_agent(token=TOKEN, **self._settings), port=port)
+
+    async def restart_agent(self):
+        await self.server.stop()
+        await self.start_agent(self.server.port)
+
+    async def engine(self):
+        """A driver of the test's own, beside the agent's."""
+        return await Engine.await_start(
+            self._rig.session, self._settings["engine_url"], self._settings["ranks"]
+        )
+
+    async def direct(self, sequence=None, **changes):
+        self.directive = replace(self.directive, **changes)
+        body = msgspec.json.encode(Push(sequence or next(self._sequence), self.directive))
+        async with self._rig.session.put(
+            self.server.url + DIRECTIVE_PATH, data=body, headers=bearer(TOKEN)
+        ) as reply:
+            assert reply.status == 204
+
+    async def report(self):
+        async with self._rig.session.get(self.server.url + REPORT_PATH, headers=bearer(TOKEN)) as reply:
+            return msgspec.json.decode(await reply.read(), type=Report)
+
+    async def until(self, condition):
+        async def probe():
+            report = await self.report()
+            return condition(report) and report
+
+        try:
+            return await soon(probe, self._rig.patience, 0.01)
+        except AssertionError:
+            raise AssertionError(f"The agent stayed at {await self.report()}") from None
+
+    async def offer(self, release):
+        """Stages a candidate, and returns the report that says how that went."""
+        await self.direct(candidate=release, permit=None)
+        return await self.until(lambda report: release.id in report.staged or release.id in report.failures)
+
+    async def swap(self, release):
+        await self.direct(candidate=release, permit=release.id)
+        report = await self.until(
+            lambda report: (
+                not report.swapping and (report.serving == release.version or release.id in report.failures)
+            )
+        )
+        if report.serving == release.version:
+            await self.direct(target=report.proven, candidate=None, permit=None)
+        return report
+
+
+class Rig:
+    def __init__(self, folder, patience=10):
+        self.patience = patience
+        self.store = folder / "store"
+        self.store.mkdir()
+        self.replicas = []
+        self._folder = folder
+        self._cleanup = AsyncExitStack()
+
+    async def __aenter__(self):
+        self.session = await self._cleanup.enter_async_context(
+            aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, force_close=True))
+        )
+        return self
+
+    async def __aexit__(self, *_):
+        await self._cleanup.aclose()
+
+    async def add_replica(self, engine_url=None, ranks=1, serve=True):
+        """Without `engine_url`, its engine is simulated."""
+        simulated = None if engine_url else SimulatedEngine()
+        if simulated:
+            engine_url = (await self._serve(simulated.build_app())).url
+        stage = self._folder / f"stage-{len(self.replicas)}"
+        stage.mkdir()
+        replica = RigReplica(self, engine_url, ranks, stage)
+        replica.simulated = simulated
+        self.replicas.append(replica)
+        await replica.start_agent()
+        self._cleanup.push_async_callback(replica.server.stop)
+        if serve:
+            await replica.direct()
+            await replica.until(lambda report: report.in_rotation and not report.swapping)
+        return replica
+
+    async def add_gateway(self, auth=GatewayAuth.CONTROL, token=TOKEN):
+        """Returns a client that is connected to it."""
+
+        async def discover():
+            return [replica.server.url for replica in self.replicas]
+
+        self.gateway = await self._serve(await build_gateway(discover, TOKEN, auth))
+        return await self._cleanup.enter_async_context(
+            await AsyncFleet.connect(url=self.gateway.url, token=token)
+        )
+
+    def release(self, number, policy="Recompute", **fields):
+        """For the weights in `rig.store / str(number)`."""
+        uri = f"file://{self.store / str(number)}"
+        release = Release(f"release-{number}", WeightVersion(1, number), uri, None, InFlightPolicy(policy))
+        return replace(release, **fields)
+
+    async def _serve(self, app):
+        server = await Server().start(app)
+        self._cleanup.push_async_callback(server.stop)
+        return server

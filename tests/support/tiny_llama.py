@@ -1,0 +1,73 @@
+"""A two-layer Llama with random weights, and transformers' logprobs to hold the engine's against."""
+
+from functools import cache
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from rollout_fleet import WeightVersion
+
+TOLERANCE = 1e-3
+LONG_PROMPT = [(7 * index) % 250 + 2 for index in range(100)]
+"""Fills three blocks of the cache."""
+
+_CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "
+
+
+@cache
+def build_model(seed):
+    """The weights are large enough for two seeds to disagree on every token. Seed 0 is the base model."""
+    config = LlamaConfig(
+        vocab_size=258,
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        max_position_embeddings=4096,
+        initializer_range=0.1,
+        tie_word_embeddings=True,
+        bos_token_id=0,
+        eos_token_id=1,
+    )
+    torch.manual_seed(seed)
+    return LlamaForCausalLM(config).eval()
+
+
+def save_model(folder, seed):
+    build_model(seed).save_pretrained(folder)
+    vocabulary = {
+        token: index
+        for index, token in enumerate(["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())])
+    }
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=_CHAT_TEMPLATE
+    ).save_pretrained(folder)
+    # As many real models do, it ships sampling settings that a fleet must not apply.
+    (folder / "generation_config.json").write_text(
+        '{"repetition_penalty": 1.5, "do_sample": true, "top_k": 2}'
+    )
+    for path in (folder, *folder.iterdir()):
+        path.chmod(0o755 if path.is_dir() else 0o644)
+    return folder
+
+
+def logprob_error(trajectory, seeds: dict[WeightVersion, int]):
+    """The largest gap between a token's logprob and that of a cold model with the weights that label it."""
+    tokens = torch.tensor([trajectory.token_ids])
+    reference = {}
+    for version in set(trajectory.versions) - {None}:
+        with torch.no_grad():
+            reference[version] = build_model(seeds[version])(tokens).logits[0].log_softmax(-1)
+    return max(
+        abs(
+            reference[version][position - 1, trajectory.token_ids[position]].item()
+            - trajectory.logprobs[position]
+        )
+        for position, version in enumerate(trajectory.versions)
+        if version is not None
+    )

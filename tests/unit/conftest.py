@@ -1,0 +1,31 @@
+"""Real agents and gateways over simulated engines."""
+
+import pytest
+
+from tests.support.rig import Rig
+from tests.support.toy_weights import save_toy
+
+
+@pytest.fixture
+async def rig(tmp_path):
+    async with Rig(tmp_path) as rig:
+        yield rig
+
+
+@pytest.fixture
+async def replica(rig):
+    return await rig.add_replica()
+
+
+@pytest.fixture
+async def fleet(rig, replica):
+    return await rig.add_gateway()
+
+
+@pytest.fixture
+def save_weights(rig):
+    def save(seed, policy="Recompute", **fields):
+        save_toy(rig.store / str(seed), seed)
+        return rig.release(seed, policy, **fields)
+
+    return save

@@ -1,0 +1,144 @@
+"""What a trainer hands the client: prompts, models and manifests."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import yaml
+
+from rollout_fleet import Fleet, FleetError, WeightVersion
+from rollout_fleet.client.manifest_file import load_manifest
+from rollout_fleet.client.sampling import as_prompts
+from rollout_fleet.client.snapshot import take_snapshot
+from rollout_fleet.client.syncing import check_sync
+from tests.support.kubectl import fleet_manifest
+from tests.support.simulated_engine import cold_tokens
+
+CHAT = [{"role": "user", "content": "Hi"}]
+MANIFEST = fleet_manifest(engine={"revision": "2026-01-31"})
+TEXT = yaml.safe_dump(MANIFEST).replace("'", "")
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("Hi", ["Hi"]),
+        ([1, 2], [[1, 2]]),
+        (CHAT, [CHAT]),
+        ([], []),
+        (iter(["Hi", (1, np.int64(2)), CHAT]), ["Hi", [1, 2], CHAT]),
+        (torch.tensor([[1, 2], [3, 4]]), [[1, 2], [3, 4]]),
+        ([np.array([1, 2])], [[1, 2]]),
+    ],
+)
+def test_prompts_in_any_usual_form(given, expected):
+    assert as_prompts(given) == expected
+
+
+@pytest.mark.parametrize(
+    "given", [["Hi", ""], ["Hi", []], ["Hi", None], ["Hi", [1.5]], ["Hi", [{"text": "Hi"}]]]
+)
+def test_a_bad_prompt_is_named(given):
+    with pytest.raises(ValueError, match="Prompt 1 must be"):
+        as_prompts(given)
+
+
+async def test_a_trajectorys_lists_line_up(fleet):
+    (group,) = await fleet.generate([[4, 5]], group_size=2, max_tokens=3)
+    trajectory = group[1]
+
+    assert (group.prompt, len(group)) == ([4, 5], 2)
+    assert trajectory.token_ids == [4, 5, *cold_tokens(0, 3)]
+    assert trajectory.loss_mask == [False, False, True, True, True]
+    assert trajectory.logprobs == [0, 0, *(-token / 50_000 for token in cold_tokens(0, 3))]
+    assert trajectory.versions == [None, None, *[WeightVersion(0, 0)] * 3]
+
+
+async def test_a_misspelt_sampling_parameter_is_not_ignored(fleet):
+    with pytest.raises(TypeError, match="temprature"):
+        await fleet.generate("Hi", temprature=0.5)
+
+
+@pytest.mark.parametrize(
+    ("version", "options", "cause"),
+    [
+        (-1, {}, "version is -1"),
+        (1.5, {}, "integer"),
+        (1, {"in_flight_policy": "keep"}, "'Recompute', 'Keep'"),
+        (1, {"max_paused": "half"}, "max_paused is 'half'"),
+        (1, {"policy": "Keep"}, "no option 'policy'"),
+    ],
+)
+def test_bad_sync_arguments_are_refused_before_anything_is_written(version, options, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        check_sync(version, options)
+
+
+def test_a_connection_by_url_says_what_needs_kubernetes():
+    with Fleet.connect(url="http://127.0.0.1:1") as fleet, pytest.raises(FleetError, match="fleet's name"):
+        fleet.pause()
+
+
+def test_a_wrapped_module_is_published_under_plain_names_with_a_tied_head_once():
+    model = torch.nn.ModuleDict(
+        {"embed": torch.nn.Embedding(3, 2), "lm_head": torch.nn.Linear(2, 3, bias=False)}
+    )
+    wrapped = torch.nn.ModuleDict({"module": torch.nn.ModuleDict({"_orig_mod": model})})
+    assert take_snapshot(wrapped).keys() == {"embed.weight", "lm_head.weight"}
+
+    model.lm_head.weight = model.embed.weight
+    assert take_snapshot(wrapped).keys() == {"embed.weight"}
+
+
+def test_a_transposed_tensor_is_published_in_row_order():
+    weight = torch.arange(6, dtype=torch.uint8).reshape(2, 3).t()
+
+    assert list(b"".join(take_snapshot({"weight": weight})["weight"].chunks())) == [0, 3, 1, 4, 2, 5]
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        ("/weights/step-1", "apply a WeightSync"),
+        ({}, "no tensors"),
+        ({"model": {"weight": 1}}, "model is a dict"),
+        ({"weight": torch.empty(2, device="meta")}, "has no data"),
+    ],
+)
+def test_what_is_no_model_is_refused(model, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        take_snapshot(model)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        TEXT.encode(),
+        TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        f"---\nkind: PersistentVolumeClaim\n---\n{TEXT}---\n".encode(),
+        json.dumps(MANIFEST, indent="\t").encode(),
+    ],
+    ids=["clean", "Notepad", "PowerShell", "several documents", "JSON with tabs"],
+)
+def test_a_manifest_as_people_save_it(tmp_path, saved):
+    (tmp_path / "fleet.yaml").write_bytes(saved)
+
+    assert load_manifest(tmp_path / "fleet.yaml") == MANIFEST
+
+
+@pytest.mark.parametrize(
+    ("saved", "cause"),
+    [
+        ("", "holds 0"),
+        (f"{TEXT}---\n{TEXT}", "holds 2"),
+        ("a: [", "not valid YAML"),
+        ("kind: RolloutReplica", "metadata.name"),
+    ],
+)
+def test_a_bad_manifest_file_is_refused_by_its_cause(tmp_path, saved, cause):
+    (tmp_path / "fleet.yaml").write_text(saved)
+
+    with pytest.raises(ValueError, match=cause):
+        load_manifest(tmp_path / "fleet.yaml")

@@ -1,0 +1,148 @@
+"""Building a replica's pod from the spec, and reading why one does not run."""
+
+from datetime import UTC, datetime
+
+import pytest
+
+from rollout_fleet.api.rollout_replica import RolloutReplica
+from rollout_fleet.controller.children import spec_hash
+from rollout_fleet.controller.pod_reader import read_pod
+from rollout_fleet.controller.replica_pod import build_replica_pod
+from rollout_fleet.controller.settings import Settings
+
+
+def fleet(**spec):
+    metadata = {"name": "policy", "creationTimestamp": datetime.now(UTC)}
+    return RolloutReplica(metadata=metadata, spec={"model": "Qwen/Qwen3-8B"} | spec)
+
+
+def pod(**spec):
+    return build_replica_pod(fleet(**spec), "vllm:1", Settings("fleet:1", {}))
+
+
+def engine(**spec):
+    return pod(**spec)["spec"]["containers"][0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "flag"),
+    [
+        ({}, "--host=127.0.0.1"),
+        ({}, "--seed=$(REPLICA_INDEX)"),
+        ({"dtype": "bfloat16"}, "--dtype=bfloat16"),
+        ({"maxModelLen": 4096}, "--max-model-len=4096"),
+        ({"maxNumSeqs": 64}, "--max-num-seqs=64"),
+        ({"gpuMemoryUtilization": 0.8}, "--gpu-memory-utilization=0.8"),
+        ({"enforceEager": True}, "--enforce-eager"),
+        ({"prefixCaching": False}, "--no-enable-prefix-caching"),
+        ({"revision": "v2"}, "--revision=v2"),
+        ({"trustRemoteCode": True}, "--trust-remote-code"),
+        ({"logprobsMode": "raw_logprobs"}, "--logprobs-mode=raw_logprobs"),
+        ({"extraArgs": ["--chat-template=$(HF_TOKEN)"]}, "--chat-template=$$(HF_TOKEN)"),
+    ],
+)
+def test_a_field_becomes_its_flag(settings, flag):
+    assert flag in engine(engine=settings)["args"]
+    assert (flag in engine()["args"]) is (not settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "limits"),
+    [
+        ({}, {"nvidia.com/gpu": 4}),
+        ({"acceleratorResource": "amd.com/gpu"}, {"amd.com/gpu": 4}),
+        ({"device": "cpu"}, {}),
+    ],
+)
+def test_a_pod_asks_for_one_accelerator_for_each_rank(settings, limits):
+    assert engine(engine=settings, parallelism={"tensor": 4})["resources"]["limits"] == limits
+
+
+def test_a_users_variable_replaces_the_default_whole():
+    own = {"name": "HOME", "valueFrom": {"configMapKeyRef": {"name": "paths", "key": "home"}}}
+
+    assert [each for each in engine(engine={"env": [own]})["env"] if each["name"] == "HOME"] == [own]
+
+
+def test_a_pod_template_merges_by_name():
+    template = {
+        "metadata": {"labels": {"team": "rl", "rolloutfleet.dev/fleet": "other"}},
+        "spec": {
+            "securityContext": {"runAsUser": None, "fsGroup": 7},
+            "volumes": [{"name": "stage", "ephemeral": {}}, {"name": "models", "nfs": {}}],
+            "containers": [
+                {"name": "profiler", "image": "profiler:1"},
+                {"name": "agent", "resources": {"limits": {"memory": "2Gi"}}},
+                {"name": "engine", "volumeMounts": [{"name": "models", "mountPath": "/models"}]},
+            ],
+        },
+    }
+    merged = pod(podTemplate=template)
+    spec, (plugin, agent) = merged["spec"], merged["spec"]["initContainers"]
+
+    assert merged["metadata"]["labels"].items() >= {("team", "rl"), ("rolloutfleet.dev/fleet", "policy")}
+    assert [container["name"] for container in spec["containers"]] == ["engine", "profiler"]
+    assert (plugin["name"], agent["restartPolicy"]) == ("plugin", "Always")
+    assert agent["resources"].keys() == {"requests", "limits"}
+    assert len(spec["containers"][0]["volumeMounts"]) == len(engine()["volumeMounts"]) + 1
+    assert {"name": "stage", "ephemeral": {}} in spec["volumes"]
+    assert spec["securityContext"].keys() == {"runAsNonRoot", "runAsGroup", "seccompProfile", "fsGroup"}
+
+
+@pytest.mark.parametrize(
+    ("change", "replaces_pods"),
+    [
+        ({"engine": {"maxNumSeqs": 8}}, True),
+        ({"podTemplate": {"spec": {"nodeSelector": {"pool": "a"}}}}, True),
+        ({"engine": {"dtype": "auto"}}, False),
+        (
+            {"replicas": 9, "state": "Paused", "gateway": {"replicas": 5}, "syncDefaults": {"maxPaused": 1}},
+            False,
+        ),
+    ],
+)
+def test_only_a_change_to_the_pod_replaces_pods(change, replaces_pods):
+    assert (spec_hash(fleet(**change), "token") != spec_hash(fleet(), "token")) is replaces_pods
+
+
+def crashed(message, **ended):
+    return {
+        "state": {"waiting": {"reason": "CrashLoopBackOff"}},
+        "lastState": {"terminated": {"exitCode": 1, "message": message, **ended}},
+    }
+
+
+@pytest.mark.parametrize(
+    ("container", "reason", "ending"),
+    [
+        (
+            {"state": {"waiting": {"reason": "ImagePullBackOff", "message": "not found"}}},
+            "ImagePullBackOff",
+            "not found",
+        ),
+        (
+            crashed("(APIServer pid=1) OSError: no config.json\n(APIServer pid=1) bye\n"),
+            "EngineFailed",
+            ": OSError: no config.json",
+        ),
+        (
+            crashed("vllm serve: error: unrecognized arguments: --x\n"),
+            "EngineFailed",
+            "unrecognized arguments: --x",
+        ),
+        (
+            crashed("ValidationError: 1 error\n  Value error, 3 heads [type=value_error]\n"),
+            "EngineFailed",
+            ": 3 heads",
+        ),
+        (crashed("", reason="OOMKilled"), "EngineFailed", "Raise its memory limit in spec.podTemplate."),
+    ],
+)
+def test_a_pod_that_does_not_run_says_why(container, reason, ending):
+    metadata = {"name": "policy-0", "uid": "1", "labels": {}}
+    problem = read_pod(
+        {"metadata": metadata, "status": {"containerStatuses": [{"name": "engine"} | container]}}
+    ).problem
+
+    assert problem.reason == reason
+    assert problem.message.endswith(ending)

@@ -1,0 +1,180 @@
+"""The operator's plans and the agent's state machine together, under every order of events that
+Hypothesis can think of. Messages between them arrive late."""
+
+from datetime import UTC, datetime
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from msgspec.structs import replace
+
+from rollout_fleet.agent.staging import Staged
+from rollout_fleet.agent.state import ReplicaState
+from rollout_fleet.api.rollout_replica import RolloutReplica
+from rollout_fleet.api.weight_sync import SyncPhase, WeightSync
+from rollout_fleet.controller.rollout_plan import adopt_proven, find_floor, plan_directives
+from rollout_fleet.controller.sync_plan import FleetFacts, plan_syncs
+from rollout_fleet.controller.sync_status import build_sync_status
+from rollout_fleet.controller.views import PodView, ReplicaView
+from rollout_fleet.protocol.ledger import Ledger
+from rollout_fleet.protocol.replica import Failure, Push
+from tests.support.toy_weights import LAYOUT
+
+REPLICAS, MAX_PAUSED, NOW = 4, 2, 1000
+CREATED = datetime.fromtimestamp(NOW, UTC)
+any_replica = st.integers(0, REPLICAS - 1)
+
+
+class Agent:
+    def __init__(self, name):
+        self.pod = PodView(name, name, ready=True)
+        self.state = ReplicaState(layout=LAYOUT)
+        self.heard = self.state.report(idle=True)
+        self.desired = self.sent = None
+        self.served = []
+
+    def view(self):
+        sent = self.sent.directive if self.sent else None
+        return ReplicaView(
+            self.pod, self.heard, tuple(filter(None, (self.desired, sent, self.heard.directive)))
+        )
+
+    def send(self):
+        if (
+            self.desired
+            and self.heard.push == self.sent
+            and (not self.sent or self.sent.directive != self.desired)
+        ):
+            self.sent = Push(self.sent.sequence + 1 if self.sent else 1, self.desired)
+
+    def receive(self):
+        if self.sent:
+            self.state.accept(self.sent)
+
+    def work(self):
+        """Does one step. Versions divisible by 5 fail their proof."""
+        state = self.state
+        if release := state.swapping:
+            state.swapping = None
+            if release.version.version and release.version.version % 5 == 0:
+                state.failures[release.id] = Failure("ProofFailed", "It differs.")
+            else:
+                state.proven, state.live = replace(release, digest=state.staged[release.id].digest), True
+                self.served.append(release.version)
+        elif release := state.next_to_swap():
+            state.swapping = release
+        elif release := state.next_to_stage():
+            state.staged[release.id] = Staged(release.digest or release.uri, None)
+
+    def tell(self):
+        self.heard = self.state.report(idle=True)
+
+
+class Rollout(RuleBasedStateMachine):
+    @initialize()
+    def start(self):
+        store = {"uri": "file:///w", "claimName": "w"}
+        spec = {
+            "model": "m",
+            "replicas": REPLICAS,
+            "weightStore": store,
+            "syncDefaults": {"maxPaused": MAX_PAUSED},
+        }
+        self.fleet = RolloutReplica(metadata={"name": "policy", "creationTimestamp": CREATED}, spec=spec)
+        self.agents = [Agent(f"policy-{index}") for index in range(REPLICAS)]
+        self.ledger, self.syncs = Ledger(), {}
+        self.settle()
+
+    @rule(step=st.integers(-1, 3))
+    def post_sync(self, step):
+        version = max(1, max((sync.spec.version for sync in self.syncs.values()), default=0) + step)
+        uid = f"sync-{len(self.syncs):03}"
+        source = {"uri": f"file:///w/{version}"}
+        spec = {
+            "rolloutReplicaRef": {"name": "policy"},
+            "epoch": self.fleet.epoch,
+            "version": version,
+            "source": source,
+        }
+        self.syncs[uid] = WeightSync(
+            metadata={"name": uid, "uid": uid, "creationTimestamp": CREATED}, spec=spec
+        )
+
+    @rule()
+    def claim_epoch(self):
+        annotations = {"rolloutfleet.dev/epoch": str(self.fleet.epoch + 1)}
+        metadata = self.fleet.metadata.model_copy(update={"annotations": annotations})
+        self.fleet = self.fleet.model_copy(update={"metadata": metadata})
+
+    @rule()
+    def reconcile(self):
+        replicas = [agent.view() for agent in self.agents]
+        self.ledger = adopt_proven(self.ledger, replicas, NOW)
+        floor = find_floor(self.ledger, replicas, NOW)
+        still_open = [sync for sync in self.syncs.values() if not sync.finished]
+        plan = plan_syncs(still_open, FleetFacts(self.fleet, self.ledger, floor, replicas, NOW))
+        directives = plan_directives(self.fleet.spec, self.ledger.target, plan.candidate, floor, replicas)
+        for agent in self.agents:
+            agent.desired = directives[agent.pod.uid]
+            agent.send()
+        for sync in still_open:
+            status = build_sync_status(sync, plan.verdicts[sync.metadata.uid], replicas, NOW)
+            self.syncs[sync.metadata.uid] = sync.model_copy(update={"status": status})
+
+    @rule(
+        moves=st.lists(
+            st.tuples(any_replica, st.sampled_from([Agent.receive, Agent.work, Agent.tell])), min_size=4
+        )
+    )
+    def let_some_agents_move(self, moves):
+        for index, move in moves:
+            move(self.agents[index])
+            self.no_more_than_max_paused_swap_at_once()
+
+    @rule(idle=st.sets(any_replica, max_size=2))
+    def let_a_round_pass(self, idle=()):
+        self.reconcile()
+        for move in (Agent.receive, Agent.work, Agent.tell):
+            for index in set(range(REPLICAS)).difference(idle):
+                move(self.agents[index])
+
+    def settle(self):
+        for _ in range(30):
+            self.let_a_round_pass()
+            self.no_more_than_max_paused_swap_at_once()
+
+    @invariant()
+    def no_more_than_max_paused_swap_at_once(self):
+        assert (
+            sum(bool(agent.state.swapping) and agent.state.in_rotation for agent in self.agents) <= MAX_PAUSED
+        )
+
+    @invariant()
+    def only_one_replica_swaps_to_a_version_that_none_has_proven(self):
+        proven = {version for agent in self.agents for version in agent.served}
+        swapping = [agent.state.swapping.id for agent in self.agents if agent.state.swapping]
+        unproven = [uid for uid in swapping if self.syncs[uid].version not in proven]
+        assert len(unproven) == len(set(unproven))
+
+    @invariant()
+    def no_replica_goes_back(self):
+        assert all(agent.served == sorted(agent.served) for agent in self.agents)
+
+    @invariant()
+    def status_tells_the_truth(self):
+        for uid, sync in self.syncs.items():
+            if sync.status.phase is SyncPhase.COMPLETE:
+                assert all(agent.served[-1] >= sync.version for agent in self.agents)
+            if sync.status.phase is SyncPhase.FAILED:
+                assert all(agent.state.proven.id != uid for agent in self.agents)
+
+    def teardown(self):
+        if hasattr(self, "agents"):
+            self.settle()
+            self.status_tells_the_truth()
+            assert all(sync.finished for sync in self.syncs.values())
+            assert {agent.served[-1] for agent in self.agents} == {self.ledger.target.version}
+
+
+TestRollout = Rollout.TestCase
+TestRollout.settings = settings(max_examples=60, stateful_step_count=60)
