@@ -79,8 +79,10 @@ def main() -> None:
 
         oldest = min(version for group in groups for each in group for version in each.versions if version)
         print(
-            f"{step:4}  {rewards.mean():6.3f}  {oldest!s:10}  {publication.version!s:9}"
-            f"  {sync.longest_pause_seconds:5.2f} s  {time.monotonic() - started:7.1f} s  {groups[0][0].text!r}",
+            f"{step:4}  {rewards.mean():6.3f}  {oldest!s:10}  {publication.version!s:9}",
+            f"{sync.longest_pause_seconds:5.2f} s  {time.monotonic() - started:7.1f} s",
+            repr(groups[0][0].text),
+            sep="  ",
             flush=True,
         )
 

@@ -102,6 +102,7 @@ def test_an_idle_fleet_causes_no_writes(kubectl, simulated):
         return sum(float(line.rpartition(" ")[2]) for line in applies)
 
     simulated.start()
+    eventually(lambda: len(kubectl("get", "rr", "--all-namespaces", "-o", "name").stdout.split()) == 1)
     time.sleep(2)
     before = writes()
     time.sleep(11)

@@ -85,12 +85,12 @@ class Fleet:
         """Claims a new epoch, which shuts out any earlier run, and returns once the fleet serves `model`."""
         run = run_blocking(self._inner._begin(take_snapshot(model), version, options))
         # The last publish must not be lost at exit. When plain `atexit` hooks run, thread pools take no work.
-        threading._register_atexit(self._flush, run)  # type: ignore[attr-defined]
+        threading._register_atexit(self._finish, run)  # type: ignore[attr-defined]
         return Run(run)
 
-    def _flush(self, run: AsyncRun) -> None:
+    def _finish(self, run: AsyncRun) -> None:
         if self._process == os.getpid():
-            run_blocking(run._flush())
+            run_blocking(run._close())
 
     def close(self) -> None:
         """Waits until published weights are written and posted. The fleet itself goes on running."""

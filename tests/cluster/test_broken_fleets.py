@@ -1,0 +1,38 @@
+"""A fleet that cannot start says why on its RolloutReplica."""
+
+import pytest
+
+from rollout_fleet import Fleet, FleetError
+from tests.cluster.tiny_fleet import tiny_fleet_manifest
+from tests.support.tiny_llama import save_model
+from tests.support.waiting import eventually
+
+
+@pytest.fixture
+def broken(kubectl):
+    yield lambda model, **spec: tiny_fleet_manifest("broken", model, gateway={"replicas": 1}, **spec)
+    kubectl("delete", "rr", "broken", "--cascade=foreground")
+
+
+def test_a_folder_with_no_model(broken, volume):
+    (volume / "empty").mkdir()
+
+    with pytest.raises(FleetError, match=r"(?s)engine of pod broken-0 exited.*empty"):
+        Fleet.ensure(broken(volume / "empty"), timeout=300)
+
+
+def test_weights_that_do_not_load(broken, volume, kubectl):
+    model = save_model(volume / "damaged", 0)
+    (model / "model.safetensors").write_bytes(b"\xff" * 100)
+
+    with pytest.raises(FleetError, match="SafetensorError"):
+        Fleet.ensure(broken(model), timeout=300)
+    assert kubectl.condition("rr", "broken", "Ready")["reason"] == "EngineFailed"
+
+
+def test_a_claim_that_does_not_exist(broken, kubectl):
+    manifest = broken("gpt2")
+    manifest["spec"]["weightStore"]["claimName"] = "wieghts"
+    kubectl.apply(manifest)
+
+    eventually(lambda: '"wieghts" not found' in kubectl.condition("rr", "broken", "Ready").get("message", ""))

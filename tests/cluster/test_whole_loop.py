@@ -1,0 +1,146 @@
+"""One fleet of two real vLLM replicas, used as a trainer and its admin would."""
+
+import json
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from rollout_fleet import Unavailable, WeightVersion
+from tests.support.engine_contract import PROMPT
+from tests.support.kubectl import sync_manifest
+from tests.support.tiny_llama import TOLERANCE, build_model, logprob_error, save_model
+from tests.support.waiting import eventually
+
+
+def generate(fleet, group_size=8, tokens=8):
+    return fleet.generate(PROMPT, group_size=group_size, max_tokens=tokens, ignore_eos=True, timeout=300)[0]
+
+
+def assert_serves(group, version, seed):
+    for trajectory in group:
+        assert set(trajectory.versions) == {None, version}
+        assert logprob_error(trajectory, {version: seed}) < TOLERANCE
+
+
+def pod_address(kubectl, name):
+    return kubectl.get("pod", name)["status"]["podIP"]
+
+
+@pytest.fixture
+def in_background(fleet):
+    """Starts long requests on both replicas."""
+    with ThreadPoolExecutor() as pool:
+
+        def start(tokens):
+            running = pool.submit(generate, fleet, 4, tokens)
+            time.sleep(1)
+            assert not running.done()
+            return running
+
+        yield start
+
+
+def test_replicas_sample_differently_from_one_prompt(fleet):
+    group = generate(fleet, group_size=2, tokens=100)
+
+    assert_serves(group, WeightVersion(0, 0), 0)
+    assert group[0].sampled_ids[:10] != group[1].sampled_ids[:10]
+
+
+def test_a_trainers_weights_land_under_running_requests(fleet, kubectl, in_background):
+    run = fleet.begin(build_model(1))
+    old, new = WeightVersion(run.epoch, 0), WeightVersion(run.epoch, 1)
+    assert_serves(generate(fleet), old, 1)
+
+    running = in_background(1500)
+    status = run.publish(build_model(2), version=1, max_paused=1).wait()
+
+    assert (status.phase, status.updated_replicas) == ("Complete", 2)
+    assert_serves(generate(fleet), new, 2)
+    for trajectory in running.result():
+        assert set(trajectory.versions) == {None, old, new}
+        assert logprob_error(trajectory, {old: 1, new: 2}) < TOLERANCE
+    assert f"serving {new}" in kubectl.run("rollout-fleet", "status", "tiny").stdout
+    rolled_back = fleet.rollback(0)
+    assert_serves(generate(fleet), rolled_back, 1)
+
+
+def test_pausing_aborts_and_refuses_and_resuming_serves(fleet, in_background):
+    running = in_background(3900)
+    fleet.pause()
+
+    assert {trajectory.finish_reason for trajectory in running.result(5)} == {"abort"}
+    with pytest.raises(Unavailable, match="paused"):
+        generate(fleet)
+    fleet.resume()
+    assert {trajectory.finish_reason for trajectory in generate(fleet)} == {"length"}
+
+
+def test_a_repeated_prompt_has_no_cached_tokens_after_a_reset(fleet):
+    def cached():
+        return generate(fleet, group_size=1)[0].metadata["cached_tokens"]
+
+    generate(fleet)
+    eventually(lambda: cached() == 96)
+    fleet.reset_prefix_cache()
+
+    assert cached() == 0
+
+
+def test_damaged_weights_fail_and_a_plain_folder_lands(fleet, kubectl, volume):
+    before = fleet.status().current
+    folder, epoch = save_model(volume / "by hand", 3), before.epoch
+    whole = (folder / "model.safetensors").read_bytes()
+    (folder / "model.safetensors").write_bytes(whole[:-100])
+    kubectl.apply(sync_manifest(100, f"file://{folder}", "tiny", epoch=epoch, timeoutSeconds=6))
+    kubectl("wait", "--for=condition=Failed", f"ws/tiny-{epoch}-100")
+
+    assert "model.safetensors is cut short" in kubectl.condition("ws", f"tiny-{epoch}-100", "Failed")["message"]
+    assert "longestPauseSeconds" not in kubectl.get("ws", f"tiny-{epoch}-100")["status"]
+    assert generate(fleet)[0].versions[-1] == before
+
+    (folder / "model.safetensors").write_bytes(whole)
+    kubectl.apply(sync_manifest(101, f"file://{folder}", "tiny", epoch=epoch))
+    kubectl("wait", "--for=condition=Complete", f"ws/tiny-{epoch}-101")
+    assert_serves(generate(fleet), WeightVersion(epoch, 101), 3)
+    kubectl("delete", "ws", f"tiny-{epoch}-100", f"tiny-{epoch}-101")
+
+
+def test_from_outside_a_pod_neither_engine_nor_agent_takes_orders(fleet, kubectl):
+    address = pod_address(kubectl, "tiny-0")
+    with pytest.raises(OSError, match="refused"):
+        urllib.request.urlopen(f"http://{address}:8001/fleet/identity", timeout=5)
+    with pytest.raises(OSError, match="401"):
+        urllib.request.urlopen(f"http://{address}:8080/drain", data=b"", timeout=5)
+
+
+def test_a_deleted_pod_finishes_its_streams_and_its_successor_catches_up(fleet, kubectl):
+    version = WeightVersion(fleet.begin(build_model(4), version=4).epoch, 4)
+    body = json.dumps({"prompt": PROMPT, "max_tokens": 1000, "ignore_eos": True, "stream": True}).encode()
+    streams = [urllib.request.urlopen(f"{fleet.url}/v1/completions", body, timeout=120) for _ in range(6)]
+    kubectl("delete", "pod", "tiny-0", "--wait=false")
+
+    assert all(b'"finish_reason":"length"' in stream.read() for stream in streams)
+    eventually(lambda: fleet.status().ready_replicas == 1)
+    eventually(lambda: fleet.status().ready_replicas == 2, 300)
+    assert_serves(generate(fleet), version, 4)
+
+
+def test_with_the_operator_down_engines_restart_on_their_version(fleet, kubectl):
+    def restarts():
+        return [kubectl.get("pod", f"tiny-{n}")["status"]["containerStatuses"][0]["restartCount"] for n in (0, 1)]
+
+    version = WeightVersion(fleet.begin(build_model(5), version=5).epoch, 5)
+    operator = ("kubectl", "--namespace=rollout-fleet", "scale", "deployment/rollout-fleet-operator")
+    kubectl.run(*operator, "--replicas=0")
+    try:
+        assert_serves(generate(fleet), version, 5)
+        for pod in ("tiny-0", "tiny-1"):
+            kubectl("exec", pod, "-c", "engine", "--", "sh", "-c", "kill 1")
+        eventually(lambda: restarts() == [1, 1], 120)
+        assert_serves(generate(fleet), version, 5)
+    finally:
+        kubectl.run(*operator, "--replicas=1")
+    eventually(lambda: fleet.status().ready_replicas == 2 and fleet.begin(build_model(6)), 120)
