@@ -8,16 +8,19 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 # Without .pyc files every start of the engine takes 20 s longer.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test lint test-unit test-engine test-control-plane test-cluster generate \
+.PHONY: help demo demo-model test lint test-unit test-engine test-control-plane test-cluster generate \
 	cluster-up cluster-down image clear-cache .venv
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[.a-z-]+:.*## / { printf "  %-20s %s\n", $$1, $$2 }' Makefile
 
-demo: .venv ## Train a small model against a fleet in a local cluster
+demo: demo-model ## Train a small model against a fleet in a local cluster
+	@hack/cluster/with hack/demo
+
+# The cluster has no route out, so the model is fetched before it starts.
+demo-model: .venv
 	@hack/preflight cluster
 	@$(BIN)/python hack/fetch_model.py $(DEMO_MODEL) build/cluster/weights/models
-	@hack/cluster/with hack/demo
 
 test: .venv ## Run lint and every test tier
 	@hack/test
@@ -41,10 +44,10 @@ test-control-plane: .venv ## Test against a real API server
 	@hack/preflight control-plane && hack/tools >/dev/null
 	$(BIN)/pytest tests/control_plane $(ARGS)
 
-test-cluster: .venv ## Test in the local cluster, which is started and removed unless it is up
+test-cluster: demo-model ## Test in the local cluster, which is started and removed unless it is up
 	hack/cluster/with build/cluster/run pytest tests/cluster $(ARGS)
 
-generate: .venv ## Write the CRDs from the pydantic models
+generate: .venv ## Write the CRDs and docs/resources.md from the pydantic models
 	$(BIN)/python -m rollout_fleet.api.crd .
 
 cluster-up: .venv ## Start the local cluster (NODES=2), or update its image and chart

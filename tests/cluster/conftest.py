@@ -35,5 +35,9 @@ def fleet(kubectl, volume):
         with Fleet.ensure(manifest, timeout=400) as connected:
             yield connected
     finally:
-        print(kubectl("logs", "-l", "rolloutfleet.dev/fleet=tiny", "--all-containers", "--prefix", check=False).stdout)
+        print(
+            kubectl(
+                "logs", "-l", "rolloutfleet.dev/fleet=tiny", "--all-containers", "--prefix", check=False
+            ).stdout
+        )
         kubectl("delete", "rr", "tiny", "--cascade=foreground")

@@ -97,7 +97,9 @@ def test_damaged_weights_fail_and_a_plain_folder_lands(fleet, kubectl, volume):
     kubectl.apply(sync_manifest(100, f"file://{folder}", "tiny", epoch=epoch, timeoutSeconds=6))
     kubectl("wait", "--for=condition=Failed", f"ws/tiny-{epoch}-100")
 
-    assert "model.safetensors is cut short" in kubectl.condition("ws", f"tiny-{epoch}-100", "Failed")["message"]
+    assert (
+        "model.safetensors is cut short" in kubectl.condition("ws", f"tiny-{epoch}-100", "Failed")["message"]
+    )
     assert "longestPauseSeconds" not in kubectl.get("ws", f"tiny-{epoch}-100")["status"]
     assert generate(fleet)[0].versions[-1] == before
 
@@ -130,7 +132,9 @@ def test_a_deleted_pod_finishes_its_streams_and_its_successor_catches_up(fleet, 
 
 def test_with_the_operator_down_engines_restart_on_their_version(fleet, kubectl):
     def restarts():
-        return [kubectl.get("pod", f"tiny-{n}")["status"]["containerStatuses"][0]["restartCount"] for n in (0, 1)]
+        return [
+            kubectl.get("pod", f"tiny-{n}")["status"]["containerStatuses"][0]["restartCount"] for n in (0, 1)
+        ]
 
     version = WeightVersion(fleet.begin(build_model(5), version=5).epoch, 5)
     operator = ("kubectl", "--namespace=rollout-fleet", "scale", "deployment/rollout-fleet-operator")

@@ -69,6 +69,13 @@ def test_a_misspelt_pod_field_shows_on_the_fleet_until_it_is_mended(kubectl):
     assert eventually(lambda: kubectl.get("pod", "policy-0"))["spec"]["nodeSelector"] == {"pool": "gpu"}
 
 
+def test_a_quota_that_is_in_the_way_shows_on_the_fleet(kubectl):
+    kubectl("create", "quota", "tight", "--hard=services=1")
+    kubectl.apply(fleet_manifest())
+
+    assert "quota: tight" in ready(kubectl, "Forbidden")
+
+
 def test_someone_elses_service_is_not_taken_over(kubectl):
     kubectl("create", "service", "clusterip", "policy", "--tcp=80")
     before = kubectl.get("service", "policy")

@@ -2,7 +2,8 @@
 
 import base64
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from rollout_fleet.api import names
 from rollout_fleet.api.meta import Manifest
@@ -18,11 +19,24 @@ _RECHECK_SECONDS = 10
 
 
 class Blocked(Exception):
-    """Something that trying again will not mend, and that the fleet's status should show."""
+    """Something that a person may have to mend, and that the fleet's status should show."""
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
         self.problem = Problem(reason, message)
+
+
+@contextmanager
+def _refusals_shown(kind: kinds.Kind) -> Iterator[None]:
+    try:
+        yield
+    except KubeError as error:
+        # A field that is unknown or of the wrong type comes back as a 500.
+        is_invalid = error.status in (400, 422) or "failed to create typed patch" in str(error)
+        if not (is_invalid or error.status == 403):
+            raise
+        reason = "InvalidSpec" if is_invalid else "Forbidden"
+        raise Blocked(reason, f"Kubernetes refuses the fleet's {kind.name}: {error}") from error
 
 
 class Keeper:
@@ -44,7 +58,8 @@ class Keeper:
         secret = await self._read_own(kinds.SECRET, names.token_secret(self._name))
         if secret is None:
             child = build_token_secret(fleet, self._token or secrets.token_urlsafe(32))
-            secret = await self._kube.create(child.kind, self._namespace, child.manifest)
+            with _refusals_shown(child.kind):
+                secret = await self._kube.create(child.kind, self._namespace, child.manifest)
         token = (
             base64.b64decode(secret.get("data", {}).get(names.TOKEN_KEY, "")).decode(errors="replace").strip()
         )
@@ -72,15 +87,8 @@ class Keeper:
             return
         if child.key not in self._applied:
             await self._read_own(child.kind, child.key[1])
-        try:
+        with _refusals_shown(child.kind):
             result = await self._kube.apply(child.kind, self._namespace, child.manifest)
-        except KubeError as error:
-            # A field that is unknown or of the wrong type comes back as a 500.
-            if error.status in (400, 422) or "failed to create typed patch" in str(error):
-                raise Blocked(
-                    "InvalidSpec", f"Kubernetes refuses the fleet's {child.kind.name}: {error}"
-                ) from error
-            raise
         self._applied[child.key] = child.manifest, ChildView.of(result)
 
     async def pod_creation_problem(self, stateful_set: ChildView) -> Problem | None:

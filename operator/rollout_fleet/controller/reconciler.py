@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import aiohttp
 
 from rollout_fleet.api.rollout_replica import RolloutReplica
-from rollout_fleet.api.weight_sync import WeightSync
+from rollout_fleet.api.weight_sync import SyncPhase
 from rollout_fleet.controller import children
 from rollout_fleet.controller.events import Event
 from rollout_fleet.controller.fleet_status import build_fleet_status
@@ -15,7 +15,7 @@ from rollout_fleet.controller.links import AgentLinks
 from rollout_fleet.controller.rollout_plan import adopt_proven, find_floor, plan_directives
 from rollout_fleet.controller.settings import Settings
 from rollout_fleet.controller.status_writer import StatusWriter
-from rollout_fleet.controller.sync_plan import FleetFacts, judge_without_fleet, plan_syncs
+from rollout_fleet.controller.sync_plan import FleetFacts, Verdict, judge_without_fleet, plan_syncs
 from rollout_fleet.controller.sync_status import build_sync_status, has_outlived_ttl
 from rollout_fleet.controller.update_plan import plan_replacements
 from rollout_fleet.controller.views import Observation, Problem, ReplicaView
@@ -40,44 +40,32 @@ class Reconciler:
 
     async def reconcile(self, seen: Observation) -> None:
         seen, now = self._writer.freshen(seen), time.time()
-        fleet, syncs = seen.fleet, [sync for sync in seen.syncs if not sync.finished]
+        fleet = seen.fleet
         if fleet is None or fleet.metadata.deletion_timestamp:
             self._links.close()
-            for sync in syncs:
-                await self._writer.write_sync(
-                    sync, build_sync_status(sync, judge_without_fleet(sync, now), (), now), now
-                )
+            await self._report_blocked_syncs(seen, None, now)
         else:
             if self._keeper is None or self._keeper.uid != fleet.metadata.uid:
                 self._keeper, self._ledger = Keeper(self._kube, fleet), None
-            await self._reconcile_fleet(self._keeper, fleet, syncs, seen, now)
-        for sync in seen.syncs:
-            if has_outlived_ttl(sync, now):
-                await self._kube.delete(
-                    kinds.WEIGHT_SYNC, sync.metadata.namespace, sync.metadata.name, sync.metadata.uid
-                )
+            try:
+                await self._reconcile_fleet(self._keeper, fleet, seen, now)
+            except Blocked as blocked:
+                replicas = [ReplicaView(pod) for pod in seen.pods if pod.is_replica]
+                await self._report_fleet(fleet, seen, replicas, "", blocked.problem, now)
+                await self._report_blocked_syncs(seen, blocked.problem, now)
+        for expired in (sync.metadata for sync in seen.syncs if has_outlived_ttl(sync, now)):
+            await self._kube.delete(kinds.WEIGHT_SYNC, expired.namespace, expired.name, expired.uid)
 
     async def _reconcile_fleet(
-        self,
-        keeper: Keeper,
-        fleet: RolloutReplica,
-        syncs: Sequence[WeightSync],
-        seen: Observation,
-        now: float,
+        self, keeper: Keeper, fleet: RolloutReplica, seen: Observation, now: float
     ) -> None:
-        pods = [pod for pod in seen.pods if pod.is_replica]
-        try:
-            token = await keeper.token(fleet, now)
-            self._ledger = self._ledger or await keeper.read_ledger()
-        except Blocked as blocked:
-            replicas = [ReplicaView(pod) for pod in pods]
-            await self._report_fleet(fleet, seen, replicas, "", blocked.problem, now)
-            return
+        token = await keeper.token(fleet, now)
+        self._ledger = self._ledger or await keeper.read_ledger()
+        replicas = await self._links.observe([pod for pod in seen.pods if pod.is_replica], token)
 
-        replicas = await self._links.observe(pods, token)
         ledger = adopt_proven(self._ledger, replicas, now)
         floor = find_floor(ledger, replicas, now)
-        plan = plan_syncs(syncs, FleetFacts(fleet, ledger, floor, replicas, now))
+        plan = plan_syncs(seen.open_syncs, FleetFacts(fleet, ledger, floor, replicas, now))
 
         # The target is saved before any agent hears of it.
         await keeper.keep(children.build_ledger(fleet, ledger), seen.children)
@@ -87,7 +75,7 @@ class Reconciler:
 
         # The fleet's goes first, so that whoever sees a sync complete also sees the fleet at that version.
         await self._report_fleet(fleet, seen, replicas, children.spec_hash(fleet, token), problem, now)
-        for sync in syncs:
+        for sync in seen.open_syncs:
             status = build_sync_status(sync, plan.verdicts[sync.metadata.uid], replicas, now)
             await self._writer.write_sync(sync, status, now)
 
@@ -138,3 +126,12 @@ class Reconciler:
             fleet, replicas, gateways, target=target, spec_hash=spec_hash, problem=problem, now=now
         )
         await self._writer.write_fleet(fleet, status, now)
+
+    async def _report_blocked_syncs(self, seen: Observation, problem: Problem | None, now: float) -> None:
+        """Without `problem`, the fleet does not exist."""
+        for sync in seen.open_syncs:
+            if problem:
+                verdict = Verdict(sync.status.phase or SyncPhase.PENDING, problem.reason, problem.message)
+            else:
+                verdict = judge_without_fleet(sync, now)
+            await self._writer.write_sync(sync, build_sync_status(sync, verdict, (), now), now)

@@ -78,3 +78,7 @@ class Observation:
     pods: list[PodView]
     children: dict[tuple[str, str], ChildView]
     """By kind and name."""
+
+    @property
+    def open_syncs(self) -> list[WeightSync]:
+        return [sync for sync in self.syncs if not sync.finished]

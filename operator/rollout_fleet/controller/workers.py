@@ -51,8 +51,9 @@ class Workers:
                 woken.clear()
                 if await _succeeds(key, reconciler, seen):
                     backoff = _FIRST_BACKOFF
+                    resync = _BUSY_RESYNC_SECONDS if seen.open_syncs else _RESYNC_SECONDS
                     with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(woken.wait(), _resync_seconds(seen))
+                        await asyncio.wait_for(woken.wait(), resync)
                 else:
                     await asyncio.sleep(backoff)
                     backoff = min(backoff * 2, _LAST_BACKOFF)
@@ -71,7 +72,3 @@ async def _succeeds(key: FleetKey, reconciler: Reconciler, seen: Observation) ->
     else:
         return True
     return False
-
-
-def _resync_seconds(seen: Observation) -> float:
-    return _BUSY_RESYNC_SECONDS if any(not sync.finished for sync in seen.syncs) else _RESYNC_SECONDS
