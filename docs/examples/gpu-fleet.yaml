@@ -14,7 +14,7 @@ kind: RolloutReplica
 metadata:
   name: policy
 spec:
-  model: Qwen/Qwen3-0.6B
+  model: Qwen/Qwen2.5-0.5B-Instruct
   replicas: 2
   parallelism:
     tensor: 1

@@ -1,4 +1,4 @@
-"""The local cluster: real nodes, the shipped image and chart, and real vLLM. Run under `build/cluster/run`."""
+"""Real nodes, the shipped image and chart, and real vLLM. This tier runs under `build/cluster/run`."""
 
 import shutil
 import tempfile
