@@ -1,5 +1,7 @@
 """A fleet that cannot start says why on its RolloutReplica."""
 
+import os
+
 import pytest
 
 from rollout_fleet import Fleet, FleetError
@@ -23,9 +25,9 @@ def test_a_folder_with_no_model(broken, volume):
 
 def test_weights_that_do_not_load(broken, volume, kubectl):
     model = save_model(volume / "damaged", 0)
-    (model / "model.safetensors").write_bytes(b"\xff" * 100)
+    os.truncate(model / "model.safetensors", 10_000)
 
-    with pytest.raises(FleetError, match="SafetensorError"):
+    with pytest.raises(FleetError, match=r"SafetensorError.*not fully covered"):
         Fleet.ensure(broken(model), timeout=300)
     assert kubectl.condition("rr", "broken", "Ready")["reason"] == "EngineFailed"
 

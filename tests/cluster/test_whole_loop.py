@@ -42,13 +42,6 @@ def in_background(fleet):
         yield start
 
 
-def test_replicas_sample_differently_from_one_prompt(fleet):
-    group = generate(fleet, group_size=2, tokens=100)
-
-    assert_serves(group, WeightVersion(0, 0), 0)
-    assert group[0].sampled_ids[:10] != group[1].sampled_ids[:10]
-
-
 def test_a_trainers_weights_land_under_running_requests(fleet, kubectl, in_background):
     run = fleet.begin(build_model(1))
     old, new = WeightVersion(run.epoch, 0), WeightVersion(run.epoch, 1)
@@ -130,7 +123,7 @@ def test_a_deleted_pod_finishes_its_streams_and_its_successor_catches_up(fleet, 
     assert_serves(generate(fleet), version, 4)
 
 
-def test_with_the_operator_down_engines_restart_on_their_version(fleet, kubectl):
+def test_with_the_operator_down_engines_restart_on_their_version_with_their_own_seeds(fleet, kubectl):
     def restarts():
         return [
             kubectl.get("pod", f"tiny-{n}")["status"]["containerStatuses"][0]["restartCount"] for n in (0, 1)
@@ -144,7 +137,10 @@ def test_with_the_operator_down_engines_restart_on_their_version(fleet, kubectl)
         for pod in ("tiny-0", "tiny-1"):
             kubectl("exec", pod, "-c", "engine", "--", "sh", "-c", "kill 1")
         eventually(lambda: restarts() == [1, 1], 120)
-        assert_serves(generate(fleet), version, 5)
+        kubectl("wait", "--for=condition=Ready", "pod/tiny-0", "pod/tiny-1", "--timeout=300s")
+        first, second = group = generate(fleet, group_size=2, tokens=100)
+        assert_serves(group, version, 5)
+        assert first.sampled_ids[:10] != second.sampled_ids[:10]
     finally:
         kubectl.run(*operator, "--replicas=1")
     eventually(lambda: fleet.status().ready_replicas == 2 and fleet.begin(build_model(6)), 120)
