@@ -22,8 +22,8 @@ crds:
 trainer:
   # Service accounts, as {namespace, name}, to bind to the trainer's role in their own namespace.
   serviceAccounts: []
-  # Fleets whose token the role may read. The token is needed for abort and cache reset,
-  # and for generation under `gateway.auth: All`.
+  # Fleets whose token and record of targets the role may read. It needs them for rollback, abort and
+  # cache reset, and for generation under `gateway.auth: All`.
   fleets: []
 
 operator:

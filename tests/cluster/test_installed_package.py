@@ -45,3 +45,11 @@ def test_it_installs_and_publishes(fleet, kubectl, tmp_path, monkeypatch, source
     assert Path(module.strip()).is_relative_to(site)
     assert_serves(generate(fleet), WeightVersion(int(epoch), 9), seed)
     assert f"serving {epoch}:9" in kubectl.run(python.with_name("rollout-fleet"), "status", "tiny").stdout
+
+
+def test_its_declared_dependencies_are_enough_for_the_client_and_the_command(kubectl):
+    """The operator's image has those and no others."""
+    in_image = ("kubectl", "--namespace=rollout-fleet", "exec", "deployment/rollout-fleet-operator", "--")
+
+    assert "status" in kubectl.run(*in_image, "rollout-fleet", "--help").stdout
+    kubectl.run(*in_image, "python", "-c", "from rollout_fleet import *")

@@ -28,7 +28,9 @@ def admin(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def installation(admin, tmp_path_factory):
-    with Installation(admin, "rollout-fleet", tmp_path_factory.mktemp("operator")) as installed:
+    with Installation(
+        admin, "rollout-fleet", tmp_path_factory.mktemp("operator"), "trainer.fleets={policy}"
+    ) as installed:
         yield installed
 
 

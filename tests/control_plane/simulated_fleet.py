@@ -88,7 +88,11 @@ class SimulatedFleet:
         self._run(act())
 
     def cut_off(self, name):
-        self._run(self._agents[name].stop())
+        """The agent goes on working, but nobody can reach it."""
+        self._run(self._agents[name].stop_listening())
+
+    def reconnect(self, name):
+        self._run(self._agents[name].listen())
 
     def post_sync(self, version, seed=None, **spec):
         """Saves toy weights and applies a WeightSync for them, as someone without the SDK would."""

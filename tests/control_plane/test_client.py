@@ -44,8 +44,7 @@ def test_a_trainer_needs_only_the_charts_role(kubectl, simulated, monkeypatch, t
         fleet.pause()
         fleet.resume()
         assert_serves(fleet, fleet.rollback(0), 3)
-        with pytest.raises(FleetError, match=r"trainer\.fleets"):
-            fleet.abort()
+        fleet.abort()
 
 
 def test_publish_returns_before_the_fleet_swaps_and_owns_its_copy(simulated):
@@ -70,6 +69,19 @@ def test_a_new_run_shuts_out_the_old_one(simulated):
     with pytest.raises(Fenced, match="epoch 2"):
         old.publish(weights(3), version=6)
     assert_serves(fleet, WeightVersion(new.epoch, 3), 2)
+
+
+def test_a_rollback_that_cannot_work_does_not_fence_the_trainer(simulated):
+    fleet = simulated.start()
+    run = fleet.begin(weights(1))
+    run.publish(weights(2), version=1).wait()
+    shutil.rmtree(simulated.store / "epoch-1/version-0")
+    with pytest.raises(FleetError, match="1:99 is not among"):
+        fleet.rollback(99, epoch=1)
+    with pytest.raises(FleetError, match="are not there"):
+        fleet.rollback(0)
+
+    assert run.publish(weights(3), version=2).wait().phase == "Complete"
 
 
 def test_runs_that_begin_at_once_get_different_epochs(simulated):

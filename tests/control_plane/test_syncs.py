@@ -137,6 +137,49 @@ def test_syncs_that_come_faster_than_they_land_end_on_the_newest(simulated):
     assert_serves(fleet, WeightVersion(0, 4), 4)
 
 
+def test_a_sync_applied_again_with_other_weights_never_shares_a_label(kubectl, simulated):
+    fleet = simulated.start()
+    hold_loads(simulated)
+    mistaken = simulated.post_sync(1, seed=8)
+    eventually(lambda: sum(loads(simulated)))
+    kubectl("delete", "ws", mistaken)
+    name = simulated.post_sync(1, seed=9)
+    time.sleep(1)
+    release_loads(simulated)
+
+    assert simulated.ending(name) == ("Failed", "Conflict")
+    eventually(lambda: fleet.status().current == WeightVersion(0, 1))
+    assert_serves(fleet, WeightVersion(0, 1), 8)
+
+
+def test_a_sync_is_not_failed_while_a_silent_replica_may_be_landing_it(kubectl, simulated):
+    simulated.start()
+    hold_loads(simulated)
+    name = simulated.post_sync(1)
+    prover = eventually(
+        lambda: next((pod for pod, engine in simulated.engines.items() if engine.loads), None)
+    )
+    simulated.cut_off(prover)
+    kubectl("annotate", "rr/policy", "rolloutfleet.dev/epoch=1")
+    eventually(lambda: kubectl.condition("ws", name, "Finished")["reason"] == "Withdrawing")
+    release_loads(simulated)
+    simulated.reconnect(prover)
+
+    assert simulated.ending(name) == COMPLETE
+
+
+def test_a_failure_on_the_only_serving_replica_does_not_wait_for_one_that_cannot_serve(simulated):
+    fleet = simulated.start()
+    simulated.on_engines(
+        lambda engine: (setattr(engine, "withholds_answers", True), engine.restart()), "policy-1"
+    )
+    eventually(lambda: fleet.status().ready_replicas == 1)
+    simulated.on_engines(lambda engine: setattr(engine, "load_fault", "crash"), "policy-0")
+
+    assert simulated.ending(simulated.post_sync(5)) == ("Failed", "EngineFailed")
+    assert simulated.ending(simulated.post_sync(6)) == COMPLETE
+
+
 def test_the_target_outlasts_its_sync_the_status_and_the_operator(kubectl, simulated, installation):
     fleet = simulated.start(1)
     name = simulated.post_sync(5, ttlSecondsAfterFinished=0)

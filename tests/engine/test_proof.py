@@ -66,8 +66,10 @@ async def test_a_load_that_breaks_off_is_never_served_and_the_next_one_works(rep
 
 
 async def test_two_ranks_each_prove_their_shard(rig, save_weights, tmp_path):
-    with running_vllm(tmp_path, tensor=2) as vllm:
+    with running_vllm(tmp_path, tensor=2, ships_head=True) as vllm:
         replica = await rig.add_replica(vllm.url, ranks=2)
+        layout, _ = await (await replica.engine()).describe()
+        assert layout.tied_head and "lm_head.weight" not in layout.required
         fleet = await rig.add_gateway()
         release = save_weights(5)
         await replica.offer(release)

@@ -12,10 +12,10 @@ from tests.support.tiny_llama import save_model
 
 
 @contextmanager
-def running_vllm(folder, tensor=1, dtype="float32"):
+def running_vllm(folder, tensor=1, dtype="float32", ships_head=False):
     engine = {"device": "cpu", "dtype": dtype, "maxNumSeqs": 32, "extraArgs": ["--kv-cache-memory-bytes=64M"]}
     spec = RolloutReplicaSpec(
-        model=str(save_model(folder / "base", 0)), engine=engine, parallelism={"tensor": tensor}
+        model=str(save_model(folder / "base", 0, ships_head)), engine=engine, parallelism={"tensor": tensor}
     )
     subprocess.run([sys.executable, "-m", "rollout_fleet.plugin", folder / "plugin"], check=True)
     environment = build_engine_environment(spec) | {

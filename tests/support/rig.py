@@ -26,15 +26,24 @@ class Server:
     async def start(self, app, host="127.0.0.1", port=0):
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
         await self._runner.setup()
-        await web.TCPSite(self._runner, host, port, backlog=4096).start()
-        self.port = self._runner.addresses[0][1]
-        self.url = f"http://{host}:{self.port}"
+        self._host, self.port = host, port
+        await self.listen()
         return self
+
+    async def listen(self):
+        await web.TCPSite(self._runner, self._host, self.port, backlog=4096).start()
+        self.port = self._runner.addresses[0][1]
+        self.url = f"http://{self._host}:{self.port}"
+
+    async def stop_listening(self):
+        for site in self._runner.sites:
+            await site.stop()
+        for connection in self._runner.server.connections:
+            connection.force_close()
 
     async def stop(self):
         if self._runner.server:
-            for connection in self._runner.server.connections:
-                connection.force_close()
+            await self.stop_listening()
             await self._runner.cleanup()
 
 

@@ -47,6 +47,7 @@ class _Sequence:
 
 class SimulatedEngine:
     def __init__(self):
+        self.layout = LAYOUT
         self.loads = 0
         self.starts = 0
         self.failed_resets = 0
@@ -128,7 +129,7 @@ class SimulatedEngine:
     async def _call_rank(self, request):
         call = await request.json()
         call_id, *arguments = call["args"]
-        outcome = {"layout": LAYOUT}
+        outcome = {"layout": self.layout}
         if call["method"] == "fleet_load":
             outcome = await asyncio.shield(self._load(*arguments))
         reply = protocol.RankReply(call_id, self.holds, **outcome)

@@ -3,14 +3,13 @@
 from functools import cache
 
 import torch
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from rollout_fleet import WeightVersion
 
 TOLERANCE = 1e-3
-LONG_PROMPT = [(7 * index) % 250 + 2 for index in range(100)]
-"""Fills three blocks of the cache."""
 
 _CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "
 
@@ -35,8 +34,11 @@ def build_model(seed):
     return LlamaForCausalLM(config).eval()
 
 
-def save_model(folder, seed):
+def save_model(folder, seed, ships_head=False):
     build_model(seed).save_pretrained(folder)
+    if ships_head:
+        tensors = {name: tensor.clone() for name, tensor in build_model(seed).state_dict().items()}
+        save_file(tensors, folder / "model.safetensors")
     vocabulary = {
         token: index
         for index, token in enumerate(["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())])

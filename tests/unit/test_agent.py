@@ -5,6 +5,7 @@ import shutil
 import time
 
 import pytest
+from msgspec.structs import replace
 
 from rollout_fleet import WeightVersion
 from rollout_fleet.agent import staging
@@ -233,13 +234,48 @@ async def test_slow_storage_does_not_block_the_event_loop(replica, fleet, save_w
 
 async def test_a_replica_that_cannot_get_the_target_leaves_rotation_until_it_can(rig, replica, monkeypatch):
     monkeypatch.setattr("rollout_fleet.agent.stager.RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(staging, "GRACE_SECONDS", 0)
     await replica.restart_agent()
-    await replica.direct(target=rig.release(1, timeout=0.1))
+    await replica.direct(target=rig.release(1))
     report = await replica.until(lambda report: report.failures)
     assert (report.in_rotation, "Cannot reach version 1:1" in report.activity) == (False, True)
 
+    await replica.direct(floor=WeightVersion(1, 1))
     save_toy(rig.store / "1", seed=1)
     await replica.until(lambda report: report.serving == WeightVersion(1, 1))
+
+
+async def test_an_engine_that_cannot_be_proven_never_catches_up(rig, replica, save_weights):
+    target = (await replica.swap(save_weights(1))).proven
+    replica.simulated.layout = replace(replica.simulated.layout, unprovable="its kernels pack weights")
+    replica.simulated.restart()
+    report = await replica.until(lambda report: report.failures)
+
+    assert (report.failures[target.id].reason, report.in_rotation) == ("Unprovable", False)
+    assert replica.simulated.loads == 1
+
+
+async def test_a_replica_with_other_contents_under_the_targets_version_gives_them_up(
+    rig, replica, fleet, save_weights
+):
+    stray = save_weights(9, version=WeightVersion(1, 1))
+    await replica.direct(candidate=stray, permit=stray.id)
+    await replica.until(lambda report: report.serving == stray.version)
+    target = (await (await rig.add_replica()).swap(save_weights(1))).proven
+    await rig.replicas[1].server.stop()
+    await replica.direct(target=target, candidate=None, permit=None)
+
+    await assert_serves(fleet, 1)
+
+
+async def test_a_pause_does_not_wait_for_a_swap_to_drain(replica, fleet, save_weights):
+    running = await start_generating(fleet, replica, max_tokens=10**6)
+    release = save_weights(1, "Drain")
+    await replica.direct(candidate=release, permit=release.id)
+    await replica.until(lambda report: report.swapping)
+    await replica.direct(state=FleetState.PAUSED)
+
+    assert (await asyncio.wait_for(running, 5))[0].finish_reason == "abort"
 
 
 async def test_a_late_directive_does_nothing(replica, fleet):

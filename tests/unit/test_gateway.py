@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 
 import pytest
 
@@ -9,6 +10,7 @@ from rollout_fleet import FleetError, Unavailable, WeightVersion
 from rollout_fleet.api.rollout_replica import FleetState, GatewayAuth
 from rollout_fleet.gateway.discovery import resolve_agents
 from rollout_fleet.protocol.http import MAX_REQUEST_BYTES, bearer
+from rollout_fleet.protocol.relay import open_session
 from tests.support.engine_contract import sample, start_generating
 from tests.support.rig import TOKEN
 from tests.support.waiting import soon
@@ -173,6 +175,18 @@ async def test_aborting_by_id_is_refused_rather_than_aborting_all(rig, replica):
 
     assert (await post(rig, b'{"request_ids": ["a"]}', "/abort_requests"))[0] == 400
     assert (await running)[0].finish_reason == "length"
+
+
+async def test_an_open_request_is_probed_so_that_a_dead_node_is_noticed(rig, fleet):
+    body = {"prompt": [1], "max_tokens": 10_000, "stream": True}
+    async with (
+        open_session() as session,
+        session.post(rig.gateway.url + "/v1/completions", json=body) as response,
+    ):
+        connection = response.connection.transport.get_extra_info("socket")
+
+        assert connection.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) == 10
 
 
 async def test_discovery_gives_a_url_for_each_address():

@@ -64,6 +64,12 @@ def test_a_users_variable_replaces_the_default_whole():
     assert [each for each in engine(engine={"env": [own]})["env"] if each["name"] == "HOME"] == [own]
 
 
+def test_a_users_toleration_joins_the_one_for_gpu_nodes():
+    tolerations = pod(podTemplate={"spec": {"tolerations": [{"key": "spot"}]}})["spec"]["tolerations"]
+
+    assert [toleration["key"] for toleration in tolerations] == ["spot", "nvidia.com/gpu"]
+
+
 def test_a_pod_template_merges_by_name():
     template = {
         "metadata": {"labels": {"team": "rl", "rolloutfleet.dev/fleet": "other"}},

@@ -94,6 +94,15 @@ def test_a_transformed_parameter_must_at_least_be_rewritten():
     )
 
 
+def test_running_out_of_memory_does_not_weaken_the_proof():
+    def exhausted():
+        raise torch.OutOfMemoryError
+        yield
+
+    with pytest.raises(torch.OutOfMemoryError):
+        survey(Rank(), exhausted())
+
+
 def test_parameters_that_no_longer_fit_the_loader_all_count_as_transformed():
     rank = Rank()
     rank.qk.data = rank.qk.data.t().contiguous()

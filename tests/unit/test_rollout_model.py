@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 from msgspec.structs import replace
 
+from rollout_fleet import WeightVersion
 from rollout_fleet.agent.staging import Staged
 from rollout_fleet.agent.state import ReplicaState
 from rollout_fleet.api.rollout_replica import RolloutReplica
@@ -17,7 +18,7 @@ from rollout_fleet.controller.sync_plan import FleetFacts, plan_syncs
 from rollout_fleet.controller.sync_status import build_sync_status
 from rollout_fleet.controller.views import PodView, ReplicaView
 from rollout_fleet.protocol.ledger import Ledger
-from rollout_fleet.protocol.replica import Failure, Push
+from rollout_fleet.protocol.replica import BASE_RELEASE, Failure, Push, Release, Report
 from tests.support.toy_weights import LAYOUT
 
 REPLICAS, MAX_PAUSED, NOW = 4, 2, 1000
@@ -82,14 +83,14 @@ class Rollout(RuleBasedStateMachine):
         }
         self.fleet = RolloutReplica(metadata={"name": "policy", "creationTimestamp": CREATED}, spec=spec)
         self.agents = [Agent(f"policy-{index}") for index in range(REPLICAS)]
-        self.ledger, self.syncs = Ledger(), {}
+        self.ledger, self.syncs, self.deleted, self.contents = Ledger(), {}, set(), {}
         self.settle()
 
     @rule(step=st.integers(-1, 3))
     def post_sync(self, step):
         version = max(1, max((sync.spec.version for sync in self.syncs.values()), default=0) + step)
         uid = f"sync-{len(self.syncs):03}"
-        source = {"uri": f"file:///w/{version}"}
+        source = {"uri": f"file:///w/{uid}"}
         spec = {
             "rolloutReplicaRef": {"name": "policy"},
             "epoch": self.fleet.epoch,
@@ -99,6 +100,10 @@ class Rollout(RuleBasedStateMachine):
         self.syncs[uid] = WeightSync(
             metadata={"name": uid, "uid": uid, "creationTimestamp": CREATED}, spec=spec
         )
+
+    @rule()
+    def delete_the_last_sync(self):
+        self.deleted.update(list(self.syncs)[-1:])
 
     @rule()
     def claim_epoch(self):
@@ -111,9 +116,9 @@ class Rollout(RuleBasedStateMachine):
         replicas = [agent.view() for agent in self.agents]
         self.ledger = adopt_proven(self.ledger, replicas, NOW)
         floor = find_floor(self.ledger, replicas, NOW)
-        still_open = [sync for sync in self.syncs.values() if not sync.finished]
+        still_open = self.open_syncs()
         plan = plan_syncs(still_open, FleetFacts(self.fleet, self.ledger, floor, replicas, NOW))
-        directives = plan_directives(self.fleet.spec, self.ledger.target, plan.candidate, floor, replicas)
+        directives = plan_directives(self.fleet.spec, self.ledger, plan.candidate, floor, replicas)
         for agent in self.agents:
             agent.desired = directives[agent.pod.uid]
             agent.send()
@@ -138,6 +143,9 @@ class Rollout(RuleBasedStateMachine):
             for index in set(range(REPLICAS)).difference(idle):
                 move(self.agents[index])
 
+    def open_syncs(self):
+        return [sync for uid, sync in self.syncs.items() if not sync.finished and uid not in self.deleted]
+
     def settle(self):
         for _ in range(30):
             self.let_a_round_pass()
@@ -157,6 +165,11 @@ class Rollout(RuleBasedStateMachine):
         assert len(unproven) == len(set(unproven))
 
     @invariant()
+    def a_version_has_one_content(self):
+        for proven in (agent.state.proven for agent in self.agents):
+            assert self.contents.setdefault(proven.version, proven.digest) == proven.digest
+
+    @invariant()
     def no_replica_goes_back(self):
         assert all(agent.served == sorted(agent.served) for agent in self.agents)
 
@@ -172,9 +185,18 @@ class Rollout(RuleBasedStateMachine):
         if hasattr(self, "agents"):
             self.settle()
             self.status_tells_the_truth()
-            assert all(sync.finished for sync in self.syncs.values())
+            assert not self.open_syncs()
             assert {agent.served[-1] for agent in self.agents} == {self.ledger.target.version}
 
 
 TestRollout = Rollout.TestCase
 TestRollout.settings = settings(max_examples=60, stateful_step_count=60)
+
+
+def test_a_stalled_replica_leaves_rotation_even_if_no_sync_lives_to_its_deadline():
+    ledger = Ledger()
+    for number in range(1, 101):
+        ledger = ledger.advance(Release(str(number), WeightVersion(1, number), "file:///w", "digest"), NOW)
+    stalled = ReplicaView(PodView("policy-0", "0"), Report(proven=BASE_RELEASE, in_rotation=True))
+
+    assert find_floor(ledger, [stalled], NOW) == WeightVersion(1, 37)

@@ -10,11 +10,15 @@ rules:
   - apiGroups: [rolloutfleet.dev]
     resources: [weightsyncs]
     verbs: [get, list, watch, create]
+  {{- with .Values.trainer.fleets }}
   # A rollback looks its version up in the fleet's record of targets.
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [get]
-  {{- with .Values.trainer.fleets }}
+    resourceNames:
+      {{- range . }}
+      - {{ . }}-target
+      {{- end }}
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get]

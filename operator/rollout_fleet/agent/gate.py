@@ -1,7 +1,7 @@
 """The gate decides whether a request reaches the engine now, later or not at all."""
 
 import secrets
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 from rollout_fleet.protocol.signal import Signal
@@ -64,6 +64,7 @@ class Gate:
             if not self.running:
                 self._changes.notify()
 
-    async def idle(self, timeout: float | None = None) -> bool:
-        """Returns whether the running requests ended in time."""
-        return await self._changes.until(lambda: not self.running, timeout)
+    async def idle(self, timeout: float, unless: Callable[[], bool] = lambda: False) -> bool:
+        """Returns whether the running requests have ended. It stops waiting early if `unless` comes true."""
+        await self._changes.until(lambda: not self.running or unless(), timeout)
+        return not self.running

@@ -20,7 +20,6 @@ class Stager:
         self._area = area
 
     async def run(self) -> None:
-        """A copy that has begun is finished even if overtaken, or a fast trainer would starve it."""
         while True:
             if not await self._replica.changes.until(self._has_work, RETRY_SECONDS):
                 await self._retry_goal()
@@ -61,8 +60,8 @@ class Stager:
 
     async def _try_to_stage(self, release: Release) -> Failure | None:
         layout = None if release == self._state.goal else self._state.layout
-        if layout and layout.unprovable:
-            return Failure("Unprovable", f"This engine's weights cannot be swapped: {layout.unprovable}.")
+        if failure := self._state.unprovable(release):
+            return failure
         try:
             async with asyncio.timeout(release.timeout):
                 staged = await self._area.stage(release, layout, self._note_wait)

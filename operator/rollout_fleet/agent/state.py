@@ -45,14 +45,28 @@ class ReplicaState:
         return self.ordered == (FleetState.PAUSED, PausePolicy.KEEP)
 
     @property
+    def halted(self) -> bool:
+        """Whether running requests are to make no more tokens."""
+        return (
+            self.directive.state is FleetState.PAUSED and self.directive.pause_policy is not PausePolicy.DRAIN
+        )
+
+    @property
     def goal(self) -> Release:
         """What a new engine must load. It is never older than what this replica has served."""
         target = self.directive.target
-        return self.proven if self.proven and self.proven.version >= target.version else target
+        is_current = self.proven and self.proven.version >= target.version and not self._contradicts_target
+        return self.proven if self.proven and is_current else target
+
+    @property
+    def _contradicts_target(self) -> bool:
+        """It proved other contents under the target's version, while cut off from the operator."""
+        target, proven = self.directive.target, self.proven
+        return proven is not None and proven.version == target.version and proven.digest != target.digest
 
     @property
     def in_rotation(self) -> bool:
-        if not self.live or self.draining or self.proven is None:
+        if not self.live or self.draining or self.proven is None or self._contradicts_target:
             return False
         return self.proven.version >= self.directive.floor and self.goal.id not in self.failures
 
@@ -79,6 +93,12 @@ class ReplicaState:
     def is_staged(self, release: Release) -> bool:
         staged = self.staged.get(release.id)
         return staged is not None and release.digest in (None, staged.digest)
+
+    def unprovable(self, release: Release) -> Failure | None:
+        """The base model needs no proof beyond vLLM's own cold start."""
+        if self.layout is None or self.layout.unprovable is None or release.uri is None:
+            return None
+        return Failure("Unprovable", f"This engine's weights cannot be swapped: {self.layout.unprovable}.")
 
     def next_to_stage(self) -> Release | None:
         if self.push is None:

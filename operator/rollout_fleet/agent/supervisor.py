@@ -79,12 +79,16 @@ class Supervisor:
 
     async def _swap(self, engine: Engine, release: Release) -> None:
         state, gate = self._state, self._replica.gate
-        policy = self._policy_for(release)
+        if failure := state.unprovable(release):
+            state.failures[release.id] = failure  # it was staged before the engine had started
+            return
+        # Nothing is known of a new engine's requests or cache.
+        policy = release.policy if state.live else InFlightPolicy.RECOMPUTE
         state.swapping = release
         self._replica.changed()
         with gate.held():
             swap = Swap(engine, gate)
-            await swap.pause(release, policy)
+            await swap.pause(release, policy, stop_draining=lambda: state.halted)
             installed = await self._install_or_go_back(swap, release, policy)
             state.proven, state.live = installed, True
             self._replica.changed()
@@ -97,12 +101,6 @@ class Supervisor:
             )
         state.swapping = None
         self._replica.changed()
-
-    def _policy_for(self, release: Release) -> InFlightPolicy:
-        """Nothing is known of a new engine's requests or cache, and frozen requests would never drain."""
-        if not self._state.live or (self._state.frozen and release.policy is InFlightPolicy.DRAIN):
-            return InFlightPolicy.RECOMPUTE
-        return release.policy
 
     async def _install_or_go_back(self, swap: Swap, release: Release, policy: InFlightPolicy) -> Release:
         """Returns what the engine has proven: `release`, or else what it served before."""

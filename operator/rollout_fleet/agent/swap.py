@@ -5,7 +5,7 @@ It is safe to run again from any point, so it also serves for a new engine and f
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rollout_fleet.agent.engine import Engine, EngineError
@@ -30,10 +30,12 @@ class Swap:
         self._seconds: dict[str, float] = {}
         self._paused_at = 0.0
 
-    async def pause(self, release: Release, policy: InFlightPolicy) -> None:
+    async def pause(
+        self, release: Release, policy: InFlightPolicy, stop_draining: Callable[[], bool]
+    ) -> None:
         if policy is InFlightPolicy.DRAIN:
             with self._step("drain"):
-                await self._gate.idle(release.timeout * DRAIN_SHARE)
+                await self._gate.idle(release.timeout * DRAIN_SHARE, unless=stop_draining)
         self._paused_at = time.monotonic()
         with self._step("pause"):
             await self._engine.freeze()

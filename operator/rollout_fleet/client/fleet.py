@@ -13,7 +13,7 @@ from rollout_fleet.client.errors import FleetError
 from rollout_fleet.client.gateway import GatewayClient
 from rollout_fleet.client.manifest_file import ManifestSource, load_manifest
 from rollout_fleet.client.resources import FleetResources
-from rollout_fleet.client.rollback import find_source
+from rollout_fleet.client.rollback import check_present, find_source
 from rollout_fleet.client.run import AsyncRun
 from rollout_fleet.client.sampling import Sampling, as_prompts, build_request, check_sampling, read_trajectory
 from rollout_fleet.client.snapshot import Weights, take_snapshot
@@ -24,7 +24,7 @@ from rollout_fleet.weights.tensor import RawTensor
 
 CONTROL_SECONDS = 600
 START_SECONDS = 3600
-_HOPELESS = ("InvalidSpec", "NameTaken", "InvalidImageName", "ErrImageNeverPull", "EngineFailed")
+_HOPELESS = ("InvalidSpec", "NameTaken", "InvalidImageName", "ErrImageNeverPull")
 
 
 class AsyncFleet:
@@ -173,6 +173,7 @@ class AsyncFleet:
         check_sync(version, options)
         resources, fleet = self._resources, await self._resources.read()
         source = find_source(await resources.ledger(), fleet.spec.weight_store, version, epoch)
+        await asyncio.to_thread(check_present, source, fleet.spec.weight_store)
         renamed = WeightVersion(await resources.claim_epoch(), version)
         spec = build_sync_spec(resources.name, renamed, source, options)
         await await_sync(resources, await resources.post_sync(fleet, spec))
@@ -211,6 +212,8 @@ class AsyncFleet:
 def _is_ready(fleet: RolloutReplica) -> bool:
     """Raises if waiting cannot help. An unschedulable pod is waited for, since nodes may be on their way."""
     ready = fleet.status.condition("Ready")
-    if ready and ready.reason in _HOPELESS and not fleet.status.ready_replicas:
+    # An engine that has failed under a trainer has started before, and is likely to again.
+    hopeless = _HOPELESS if fleet.epoch else (*_HOPELESS, "EngineFailed")
+    if ready and ready.reason in hopeless and not fleet.status.ready_replicas:
         raise FleetError(f"Fleet {fleet.metadata.name} cannot start. {ready.message}")
     return fleet.status.holds("Ready")

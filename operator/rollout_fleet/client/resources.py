@@ -133,7 +133,12 @@ class FleetResources:
         return sorted(own, key=lambda sync: sync.version)
 
     async def ledger(self) -> Ledger:
-        return Ledger.from_config_map(await self._get(kinds.CONFIG_MAP, names.ledger_config_map(self.name)))
+        try:
+            config_map = await self._get(kinds.CONFIG_MAP, names.ledger_config_map(self.name))
+        except FleetError as error:
+            advice = "A trainer's role needs the fleet listed in the chart's trainer.fleets."
+            raise type(error)(f"Cannot read the fleet's targets: {error}. {advice}") from error
+        return Ledger.from_config_map(config_map)
 
     async def token(self) -> str:
         try:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from rollout_fleet.api.rollout_replica import WeightStore
 from rollout_fleet.api.version import WeightVersion
-from rollout_fleet.api.weight_sync import SyncSource
+from rollout_fleet.api.weight_sync import SyncSource, uri_path
 from rollout_fleet.client.errors import FleetError
 from rollout_fleet.protocol.ledger import HISTORY, Ledger
 from rollout_fleet.protocol.replica import BASE_RELEASE
@@ -24,9 +24,16 @@ def find_source(ledger: Ledger, store: WeightStore | None, version: int, epoch: 
                 if release.uri
                 else SyncSource(base_model=True)
             )
-    if epoch is None or store is None:
-        raise FleetError(
-            f"Version {version} is not among the fleet's last {HISTORY} targets. "
-            "If it is in the weight store, give its epoch too."
+    if epoch is None or store is None or len(ledger.entries) < HISTORY:
+        advice = (
+            " If it is in the weight store, give its epoch too." if len(ledger.entries) == HISTORY else ""
         )
+        name = version if epoch is None else WeightVersion(epoch, version)
+        raise FleetError(f"Version {name} is not among the fleet's last {HISTORY} targets.{advice}")
     return SyncSource(uri=f"file://{version_folder(Path(store.path), WeightVersion(epoch, version))}")
+
+
+def check_present(source: SyncSource, store: WeightStore | None) -> None:
+    """A rollback fences the trainer even if it then fails, so it looks first if the store is mounted."""
+    if source.uri and store and Path(store.path).is_dir() and not Path(uri_path(source.uri)).exists():
+        raise FleetError(f"The weights at {source.uri} are not there. Nothing was changed.")

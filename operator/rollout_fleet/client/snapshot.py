@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from rollout_fleet.weights.fit import HEAD
+from rollout_fleet.protocol.engine import HEAD
 from rollout_fleet.weights.names import plain_names
 from rollout_fleet.weights.tensor import RawTensor
 

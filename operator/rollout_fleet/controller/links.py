@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable, Sequence
 
 import aiohttp
@@ -16,6 +17,8 @@ from rollout_fleet.protocol.signal import Signal
 
 _PUSH_SECONDS = 5
 _FIRST_CONTACT_SECONDS = 3
+_SILENCE_SECONDS = 60
+"""How long a silent agent is taken to be carrying on with its swap, before another gets its turn."""
 
 
 class _Link:
@@ -27,6 +30,7 @@ class _Link:
         self.address = url, token
         self.changes = Signal()
         self.report: Report | None = None
+        self._lost: tuple[Report | None, float] = None, 0
         self._desired: Directive | None = None
         self._sent: Push | None = None
         self._tasks = [
@@ -39,9 +43,12 @@ class _Link:
             self._desired = directive
             self.changes.notify()
 
-    def directives(self) -> tuple[Directive, ...]:
-        sent = self._sent.directive if self._sent else None
-        return tuple(filter(None, (self._desired, sent, self.report.directive if self.report else None)))
+    def view(self, pod: PodView) -> ReplicaView:
+        last, lost_at = self._lost
+        last = last if self.report is None and time.monotonic() < lost_at + _SILENCE_SECONDS else None
+        pushes = (self._sent, report.push if (report := self.report or last) else None)
+        directives = filter(None, (self._desired, *(push.directive for push in pushes if push)))
+        return ReplicaView(pod, self.report, tuple(directives), last)
 
     def close(self) -> None:
         for task in self._tasks:
@@ -51,7 +58,7 @@ class _Link:
         self, session: aiohttp.ClientSession, url: str, token: str, wake: Callable[[], None]
     ) -> None:
         async for report in follow_reports(session, url, token):
-            self.report = report
+            self._lost, self.report = (self.report, time.monotonic()), report
             self.changes.notify()
             wake()
 
@@ -103,9 +110,7 @@ class AgentLinks:
         self._links |= new
         await asyncio.gather(*(_first_contact(new[pod.uid]) for pod in pods if pod.ready and pod.uid in new))
         return [
-            ReplicaView(pod, link.report, link.directives())
-            if (link := self._links.get(pod.uid))
-            else ReplicaView(pod)
+            link.view(pod) if (link := self._links.get(pod.uid)) else ReplicaView(pod)
             for pod in sorted(pods, key=lambda pod: pod.name)
         ]
 

@@ -30,7 +30,7 @@ def build_pod_basics(settings: Settings) -> Manifest:
         "securityContext": {
             "runAsNonRoot": True,
             "runAsUser": _USER_ID,
-            "runAsGroup": _USER_ID,
+            "runAsGroup": 0,  # the stock vLLM image supports any user, but only in this group
             "seccompProfile": {"type": "RuntimeDefault"},
         },
     }

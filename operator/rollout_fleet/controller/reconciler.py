@@ -70,7 +70,7 @@ class Reconciler:
         # The target is saved before any agent hears of it.
         await keeper.keep(children.build_ledger(fleet, ledger), seen.children)
         self._ledger = ledger
-        self._links.direct(plan_directives(fleet.spec, ledger.target, plan.candidate, floor, replicas))
+        self._links.direct(plan_directives(fleet.spec, ledger, plan.candidate, floor, replicas))
         problem = await self._keep_workloads(keeper, fleet, token, seen, replicas, now)
 
         # The fleet's goes first, so that whoever sees a sync complete also sees the fleet at that version.

@@ -33,12 +33,11 @@ def build_replica_pod(fleet: RolloutReplica, engine_image: str, settings: Settin
             "volumes": _build_volumes(spec),
         }
     }
-    if spec.engine.device == "cuda":
-        pod["spec"]["tolerations"] = [
-            {"key": _accelerator(spec), "operator": "Exists", "effect": "NoSchedule"}
-        ]
     if spec.pod_template:
         pod = merge(pod, spec.pod_template.model_dump(mode="json", by_alias=True, exclude_unset=True))
+    if spec.engine.device == "cuda":
+        toleration = {"key": _accelerator(spec), "operator": "Exists", "effect": "NoSchedule"}
+        pod["spec"]["tolerations"] = [*pod["spec"].get("tolerations", ()), toleration]
     # The agent is a native sidecar, but users override it under `containers`, where they would look for it.
     pod["spec"]["initContainers"].append(pod["spec"]["containers"].pop(1))
     merged: Manifest = merge(

@@ -6,8 +6,8 @@ from rollout_fleet.api.meta import resolve_count
 from rollout_fleet.api.rollout_replica import RolloutReplicaSpec
 from rollout_fleet.api.version import BASE_VERSION, WeightVersion
 from rollout_fleet.controller.views import ReplicaView
-from rollout_fleet.protocol.ledger import Ledger
-from rollout_fleet.protocol.replica import Directive, Release, Report
+from rollout_fleet.protocol.ledger import HISTORY, Ledger
+from rollout_fleet.protocol.replica import BASE_RELEASE, Directive, Release, Report
 
 
 def adopt_proven(ledger: Ledger, replicas: Sequence[ReplicaView], now: float) -> Ledger:
@@ -25,20 +25,24 @@ def find_floor(ledger: Ledger, replicas: Sequence[ReplicaView], now: float) -> W
     """The newest version that has reached everyone in rotation, or whose time to do so is up."""
     if all(_has_finished(replica.report, ledger.target) for replica in replicas if replica.in_rotation):
         return ledger.target.version
-    overdue = (entry.release.version for entry in ledger.entries if now > entry.since + entry.release.timeout)
-    return max((BASE_VERSION, *overdue, *(report.directive.floor for report in _reports(replicas))))
+    overdue = [entry for entry in ledger.entries if now > entry.since + entry.release.timeout]
+    if len(ledger.entries) == HISTORY:
+        overdue.append(ledger.entries[0])  # with frequent syncs, it drops out before its time is up
+    known = (report.directive.floor for report in _reports(replicas))
+    return max((BASE_VERSION, *known, *(entry.release.version for entry in overdue)))
 
 
 def plan_directives(
     spec: RolloutReplicaSpec,
-    target: Release,
+    ledger: Ledger,
     candidate: Release | None,
     floor: WeightVersion,
     replicas: Sequence[ReplicaView],
 ) -> dict[str, Directive]:
     """By pod uid. Replicas that lack the target go first, so that new candidates cannot starve them."""
+    target = ledger.target
     permits = _kept_permits(replicas, [release for release in (candidate, target) if release])
-    busy = sum(replica.in_rotation and replica.may_swap_to() for replica in replicas)
+    busy = sum(replica.in_rotation and bool(replica.open_swaps) for replica in replicas)
 
     room = resolve_count(target.max_paused, spec.replicas) - busy
     for replica in [replica for replica in _able(replicas, target) if replica.in_rotation][: max(room, 0)]:
@@ -46,9 +50,11 @@ def plan_directives(
         busy += 1
 
     has_room = candidate and busy < resolve_count(candidate.max_paused, spec.replicas)
-    if candidate and has_room and not any(replica.may_swap_to(candidate.id) for replica in replicas):
+    # One proof at a time, even of a sync that was deleted: two could give one version two contents.
+    proven = {BASE_RELEASE.id, *(entry.release.id for entry in ledger.entries)}
+    if candidate and has_room and not any(replica.open_swaps - proven for replica in replicas):
         free = (replica for replica in _able(replicas, candidate) if replica.pod.uid not in permits)
-        if prover := next((replica for replica in free if _can_prove(replica, target)), None):
+        if prover := next((replica for replica in free if replica.can_prove(target)), None):
             permits[prover.pod.uid] = candidate.id
 
     return {
@@ -62,7 +68,7 @@ def _kept_permits(replicas: Sequence[ReplicaView], releases: Sequence[Release]) 
         replica.pod.uid: release.id
         for replica in replicas
         for release in releases
-        if replica.may_swap_to(release.id)
+        if release.id in replica.open_swaps
         and replica.directives
         and replica.directives[0].permit == release.id
     }
@@ -77,14 +83,8 @@ def _able(replicas: Sequence[ReplicaView], release: Release) -> list[ReplicaView
         and release.id in report.staged
         and release.id not in report.failures
         and (report.proven is None or report.proven.version < release.version)
-        and not replica.may_swap_to()
+        and not replica.open_swaps
     ]
-
-
-def _can_prove(replica: ReplicaView, target: Release) -> bool:
-    """One that cannot get the target may go straight on, or a target whose files are gone would block all."""
-    stuck = replica.report is not None and target.id in replica.report.failures
-    return (replica.in_rotation or stuck) and not replica.pod.terminating
 
 
 def _has_finished(report: Report | None, release: Release) -> bool:

@@ -160,7 +160,9 @@ def _failure(sync: WeightSync, facts: FleetFacts) -> Verdict | None:
         return None
     name, failure = min(failures.items(), key=lambda item: item[1].local)
     broken_engines = sum(failure.reason == "EngineFailed" for failure in failures.values())
-    if failure.local and len(failures) < len(reports) and broken_engines < _ENGINE_FAILURES:
+    untried = (replica for replica in facts.replicas if replica.pod.name not in failures)
+    has_hope = any(replica.can_prove(facts.ledger.target) for replica in untried)
+    if failure.local and has_hope and broken_engines < _ENGINE_FAILURES:
         return None
     return Verdict(SyncPhase.FAILED, failure.reason, f"{failure.message} (Seen on {name}.)")
 
@@ -176,12 +178,12 @@ def _has_expired(sync: WeightSync, defaults: SyncDefaults, now: float) -> bool:
 
 
 def _is_swapping(sync: WeightSync, facts: FleetFacts) -> bool:
-    return any(replica.may_swap_to(sync.metadata.uid) for replica in facts.replicas)
+    return any(sync.metadata.uid in replica.open_swaps for replica in facts.replicas)
 
 
 def _is_under_way(sync: WeightSync, facts: FleetFacts) -> bool:
     """While no replica is in rotation nothing is being staged, so the newest sync may as well take over."""
-    serving = (replica for replica in facts.replicas if replica.in_rotation or replica.may_swap_to())
+    serving = (replica for replica in facts.replicas if replica.in_rotation or replica.open_swaps)
     candidates = (directive.candidate for replica in serving for directive in replica.directives[:1])
     return any(candidate and candidate.id == sync.metadata.uid for candidate in candidates)
 

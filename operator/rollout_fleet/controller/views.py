@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from rollout_fleet.api.meta import Manifest
 from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.weight_sync import WeightSync
-from rollout_fleet.protocol.replica import Directive, Report
+from rollout_fleet.protocol.replica import Directive, Release, Report
 
 
 @dataclass(frozen=True)
@@ -54,21 +54,28 @@ class ReplicaView:
     """None while the agent does not answer."""
     directives: tuple[Directive, ...] = ()
     """Every directive that the agent has or may be about to get, the newest first."""
+    last_report: Report | None = None
+    """From an agent that stopped answering a moment ago, and may well be carrying on."""
 
     @property
     def in_rotation(self) -> bool:
         """An agent that the operator cannot reach may still be serving, so its pod's readiness counts."""
         return self.report.in_rotation if self.report else self.pod.ready and not self.pod.terminating
 
-    def may_swap_to(self, release_id: str | None = None) -> bool:
-        """Whether it is swapping to that release, or to any, or holds a permit that it has yet to use."""
-        if self.report is None:
-            return False
-        used = {*self.report.failures, self.report.proven.id if self.report.proven else None}
-        open_ids = ({directive.permit for directive in self.directives} - used | {self.report.swapping}) - {
-            None
-        }
-        return release_id in open_ids if release_id else bool(open_ids)
+    @property
+    def open_swaps(self) -> set[str]:
+        """The ids of the releases that it is swapping to, or has a permit for that it has yet to use."""
+        report = self.report or self.last_report
+        if report is None:
+            return set()
+        used = {*report.failures, report.proven.id if report.proven else None}
+        permits = {directive.permit for directive in self.directives} - used
+        return set(filter(None, (*permits, report.swapping)))
+
+    def can_prove(self, target: Release) -> bool:
+        """One that cannot get the target may go straight on, or a target with no files would block all."""
+        stuck = self.report is not None and target.id in self.report.failures
+        return self.report is not None and (self.in_rotation or stuck) and not self.pod.terminating
 
 
 @dataclass(frozen=True)

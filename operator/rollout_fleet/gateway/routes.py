@@ -16,6 +16,8 @@ WAIT_SECONDS = 30
 """How long a request waits for a replica to come into rotation."""
 MAX_ATTEMPTS = 5
 """A request may itself be what breaks engines, so it is not sent to every one in turn."""
+_FIRST_REPORT_SECONDS = 3
+"""A gateway that has just started knows of no replica yet."""
 _CONTROL_PATHS = (http.ABORT_PATH, http.RESET_CACHE_PATH)
 _CONTROL_TIMEOUT = aiohttp.ClientTimeout(total=150, sock_connect=5)
 
@@ -109,6 +111,7 @@ class GatewayRoutes:
             except (aiohttp.ClientError, TimeoutError):
                 return False
 
+        await self._pool.changes.until(self._pool.reachable, _FIRST_REPORT_SECONDS)
         done = await asyncio.gather(*map(tell, self._pool.reachable()))
         if not all(done):
             return http.refusal(

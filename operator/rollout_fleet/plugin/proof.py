@@ -5,6 +5,7 @@ proof runs that loader again with its writes intercepted: each one becomes a com
 write with what is there.
 """
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+log = logging.getLogger("vllm.rollout_fleet")
 
 Weights = Iterable[tuple[str, torch.Tensor]]
 
@@ -108,8 +111,10 @@ def survey(model: torch.nn.Module, base: Weights) -> Survey:
     try:
         with comparison:
             _run_loader(model, weights)
+    except torch.OutOfMemoryError:
+        raise
     except (AssertionError, AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):
-        # The parameters have lost the shapes or loaders that they had at load time.
+        log.warning("The parameters no longer fit their loader, so none can be compared", exc_info=True)
         for _ in weights:
             pass
         everything = frozenset(name for name, parameter in model.named_parameters() if parameter.numel())

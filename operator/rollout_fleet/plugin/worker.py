@@ -14,7 +14,7 @@ from vllm.model_executor.model_loader import get_model_loader
 
 from rollout_fleet.plugin.proof import Survey, Weights, reload_and_prove, survey
 from rollout_fleet.plugin.startup_failure import StartupFailureHandler
-from rollout_fleet.protocol.engine import BASE_DIGEST, FAILURE_FILE_VARIABLE, Layout, RankReply
+from rollout_fleet.protocol.engine import BASE_DIGEST, FAILURE_FILE_VARIABLE, HEAD, Layout, RankReply
 
 log = logging.getLogger("vllm.rollout_fleet")
 
@@ -53,11 +53,13 @@ def _describe(worker: Any, call_id: str) -> RankReply:
     emptied = [
         name for name, weight in model.named_parameters() if name.endswith("weight") and not weight.numel()
     ]
+    # vLLM clears this flag if the base checkpoint ships a head, and then still ties the parameters.
+    is_tied = bool(getattr(worker.model_config.hf_text_config, "tie_word_embeddings", False))
     layout = Layout(
         shapes=known.shapes,
         required=known.required,
         floating=known.floating,
-        tied_head=bool(getattr(worker.model_config.hf_text_config, "tie_word_embeddings", False)),
+        tied_head=is_tied or (HEAD in known.shapes and HEAD not in known.required),
         unprovable=f"its kernels keep {emptied[0]} outside the model's parameters" if emptied else None,
     )
     return RankReply(call_id, holds=worker._fleet_holds, layout=layout)

@@ -11,6 +11,8 @@ WRONG_ENGINE = 410
 
 FAILURE_FILE_VARIABLE = "ROLLOUT_FLEET_FAILURE_FILE"
 
+HEAD = "lm_head.weight"
+
 BASE_DIGEST = "base"
 """Stands for the weights of `spec.model`, which only the engine can read."""
 

@@ -1,5 +1,6 @@
 """Passes an answer from one HTTP hop to the next. The agent and the gateway both do this."""
 
+import socket
 from collections.abc import Callable
 
 import aiohttp
@@ -8,12 +9,23 @@ from aiohttp import web
 from rollout_fleet.protocol.http import EVENT_STREAM, REFUSAL_HEADER, error_event
 
 _PASSED_HEADERS = ("Content-Type", "Retry-After", REFUSAL_HEADER)
+_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 30_000}
+
+
+def _probed_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """An answer may rightly take an hour, and a node that dies closes nothing. Probes tell in 30 s."""
+    probed = socket.socket(*address[:3])
+    probed.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _KEEPALIVE.items():
+        if hasattr(socket, name):  # a laptop's system may lack some
+            probed.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return probed
 
 
 def open_session() -> aiohttp.ClientSession:
     """A session with no connection limit, so that a control call never queues behind open streams."""
     # Idle connections are dropped before vLLM's server does so, at 5 s, which would race with a new request.
-    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=3)
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=3, socket_factory=_probed_socket)
     return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(sock_connect=5))
 
 

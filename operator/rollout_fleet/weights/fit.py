@@ -2,12 +2,10 @@
 
 from collections.abc import Collection, Mapping
 
-from rollout_fleet.protocol.engine import Layout
+from rollout_fleet.protocol.engine import HEAD, Layout
 from rollout_fleet.weights.errors import BadWeights
 from rollout_fleet.weights.manifest import TensorRecord
 from rollout_fleet.weights.tensor import RawTensor
-
-HEAD = "lm_head.weight"
 
 
 def check_fit(tensors: Mapping[str, RawTensor], layout: Layout) -> None:
