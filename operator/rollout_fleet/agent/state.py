@@ -62,7 +62,11 @@ class ReplicaState:
     def _contradicts_target(self) -> bool:
         """It proved other contents under the target's version, while cut off from the operator."""
         target, proven = self.directive.target, self.proven
-        return proven is not None and proven.version == target.version and proven.digest != target.digest
+        return (
+            proven is not None
+            and proven.version == target.version
+            and target.digest not in (None, proven.digest)
+        )
 
     @property
     def in_rotation(self) -> bool:
