@@ -8,7 +8,7 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 # Without .pyc files every start of the engine takes 20 s longer.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo demo-model test lint test-unit test-engine test-control-plane test-cluster generate \
+.PHONY: help demo demo-model test lint test-unit test-engine test-control-plane test-cluster bench generate \
 	cluster-up cluster-down image clear-cache .venv
 
 help: ## List the targets
@@ -46,6 +46,9 @@ test-control-plane: .venv ## Test against a real API server
 
 test-cluster: demo-model ## Test in the local cluster, which is started and removed unless it is up
 	hack/cluster/with build/cluster/run pytest tests/cluster $(ARGS)
+
+bench: .venv ## Run the benchmarks, or ONLY=name; each writes build/bench/NAME.json
+	$(BIN)/python -m tests.benchmarks $(ONLY)
 
 generate: .venv ## Write the CRDs and docs/resources.md from the pydantic models
 	$(BIN)/python -m rollout_fleet.api.crd .

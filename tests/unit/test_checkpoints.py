@@ -14,7 +14,8 @@ from rollout_fleet.agent.staging import StagingArea
 from rollout_fleet.protocol.replica import Release
 from rollout_fleet.weights.checkpoint import open_checkpoint
 from rollout_fleet.weights.errors import BadWeights
-from rollout_fleet.weights.store import reserve_epoch, version_folder, write_version
+from rollout_fleet.weights.places import version_folder
+from rollout_fleet.weights.store import Contents, reserve_epoch, write_version
 from tests.support.toy_weights import LAYOUT, save_toy, toy_tensors
 
 CLEAN = toy_tensors(1)
@@ -151,7 +152,7 @@ async def test_a_link_that_leaves_the_store_is_not_followed(stage, folder, tmp_p
 
 def publish(store, seed=1):
     version = WeightVersion(1, 1)
-    write_version(store, version, open_checkpoint(save_toy(store / f"source-{seed}", seed)).tensors)
+    write_version(store, version, Contents(open_checkpoint(save_toy(store / f"source-{seed}", seed)).tensors))
     return version_folder(store, version)
 
 

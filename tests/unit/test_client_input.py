@@ -85,16 +85,16 @@ def test_a_wrapped_module_is_published_under_plain_names_with_a_tied_head_once()
         {"embed": torch.nn.Embedding(3, 2), "lm_head": torch.nn.Linear(2, 3, bias=False)}
     )
     wrapped = torch.nn.ModuleDict({"module": torch.nn.ModuleDict({"_orig_mod": model})})
-    assert take_snapshot(wrapped).keys() == {"embed.weight", "lm_head.weight"}
+    assert take_snapshot(wrapped).tensors.keys() == {"embed.weight", "lm_head.weight"}
 
     model.lm_head.weight = model.embed.weight
-    assert take_snapshot(wrapped).keys() == {"embed.weight"}
+    assert take_snapshot(wrapped).tensors.keys() == {"embed.weight"}
 
 
 def test_a_transposed_tensor_is_published_in_row_order():
     weight = torch.arange(6, dtype=torch.uint8).reshape(2, 3).t()
 
-    assert list(b"".join(take_snapshot({"weight": weight})["weight"].chunks())) == [0, 3, 1, 4, 2, 5]
+    assert list(b"".join(take_snapshot({"weight": weight}).tensors["weight"].chunks())) == [0, 3, 1, 4, 2, 5]
 
 
 @pytest.mark.parametrize(

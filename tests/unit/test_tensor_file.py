@@ -49,7 +49,7 @@ def scratch_file():
 @given(states)
 def test_the_library_reads_what_we_write_bit_for_bit(state):
     with scratch_file() as path:
-        write_tensors(path, take_snapshot(state))
+        write_tensors(path, take_snapshot(state).tensors)
         loaded = safetensors.torch.load_file(path)
 
         assert {name: bits(loaded[name]) for name in loaded} == {name: bits(state[name]) for name in state}
@@ -63,12 +63,12 @@ def test_we_read_what_the_library_writes_bit_for_bit(state):
     with scratch_file() as path:
         safetensors.torch.save_file(state, path)
 
-        assert contents(read_tensors(path)) == contents(take_snapshot(state))
+        assert contents(read_tensors(path)) == contents(take_snapshot(state).tensors)
 
 
 @given(tensors(FLOATS))
 def test_finiteness_agrees_with_torch(tensor):
-    raw = take_snapshot({"weight": tensor})["weight"]
+    raw = take_snapshot({"weight": tensor}).tensors["weight"]
 
     assert all(is_finite(raw.dtype, chunk) for chunk in raw.chunks()) == tensor.double().isfinite().all()
 
@@ -95,11 +95,11 @@ def test_a_nan_in_a_later_chunk_is_found(tmp_path):
     weight[-1] = torch.nan
 
     with pytest.raises(BadWeights, match="weight holds a NaN"):
-        write_tensors(tmp_path / "file", take_snapshot({"weight": weight}), finite={"weight"})
+        write_tensors(tmp_path / "file", take_snapshot({"weight": weight}).tensors, finite={"weight"})
 
 
 def test_a_file_that_shrinks_while_it_is_read_is_refused(tmp_path):
-    write_tensors(tmp_path / "file", take_snapshot({"weight": torch.zeros(4)}))
+    write_tensors(tmp_path / "file", take_snapshot({"weight": torch.zeros(4)}).tensors)
     opened = read_tensors(tmp_path / "file")
     (tmp_path / "file").write_bytes(b"")
 

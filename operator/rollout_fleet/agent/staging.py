@@ -10,10 +10,11 @@ from pathlib import Path
 from rollout_fleet.api.weight_sync import uri_path
 from rollout_fleet.protocol.engine import BASE_DIGEST, Layout
 from rollout_fleet.protocol.replica import Release
-from rollout_fleet.weights.checkpoint import open_checkpoint
+from rollout_fleet.weights.checkpoint import Checkpoint, open_checkpoint
 from rollout_fleet.weights.errors import BadWeights, IncompleteWeights
 from rollout_fleet.weights.fit import check_fit, check_tied_head
 from rollout_fleet.weights.manifest import digest_of, record_tensors
+from rollout_fleet.weights.tensor import RawTensor
 from rollout_fleet.weights.tensor_file import read_tensors, write_tensors
 
 GRACE_SECONDS = 15
@@ -72,7 +73,21 @@ class StagingArea:
         if self._store is None:
             raise BadWeights("This replica has no weight store. Set spec.weightStore on the fleet.")
 
-        checkpoint = open_checkpoint(Path(uri_path(uri)), within=self._store)
+        path = Path(uri_path(uri))
+        checkpoint = open_checkpoint(path, self._store, self._held_tensors)
+        try:
+            digest = self._copy(checkpoint, release, layout, stop)
+        except BadWeights:
+            if checkpoint.held_base is None or self._holds(checkpoint.held_base):
+                raise
+            # The fault is in this replica's own copy of the base, and the store's is as good as ever.
+            checkpoint = open_checkpoint(path, self._store)
+            digest = self._copy(checkpoint, release, layout, stop)
+        return Staged(digest, self._path(digest), checkpoint.stored_bytes, time.monotonic() - started)
+
+    def _copy(
+        self, checkpoint: Checkpoint, release: Release, layout: Layout | None, stop: threading.Event
+    ) -> str:
         if layout:
             check_fit(checkpoint.tensors, layout)
         draft = self._folder / f"draft-{threading.get_ident()}.safetensors"
@@ -88,19 +103,21 @@ class StagingArea:
                 raise BadWeights(
                     f"{checkpoint.folder} has digest {digest}, but {release.digest} is expected."
                 )
-            size = draft.stat().st_size
-            return Staged(digest, draft.replace(self._path(digest)), size, time.monotonic() - started)
+            draft.replace(self._path(digest))
+            return digest
         finally:
             draft.unlink(missing_ok=True)
 
     def _holds(self, digest: str) -> bool:
         """A copy from before the agent restarted counts only if it still has its digest."""
+        tensors = self._held_tensors(digest) or {}
+        return digest_of(record_tensors(tensors, {name: tensors[name].hash() for name in tensors})) == digest
+
+    def _held_tensors(self, digest: str) -> dict[str, RawTensor] | None:
         try:
-            tensors = read_tensors(self._path(digest))
-            hashes = {name: tensor.hash() for name, tensor in tensors.items()}
+            return read_tensors(self._path(digest))
         except (FileNotFoundError, BadWeights):
-            return False
-        return digest_of(record_tensors(tensors, hashes)) == digest
+            return None
 
     def _path(self, digest: str) -> Path:
         return self._folder / f"{digest}.safetensors"

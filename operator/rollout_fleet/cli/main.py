@@ -12,6 +12,7 @@ from rich.console import Console
 
 from rollout_fleet.api.rollout_replica import PausePolicy, RolloutReplica
 from rollout_fleet.api.weight_sync import WeightSync
+from rollout_fleet.cli import weights
 from rollout_fleet.cli.status_view import RECENT_SYNCS, render_status
 from rollout_fleet.client.errors import FleetError
 from rollout_fleet.client.fleet import AsyncFleet
@@ -35,6 +36,7 @@ Url = Annotated[str | None, typer.Option(help="The gateway's address, from outsi
 app = typer.Typer(
     help="Look at and control a Rollout Fleet.", no_args_is_help=True, pretty_exceptions_enable=False
 )
+app.add_typer(weights.app, name="weights")
 
 
 def _on_fleet(
@@ -147,5 +149,5 @@ def rollback(
 def main() -> None:
     try:
         app()
-    except (FleetError, TimeoutError, ValueError) as error:
+    except (FleetError, OSError, ValueError) as error:
         sys.exit(f"error: {error}")

@@ -20,7 +20,7 @@ from rollout_fleet.client.snapshot import Weights, take_snapshot
 from rollout_fleet.client.syncing import SyncOptions, await_sync, build_sync_spec, check_sync
 from rollout_fleet.protocol import http
 from rollout_fleet.trajectories.trajectory import Group, Prompt, Trajectory
-from rollout_fleet.weights.tensor import RawTensor
+from rollout_fleet.weights.store import Contents
 
 CONTROL_SECONDS = 600
 START_SECONDS = 3600
@@ -103,7 +103,7 @@ class AsyncFleet:
         """Claims a new epoch, which shuts out any earlier run, and returns once the fleet serves `model`."""
         return await self._begin(await asyncio.to_thread(take_snapshot, model), version, options)
 
-    async def _begin(self, tensors: dict[str, RawTensor], version: int, options: SyncOptions) -> AsyncRun:
+    async def _begin(self, contents: Contents, version: int, options: SyncOptions) -> AsyncRun:
         check_sync(version, options)
         # A sync's time runs from its creation, and a model may take longer than that to load.
         await self._resources.until(
@@ -111,7 +111,7 @@ class AsyncFleet:
         )
         run = await AsyncRun._claim(self._resources)
         self._cleanup.push_async_callback(run._close)
-        await (await run._submit(tensors, version, options)).wait()
+        await (await run._submit(contents, version, options)).wait()
         return run
 
     async def generate(

@@ -8,7 +8,7 @@ from rollout_fleet.api.weight_sync import SyncSource, uri_path
 from rollout_fleet.client.errors import FleetError
 from rollout_fleet.protocol.ledger import HISTORY, Ledger
 from rollout_fleet.protocol.replica import BASE_RELEASE
-from rollout_fleet.weights.store import version_folder
+from rollout_fleet.weights.places import version_folder
 
 
 def find_source(ledger: Ledger, store: WeightStore | None, version: int, epoch: int | None) -> SyncSource:

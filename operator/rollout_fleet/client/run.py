@@ -7,14 +7,13 @@ from typing import Unpack
 
 from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.version import WeightVersion
-from rollout_fleet.api.weight_sync import SyncSource, WeightSyncStatus
+from rollout_fleet.api.weight_sync import WeightSyncStatus
 from rollout_fleet.client.errors import Fenced, FleetError, Unavailable
+from rollout_fleet.client.publisher import Publisher
 from rollout_fleet.client.resources import FleetResources
 from rollout_fleet.client.snapshot import Weights, take_snapshot
 from rollout_fleet.client.syncing import SyncOptions, await_sync, build_sync_spec, check_sync
-from rollout_fleet.weights.errors import BadWeights
-from rollout_fleet.weights.store import reserve_epoch, version_folder, write_version
-from rollout_fleet.weights.tensor import RawTensor
+from rollout_fleet.weights.store import Contents, reserve_epoch
 
 log = logging.getLogger("rollout_fleet")
 
@@ -57,7 +56,9 @@ class AsyncRun:
         self.epoch = epoch
         self._resources = resources
         self._fleet = fleet
-        self._store = store
+        self._publisher = Publisher(store)
+        self._chain_in_doubt = False
+        self._shortening: asyncio.Task[None] | None = None
         self._unfinished: set[asyncio.Task[WeightSyncStatus]] = set()
         self._last: AsyncPublication | None = None
 
@@ -84,7 +85,7 @@ class AsyncRun:
         return await self._submit(await asyncio.to_thread(take_snapshot, model), version, options)
 
     async def _make_room(self, version: int, options: SyncOptions) -> None:
-        """At most one copy of the weights is in memory, however far the trainer outruns the store."""
+        """Memory holds the last version and this one at most, however far the trainer outruns the store."""
         check_sync(version, options)
         await self._flush()
         try:
@@ -98,34 +99,34 @@ class AsyncRun:
                 f"This run has epoch {self.epoch}, but the fleet has moved on to epoch {fleet.epoch}."
             )
 
-    async def _submit(
-        self, tensors: dict[str, RawTensor], number: int, options: SyncOptions
-    ) -> AsyncPublication:
+    async def _submit(self, contents: Contents, number: int, options: SyncOptions) -> AsyncPublication:
         version = WeightVersion(self.epoch, int(number))
-        posted = asyncio.create_task(self._write_and_post(tensors, version, options))
+        posted = asyncio.create_task(self._write_and_post(contents, version, options))
         self._last = publication = AsyncPublication(version, self._resources, posted)
         self._unfinished.add(publication._finished)
-        publication._finished.add_done_callback(self._unfinished.discard)
+        publication._finished.add_done_callback(self._note_ending)
         return publication
 
-    async def _write_and_post(
-        self, tensors: dict[str, RawTensor], version: WeightVersion, options: SyncOptions
-    ) -> str:
-        try:
-            manifest = await asyncio.to_thread(write_version, self._store, version, tensors)
-        except (OSError, BadWeights) as error:
-            raise FleetError(f"Version {version} could not be written: {error}") from error
-        finally:
-            tensors.clear()
-        source = SyncSource(uri=f"file://{version_folder(self._store, version)}", digest=manifest.digest)
-        return await self._resources.post_sync(
-            self._fleet, build_sync_spec(self._resources.name, version, source, options)
-        )
+    async def _write_and_post(self, contents: Contents, version: WeightVersion, options: SyncOptions) -> str:
+        in_full, self._chain_in_doubt = self._chain_in_doubt, False
+        source = await asyncio.to_thread(self._publisher.write, version, contents, in_full=in_full)
+        spec = build_sync_spec(self._resources.name, version, source, options)
+        name = await self._resources.post_sync(self._fleet, spec)
+        self._shortening = asyncio.create_task(asyncio.to_thread(self._publisher.shorten_chain))
+        return name
+
+    def _note_ending(self, task: "asyncio.Task[WeightSyncStatus]") -> None:
+        """A failed version's files may be damaged, and would then take every later delta with them."""
+        self._unfinished.discard(task)
+        if not task.cancelled() and task.exception():
+            self._chain_in_doubt = True
 
     async def _flush(self) -> None:
         """Waits until the last version is written and posted, and raises its error if nobody has seen it."""
         if last := self._last:
             await asyncio.wait([last._posted])
+            if self._shortening:
+                await asyncio.shield(self._shortening)
             self._last = None
             if not last._awaited:
                 last._posted.result()
@@ -134,6 +135,7 @@ class AsyncRun:
         try:
             await self._flush()
         finally:
+            self._publisher.close()
             for task in self._unfinished:
                 task.cancel()
             await asyncio.gather(*self._unfinished, return_exceptions=True)

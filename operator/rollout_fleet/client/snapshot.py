@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from rollout_fleet.protocol.engine import HEAD
 from rollout_fleet.weights.names import plain_names
+from rollout_fleet.weights.store import Contents
 from rollout_fleet.weights.tensor import RawTensor
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ _DTYPES = {
 }
 
 
-def take_snapshot(model: Weights) -> dict[str, RawTensor]:
+def take_snapshot(model: Weights) -> Contents:
     state: Any = model.state_dict() if hasattr(model, "state_dict") else model
     if isinstance(state, str | bytes) or not isinstance(state, Iterable):
         raise TypeError(
@@ -36,7 +37,8 @@ def take_snapshot(model: Weights) -> dict[str, RawTensor]:
     snapshot = plain_names((name, _copy(name, tensor)) for name, tensor in state)
     if not snapshot:
         raise ValueError("The model has no tensors to publish.")
-    return snapshot
+    describe = getattr(getattr(model, "config", None), "to_json_string", None)
+    return Contents(snapshot, {"config.json": describe().encode()} if describe else {})
 
 
 def _without_tied_head(state: dict[str, "torch.Tensor"]) -> dict[str, "torch.Tensor"]:

@@ -1,108 +1,145 @@
-"""Opens a folder of weights: a published version, or a Hugging Face checkpoint as people save them."""
+"""Opens a folder of weights: a Hugging Face checkpoint, or a published version with the chain behind it."""
 
-import codecs
-import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-import msgspec
+import xxhash
 
+from rollout_fleet.weights.delta import DamagedPatch, apply_patch, largest_patch
 from rollout_fleet.weights.errors import BadWeights, IncompleteWeights
-from rollout_fleet.weights.manifest import MANIFEST_NAME, TensorRecord, VersionManifest, decode_manifest
+from rollout_fleet.weights.folder import Folder
+from rollout_fleet.weights.hugging_face import find_side_files, find_weight_files
+from rollout_fleet.weights.manifest import (
+    MANIFEST_NAME,
+    PatchRecord,
+    TensorRecord,
+    VersionManifest,
+    decode_manifest,
+)
 from rollout_fleet.weights.names import plain_names
-from rollout_fleet.weights.tensor import RawTensor
-from rollout_fleet.weights.tensor_file import MAX_HEADER_BYTES, read_tensors
+from rollout_fleet.weights.places import snapshot_folder, version_folder
+from rollout_fleet.weights.tensor import ITEM_BYTES, RawTensor
+from rollout_fleet.weights.tensor_file import read_tensors
 
-_INDEX_NAME = "model.safetensors.index.json"
-_SINGLE_NAME = "model.safetensors"
-_NOT_THE_MODEL = (".", "optimizer", "scheduler", "rng_state", "scaler", "adapter_")
-_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+MAX_CHAIN = 128
 
-
-class _Index(msgspec.Struct):
-    weight_map: dict[str, str]
+HeldCopies = Callable[[str], dict[str, RawTensor] | None]
+"""Gives the tensors with that digest if they are at hand, so that a chain need go back no further."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Path
+    folders: tuple[Folder, ...]
+    """Its own, and then each other one that it is read from."""
     tensors: dict[str, RawTensor]
     manifest: VersionManifest | None
+    stored_bytes: int
+    """What reading it takes from the store."""
+    deltas: int = 0
+    held_base: str | None = None
+    """The digest of the held copy that the chain starts from, if it does."""
+
+    @property
+    def folder(self) -> Path:
+        return self.folders[0].path
 
     def verify(self, records: Mapping[str, TensorRecord]) -> None:
         """Holds what was read against the manifest, if there is one."""
         if self.manifest is None:
             return
+        culprit = f"{self.folder}, or a version that it builds on," if self.deltas else self.folder
         for name in sorted(records.keys() | self.manifest.tensors.keys()):
             if records.get(name) != self.manifest.tensors.get(name):
-                raise BadWeights(f"{self.folder} is damaged: tensor {name} does not match the manifest.")
+                raise BadWeights(f"{culprit} is damaged: tensor {name} does not match the manifest.")
+
+    def read_side_files(self) -> dict[str, bytes]:
+        own = self.folders[0]
+        if self.manifest is None:
+            return {name: own.read(name) for name in find_side_files(own)}
+        files = {}
+        for name, expected in self.manifest.side_files.items():
+            holder = next((folder for folder in self.folders if folder.has(name)), own)
+            files[name] = holder.read(name)
+            if xxhash.xxh3_128_hexdigest(files[name]) != expected:
+                raise BadWeights(f"{holder.path / name} is damaged: it does not match the manifest.")
+        return files
 
 
-def open_checkpoint(folder: Path, within: Path | None = None) -> Checkpoint:
-    """Reads headers only. With `within`, no file outside that folder is opened, even through a link."""
-    if not _confined(folder, within).exists():
-        raise IncompleteWeights(f"{folder} does not exist.")
-    if not folder.is_dir():
-        raise BadWeights(f"{folder} is a file. Name the folder that holds the checkpoint.")
+def open_checkpoint(path: Path, within: Path | None = None, held: HeldCopies = lambda _: None) -> Checkpoint:
+    """Reads headers and manifests only. With `within`, no file outside that folder is opened."""
+    folder = Folder(path, within)
+    folder.check()
+    if folder.has(MANIFEST_NAME):
+        return _open_version(folder, _read_manifest(folder), held, MAX_CHAIN)
+    return _open_files(folder, find_weight_files(folder), None)
 
-    manifest = None
-    if (folder / MANIFEST_NAME).exists():
-        manifest = decode_manifest(_read_json(folder / MANIFEST_NAME, within), folder / MANIFEST_NAME)
-    names = manifest.files if manifest else _find_files(folder, within)
-    paths = [_existing_file(folder, name, within) for name in names]
+
+def _read_manifest(folder: Folder) -> VersionManifest:
+    return decode_manifest(folder.read_text(MANIFEST_NAME), folder.path / MANIFEST_NAME)
+
+
+def _open_files(folder: Folder, names: Iterable[str], manifest: VersionManifest | None) -> Checkpoint:
+    paths = [folder.file(name) for name in names]
     tensors = plain_names(item for path in paths for item in read_tensors(path).items())
-    return Checkpoint(folder, tensors, manifest)
+    return Checkpoint((folder,), tensors, manifest, sum(path.stat().st_size for path in paths))
 
 
-def _find_files(folder: Path, within: Path | None) -> Iterable[str]:
-    # transformers also prefers the single file, when a folder has both.
-    if (folder / _SINGLE_NAME).exists():
-        return [_SINGLE_NAME]
-    if (folder / _INDEX_NAME).exists():
-        try:
-            index = msgspec.json.decode(_read_json(folder / _INDEX_NAME, within), type=_Index)
-        except (ValueError, RecursionError) as error:
-            raise IncompleteWeights(f"{folder / _INDEX_NAME} cannot be read: {error}.") from error
-        return sorted(set(index.weight_map.values()))
+def _open_version(folder: Folder, manifest: VersionManifest, held: HeldCopies, room: int) -> Checkpoint:
+    if manifest.base is None:
+        return _open_files(folder, manifest.files, manifest)
+    if tensors := held(manifest.base.digest):
+        return _patched(Checkpoint((), tensors, None, 0, held_base=manifest.base.digest), folder, manifest)
+    if room == 0:
+        raise BadWeights(f"{folder.path} lies more than {MAX_CHAIN} deltas deep. Publish a full version.")
 
-    present = sorted(path.name for path in folder.iterdir())
-    usable = [name for name in present if not name.startswith(_NOT_THE_MODEL)]
-    if shards := [name for name in usable if name.endswith(".safetensors")]:
-        if any("-of-" in name for name in shards):
-            raise IncompleteWeights(f"{folder} has numbered shards but no {_INDEX_NAME}.")
-        return shards
-    if "adapter_config.json" in present:
-        raise BadWeights(f"{folder} holds a LoRA adapter. Merge the adapter into the model.")
-    if pickles := [
-        name for name in usable if name.endswith(_PICKLE_SUFFIXES) and name != "training_args.bin"
-    ]:
+    store = folder.path.absolute().parent.parent
+    snapshot = replace(folder, path=snapshot_folder(store, manifest.name))
+    if snapshot.has(MANIFEST_NAME) and (full := _read_manifest(snapshot)).digest == manifest.digest:
+        return _open_files(snapshot, full.files, manifest)
+
+    # Once a snapshot exists, the delta that it stands for may be deleted.
+    places = (
+        replace(folder, path=place(store, manifest.base.name)) for place in (version_folder, snapshot_folder)
+    )
+    base_folder = next((place for place in places if place.has(MANIFEST_NAME)), None)
+    if base_folder is None:
         raise BadWeights(
-            f"{folder / pickles[0]} is a pickle file, which is never loaded. Save the model as "
-            "safetensors, as model.save_pretrained(folder) does."
+            f"{folder.path} is a delta from version {manifest.base.name}, which is not in the store."
         )
-    raise IncompleteWeights(f"{folder} holds no .safetensors file.")
+    base = _read_manifest(base_folder)
+    if base.digest != manifest.base.digest:
+        raise BadWeights(f"{folder.path} is a delta from other weights than {base_folder.path} now holds.")
+    return _patched(_open_version(base_folder, base, held, room - 1), folder, manifest)
 
 
-def _existing_file(folder: Path, name: str, within: Path | None) -> Path:
-    if "/" in name or "\0" in name or name in ("", ".", "..") or len(name.encode()) > 255:
-        raise BadWeights(f"{folder} lists the file {name[:255]!r}, which is not a name inside that folder.")
-    path = _confined(folder / name, within)
-    if not path.is_file():
-        raise IncompleteWeights(f"{path} is missing.")
-    return path
+def _patched(base: Checkpoint, folder: Folder, manifest: VersionManifest) -> Checkpoint:
+    paths = {name: folder.file(name) for name in manifest.files}
+    sizes = {name: path.stat().st_size for name, path in paths.items()}
+    tensors = dict(base.tensors)
+    for name, patch in manifest.patches.items():
+        if (
+            name not in tensors
+            or patch.file not in paths
+            or patch.length > largest_patch(tensors[name].nbytes)
+        ):
+            raise BadWeights(f"{folder.path / MANIFEST_NAME} is damaged: the patch for {name} does not fit.")
+        if patch.offset + patch.length > sizes[patch.file]:
+            raise IncompleteWeights(f"{paths[patch.file]} is cut short.")
+        chunks = partial(_patched_chunks, name, tensors[name], paths[patch.file], patch)
+        tensors[name] = replace(tensors[name], chunks=chunks)
+    stored_bytes = base.stored_bytes + sum(sizes.values())
+    return Checkpoint(
+        (folder, *base.folders), tensors, manifest, stored_bytes, base.deltas + 1, base.held_base
+    )
 
 
-def _read_json(path: Path, within: Path | None) -> bytes:
-    if not _confined(path, within).is_file() or path.stat().st_size > MAX_HEADER_BYTES:
-        raise BadWeights(f"{path} must be a plain file of at most {MAX_HEADER_BYTES // 2**20} MiB.")
-    text = path.read_bytes()
-    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return text.decode("utf-16", errors="replace").encode()
-    return text.removeprefix(codecs.BOM_UTF8)
-
-
-def _confined(path: Path, within: Path | None) -> Path:
-    if within and not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(within)):
-        raise BadWeights(f"{path} leads outside the weight store {within}.")
-    return path
+def _patched_chunks(name: str, base: RawTensor, path: Path, record: PatchRecord) -> Iterator[memoryview]:
+    with path.open("rb") as file:
+        file.seek(record.offset)
+        patch = file.read(record.length)
+    try:
+        yield from apply_patch(patch, base.chunks(), ITEM_BYTES[base.dtype])
+    except DamagedPatch as error:
+        raise BadWeights(f"{path} is damaged in the patch for tensor {name}: {error}.") from error

@@ -1,6 +1,7 @@
 """A tensor as raw bytes. numpy has no bfloat16 or FP8, so values are only ever read as unsigned integers."""
 
 import math
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -27,7 +28,8 @@ _NON_FINITE_BITS = {
 }
 
 CHUNK_BYTES = 2**20
-"""Small enough to stay in the CPU's cache while it is hashed, checked and written."""
+"""Stays in the CPU's cache while it is hashed, checked and written. It is also the delta format's block."""
+THREADS = min(32, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class RawTensor:
     dtype: str
     shape: tuple[int, ...]
     chunks: Callable[[], Iterator[memoryview]]
-    """Yields the little-endian bytes in pieces of whole elements."""
+    """Yields the little-endian bytes in pieces of `CHUNK_BYTES`, and then the rest."""
 
     @property
     def nbytes(self) -> int:

@@ -18,10 +18,9 @@ import msgspec
 import xxhash
 
 from rollout_fleet.weights.errors import BadWeights, IncompleteWeights
-from rollout_fleet.weights.tensor import CHUNK_BYTES, ITEM_BYTES, RawTensor, is_finite
+from rollout_fleet.weights.tensor import CHUNK_BYTES, ITEM_BYTES, THREADS, RawTensor, is_finite
 
 MAX_HEADER_BYTES = 100 * 2**20
-_WRITER_THREADS = min(8, os.cpu_count() or 1)
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -105,7 +104,7 @@ def write_tensors(
             offset = _write_at(descriptor, chunk, offset)
         return hasher.hexdigest()
 
-    with path.open("wb", buffering=0) as file, ThreadPoolExecutor(_WRITER_THREADS) as pool:
+    with path.open("wb", buffering=0) as file, ThreadPoolExecutor(THREADS) as pool:
         _write_at(file.fileno(), memoryview(header), 0)
         return dict(zip(offsets, pool.map(partial(write_one, file.fileno()), offsets), strict=True))
 

@@ -1,0 +1,63 @@
+"""Finds the files of a Hugging Face checkpoint, as people save them."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from rollout_fleet.weights.errors import BadWeights, IncompleteWeights
+from rollout_fleet.weights.folder import Folder
+
+SINGLE_NAME = "model.safetensors"
+_INDEX_NAME = "model.safetensors.index.json"
+_NOT_THE_MODEL = (
+    ".",
+    "optimizer",
+    "scheduler",
+    "rng_state",
+    "scaler",
+    "adapter_",
+    "trainer_state",
+    "training_args",
+)
+_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+_SIDE_SUFFIXES = (".json", ".jinja", ".model", ".py", ".tiktoken", ".txt")
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def find_weight_files(folder: Folder) -> Iterable[str]:
+    # transformers also prefers the single file, when a folder has both.
+    if folder.has(SINGLE_NAME):
+        return [SINGLE_NAME]
+    if folder.has(_INDEX_NAME):
+        text = folder.read_text(_INDEX_NAME)
+        try:
+            return sorted(set(msgspec.json.decode(text, type=_Index).weight_map.values()))
+        except (ValueError, RecursionError) as error:
+            raise IncompleteWeights(f"{folder.path / _INDEX_NAME} cannot be read: {error}.") from error
+
+    if shards := _names_ending(folder, (".safetensors",)):
+        if any("-of-" in name for name in shards):
+            raise IncompleteWeights(f"{folder.path} has numbered shards but no {_INDEX_NAME}.")
+        return shards
+    if folder.has("adapter_config.json"):
+        raise BadWeights(f"{folder.path} holds a LoRA adapter. Merge the adapter into the model.")
+    if pickles := _names_ending(folder, _PICKLE_SUFFIXES):
+        raise BadWeights(
+            f"{folder.path / pickles[0]} is a pickle file, which is never loaded. Save the model as "
+            "safetensors, as model.save_pretrained(folder) does."
+        )
+    raise IncompleteWeights(f"{folder.path} holds no .safetensors file.")
+
+
+def find_side_files(folder: Folder) -> list[str]:
+    """The configuration, the tokenizer and whatever else it takes to load the weights as a model."""
+    names = _names_ending(folder, _SIDE_SUFFIXES)
+    return [name for name in names if not name.endswith(".index.json") and (folder.path / name).is_file()]
+
+
+def _names_ending(folder: Folder, suffixes: tuple[str, ...]) -> list[str]:
+    names = sorted(path.name for path in folder.path.iterdir())
+    return [name for name in names if name.endswith(suffixes) and not name.startswith(_NOT_THE_MODEL)]

@@ -1,0 +1,38 @@
+"""Runs every benchmark, or those that are named. Each is a module with `run()`."""
+
+import importlib
+import json
+import os
+import platform
+import sys
+from pathlib import Path
+
+from tests.support.processes import ROOT
+
+BENCHMARKS = ("codec",)
+
+
+def describe_hardware():
+    lines = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
+    processor = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), "")
+    return {
+        "processor": processor or platform.processor(),
+        "cores": os.cpu_count(),
+        "load": os.getloadavg()[0],
+    }
+
+
+if __name__ == "__main__":
+    names = sys.argv[1:] or BENCHMARKS
+    if unknown := set(names) - set(BENCHMARKS):
+        sys.exit(f"There is no benchmark named {min(unknown)}. There are: {', '.join(BENCHMARKS)}.")
+    for name in names:
+        result = {"hardware": describe_hardware()} | importlib.import_module(f"tests.benchmarks.{name}").run()
+        path = ROOT / "build/bench" / f"{name}.json"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(result, indent=2) + "\n")
+        print(
+            path.relative_to(ROOT),
+            *(f"  {figure}: {value:.3g}" for figure, value in result["figures"].items()),
+            sep="\n",
+        )

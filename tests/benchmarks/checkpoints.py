@@ -1,0 +1,63 @@
+"""Consecutive checkpoints from real policy-gradient steps, made once and cached."""
+
+import os
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RATE, STEPS, KEPT = 3e-6, 9, 4
+METHOD = (
+    f"The last {KEPT} of {STEPS} AdamW policy-gradient steps of {MODEL} at rate {RATE}, on its own samples, "
+    "with float32 masters, saved in bfloat16."
+)
+
+
+def load_checkpoints():
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rollout-fleet")
+    folder = cache / "checkpoints" / f"{RATE}-{STEPS}-{KEPT}"
+    if not folder.exists():
+        draft = folder.with_name(f"draft-{os.getpid()}")
+        draft.mkdir(parents=True)
+        try:
+            _train(draft)
+            draft.rename(folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    # Cloned, so that no timing pays for reading a mapped file.
+    return [
+        {name: each.clone() for name, each in load_file(path).items()} for path in sorted(folder.iterdir())
+    ]
+
+
+def _train(folder):
+    torch.manual_seed(0)
+    tokenizer, model = (
+        AutoTokenizer.from_pretrained(MODEL),
+        AutoModelForCausalLM.from_pretrained(MODEL).float(),
+    )
+    optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, fused=True)
+    for step in range(1, STEPS + 1):
+        print(f"Training for real checkpoints, once: step {step} of {STEPS}", flush=True)
+        question = [
+            {"role": "system", "content": "Be brief."},
+            {"role": "user", "content": f"What is {step} + 7?"},
+        ]
+        prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
+        start = prompt["input_ids"].shape[1]
+        tokens = model.generate(**prompt, do_sample=True, top_k=0, max_new_tokens=12, num_return_sequences=8)
+
+        answers = tokenizer.batch_decode(tokens[:, start:], skip_special_tokens=True)
+        rewards = torch.tensor([(str(step + 7) in answer) - len(answer) / 100 for answer in answers])
+        advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
+        logprobs = model(tokens).logits[:, start - 1 : -1].log_softmax(-1).gather(-1, tokens[:, start:, None])
+        is_sampled = tokens[:, start:] != tokenizer.pad_token_id
+        (-advantages[:, None] * logprobs.squeeze(-1) * is_sampled).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step > STEPS - KEPT:
+            weights = {name: each.detach().bfloat16() for name, each in model.named_parameters()}
+            save_file(weights, folder / f"{step:03}.safetensors")

@@ -1,0 +1,220 @@
+"""Versions that build on each other: in the store, through the command, and at an agent."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+from typer.testing import CliRunner
+
+from rollout_fleet import WeightVersion
+from rollout_fleet.agent.staging import StagingArea
+from rollout_fleet.cli.main import app
+from rollout_fleet.client.publisher import Publisher
+from rollout_fleet.protocol.replica import Release
+from rollout_fleet.weights.checkpoint import open_checkpoint
+from rollout_fleet.weights.errors import BadWeights
+from rollout_fleet.weights.store import Contents
+from rollout_fleet.weights.tensor import CHUNK_BYTES, RawTensor
+from tests.support.toy_weights import save_toy
+
+SIZE = CHUNK_BYTES // 2 + 1000
+"""Two blocks."""
+
+
+def weights(step):
+    weight = np.arange(SIZE).astype(np.uint16) % 0x3000
+    for earlier in range(step):
+        weight[earlier :: 997 + earlier] += 1
+    return {"weight": weight.view(np.float16), "frozen": np.ones(3, np.float32)}
+
+
+def assert_equal(path, step):
+    assert {name: array.tobytes() for name, array in load_file(path).items()} == {
+        name: array.tobytes() for name, array in weights(step).items()
+    }
+
+
+@pytest.fixture
+def store(tmp_path):
+    (path := tmp_path / "my store").mkdir()
+    return path
+
+
+@pytest.fixture
+def publish(store):
+    publisher = Publisher(store)
+
+    def write(*steps, tensors=None):
+        for step in steps:
+            raw = {
+                name: RawTensor.from_buffer(f"F{8 * array.itemsize}", array.shape, array.view(np.uint8).data)
+                for name, array in (tensors or weights(step)).items()
+            }
+            publisher.write(WeightVersion(0, step), Contents(raw), in_full=False)
+            publisher.shorten_chain()
+        return open_checkpoint(store / f"epoch-0/version-{step}")
+
+    return write
+
+
+@pytest.fixture
+def stage(store, tmp_path):
+    (tmp_path / "stage").mkdir()
+    area = StagingArea(tmp_path / "stage", store)
+    return lambda step: area.stage(
+        Release("id", WeightVersion(0, step), f"file://{store}/epoch-0/version-{step}", None, timeout=0),
+        None,
+        print,
+    )
+
+
+async def test_an_agent_reads_only_the_deltas_that_it_lacks(publish, stage, store):
+    publish(1, 2, 3, 4)
+    first = await stage(1)
+    shutil.rmtree(store / "epoch-0/version-1")
+    later = await stage(4)
+
+    assert_equal(later.path, 4)
+    assert later.bytes_fetched < first.bytes_fetched / 100
+
+
+async def test_an_agent_whose_own_copy_is_damaged_goes_to_the_store(publish, stage):
+    publish(1, 2)
+    with (await stage(1)).path.open("r+b") as copy:
+        copy.seek(5000)
+        copy.write(b"\xff")
+
+    assert_equal((await stage(2)).path, 2)
+
+
+async def test_snapshots_keep_chains_short_and_let_all_before_them_go(publish, stage, store, monkeypatch):
+    monkeypatch.setattr("rollout_fleet.weights.store.SNAPSHOT_EVERY", 3)
+    assert [publish(step).deltas for step in range(1, 10)] == [0, 1, 2, 0, 1, 2, 0, 1, 2]
+    assert publish(7).manifest.base.name == WeightVersion(0, 6)
+    for step in range(1, 8):
+        shutil.rmtree(store / f"epoch-0/version-{step}")
+
+    assert_equal((await stage(9)).path, 9)
+
+
+@pytest.mark.parametrize(
+    "tensors",
+    [
+        weights(1) | {"weight": np.random.default_rng(0).random(SIZE).astype(np.float16)},
+        weights(1) | {"frozen": np.ones(4, np.float32)},
+        weights(1) | {"frozen": np.ones(3, np.float16)},
+        {"weight": weights(1)["weight"]},
+    ],
+    ids=["all changed", "other shape", "other dtype", "other tensors"],
+)
+def test_a_version_is_full_where_a_delta_would_not_do(publish, tensors):
+    publish(1)
+
+    assert publish(2, tensors=tensors).manifest.codec == "full"
+
+
+def test_a_version_is_full_if_its_base_was_cleaned_away(publish, store):
+    publish(1, 2)
+    shutil.rmtree(store / "epoch-0/version-1")
+
+    assert publish(3).manifest.codec == "full"
+
+
+def edit_manifest(change):
+    def damage(folder):
+        manifest = json.loads((folder / "rollout-fleet.json").read_text())
+        change(manifest)
+        (folder / "rollout-fleet.json").write_text(json.dumps(manifest))
+
+    return damage
+
+
+def edit_patches(change):
+    return lambda folder: (folder / "patches.bin").write_bytes(change((folder / "patches.bin").read_bytes()))
+
+
+DAMAGE = {
+    "version 0:2, which is not in the store": shutil.rmtree,
+    "patches.bin is cut short": edit_patches(lambda data: data[:-1]),
+    "damaged.* tensor weight": edit_patches(lambda data: data[:-2] + bytes([data[-2] ^ 1]) + data[-1:]),
+    "a delta from other weights": edit_manifest(lambda manifest: manifest["base"].update(digest="0" * 32)),
+    "more than 128 deltas deep": edit_manifest(
+        lambda each: each["base"].update(version=2, digest=each["digest"])
+    ),
+    "is damaged: Expected `str` matching": edit_manifest(
+        lambda manifest: manifest["base"].update(digest="../x")
+    ),
+    "patch for weight does not fit": edit_manifest(
+        lambda each: each["patches"]["weight"].update(file="/etc/x")
+    ),
+    "only a delta, names its base": edit_manifest(lambda manifest: manifest.pop("base")),
+}
+
+
+@pytest.mark.parametrize(("cause", "damage"), DAMAGE.items(), ids=DAMAGE)
+async def test_damage_anywhere_in_a_chain_is_refused_by_its_cause(publish, stage, store, cause, damage):
+    publish(1, 2, 3)
+    damage(store / "epoch-0/version-2")
+
+    with pytest.raises(BadWeights, match=cause):
+        await stage(3)
+
+
+@pytest.fixture
+def command(store):
+    def run(verb, folder, version, *flags):
+        arguments = [
+            "weights",
+            verb,
+            str(folder),
+            "--store",
+            f"file://{store}",
+            "--version",
+            str(version),
+            *flags,
+        ]
+        return CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+
+    return run
+
+
+def saved(folder, step):
+    save_toy(folder, tensors=weights(step))
+    (folder / "config.json").write_text(json.dumps({"step": step}))
+    (folder / "tokenizer.json").write_text("{}")
+    (folder / "optimizer.pt").write_text("not for the store")
+    return folder
+
+
+def test_pack_and_unpack_give_back_the_folder(command, store, tmp_path):
+    assert "Packed 3:1 in full" in command("pack", saved(tmp_path / "one", 1), 1, "--epoch=3")
+    assert "as a delta from 3:1" in command("pack", saved(tmp_path / "two", 2), 2, "--base=1", "--epoch=3")
+    command("unpack", tmp_path / "new/folder", 2, "--epoch=3")
+
+    assert_equal(tmp_path / "new/folder/model.safetensors", 2)
+    texts = {
+        path.name: path.read_text()
+        for path in (tmp_path / "new/folder").iterdir()
+        if path.suffix != ".safetensors"
+    }
+    assert texts == {"config.json": '{"step": 2}', "tokenizer.json": "{}"}
+    assert not (store / "epoch-3/version-2/tokenizer.json").exists()
+
+
+def test_the_commands_refuse_mistakes_and_lose_nothing(command, store, tmp_path):
+    source = saved(tmp_path / "one", 1)
+    command("pack", source, 1)
+    with pytest.raises(FileExistsError, match="new or empty folder"):
+        command("unpack", source, 1)
+    with pytest.raises(BadWeights, match="no version 7 in epoch 0"):
+        command("pack", source, 8, "--base=7")
+
+    with (store / "epoch-0/version-1/model.safetensors").open("r+b") as file:
+        file.seek(5000)
+        file.write(b"\xff")
+    for verb, folder, version, *flags in (("pack", source, 2, "--base=1"), ("unpack", tmp_path / "out", 1)):
+        with pytest.raises(BadWeights, match="tensor weight does not match"):
+            command(verb, folder, version, *flags)
+    assert (list((tmp_path / "out").iterdir()), len(list((store / "epoch-0").iterdir()))) == ([], 1)
