@@ -8,7 +8,7 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 # Without .pyc files every start of the engine takes 20 s longer.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo demo-model test lint test-unit test-engine test-control-plane test-cluster bench generate \
+.PHONY: help demo demo-model test lint test-unit test-engine test-control-plane test-cluster test-gpu bench generate \
 	cluster-up cluster-down image clear-cache .venv
 
 help: ## List the targets
@@ -46,6 +46,10 @@ test-control-plane: .venv ## Test against a real API server
 
 test-cluster: demo-model ## Test in the local cluster, which is started and removed unless it is up
 	hack/cluster/with build/cluster/run pytest tests/cluster $(ARGS)
+
+test-gpu: .venv ## Test the write path on a CUDA device; it needs no vLLM
+	@hack/preflight gpu
+	$(BIN)/python -m pytest tests/gpu $(ARGS)
 
 bench: .venv ## Run the benchmarks, or ONLY=name; each writes build/bench/NAME.json
 	$(BIN)/python -m tests.benchmarks $(ONLY)

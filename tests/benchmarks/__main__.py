@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.support.processes import ROOT
 
-BENCHMARKS = ("codec",)
+BENCHMARKS = ("codec", "swap")
 
 
 def describe_hardware():

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RATE, STEPS, KEPT = 3e-6, 9, 4
+RATE, STEPS, KEPT = 6e-6, 8, 4
 METHOD = (
     f"The last {KEPT} of {STEPS} AdamW policy-gradient steps of {MODEL} at rate {RATE}, on its own samples, "
     "with float32 masters, saved in bfloat16."

@@ -1,10 +1,7 @@
-"""The delta codec against XOR and zstd, and what publishing costs a trainer."""
+"""The delta codec against XOR and zstd."""
 
-import time
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
-from statistics import median
 
 import numpy as np
 import torch
@@ -15,12 +12,13 @@ from rollout_fleet.weights.diff import diff_tensors
 from rollout_fleet.weights.manifest import record_tensors
 from rollout_fleet.weights.tensor import THREADS, RawTensor
 from tests.benchmarks import checkpoints, xor_zstd
+from tests.benchmarks.samples import Samples
 
 REPEATS = 5
 METHOD = (
-    f"{checkpoints.METHOD} Each pair of consecutive checkpoints is timed {REPEATS} times, the two codecs in turn, "
-    f"in memory on {THREADS} threads each. Both leave the new weights in the old ones' place and verify every "
-    "tensor. A figure is the ratio of two medians. Bytes are those of the patches, without a manifest."
+    f"{checkpoints.METHOD} Each pair of consecutive checkpoints is timed {REPEATS} times, the two codecs "
+    f"in turn, in memory on {THREADS} threads each. Both leave the new weights in the old ones' place and "
+    "verify every tensor. A figure is the ratio of two medians. Bytes are the patches', with no manifest."
 )
 
 
@@ -32,10 +30,6 @@ def as_raw(arrays):
     return {
         name: RawTensor.from_buffer("BF16", (array.size // 2,), array.data) for name, array in arrays.items()
     }
-
-
-def encode(old, records, new):
-    return diff_tensors(as_raw(old), records, as_raw(new), THREADS)
 
 
 def decode_in_place(weights, diff):
@@ -52,20 +46,6 @@ def decode_in_place(weights, diff):
         list(pool.map(decode_one, sorted(weights, key=lambda name: -weights[name].size)))
 
 
-class Samples(defaultdict):
-    def __init__(self):
-        super().__init__(list)
-
-    def time(self, name, call, *arguments):
-        started = time.perf_counter()
-        result = call(*arguments)
-        self[name].append(time.perf_counter() - started)
-        return result
-
-    def ratio(self, name, baseline):
-        return median(self[name]) / median(self[baseline])
-
-
 def copied(arrays, times=1):
     return {f"{name}.{copy}": array.copy() for name, array in arrays.items() for copy in range(times)}
 
@@ -77,13 +57,17 @@ def compare(samples, old, new, scale=1):
     del raw
     for _ in range(REPEATS):
         weights = copied(old, scale)
-        diff = samples.time(f"encode_seconds{suffix}", encode, weights, records, new)
-        samples.time(f"decode_seconds{suffix}", decode_in_place, weights, diff)
+        with samples.timing(f"encode_seconds{suffix}"):
+            diff = diff_tensors(as_raw(weights), records, as_raw(new))
+        with samples.timing(f"decode_seconds{suffix}"):
+            decode_in_place(weights, diff)
         assert all(np.array_equal(weights[name], new[name]) for name in new)
         if scale == 1:
             weights = copied(old)
-            encoded = samples.time("xor_zstd_encode_seconds", xor_zstd.encode, weights, new, THREADS)
-            samples.time("xor_zstd_decode_seconds", xor_zstd.decode_in_place, weights, encoded, THREADS)
+            with samples.timing("xor_zstd_encode_seconds"):
+                encoded = xor_zstd.encode(weights, new, THREADS)
+            with samples.timing("xor_zstd_decode_seconds"):
+                xor_zstd.decode_in_place(weights, encoded, THREADS)
     if scale == 1:
         samples["bytes"].append(sum(map(len, diff.patches.values())))
         samples["xor_zstd_bytes"].append(sum(len(patch) for patch, _ in encoded.values()))
@@ -100,11 +84,11 @@ def run():
     compare(samples, as_bytes(states[1]), as_bytes(states[2]), scale=10)
 
     def round_trip(suffix):
-        return median(samples[f"encode_seconds{suffix}"]) + median(samples[f"decode_seconds{suffix}"])
+        return samples.median(f"encode_seconds{suffix}") + samples.median(f"decode_seconds{suffix}")
 
     figures = {
         "bytes_vs_xor_zstd": sum(samples["bytes"]) / sum(samples["xor_zstd_bytes"]),
-        "bytes_vs_full": median(samples["bytes"]) / (2 * elements),
+        "bytes_vs_full": samples.median("bytes") / (2 * elements),
         "encode_time_vs_xor_zstd": samples.ratio("encode_seconds", "xor_zstd_encode_seconds"),
         "decode_time_vs_xor_zstd": samples.ratio("decode_seconds", "xor_zstd_decode_seconds"),
         "time_growth_at_10x": round_trip("_at_10x") / round_trip(""),

@@ -115,6 +115,24 @@ def test_a_failed_version_raises_and_the_next_one_lands(simulated):
     assert_serves(fleet, WeightVersion(1, 2), 2)
 
 
+def test_a_version_is_a_delta_unless_the_last_one_failed(simulated):
+    def nudged(seed, amount):
+        return weights(seed) | {"model.norm.weight": torch.tensor([amount, 0, 0, 0])}
+
+    def codec(version):
+        return json.loads((simulated.store / f"epoch-1/version-{version}/rollout-fleet.json").read_text())[
+            "codec"
+        ]
+
+    run = simulated.start().begin(nudged(1, 0.0))
+    run.publish(nudged(1, 1.0), version=1).wait()
+    with pytest.raises(SyncFailed):
+        run.publish(nudged(1, torch.nan), version=2).wait()
+    run.publish(nudged(1, 3.0), version=3).wait()
+
+    assert [codec(version) for version in range(4)] == ["full", "gaps-zstd", "gaps-zstd", "full"]
+
+
 def test_a_write_that_fails_in_the_background_raises_from_the_next_publish(simulated):
     run = simulated.start().begin(weights(1))
     shutil.rmtree(simulated.store)

@@ -40,7 +40,7 @@ def test_a_sync_lands_and_is_reported(kubectl, simulated):
     assert (status["phase"], status["replicas"], status["updatedReplicas"]) == ("Complete", 3, 3)
     assert status["bytes"] > 3 * 52 * 4
     assert status["stepSeconds"].keys() == {"stage", "pause", "load", "reset", "label"}
-    assert status["longestPauseSeconds"] > 0
+    assert (status["longestPauseSeconds"] > 0, status["applyMethod"]) == (True, "InPlace")
     assert fleet.status().current == fleet.status().target == WeightVersion(0, 1)
     assert_serves(fleet, WeightVersion(0, 1), 1)
     eventually(lambda: kubectl.events(name) == [("Normal", "Served")])

@@ -12,10 +12,18 @@ from tests.support.tiny_llama import save_model
 
 
 @contextmanager
-def running_vllm(folder, tensor=1, dtype="float32", ships_head=False):
-    engine = {"device": "cpu", "dtype": dtype, "maxNumSeqs": 32, "extraArgs": ["--kv-cache-memory-bytes=64M"]}
+def running_vllm(folder, tensor=1, dtype="float32", model=None, **tiny_model):
+    engine = {
+        "device": "cpu",
+        "dtype": dtype,
+        "maxNumSeqs": 32,
+        "maxModelLen": 1024 if model else None,
+        "extraArgs": ["--kv-cache-memory-bytes=64M"],
+    }
     spec = RolloutReplicaSpec(
-        model=str(save_model(folder / "base", 0, ships_head)), engine=engine, parallelism={"tensor": tensor}
+        model=str(model or save_model(folder / "base", 0, **tiny_model)),
+        engine=engine,
+        parallelism={"tensor": tensor},
     )
     subprocess.run([sys.executable, "-m", "rollout_fleet.plugin", folder / "plugin"], check=True)
     environment = build_engine_environment(spec) | {

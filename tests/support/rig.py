@@ -1,5 +1,6 @@
 """Real agents and a real gateway in the test's own event loop, with the test in the operator's place."""
 
+import asyncio
 import itertools
 from contextlib import AsyncExitStack
 
@@ -13,6 +14,8 @@ from rollout_fleet.agent.app import build_agent
 from rollout_fleet.agent.engine import Engine
 from rollout_fleet.api.rollout_replica import GatewayAuth
 from rollout_fleet.api.weight_sync import InFlightPolicy
+from rollout_fleet.client.publisher import Publisher
+from rollout_fleet.client.snapshot import take_snapshot
 from rollout_fleet.gateway.app import build_gateway
 from rollout_fleet.protocol.http import bearer
 from rollout_fleet.protocol.replica import DIRECTIVE_PATH, REPORT_PATH, Directive, Push, Release, Report
@@ -115,6 +118,7 @@ class Rig:
         self.store = folder / "store"
         self.store.mkdir()
         self.replicas = []
+        self._publisher = Publisher(self.store)
         self._folder = folder
         self._cleanup = AsyncExitStack()
 
@@ -154,6 +158,15 @@ class Rig:
         return await self._cleanup.enter_async_context(
             await AsyncFleet.connect(url=self.gateway.url, token=token)
         )
+
+    async def publish(self, replica, model, number, policy="Recompute"):
+        """As a trainer and the operator would together. Returns the record of the swap."""
+        contents, version = take_snapshot(model), WeightVersion(1, number)
+        source = await asyncio.to_thread(self._publisher.write, version, contents, in_full=False)
+        report = await replica.swap(self.release(number, policy, uri=source.uri, digest=source.digest))
+        assert report.serving == version, report.failures
+        await asyncio.to_thread(self._publisher.shorten_chain)
+        return report.last_swap
 
     def release(self, number, policy="Recompute", **fields):
         """For the weights in `rig.store / str(number)`."""

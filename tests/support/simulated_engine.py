@@ -54,6 +54,7 @@ class SimulatedEngine:
         """How many resets to come answer `success: false`."""
         self.load_fault = None
         """What the next load does: `crash`, `error` or `mismatch`."""
+        self.may_prepare = True
         self.may_load = asyncio.Event()
         self.may_load.set()
         self.on_call = lambda path: None
@@ -72,6 +73,7 @@ class SimulatedEngine:
         self.paused = False
         self.generated = 0
         self._cache = {}
+        self._prepared = None
 
     def build_app(self):
         app = web.Application(middlewares=[self._identify])
@@ -130,10 +132,19 @@ class SimulatedEngine:
         call = await request.json()
         call_id, *arguments = call["args"]
         outcome = {"layout": self.layout}
+        if call["method"] == "fleet_prepare":
+            outcome = self._prepare(*arguments)
         if call["method"] == "fleet_load":
             outcome = await asyncio.shield(self._load(*arguments))
         reply = protocol.RankReply(call_id, self.holds, **outcome)
         return web.Response(body=msgspec.json.encode({"results": [reply]}))
+
+    def _prepare(self, job, digest, path):
+        if not self.may_prepare:
+            return {"preparing": True}
+        self._prepared = digest
+        has_drifted = digest == self.holds and self.weights != fingerprint(load_file(path))
+        return {"mismatch": "parameter model.norm.weight differs from the checkpoint"} if has_drifted else {}
 
     async def _load(self, digest, path):
         self.loads += 1
@@ -145,7 +156,8 @@ class SimulatedEngine:
         if fault:
             return {fault: "parameter model.norm.weight differs from the checkpoint"}
         self.weights, self.holds = fingerprint(load_file(path) if path else toy_tensors(0)), digest
-        return {}
+        in_place, self._prepared = self._prepared == digest, None
+        return {"in_place": in_place}
 
     async def _complete(self, request):
         body = await request.json()

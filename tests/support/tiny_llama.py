@@ -5,7 +5,7 @@ from functools import cache
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from rollout_fleet import WeightVersion
 
@@ -15,9 +15,11 @@ _CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfo
 
 
 @cache
-def build_model(seed):
+def build_model(seed, family="llama"):
     """The weights are large enough for two seeds to disagree on every token. Seed 0 is the base model."""
-    config = LlamaConfig(
+    config = AutoConfig.for_model(
+        family,
+        head_dim=32,
         vocab_size=258,
         hidden_size=128,
         intermediate_size=256,
@@ -31,13 +33,13 @@ def build_model(seed):
         eos_token_id=1,
     )
     torch.manual_seed(seed)
-    return LlamaForCausalLM(config).eval()
+    return AutoModelForCausalLM.from_config(config).eval()
 
 
-def save_model(folder, seed, ships_head=False):
-    build_model(seed).save_pretrained(folder)
+def save_model(folder, seed, ships_head=False, family="llama"):
+    build_model(seed, family).save_pretrained(folder)
     if ships_head:
-        tensors = {name: tensor.clone() for name, tensor in build_model(seed).state_dict().items()}
+        tensors = {name: tensor.clone() for name, tensor in build_model(seed, family).state_dict().items()}
         save_file(tensors, folder / "model.safetensors")
     vocabulary = {
         token: index
@@ -58,13 +60,14 @@ def save_model(folder, seed, ships_head=False):
     return folder
 
 
-def logprob_error(trajectory, seeds: dict[WeightVersion, int]):
+def logprob_error(trajectory, seeds: dict[WeightVersion, int | torch.nn.Module]):
     """The largest gap between a token's logprob and that of a cold model with the weights that label it."""
     tokens = torch.tensor([trajectory.token_ids])
     reference = {}
     for version in set(trajectory.versions) - {None}:
+        model = build_model(seeds[version]) if isinstance(seeds[version], int) else seeds[version]
         with torch.no_grad():
-            reference[version] = build_model(seeds[version])(tokens).logits[0].log_softmax(-1)
+            reference[version] = model(tokens).logits[0].log_softmax(-1)
     return max(
         abs(
             reference[version][position - 1, trajectory.token_ids[position]].item()

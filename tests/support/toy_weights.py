@@ -6,7 +6,9 @@ from safetensors.numpy import save_file
 from rollout_fleet.protocol.engine import Layout
 
 SHAPES = {"model.embed_tokens.weight": (8, 4), "model.layers.0.mlp.weight": (4, 4), "model.norm.weight": (4,)}
-LAYOUT = Layout(shapes=SHAPES, required=frozenset(SHAPES), floating=frozenset(SHAPES), tied_head=True)
+LAYOUT = Layout(
+    shapes=SHAPES, required=frozenset(SHAPES), floating=frozenset(SHAPES), tied_head=True, in_place=True
+)
 
 
 def toy_tensors(seed):

@@ -156,7 +156,7 @@ async def test_a_proven_version_serves_again_whatever_dies_mid_swap(
     release, killed = save_weights(2), asyncio.get_running_loop().create_future()
 
     def kill_after(path):
-        if path == step and not killed.done():
+        if path == step and not killed.done() and (replica.simulated.paused or path == "/resume"):
             # The engine has done the step, and the agent never hears of it.
             replica.simulated.withholds_answers = True
             killed.set_result(None)
@@ -276,6 +276,32 @@ async def test_a_pause_does_not_wait_for_a_swap_to_drain(replica, fleet, save_we
     await replica.direct(state=FleetState.PAUSED)
 
     assert (await asyncio.wait_for(running, 5))[0].finish_reason == "abort"
+
+
+async def test_a_swap_is_prepared_while_serving_and_a_pause_does_not_wait_for_that(
+    replica, fleet, save_weights
+):
+    replica.simulated.may_prepare = False
+    swap = asyncio.create_task(replica.swap(save_weights(1)))
+    running = await start_generating(fleet, replica)
+    await replica.until(lambda report: report.staged.keys() > {"base"})
+    await assert_serves(fleet, 0)
+    await replica.direct(state=FleetState.PAUSED)
+    assert (await running)[0].finish_reason == "abort"
+
+    replica.simulated.may_prepare = True
+    assert (await swap).last_swap.method == "InPlace"
+
+
+async def test_the_audit_takes_a_drifted_engine_out_of_rotation(replica, fleet, save_weights, monkeypatch):
+    monkeypatch.setattr("rollout_fleet.agent.supervisor.AUDIT_SECONDS", 0.02)
+    await replica.swap(save_weights(1))
+    await asyncio.sleep(0.1)
+    assert replica.simulated.starts == 1
+
+    replica.simulated.weights += 1
+    await soon(lambda: replica.simulated.starts == 2)
+    await assert_serves(fleet, 1)
 
 
 async def test_a_late_directive_does_nothing(replica, fleet):

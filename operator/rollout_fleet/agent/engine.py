@@ -14,6 +14,7 @@ import msgspec
 
 from rollout_fleet.agent.labels import engine_label
 from rollout_fleet.api.version import WeightVersion
+from rollout_fleet.api.weight_sync import ApplyMethod
 from rollout_fleet.protocol.engine import (
     EXIT_PATH,
     IDENTITY_HEADER,
@@ -88,18 +89,28 @@ class Engine:
         layouts = [reply.layout for reply in replies if reply.layout]
         layout = msgspec.structs.replace(
             layouts[0],
+            in_place=all(layout.in_place for layout in layouts),
             required=frozenset().union(*(layout.required for layout in layouts)),
             unprovable=next((layout.unprovable for layout in layouts if layout.unprovable), None),
         )
         held = {reply.holds for reply in replies}
         return layout, held.pop() if len(held) == 1 else None
 
-    async def load(self, digest: str, path: Path | None, timeout: float) -> None:
+    async def prepare(self, job: str, digest: str, path: Path | None) -> bool:
+        """Has the ranks compare their parameters with these weights. Returns whether `job` is done."""
+        replies = await self._on_all_ranks("fleet_prepare", job, digest, str(path), timeout=CALL_SECONDS)
+        for rank, reply in enumerate(replies):
+            if reply.mismatch:
+                raise EngineError(f"The live weights have drifted. On rank {rank}, {reply.mismatch}.")
+        return not any(reply.preparing for reply in replies)
+
+    async def load(self, digest: str, path: Path | None, timeout: float) -> ApplyMethod:
         """Returns once every rank has proven that it holds the weights."""
         replies = await self._on_all_ranks("fleet_load", digest, str(path or ""), timeout=timeout)
         for rank, reply in enumerate(replies):
             if reply.holds != digest:
                 raise ProofFailed(f"On rank {rank}, {reply.mismatch}.")
+        return ApplyMethod.IN_PLACE if all(reply.in_place for reply in replies) else ApplyMethod.RELOAD
 
     async def freeze(self) -> None:
         """Stops decoding. In this mode a request that is still on its way waits, and is not refused."""

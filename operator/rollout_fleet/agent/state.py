@@ -30,6 +30,8 @@ class ReplicaState:
     swapping: Release | None = None
     followed: tuple[FleetState, PausePolicy] | None = None
     """The state that the engine and its running requests were last brought to."""
+    prepared: str | None = None
+    """The digest that the live parameters have been compared with since they were last written."""
     draining: bool = False
 
     @property
@@ -85,7 +87,7 @@ class ReplicaState:
             self.failures.pop(target.id, None)  # another replica has proven it, so try again
 
     def forget_engine(self, why: str) -> None:
-        self.layout = self.engine_holds = self.swapping = self.followed = None
+        self.layout = self.engine_holds = self.swapping = self.followed = self.prepared = None
         self.live = self.draining = False
         self.engine_note = why
 
@@ -123,6 +125,23 @@ class ReplicaState:
         if not self.live or (goal != self.proven and (permit == goal.id or not self.in_rotation)):
             allowed.append(goal)
         return next((each for each in allowed if self.is_staged(each) and each.id not in self.failures), None)
+
+    def next_to_prepare(self) -> Staged | None:
+        """The weights of the swap that is likely to come next, so that no permit has to wait for this."""
+        likely = (self.next_to_swap(), self.goal, self.directive.candidate)
+        usable = (each for each in likely if each and self.is_staged(each) and each.id not in self.failures)
+        staged = next(
+            (self.staged[each.id] for each in usable if self.staged[each.id].digest != self.engine_holds),
+            None,
+        )
+        return staged if staged and staged.digest != self.prepared and self._can_compare(staged) else None
+
+    def next_to_audit(self) -> Staged | None:
+        staged = self.staged.get(self.proven.id) if self.proven else None
+        return staged if staged and self._can_compare(staged) else None
+
+    def _can_compare(self, staged: Staged) -> bool:
+        return bool(self.live and self.layout and self.layout.in_place and staged.path)
 
     def refusal(self) -> tuple[str, str] | None:
         """Why new requests are turned away, if they are."""

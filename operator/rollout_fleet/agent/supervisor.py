@@ -2,18 +2,25 @@
 
 import asyncio
 import logging
+import uuid
+from collections.abc import Callable
 
 import aiohttp
 from msgspec.structs import replace
 
 from rollout_fleet.agent.engine import Engine, EngineError, ProofFailed
 from rollout_fleet.agent.replica import Replica
+from rollout_fleet.agent.staging import Staged
 from rollout_fleet.agent.swap import Swap, abort_running, let_decode
 from rollout_fleet.api.rollout_replica import FleetState, PausePolicy
 from rollout_fleet.api.weight_sync import InFlightPolicy
 from rollout_fleet.protocol.replica import Failure, Release
 
 log = logging.getLogger(__name__)
+
+AUDIT_SECONDS = 300
+"""After so long with no swap, the live parameters are compared with their checkpoint again."""
+_POLL_SECONDS = 0.02
 
 
 class Supervisor:
@@ -58,13 +65,32 @@ class Supervisor:
         state.layout, state.engine_holds = await engine.describe()
         while True:
             self._replica.changed()
-            await self._replica.changes.until(lambda: self._must_follow() or state.next_to_swap())
+            has_work = await self._replica.changes.until(self._has_work, AUDIT_SECONDS)
             if self._must_follow():
                 await self._follow_state(engine)
+            elif staged := state.next_to_prepare():
+                await self._compare(engine, staged, state.next_to_prepare)
             elif release := state.next_to_swap():
                 await self._swap(engine, release)
                 if not state.frozen:
                     await let_decode(engine, self._replica.gate)
+            elif not has_work and (staged := state.next_to_audit()):
+                await self._compare(
+                    engine, staged, lambda: None if self._has_work() else state.next_to_audit()
+                )
+
+    def _has_work(self) -> bool:
+        return bool(self._must_follow() or self._state.next_to_prepare() or self._state.next_to_swap())
+
+    async def _compare(self, engine: Engine, staged: Staged, wanted: Callable[[], Staged | None]) -> None:
+        """Runs while the engine serves. It gives way at once to a pause, or if it is no longer wanted."""
+        job, self._state.prepared = uuid.uuid4().hex, None
+        while not await engine.prepare(job, staged.digest, staged.path):
+            if await self._replica.changes.until(
+                lambda: self._must_follow() or wanted() is not staged, _POLL_SECONDS
+            ):
+                return
+        self._state.prepared = staged.digest
 
     def _must_follow(self) -> bool:
         return self._state.live and self._state.followed != self._state.ordered
@@ -120,6 +146,7 @@ class Supervisor:
     async def _install(self, swap: Swap, release: Release, policy: InFlightPolicy) -> Release:
         staged = self._state.staged[release.id]
         held, self._state.engine_holds = self._state.engine_holds == staged.digest, None
+        self._state.prepared = None
         await swap.install(release, staged, policy, held=held)
         self._state.engine_holds = staged.digest
         return replace(release, digest=staged.digest)

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from rollout_fleet.agent.engine import Engine, EngineError
 from rollout_fleet.agent.gate import Gate
 from rollout_fleet.agent.staging import Staged
-from rollout_fleet.api.weight_sync import InFlightPolicy
+from rollout_fleet.api.weight_sync import ApplyMethod, InFlightPolicy
 from rollout_fleet.protocol.replica import Release, SwapRecord
 
 DRAIN_SHARE = 1 / 3
@@ -29,6 +29,7 @@ class Swap:
         self._gate = gate
         self._seconds: dict[str, float] = {}
         self._paused_at = 0.0
+        self._method: ApplyMethod | None = None
 
     async def pause(
         self, release: Release, policy: InFlightPolicy, stop_draining: Callable[[], bool]
@@ -46,7 +47,7 @@ class Swap:
         """`held` says that every rank has already proven these very weights."""
         if not held:
             with self._step("load"):
-                await self._engine.load(staged.digest, staged.path, release.timeout)
+                self._method = await self._engine.load(staged.digest, staged.path, release.timeout)
         if policy is not InFlightPolicy.KEEP:
             with self._step("reset"):
                 await self._reset_cache()
@@ -56,7 +57,9 @@ class Swap:
 
     def record(self, release: Release, staged: Staged) -> SwapRecord:
         steps = {"stage": staged.seconds, **self._seconds}
-        return SwapRecord(release.id, staged.bytes_fetched, steps, time.monotonic() - self._paused_at)
+        return SwapRecord(
+            release.id, staged.bytes_fetched, steps, time.monotonic() - self._paused_at, self._method
+        )
 
     async def _reset_cache(self) -> None:
         give_up = asyncio.get_running_loop().time() + RESET_SECONDS

@@ -33,6 +33,11 @@ class InFlightPolicy(StrEnum):
     ABORT = "Abort"
 
 
+class ApplyMethod(StrEnum):
+    IN_PLACE = "InPlace"
+    RELOAD = "Reload"
+
+
 class SyncPhase(StrEnum):
     PENDING = "Pending"
     PROVING = "Proving"
@@ -115,6 +120,8 @@ class WeightSyncStatus(Status):
     """Replicas that serve this version."""
     bytes: int | None = None
     """Bytes that all replicas together read from the store."""
+    apply_method: ApplyMethod | None = None
+    """InPlace if the replicas wrote only the changed elements, and Reload if any ran vLLM's reload."""
     step_seconds: dict[str, float] | None = None
     """The time of each step, on the replica where it took longest."""
     longest_pause_seconds: float | None = None

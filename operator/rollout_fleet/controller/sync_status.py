@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rollout_fleet.api.weight_sync import SyncPhase, WeightSync, WeightSyncStatus
+from rollout_fleet.api.weight_sync import ApplyMethod, SyncPhase, WeightSync, WeightSyncStatus
 from rollout_fleet.controller.conditions import build_condition, timestamp
 from rollout_fleet.controller.sync_plan import Verdict
 from rollout_fleet.controller.views import ReplicaView
@@ -26,6 +26,7 @@ def build_sync_status(
         for name, seconds in swap.step_seconds.items():
             steps[name] = max(steps.get(name, 0), round(seconds, 3))
     pause = max([sync.status.longest_pause_seconds or 0, *(round(swap.pause_seconds, 3) for swap in swaps)])
+    methods = {sync.status.apply_method, *(swap.method for swap in swaps)}
     proven = verdict.digest or sync.status.digest
 
     return WeightSyncStatus(
@@ -39,6 +40,9 @@ def build_sync_status(
         replicas=sum(replica.in_rotation for replica in replicas),
         updated_replicas=sum(report.serving == sync.version for report in reports) if proven else 0,
         bytes=max(sync.status.bytes or 0, sum(swap.bytes for swap in swaps)) or None,
+        apply_method=next(
+            (each for each in (ApplyMethod.RELOAD, ApplyMethod.IN_PLACE) if each in methods), None
+        ),
         step_seconds=steps or None,
         longest_pause_seconds=pause if steps else None,
         completion_time=timestamp(now) if phase.is_final else None,

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rollout_fleet.plugin.in_place import Placement, as_bits
+
 log = logging.getLogger("vllm.rollout_fleet")
 
 Weights = Iterable[tuple[str, torch.Tensor]]
@@ -55,6 +57,8 @@ class _Comparison(_ParameterWrites):
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__(model)
         self._sources: dict[int, str] = {}
+        self._starts: dict[str, int] = {}
+        self.placements: list[Placement | None] = []
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.floating: set[str] = set()
         self.read: set[str] = set()
@@ -63,6 +67,8 @@ class _Comparison(_ParameterWrites):
     def track(self, weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in weights:
             self._sources[_storage(tensor)] = name
+            if tensor.is_contiguous():
+                self._starts[name] = int(tensor.storage_offset())
             self.shapes[name] = tuple(tensor.shape)
             if tensor.is_floating_point():
                 self.floating.add(name)
@@ -79,17 +85,22 @@ class _Comparison(_ParameterWrites):
     def _write(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         if func is torch.ops.aten.copy_.default:
             live, source = args[:2]
+            self.placements.append(self._place(name, live, source))
             expected = source.to(live.device, live.dtype).expand_as(live)
-            if not _same_bits(live, expected):
+            if not torch.equal(as_bits(live), as_bits(expected)):
                 self.faults[name] = "differs from the checkpoint"
             elif live.dtype == torch.float16 != source.dtype and live.isinf().any():
                 self.faults[name] = "overflows float16"
         return args[0]
 
-
-def _same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:
-    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[left.element_size()]
-    return torch.equal(left.view(integers), right.view(integers))
+    def _place(self, parameter: str, live: torch.Tensor, source: torch.Tensor) -> Placement | None:
+        """None unless the loader copies a plain view of one of the checkpoint's tensors."""
+        name = self._sources.get(_storage(source), "")
+        if name not in self._starts or source.shape != live.shape or not live.is_contiguous():
+            return None
+        return Placement(
+            parameter, live.detach(), name, int(source.storage_offset()) - self._starts[name], source.stride()
+        )
 
 
 @dataclass(frozen=True)
@@ -103,6 +114,8 @@ class Survey:
     """Parameters that hold the checkpoint's values as loaded, with the number of elements in each."""
     transformed: frozenset[str]
     """Parameters that vLLM quantizes or shuffles after loading, so that values cannot be compared."""
+    placements: tuple[Placement, ...] = ()
+    """Where every element goes, if that is known for all. vLLM's cold start has borne each one out."""
 
 
 def survey(model: torch.nn.Module, base: Weights) -> Survey:
@@ -122,12 +135,15 @@ def survey(model: torch.nn.Module, base: Weights) -> Survey:
             comparison.shapes, frozenset(comparison.floating), frozenset(comparison.shapes), {}, everything
         )
     compared = {name: count for name, count in comparison.copied.items() if name not in comparison.faults}
+    placements = tuple(filter(None, comparison.placements))
+    is_mapped = len(placements) == len(comparison.placements) and not comparison.faults
     return Survey(
-        comparison.shapes,
-        frozenset(comparison.floating),
-        frozenset(comparison.read),
-        compared,
-        frozenset(comparison.faults),
+        shapes=comparison.shapes,
+        floating=frozenset(comparison.floating),
+        required=frozenset(comparison.read),
+        compared=compared,
+        transformed=frozenset(comparison.faults),
+        placements=placements if is_mapped else (),
     )
 
 

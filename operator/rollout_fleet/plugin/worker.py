@@ -12,11 +12,16 @@ from safetensors import safe_open
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader import get_model_loader
 
+from rollout_fleet.plugin.in_place import apply_edits
+from rollout_fleet.plugin.preparation import Preparation
 from rollout_fleet.plugin.proof import Survey, Weights, reload_and_prove, survey
 from rollout_fleet.plugin.startup_failure import StartupFailureHandler
 from rollout_fleet.protocol.engine import BASE_DIGEST, FAILURE_FILE_VARIABLE, HEAD, Layout, RankReply
 
 log = logging.getLogger("vllm.rollout_fleet")
+
+_IN_PLACE_MODELS = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+"""Known to derive nothing from their parameters, which a write in place would leave stale."""
 
 # vLLM imports this module just before it loads the model, and offers no later hook on that path.
 _startup = StartupFailureHandler(Path(os.environ.get(FAILURE_FILE_VARIABLE, os.devnull)))
@@ -28,9 +33,13 @@ class FleetWorker:
 
     _fleet_survey: Survey | None = None
     _fleet_holds: str | None = BASE_DIGEST
+    _fleet_preparation: Preparation | None = None
 
     def fleet_describe(self, call_id: str) -> object:
         return _as_value(call_id, partial(_describe, self, call_id))
+
+    def fleet_prepare(self, call_id: str, job: str, digest: str, path: str) -> object:
+        return _as_value(call_id, partial(_prepare, self, call_id, job, digest, path))
 
     def fleet_load(self, call_id: str, digest: str, path: str) -> object:
         return _as_value(call_id, partial(_load, self, call_id, digest, path))
@@ -55,27 +64,55 @@ def _describe(worker: Any, call_id: str) -> RankReply:
     ]
     # vLLM clears this flag if the base checkpoint ships a head, and then still ties the parameters.
     is_tied = bool(getattr(worker.model_config.hf_text_config, "tie_word_embeddings", False))
+    is_plain = type(model).__name__ in _IN_PLACE_MODELS and worker.model_config.quantization is None
     layout = Layout(
         shapes=known.shapes,
         required=known.required,
         floating=known.floating,
         tied_head=is_tied or (HEAD in known.shapes and HEAD not in known.required),
         unprovable=f"its kernels keep {emptied[0]} outside the model's parameters" if emptied else None,
+        in_place=is_plain and bool(known.placements) and not emptied,
     )
     return RankReply(call_id, holds=worker._fleet_holds, layout=layout)
 
 
+def _prepare(worker: Any, call_id: str, job: str, digest: str, path: str) -> RankReply:
+    """Is called with one `job` until that has finished. For the weights that are held, it is an audit."""
+    if worker._fleet_preparation is None or worker._fleet_preparation.job != job:
+        _take_preparation(worker)
+        worker._fleet_preparation = Preparation(job, _surveyed(worker).placements, digest, path)
+    preparation: Preparation = worker._fleet_preparation
+    if preparation.is_running:
+        return RankReply(call_id, preparing=True)
+    if digest == worker._fleet_holds and preparation.difference:
+        worker._fleet_holds = None
+        return RankReply(call_id, mismatch=preparation.difference)
+    return RankReply(call_id)
+
+
 def _load(worker: Any, call_id: str, digest: str, path: str) -> RankReply:
-    known = _surveyed(worker)
-    weights = (
-        partial(_base_weights, worker) if digest == BASE_DIGEST else partial(_staged_weights, path, known)
-    )
+    known, preparation = _surveyed(worker), _take_preparation(worker)
+    edits = preparation.edits if preparation and preparation.digest == digest else None
     worker._fleet_holds = None
-    with set_current_vllm_config(worker.vllm_config):
-        mismatch = reload_and_prove(worker.get_model(), known, weights, worker.reload_weights)
+    mismatch = _reload(worker, known, digest, path) if edits is None else apply_edits(edits)
     if mismatch is None:
         worker._fleet_holds = digest
-    return RankReply(call_id, holds=worker._fleet_holds, mismatch=mismatch)
+    return RankReply(call_id, holds=worker._fleet_holds, in_place=edits is not None, mismatch=mismatch)
+
+
+def _reload(worker: Any, known: Survey, digest: str, path: str) -> str | None:
+    is_base = digest == BASE_DIGEST
+    weights = partial(_base_weights, worker) if is_base else partial(_staged_weights, path, known)
+    with set_current_vllm_config(worker.vllm_config):
+        return reload_and_prove(worker.get_model(), known, weights, worker.reload_weights)
+
+
+def _take_preparation(worker: Any) -> Preparation | None:
+    preparation: Preparation | None = worker._fleet_preparation
+    worker._fleet_preparation = None
+    if preparation:
+        preparation.stop()
+    return preparation
 
 
 def _surveyed(worker: Any) -> Survey:

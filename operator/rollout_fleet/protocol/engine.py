@@ -28,6 +28,8 @@ class Layout(Struct, frozen=True):
     tied_head: bool = False
     unprovable: str | None = None
     """Why this engine's weights cannot be swapped, if they cannot."""
+    in_place: bool = False
+    """Whether a swap can be prepared while serving, and then write only what changes."""
 
 
 class RankReply(Struct, frozen=True):
@@ -37,7 +39,10 @@ class RankReply(Struct, frozen=True):
     holds: str | None = None
     """The digest of the weights that this rank has proven."""
     layout: Layout | None = None
+    preparing: bool = False
+    in_place: bool = False
+    """The load wrote only the changed elements."""
     mismatch: str | None = None
-    """The load ran through, but the parameters failed the proof."""
+    """The call ran through, but the parameters are not what they should be."""
     error: str | None = None
     """The call broke off, and the model may be unusable."""

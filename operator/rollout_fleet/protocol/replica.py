@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from rollout_fleet.api.rollout_replica import FleetState, PausePolicy
 from rollout_fleet.api.version import BASE_VERSION, WeightVersion
-from rollout_fleet.api.weight_sync import InFlightPolicy
+from rollout_fleet.api.weight_sync import ApplyMethod, InFlightPolicy
 from rollout_fleet.protocol.engine import BASE_DIGEST
 
 AGENT_PORT = 8080
@@ -69,6 +69,8 @@ class SwapRecord(Struct, frozen=True):
     bytes: int
     step_seconds: dict[str, float]
     pause_seconds: float
+    method: ApplyMethod | None = None
+    """None if the engine already held the weights."""
 
 
 class Report(Struct, frozen=True):

@@ -27,7 +27,6 @@ def diff_tensors(
     old: Mapping[str, RawTensor],
     old_records: Mapping[str, TensorRecord],
     new: Mapping[str, RawTensor],
-    threads: int = THREADS,
 ) -> Diff | None:
     """Returns None if a full checkpoint would do better, or if the two are of different models."""
     if _forms(old) != _forms(new):
@@ -47,7 +46,7 @@ def diff_tensors(
         return hasher.hexdigest(), b"".join(blocks)
 
     largest_first = sorted(new, key=lambda name: -new[name].nbytes)
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(THREADS) as pool:
         results = dict(zip(largest_first, pool.map(diff_one, largest_first), strict=True))
     if room < 0:
         return None

@@ -205,6 +205,13 @@ spec:
               bytes:
                 type: integer
                 description: Bytes that all replicas together read from the store.
+              applyMethod:
+                enum:
+                - InPlace
+                - Reload
+                type: string
+                description: InPlace if the replicas wrote only the changed elements, and Reload if any ran vLLM's
+                  reload.
               stepSeconds:
                 type: object
                 description: The time of each step, on the replica where it took longest.
