@@ -19,11 +19,11 @@ from tests.support.rig import Rig
 REPEATS = 9
 PROMPT = [5, 6, 7]
 METHOD = (
-    f"{checkpoints.METHOD} One vLLM on the CPU, in bfloat16, behind a real agent and gateway; the benchmark "
-    f"takes the operator's place, so no time in Kubernetes counts. The two ways take turns {REPEATS} times on "
-    "the idle engine, and a figure is the ratio of two medians. Stock saves to memory, pauses, reloads and "
-    "resumes. A gap is the longest wait between two tokens of one stream across one swap; under Drain and "
-    "Abort, between that stream's last token and the first of the next."
+    f"{checkpoints.METHOD} One vLLM on the CPU, in bfloat16, behind a real agent and gateway. The benchmark "
+    f"takes the operator's place, so no time in Kubernetes counts. The two ways take turns {REPEATS} times "
+    "on the idle engine, and a figure is the ratio of two medians. Stock saves to memory, pauses, reloads "
+    "and resumes. A gap is the longest wait between two tokens across one swap, for a client that streams "
+    "one request after another."
 )
 
 
@@ -31,7 +31,9 @@ async def stock_sync(engine, fleet, state, folder, samples):
     with samples.timing("stock_landing_seconds"):
         save_file(state, folder / "model.safetensors")
         with samples.timing("stock_pause_seconds"):
-            await engine.freeze()
+            # In this order the query goes to vLLM's own route, past the plugin's quicker pause.
+            async with engine.request("POST", "/pause?clear_cache=false&mode=keep", b"") as response:
+                response.raise_for_status()
             call = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
             async with engine.request("POST", "/collective_rpc", json.dumps(call).encode()) as response:
                 response.raise_for_status()

@@ -21,6 +21,11 @@ async def test_the_engine_asks_for_exactly_the_models_tensors(replica):
     assert (layout.shapes, layout.required, layout.tied_head) == (expected, expected.keys(), True)
 
 
+async def test_no_middleware_pauses_the_engine_for_anyone_but_its_agent(rig, replica, vllm):
+    async with rig.session.post(f"{vllm.url}/pause?mode=keep&clear_cache=false") as response:
+        assert response.status == 410
+
+
 async def test_a_rollback_to_the_base_model_restores_it(replica, fleet, save_weights):
     await replica.swap(save_weights(5))
     await replica.swap(save_weights(6, version=WeightVersion(2, 0), uri=None, digest=BASE_DIGEST))

@@ -14,10 +14,11 @@ from rollout_fleet.protocol.engine import EXIT_PATH, IDENTITY_HEADER, IDENTITY_P
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
+App = Callable[[Message, Receive, Send], Awaitable[None]]
 
 
 class EngineIdentity:
-    def __init__(self, app: Callable[[Message, Receive, Send], Awaitable[None]]) -> None:
+    def __init__(self, app: App) -> None:
         self._app = app
         self._identity = uuid.uuid4().hex.encode()
 
@@ -25,9 +26,9 @@ class EngineIdentity:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
         elif scope["path"] == IDENTITY_PATH:
-            await _reply(send, 200, self._identity)
+            await reply(send, 200, self._identity)
         elif (IDENTITY_HEADER.encode(), self._identity) not in scope["headers"]:
-            await _reply(send, WRONG_ENGINE, b"This engine takes calls only from its agent.")
+            await reply(send, WRONG_ENGINE, b"This engine takes calls only from its agent.")
         elif scope["path"] == EXIT_PATH:
             # A clean shutdown would wait for workers that may be stuck. They end with the container.
             os._exit(1)
@@ -35,6 +36,6 @@ class EngineIdentity:
             await self._app(scope, receive, send)
 
 
-async def _reply(send: Send, status: int, body: bytes) -> None:
+async def reply(send: Send, status: int, body: bytes) -> None:
     await send({"type": "http.response.start", "status": status, "headers": []})
     await send({"type": "http.response.body", "body": body})

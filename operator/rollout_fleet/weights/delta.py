@@ -92,7 +92,7 @@ def _decode_block(frames: list[memoryview], values: Unsigned) -> tuple[NDArray[n
     """The places that change, and what to add to each."""
     gaps, narrow, planes = (_decompress(frame, values.nbytes) for frame in frames)
     is_change = gaps != _ESCAPE
-    changed = np.cumsum(gaps + is_change, dtype=np.intp)[is_change] - 1
+    changed = (gaps + is_change).astype(np.intp).cumsum().compress(is_change) - 1
     is_wide = narrow == _ESCAPE
     if len(changed) != len(narrow) or len(planes) != np.count_nonzero(is_wide) * values.itemsize:
         raise DamagedPatch("the parts of a block do not agree")
@@ -123,8 +123,10 @@ def _zigzag(differences: Unsigned) -> Unsigned:
 
 def _escaped_gaps(changed: NDArray[np.intp]) -> NDArray[np.uint8]:
     """A byte below 255 skips that many elements and changes the next. A 255 only skips."""
-    escapes, remainders = np.divmod((np.diff(changed, prepend=-1) - 1).astype(np.uint32), _ESCAPE)
-    ends = np.cumsum(escapes + 1)
-    gaps = np.full(int(ends[-1]), _ESCAPE, np.uint8)
-    gaps[ends - 1] = remainders
+    skips = changed.copy()
+    skips[1:] -= changed[:-1] + 1
+    escapes = skips // _ESCAPE
+    ends = (escapes + 1).cumsum() - 1
+    gaps = np.full(ends[-1] + 1, _ESCAPE, np.uint8)
+    gaps[ends] = (skips - escapes * _ESCAPE).astype(np.uint8)
     return gaps
