@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 
@@ -34,6 +35,18 @@ def test_a_published_version_of_format_1():
         "model.embed_tokens.weight": ("BF16", (2, 2), "803f004040408040"),
         "model.norm.weight": ("F32", (1,), "0000003f"),
     }
+
+
+def test_a_delta_of_the_codec_gaps_zstd():
+    checkpoint = open_checkpoint(SAMPLES / "store-gaps-zstd/epoch-0/version-2")
+    bits = np.frombuffer(b"".join(checkpoint.tensors["weight"].chunks()), "<u2")
+
+    assert {place: bits[place] for place in np.flatnonzero(bits != 0x3F80)} == {
+        0: 0x3F81,
+        300: 0x3F7F,
+        599: 0xBF80,
+    }
+    assert (checkpoint.deltas, b"".join(checkpoint.tensors["frozen"].chunks()).hex()) == (1, "0000003f")
 
 
 def test_a_published_version_of_a_later_format_asks_for_an_upgrade(tmp_path):
