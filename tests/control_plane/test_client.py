@@ -74,14 +74,15 @@ def test_a_new_run_shuts_out_the_old_one(simulated):
 def test_a_rollback_that_cannot_work_does_not_fence_the_trainer(simulated):
     fleet = simulated.start()
     run = fleet.begin(weights(1))
-    run.publish(weights(2), version=1).wait()
+    for version in (1, 2):
+        run.publish(weights(1) | {"model.norm.weight": torch.eye(4)[version]}, version=version).wait()
     shutil.rmtree(simulated.store / "epoch-1/version-0")
     with pytest.raises(FleetError, match="1:99 is not among"):
         fleet.rollback(99, epoch=1)
-    with pytest.raises(FleetError, match="are not there"):
-        fleet.rollback(0)
+    with pytest.raises(FleetError, match="Nothing was changed"):
+        fleet.rollback(1)
 
-    assert run.publish(weights(3), version=2).wait().phase == "Complete"
+    assert run.publish(weights(3), version=3).wait().phase == "Complete"
 
 
 def test_runs_that_begin_at_once_get_different_epochs(simulated):

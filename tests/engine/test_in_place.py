@@ -1,24 +1,13 @@
 """Deltas, written in place into real vLLM."""
 
-import copy
 from contextlib import ExitStack
 
 import pytest
-import torch
 
 from rollout_fleet import WeightVersion
 from tests.engine.vllm_process import running_vllm
 from tests.support.engine_contract import sample, start_generating
-from tests.support.tiny_llama import TOLERANCE, build_model, logprob_error
-
-
-def stepped(model):
-    """A copy in which 1% of every parameter has moved, by enough for one missed step to show."""
-    model = copy.deepcopy(model)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter += 0.1 * torch.randn_like(parameter) * (torch.rand_like(parameter) < 0.01)
-    return model
+from tests.support.tiny_llama import TOLERANCE, build_model, logprob_error, stepped
 
 
 @pytest.mark.parametrize(("family", "tensor"), [("llama", 1), ("qwen2", 2), ("qwen3", 1)])

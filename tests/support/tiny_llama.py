@@ -1,5 +1,6 @@
 """A two-layer Llama with random weights, and transformers' logprobs to hold the engine's against."""
 
+import copy
 from functools import cache
 
 import torch
@@ -34,6 +35,15 @@ def build_model(seed, family="llama"):
     )
     torch.manual_seed(seed)
     return AutoModelForCausalLM.from_config(config).eval()
+
+
+def stepped(model):
+    """A copy in which 1% of every parameter has moved, by enough for one missed step to show."""
+    model = copy.deepcopy(model)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.1 * torch.randn_like(parameter) * (torch.rand_like(parameter) < 0.01)
+    return model
 
 
 def save_model(folder, seed, ships_head=False, family="llama"):

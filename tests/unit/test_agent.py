@@ -304,6 +304,26 @@ async def test_the_audit_takes_a_drifted_engine_out_of_rotation(replica, fleet, 
     await assert_serves(fleet, 1)
 
 
+async def test_a_staged_file_that_rots_is_fetched_again_and_never_loaded(
+    replica, fleet, save_weights, monkeypatch
+):
+    monkeypatch.setattr("rollout_fleet.agent.supervisor.AUDIT_SECONDS", 0.02)
+    copy = replica.stage / f"{(await replica.swap(save_weights(1))).proven.digest}.safetensors"
+    with copy.open("r+b") as file:
+        file.seek(-1, 2)
+        file.write(b"\x01")
+    await soon(lambda: replica.simulated.starts == 2)
+
+    await assert_serves(fleet, 1)
+
+
+async def test_a_comparison_that_never_ends_gives_way_to_a_reload(replica, save_weights, monkeypatch):
+    monkeypatch.setattr("rollout_fleet.agent.supervisor.COMPARE_SECONDS", 0.05)
+    replica.simulated.may_prepare = False
+
+    assert (await replica.swap(save_weights(1))).last_swap.method == "Reload"
+
+
 async def test_a_late_directive_does_nothing(replica, fleet):
     await replica.direct(sequence=10)
     await replica.direct(sequence=9, state=FleetState.PAUSED)

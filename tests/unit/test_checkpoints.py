@@ -93,6 +93,7 @@ SAME_AS_CLEAN = {
 
 REFUSED = {
     "holds no .safetensors file": lambda folder: None,
+    "holds no tensors": lambda folder: save_toy(folder, tensors={}),
     "lacks tensor model.norm.weight": changed(**{NORM: None}),
     r"model.norm.weight has shape \[5\], but the fleet's model has \[4\]": changed(
         **{NORM: np.zeros(5, "f4")}

@@ -122,6 +122,13 @@ def test_a_version_is_full_if_its_base_was_cleaned_away(publish, store):
     assert publish(3).manifest.codec == "full"
 
 
+def test_a_link_to_a_delta_finds_its_base(publish, store):
+    publish(1, 2)
+    (store / "latest").symlink_to("epoch-0/version-2")
+
+    assert open_checkpoint(store / "latest", within=store).deltas == 1
+
+
 def edit_manifest(change):
     def damage(folder):
         manifest = json.loads((folder / "rollout-fleet.json").read_text())
@@ -211,10 +218,21 @@ def test_the_commands_refuse_mistakes_and_lose_nothing(command, store, tmp_path)
     with pytest.raises(BadWeights, match="no version 7 in epoch 0"):
         command("pack", source, 8, "--base=7")
 
+    (source / "config.json").write_text("{}")
+    with pytest.raises(BadWeights, match="already published with other contents"):
+        command("pack", source, 1)
+    (saved(tmp_path / "partial", 1) / "vocab.json").symlink_to("nowhere")
+    with pytest.raises(BadWeights, match=r"vocab\.json is missing"):
+        command("pack", tmp_path / "partial", 2)
+
     with (store / "epoch-0/version-1/model.safetensors").open("r+b") as file:
         file.seek(5000)
         file.write(b"\xff")
-    for verb, folder, version, *flags in (("pack", source, 2, "--base=1"), ("unpack", tmp_path / "out", 1)):
+    for verb, folder, version, *flags in (
+        ("pack", source, 1),
+        ("pack", source, 2, "--base=1"),
+        ("unpack", tmp_path / "out", 1),
+    ):
         with pytest.raises(BadWeights, match="tensor weight does not match"):
             command(verb, folder, version, *flags)
     assert (list((tmp_path / "out").iterdir()), len(list((store / "epoch-0").iterdir()))) == ([], 1)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import re
 import uuid
 from collections.abc import Mapping
@@ -24,6 +25,8 @@ from rollout_fleet.protocol.engine import (
     RankReply,
 )
 from rollout_fleet.protocol.http import ABORT_PATH, RESET_CACHE_PATH
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -102,7 +105,10 @@ class Engine:
         for rank, reply in enumerate(replies):
             if reply.mismatch:
                 raise EngineError(f"The live weights have drifted. On rank {rank}, {reply.mismatch}.")
-        return not any(reply.preparing for reply in replies)
+        is_done = not any(reply.preparing for reply in replies)
+        if is_done and (why := next((reply.unchecked for reply in replies if reply.unchecked), None)):
+            log.warning("The live parameters could not be compared with %s: %s", path, why)
+        return is_done
 
     async def load(self, digest: str, path: Path | None, timeout: float) -> ApplyMethod:
         """Returns once every rank has proven that it holds the weights."""

@@ -81,6 +81,7 @@ class StagingArea:
             if checkpoint.held_base is None or self._holds(checkpoint.held_base):
                 raise
             # The fault is in this replica's own copy of the base, and the store's is as good as ever.
+            self._path(checkpoint.held_base).unlink(missing_ok=True)
             checkpoint = open_checkpoint(path, self._store)
             digest = self._copy(checkpoint, release, layout, stop)
         return Staged(digest, self._path(digest), checkpoint.stored_bytes, time.monotonic() - started)

@@ -90,6 +90,8 @@ class ReplicaState:
         self.layout = self.engine_holds = self.swapping = self.followed = self.prepared = None
         self.live = self.draining = False
         self.engine_note = why
+        # The fault may lie in a staged file, so each is verified again before a new engine loads it.
+        self.staged.clear()
 
     def wanted(self) -> list[Release]:
         """The releases whose staged copies are worth having, the most urgent first."""
@@ -141,7 +143,7 @@ class ReplicaState:
         return staged if staged and self._can_compare(staged) else None
 
     def _can_compare(self, staged: Staged) -> bool:
-        return bool(self.live and self.layout and self.layout.in_place and staged.path)
+        return bool(self.in_rotation and self.layout and self.layout.in_place and staged.path)
 
     def refusal(self) -> tuple[str, str] | None:
         """Why new requests are turned away, if they are."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 import uuid
 from collections.abc import Callable
 
@@ -20,6 +21,8 @@ log = logging.getLogger(__name__)
 
 AUDIT_SECONDS = 300
 """After so long with no swap, the live parameters are compared with their checkpoint again."""
+COMPARE_SECONDS = 120
+"""A swap whose comparison takes longer goes on as a reload."""
 _POLL_SECONDS = 0.02
 
 
@@ -84,10 +87,16 @@ class Supervisor:
 
     async def _compare(self, engine: Engine, staged: Staged, wanted: Callable[[], Staged | None]) -> None:
         """Runs while the engine serves. It gives way at once to a pause, or if it is no longer wanted."""
-        job, self._state.prepared = uuid.uuid4().hex, None
+        job, self._state.prepared, started = uuid.uuid4().hex, None, time.monotonic()
         while not await engine.prepare(job, staged.digest, staged.path):
+            elapsed = time.monotonic() - started
+            if elapsed > COMPARE_SECONDS:
+                log.warning("Gave up comparing the live parameters after %d s", COMPARE_SECONDS)
+                break
+            # Each call holds up decoding for a moment, so a long comparison is asked about less often.
+            pause = max(_POLL_SECONDS, elapsed / 20)
             if await self._replica.changes.until(
-                lambda: self._must_follow() or wanted() is not staged, _POLL_SECONDS
+                lambda: self._must_follow() or wanted() is not staged, pause
             ):
                 return
         self._state.prepared = staged.digest

@@ -38,7 +38,9 @@ def _read(path: Path) -> Manifest:
         item for item in documents if isinstance(item, dict) and item.get("kind") == ROLLOUT_REPLICA.name
     ]
     if len(fleets) != 1:
-        raise ValueError(f"{path} must hold one RolloutReplica, but it holds {len(fleets)}.")
+        raise ValueError(
+            f"{path} must hold one document with `kind: RolloutReplica`, but it holds {len(fleets)}."
+        )
     return fleets[0]
 
 

@@ -8,6 +8,8 @@ from rollout_fleet.api.weight_sync import SyncSource, uri_path
 from rollout_fleet.client.errors import FleetError
 from rollout_fleet.protocol.ledger import HISTORY, Ledger
 from rollout_fleet.protocol.replica import BASE_RELEASE
+from rollout_fleet.weights.checkpoint import open_checkpoint
+from rollout_fleet.weights.errors import BadWeights
 from rollout_fleet.weights.places import version_folder
 
 
@@ -35,5 +37,8 @@ def find_source(ledger: Ledger, store: WeightStore | None, version: int, epoch: 
 
 def check_present(source: SyncSource, store: WeightStore | None) -> None:
     """A rollback fences the trainer even if it then fails, so it looks first if the store is mounted."""
-    if source.uri and store and Path(store.path).is_dir() and not Path(uri_path(source.uri)).exists():
-        raise FleetError(f"The weights at {source.uri} are not there. Nothing was changed.")
+    if source.uri and store and Path(store.path).is_dir():
+        try:
+            open_checkpoint(Path(uri_path(source.uri)))
+        except (BadWeights, OSError) as error:
+            raise FleetError(f"Nothing was changed, since those weights cannot be read: {error}") from error

@@ -16,6 +16,7 @@ Weights: TypeAlias = "torch.nn.Module | Mapping[str, torch.Tensor] | Iterable[tu
 _DTYPES = {
     "bool": "BOOL",
     "bfloat16": "BF16",
+    "complex64": "C64",
     "float8_e4m3fn": "F8_E4M3",
     "float8_e5m2": "F8_E5M2",
     "float8_e8m0fnu": "F8_E8M0",

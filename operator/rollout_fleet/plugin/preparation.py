@@ -21,6 +21,7 @@ class Preparation:
         """None if the weights must be reloaded."""
         self.difference: str | None = None
         """In words, how the parameters were seen to differ from the weights."""
+        self.error: str | None = None
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, args=(placements, path), daemon=True)
         self._thread.start()
@@ -41,5 +42,6 @@ class Preparation:
                 self.difference = "many parameters differ from the checkpoint"
             elif self.edits:
                 self.difference = f"parameter {self.edits[0].parameter} differs from the checkpoint"
-        except Exception:  # nothing was written, and the reload reports any fault that lasts
-            log.warning("Could not prepare a swap in place", exc_info=True)
+        except Exception as error:  # nothing was written, and the reload reports any fault that lasts
+            log.warning("Could not compare the live parameters", exc_info=True)
+            self.error = f"{type(error).__name__}: {error}"

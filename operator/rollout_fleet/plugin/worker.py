@@ -87,7 +87,7 @@ def _prepare(worker: Any, call_id: str, job: str, digest: str, path: str) -> Ran
     if digest == worker._fleet_holds and preparation.difference:
         worker._fleet_holds = None
         return RankReply(call_id, mismatch=preparation.difference)
-    return RankReply(call_id)
+    return RankReply(call_id, unchecked=preparation.error)
 
 
 def _load(worker: Any, call_id: str, digest: str, path: str) -> RankReply:

@@ -40,6 +40,8 @@ class RankReply(Struct, frozen=True):
     """The digest of the weights that this rank has proven."""
     layout: Layout | None = None
     preparing: bool = False
+    unchecked: str | None = None
+    """Why the parameters could not be compared."""
     in_place: bool = False
     """The load wrote only the changed elements."""
     mismatch: str | None = None

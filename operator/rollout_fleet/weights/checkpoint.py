@@ -83,6 +83,8 @@ def _read_manifest(folder: Folder) -> VersionManifest:
 def _open_files(folder: Folder, names: Iterable[str], manifest: VersionManifest | None) -> Checkpoint:
     paths = [folder.file(name) for name in names]
     tensors = plain_names(item for path in paths for item in read_tensors(path).items())
+    if not tensors:
+        raise BadWeights(f"{folder.path} holds no tensors.")
     return Checkpoint((folder,), tensors, manifest, sum(path.stat().st_size for path in paths))
 
 
@@ -94,7 +96,7 @@ def _open_version(folder: Folder, manifest: VersionManifest, held: HeldCopies, r
     if room == 0:
         raise BadWeights(f"{folder.path} lies more than {MAX_CHAIN} deltas deep. Publish a full version.")
 
-    store = folder.path.absolute().parent.parent
+    store = folder.path.resolve().parent.parent
     snapshot = replace(folder, path=snapshot_folder(store, manifest.name))
     if snapshot.has(MANIFEST_NAME) and (full := _read_manifest(snapshot)).digest == manifest.digest:
         return _open_files(snapshot, full.files, manifest)

@@ -55,7 +55,7 @@ def find_weight_files(folder: Folder) -> Iterable[str]:
 def find_side_files(folder: Folder) -> list[str]:
     """The configuration, the tokenizer and whatever else it takes to load the weights as a model."""
     names = _names_ending(folder, _SIDE_SUFFIXES)
-    return [name for name in names if not name.endswith(".index.json") and (folder.path / name).is_file()]
+    return [name for name in names if not name.endswith(".index.json") and not (folder.path / name).is_dir()]
 
 
 def _names_ending(folder: Folder, suffixes: tuple[str, ...]) -> list[str]:

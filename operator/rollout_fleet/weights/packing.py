@@ -32,6 +32,8 @@ def pack(
         stored, manifest = _open_version(store, base)
         _check(stored, progress)
         earlier = Published(manifest, Contents(stored.tensors))
+    if version_folder(store, version).exists():
+        _check(_open_version(store, version)[0], progress)
     store.mkdir(parents=True, exist_ok=True)
     tensors = _metered(checkpoint.tensors, f"Packing {version}", progress)
     published = write_version(store, version, Contents(tensors, checkpoint.read_side_files()), earlier)

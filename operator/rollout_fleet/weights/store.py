@@ -76,7 +76,7 @@ def write_version(
         if _commit(draft, folder, manifest):
             return Published(manifest, contents)
     earlier = open_checkpoint(folder).manifest
-    if earlier is None or earlier.digest != manifest.digest:
+    if earlier is None or (earlier.digest, earlier.side_files) != (manifest.digest, manifest.side_files):
         raise BadWeights(f"Version {version} is already published with other contents. Use a higher one.")
     return Published(earlier, contents)
 
