@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rollout_fleet import Unavailable, WeightVersion
+from rollout_fleet import Fleet, Unavailable, WeightVersion
 from tests.support.engine_contract import PROMPT
 from tests.support.kubectl import sync_manifest
-from tests.support.tiny_llama import TOLERANCE, build_model, logprob_error, save_model
+from tests.support.tiny_llama import TOLERANCE, build_model, logprob_error, save_model, stepped
 from tests.support.waiting import eventually
 
 
@@ -80,6 +80,27 @@ def test_a_repeated_prompt_has_no_cached_tokens_after_a_reset(fleet):
     fleet.reset_prefix_cache()
 
     assert cached() == 0
+
+
+def test_where_the_services_name_is_unknown_the_client_forwards_the_port(fleet, monkeypatch):
+    monkeypatch.setattr("rollout_fleet.api.names.endpoint", lambda *_: "http://tiny.not-a-namespace.svc:8000")
+    with Fleet.connect("tiny") as laptop:
+        group = laptop.generate(PROMPT * 30, group_size=4, max_tokens=200, ignore_eos=True)[0]
+        laptop.reset_prefix_cache()
+
+        assert laptop.url.startswith("http://127.0.0.1:")
+    assert [(len(each.token_ids), each.versions[-1]) for each in group] == [
+        (3200, fleet.status().current)
+    ] * 4
+
+
+def test_a_small_step_lands_in_place(fleet):
+    run, model = fleet.begin(build_model(1)), stepped(build_model(1))
+    publication = run.publish(model, version=1)
+    status = publication.wait()
+
+    assert (status.apply_method, status.bytes < 100_000) == ("InPlace", True)
+    assert_serves(generate(fleet), publication.version, model)
 
 
 def test_damaged_weights_fail_and_a_plain_folder_lands(fleet, kubectl, volume):

@@ -106,11 +106,11 @@ async def test_with_no_replica_a_request_ends_at_a_deadline(rig, monkeypatch):
         await sample(fleet)
 
 
-async def test_a_gateway_that_cannot_be_reached_gets_advice(rig, fleet, monkeypatch):
+async def test_a_gateway_that_cannot_be_reached_is_named(rig, fleet, monkeypatch):
     monkeypatch.setattr("rollout_fleet.client.gateway._FIRST_CONTACT_SECONDS", 0.1)
     await rig.gateway.stop()
 
-    with pytest.raises(Unavailable, match="kubectl port-forward"):
+    with pytest.raises(Unavailable, match="Cannot reach the gateway at http://127"):
         await sample(fleet)
 
 

@@ -12,6 +12,8 @@ VERSION = "v1alpha1"
 API_VERSION = f"{GROUP}/{VERSION}"
 
 FLEET_LABEL = f"{GROUP}/fleet"
+COMPONENT_LABEL = "app.kubernetes.io/component"
+REPLICA, GATEWAY = "replica", "gateway"
 EPOCH_ANNOTATION = f"{GROUP}/epoch"
 
 Manifest = dict[str, Any]

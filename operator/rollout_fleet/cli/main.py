@@ -31,7 +31,7 @@ Name = Annotated[str, typer.Argument(help="The RolloutReplica.")]
 Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="The default is the context's.")]
 Context = Annotated[str | None, typer.Option(help="The kubeconfig context.")]
 Output = Annotated[Format, typer.Option("--output", "-o")]
-Url = Annotated[str | None, typer.Option(help="The gateway's address, from outside the cluster.")]
+Url = Annotated[str | None, typer.Option(help="The gateway's address, if not its Service.")]
 
 app = typer.Typer(
     help="Look at and control a Rollout Fleet.", no_args_is_help=True, pretty_exceptions_enable=False

@@ -67,7 +67,6 @@ class Fleet:
     def __init__(self, inner: AsyncFleet) -> None:
         self._inner = inner
         self._process = os.getpid()  # a forked data loader inherits the exit hooks, but not the work
-        self.url = inner.url
         atexit.register(self.close)
 
     connect = _constructor(AsyncFleet.connect)
@@ -80,6 +79,11 @@ class Fleet:
     rollback = _blocking(AsyncFleet.rollback)
     scale = _blocking(AsyncFleet.scale)
     status = _blocking(AsyncFleet.status)
+
+    @property
+    def url(self) -> str:
+        """The gateway's address, for any OpenAI or vLLM client. It changes if the port gets forwarded."""
+        return self._inner.url
 
     def begin(self, model: Weights, version: int = 0, **options: Unpack[SyncOptions]) -> Run:
         """Claims a new epoch, which shuts out any earlier run, and returns once the fleet serves `model`."""

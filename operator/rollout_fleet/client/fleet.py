@@ -30,10 +30,13 @@ _HOPELESS = ("InvalidSpec", "NameTaken", "InvalidImageName", "ErrImageNeverPull"
 class AsyncFleet:
     """A connection to one fleet. Make one with `connect` or `ensure`."""
 
-    def __init__(self, resources: FleetResources | None, url: str, token: str | None) -> None:
+    def __init__(
+        self, resources: FleetResources | None, url: str, token: str | None, *, may_forward: bool = False
+    ) -> None:
         token = token or os.environ.get(http.TOKEN_VARIABLE, "").strip()
         self._kubernetes = resources
-        self._gateway = GatewayClient(url, token, resources.token if resources else None)
+        forward = resources.forward_gateway if resources and may_forward else None
+        self._gateway = GatewayClient(url, token, resources.token if resources else None, forward)
         self._cleanup = AsyncExitStack()
         self._cleanup.push_async_callback(self._gateway.close)
         if resources:
@@ -92,11 +95,13 @@ class AsyncFleet:
         cls, name: str, namespace: str | None, context: str | None, url: str | None, token: str | None
     ) -> Self:
         resources = await FleetResources.open(name, namespace, context)
-        return cls(resources, url or names.endpoint(name, resources.namespace), token)
+        return cls(
+            resources, url or names.endpoint(name, resources.namespace), token, may_forward=url is None
+        )
 
     @property
     def url(self) -> str:
-        """The gateway's address, for any OpenAI or vLLM client."""
+        """The gateway's address, for any OpenAI or vLLM client. It changes if the port gets forwarded."""
         return self._gateway.url
 
     async def begin(self, model: Weights, version: int = 0, **options: Unpack[SyncOptions]) -> AsyncRun:

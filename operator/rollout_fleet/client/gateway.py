@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 
 import aiohttp
 import msgspec
+from yarl import URL
 
 from rollout_fleet.client.errors import FleetError, Unavailable
 from rollout_fleet.protocol import http
@@ -16,13 +17,19 @@ _FIRST_CONTACT_SECONDS = 5
 _OUTAGE_SECONDS = 300
 _RETRY_SECONDS = 0.5
 
+_Lookup = Callable[[], Awaitable[str]]
+
 
 class _Transient(Exception):
     """The same request may well succeed in a moment."""
 
 
 class GatewayClient:
-    def __init__(self, url: str, token: str | None, find_token: Callable[[], Awaitable[str]] | None) -> None:
+    def __init__(
+        self, url: str, token: str | None, find_token: _Lookup | None, forward: _Lookup | None
+    ) -> None:
+        """`forward` gives another URL, for when the name in `url` is unknown here."""
+        self._forward = forward
         self.url = url.rstrip("/")
         self._token = token
         self._find_token = find_token
@@ -44,15 +51,21 @@ class GatewayClient:
             try:
                 return await self._post_with_token(path, msgspec.json.encode(body))
             except (_Transient, aiohttp.ClientError) as error:
+                if isinstance(error, aiohttp.ClientConnectorDNSError) and await self._forwarded(error.host):
+                    continue
                 failing_since = failing_since or loop.time()
                 if not self._has_answered and loop.time() - failing_since > _FIRST_CONTACT_SECONDS:
-                    raise Unavailable(
-                        f"Cannot reach the gateway at {self.url}: {error}. From outside the cluster, run "
-                        "`kubectl port-forward service/NAME 8000` and give the URL http://localhost:8000."
-                    ) from error
+                    raise Unavailable(f"Cannot reach the gateway at {self.url}: {error}") from error
                 if loop.time() - failing_since > _OUTAGE_SECONDS:
                     raise Unavailable(f"The fleet has not served for {_OUTAGE_SECONDS} s: {error}") from error
             await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _forwarded(self, unknown_host: str) -> bool:
+        """Returns whether the URL has moved away from that host. A name that once worked is only retried."""
+        async with self._finding:
+            if self._forward and not self._has_answered:
+                self.url, self._forward = await self._forward(), None
+        return URL(self.url).raw_host != unknown_host
 
     async def _post_with_token(self, path: str, body: bytes) -> bytes:
         """The token is looked up only once a route asks for it, so most trainers need no right to Secrets."""

@@ -2,11 +2,12 @@
 
 import asyncio
 import base64
+import random
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager
 
 from rollout_fleet.api import names
-from rollout_fleet.api.meta import EPOCH_ANNOTATION, FLEET_LABEL, Manifest
+from rollout_fleet.api.meta import COMPONENT_LABEL, EPOCH_ANNOTATION, FLEET_LABEL, GATEWAY, Manifest
 from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.api.weight_sync import SyncPhase, WeightSync, WeightSyncSpec
@@ -14,6 +15,7 @@ from rollout_fleet.client.errors import FleetError, Unavailable
 from rollout_fleet.kube import kinds
 from rollout_fleet.kube.client import Kube
 from rollout_fleet.kube.errors import KubeError
+from rollout_fleet.kube.tunnel import Socket, Tunnel
 from rollout_fleet.protocol.ledger import Ledger
 
 _OUTAGE_SECONDS = 120
@@ -33,6 +35,7 @@ class FleetResources:
         self._kube = kube
         self.namespace = namespace
         self.name = name
+        self._tunnel: Tunnel | None = None
 
     @classmethod
     async def open(cls, name: str, namespace: str | None, context: str | None) -> "FleetResources":
@@ -41,6 +44,8 @@ class FleetResources:
         return cls(kube, namespace or kube.default_namespace, name)
 
     async def close(self) -> None:
+        if self._tunnel:
+            await self._tunnel.close()
         await self._kube.close()
 
     async def read(self) -> RolloutReplica:
@@ -147,6 +152,20 @@ class FleetResources:
             advice = "Pass token=, set ROLLOUT_FLEET_TOKEN, or list the fleet in the chart's trainer.fleets."
             raise type(error)(f"Cannot read the fleet's token: {error}. {advice}") from error
         return base64.b64decode(secret["data"][names.TOKEN_KEY]).decode().strip()
+
+    async def forward_gateway(self) -> str:
+        """Returns a URL on loopback that reaches the gateway, for a client outside the cluster."""
+        with _translated():
+            self._tunnel = await Tunnel(self._open_gateway_socket).start()
+        return f"http://127.0.0.1:{self._tunnel.port}"
+
+    async def _open_gateway_socket(self) -> Socket:
+        labels = f"{FLEET_LABEL}={self.name},{COMPONENT_LABEL}={GATEWAY}"
+        pods = await self._kube.list(kinds.POD, self.namespace, labels=labels, fields="status.phase=Running")
+        staying = [pod["metadata"]["name"] for pod in pods if "deletionTimestamp" not in pod["metadata"]]
+        if not staying:
+            raise KubeError(503, f"Fleet {self.name} has no running gateway.")
+        return await self._kube.forward_port(self.namespace, random.choice(staying), names.GATEWAY_PORT)
 
     async def _get(self, kind: kinds.Kind, name: str) -> Manifest:
         with _translated():

@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass
 
 from rollout_fleet.api import names
-from rollout_fleet.api.meta import FLEET_LABEL, GROUP, Manifest
+from rollout_fleet.api.meta import FLEET_LABEL, GATEWAY, GROUP, REPLICA, Manifest
 from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.controller import pod_parts as parts
 from rollout_fleet.controller.merge import merge
@@ -56,7 +56,7 @@ def build_stateful_set(fleet: RolloutReplica, token: str, engine_image: str, set
         "serviceName": names.replica_service(name),
         "podManagementPolicy": "Parallel",
         "updateStrategy": {"type": "OnDelete"},
-        "selector": {"matchLabels": parts.selector(name, parts.REPLICA)},
+        "selector": {"matchLabels": parts.selector(name, REPLICA)},
         "template": merge(build_replica_pod(fleet, engine_image, settings), stamp),
     }
     return _child(fleet, kinds.STATEFUL_SET, name, spec=spec)
@@ -66,14 +66,14 @@ def build_services(fleet: RolloutReplica) -> list[Child]:
     name = fleet.metadata.name
     gateway = {
         "type": fleet.spec.gateway.service_type,
-        "selector": parts.selector(name, parts.GATEWAY),
+        "selector": parts.selector(name, GATEWAY),
         "ports": [{"name": "http", "port": names.GATEWAY_PORT}],
     }
     replicas = {
         "clusterIP": "None",
         # Gateways hear of readiness from the agents themselves, far sooner than DNS could tell them.
         "publishNotReadyAddresses": True,
-        "selector": parts.selector(name, parts.REPLICA),
+        "selector": parts.selector(name, REPLICA),
         "ports": [{"name": "agent", "port": AGENT_PORT}],
     }
     return [
@@ -83,7 +83,7 @@ def build_services(fleet: RolloutReplica) -> list[Child]:
 
 
 def build_gateway(fleet: RolloutReplica, token: str, settings: Settings) -> Child:
-    name, labels = fleet.metadata.name, parts.selector(fleet.metadata.name, parts.GATEWAY)
+    name, labels = fleet.metadata.name, parts.selector(fleet.metadata.name, GATEWAY)
     args = [
         f"--agents={names.replica_service(name)}.{fleet.metadata.namespace}.svc",
         f"--auth={fleet.spec.gateway.auth}",

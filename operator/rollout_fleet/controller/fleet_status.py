@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Literal
 
 from rollout_fleet.api import names
+from rollout_fleet.api.meta import REPLICA
 from rollout_fleet.api.rollout_replica import FleetState, RolloutReplica, RolloutReplicaStatus
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.controller.conditions import build_condition
-from rollout_fleet.controller.pod_parts import REPLICA, selector
+from rollout_fleet.controller.pod_parts import selector
 from rollout_fleet.controller.views import PodView, Problem, ReplicaView
 
 

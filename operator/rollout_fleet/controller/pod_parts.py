@@ -1,12 +1,10 @@
 """What the replica's pod and the gateway's pod have in common."""
 
 from rollout_fleet.api import names
-from rollout_fleet.api.meta import FLEET_LABEL, Manifest
+from rollout_fleet.api.meta import COMPONENT_LABEL, FLEET_LABEL, Manifest
 from rollout_fleet.controller.settings import Settings
 from rollout_fleet.protocol.http import TOKEN_VARIABLE
 
-COMPONENT_LABEL = "app.kubernetes.io/component"
-REPLICA, GATEWAY = "replica", "gateway"
 _USER_ID = 65532
 
 RESTRICTED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}

@@ -2,9 +2,8 @@
 
 import re
 
-from rollout_fleet.api.meta import Manifest
+from rollout_fleet.api.meta import COMPONENT_LABEL, REPLICA, Manifest
 from rollout_fleet.controller.children import SPEC_HASH_ANNOTATION
-from rollout_fleet.controller.pod_parts import COMPONENT_LABEL, REPLICA
 from rollout_fleet.controller.views import PodView, Problem
 
 _ORDINARY_WAITS = ("PodInitializing", "ContainerCreating", "CrashLoopBackOff")

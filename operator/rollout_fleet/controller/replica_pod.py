@@ -1,6 +1,6 @@
 """Builds a replica's pod: the stock vLLM image, the agent beside it, and a step that brings the plugin."""
 
-from rollout_fleet.api.meta import Manifest
+from rollout_fleet.api.meta import REPLICA, Manifest
 from rollout_fleet.api.rollout_replica import RolloutReplica, RolloutReplicaSpec
 from rollout_fleet.controller import pod_parts as parts
 from rollout_fleet.controller.engine_command import build_engine_args, build_engine_environment
@@ -40,9 +40,7 @@ def build_replica_pod(fleet: RolloutReplica, engine_image: str, settings: Settin
         pod["spec"]["tolerations"] = [*pod["spec"].get("tolerations", ()), toleration]
     # The agent is a native sidecar, but users override it under `containers`, where they would look for it.
     pod["spec"]["initContainers"].append(pod["spec"]["containers"].pop(1))
-    merged: Manifest = merge(
-        pod, {"metadata": {"labels": parts.selector(fleet.metadata.name, parts.REPLICA)}}
-    )
+    merged: Manifest = merge(pod, {"metadata": {"labels": parts.selector(fleet.metadata.name, REPLICA)}})
     return merged
 
 

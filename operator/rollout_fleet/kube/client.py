@@ -11,7 +11,7 @@ from kubernetes.aio import client
 
 from rollout_fleet.api.meta import Manifest
 from rollout_fleet.kube.errors import KubeError
-from rollout_fleet.kube.kinds import Kind
+from rollout_fleet.kube.kinds import POD, Kind
 from rollout_fleet.kube.login import log_in
 
 FIELD_MANAGER = "rollout-fleet"
@@ -23,6 +23,7 @@ class Kube:
     def __init__(self, api: Any, context: str | None, default_namespace: str) -> None:
         self._api = api
         self._context = context
+        self._sockets: aiohttp.ClientSession | None = None
         self.default_namespace = default_namespace
 
     @classmethod
@@ -33,6 +34,8 @@ class Kube:
 
     async def close(self) -> None:
         await self._api.close()
+        if self._sockets:
+            await self._sockets.close()
 
     async def get(self, kind: Kind, namespace: str, name: str) -> Manifest | None:
         try:
@@ -88,6 +91,32 @@ class Kube:
                 if not error.is_transient:
                     raise
                 await asyncio.sleep(1)
+
+    async def forward_port(self, namespace: str, pod: str, port: int) -> aiohttp.ClientWebSocketResponse:
+        """Opens one connection to a pod's port. `tunnel.py` speaks its protocol."""
+        configuration, path = self._api.configuration, POD.path(namespace, pod, "portforward")
+        _, url, headers, *_ = await self._api.param_serialize(
+            "GET", path, None, [("ports", port)], {}, auth_settings=["BearerToken"]
+        )
+        # The library's own session has room for too few connections at once.
+        self._sockets = self._sockets or aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0), trust_env=True
+        )
+        try:
+            async with asyncio.timeout(_CALL_SECONDS):
+                return await self._sockets.ws_connect(
+                    url,
+                    headers=headers,
+                    protocols=["v4.channel.k8s.io"],
+                    ssl=self._api.rest_client.ssl_context,
+                    server_hostname=configuration.tls_server_name,
+                    proxy=configuration.proxy,
+                    heartbeat=_WATCH_SECONDS,
+                )
+        except (aiohttp.ClientError, TimeoutError) as error:
+            status = error.status if isinstance(error, aiohttp.ClientResponseError) else 0
+            cause = "it takes the right to get and create pods/portforward" if status == 403 else error
+            raise KubeError(status, f"Cannot forward a port of pod {pod}: {cause}") from error
 
     async def _watch(self, kind: Kind, start: Manifest) -> AsyncGenerator[Manifest]:
         metadata = start["metadata"]
