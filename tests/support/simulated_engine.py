@@ -12,10 +12,9 @@ from dataclasses import dataclass, field
 
 import msgspec
 from aiohttp import web
-from safetensors.numpy import load_file
 
 from rollout_fleet.protocol import engine as protocol
-from tests.support.toy_weights import LAYOUT, toy_tensors
+from tests.support.toy_weights import LAYOUT, load_staged, toy_tensors
 
 BLOCK = 32
 STEP_SECONDS = 0.002
@@ -33,6 +32,10 @@ def cold_tokens(seed, count):
     """What an engine that has only ever had the toy weights of `seed` generates."""
     weights = fingerprint(toy_tensors(seed))
     return [token_for(weights, weights, position) for position in range(count)]
+
+
+def prompt_logprobs(weights, prompt):
+    return [-token_for(weights, token, position) / 5000 for position, token in enumerate(prompt[1:])]
 
 
 @dataclass(eq=False)
@@ -143,7 +146,7 @@ class SimulatedEngine:
         if not self.may_prepare:
             return {"preparing": True}
         self._prepared = digest
-        has_drifted = digest == self.holds and self.weights != fingerprint(load_file(path))
+        has_drifted = digest == self.holds and self.weights != fingerprint(load_staged(path))
         return {"mismatch": "parameter model.norm.weight differs from the checkpoint"} if has_drifted else {}
 
     async def _load(self, digest, path):
@@ -155,7 +158,7 @@ class SimulatedEngine:
             raise web.HTTPInternalServerError(text="CUDA error: out of memory")
         if fault:
             return {fault: "parameter model.norm.weight differs from the checkpoint"}
-        self.weights, self.holds = fingerprint(load_file(path) if path else toy_tensors(0)), digest
+        self.weights, self.holds = fingerprint(load_staged(path) if path else toy_tensors(0)), digest
         in_place, self._prepared = self._prepared == digest, None
         return {"in_place": in_place}
 
@@ -208,6 +211,11 @@ def _reply(body, sequence, tokens):
         "logprobs": {"token_logprobs": [-token / 50_000 for token in tokens]},
         "weight_versions": sequence.spans if body.get("return_weight_versions") else None,
     }
+    if body.get("prompt_logprobs") is not None:
+        scored = zip(
+            body["prompt"][1:], prompt_logprobs(sequence.context_weights, body["prompt"]), strict=True
+        )
+        choice["prompt_logprobs"] = [None, *({token: {"logprob": logprob}} for token, logprob in scored)]
     return {"choices": [choice], "usage": {"prompt_tokens_details": {"cached_tokens": sequence.cached}}}
 
 

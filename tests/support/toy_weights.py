@@ -1,7 +1,7 @@
 """Checkpoints of a few numbers, for the simulated engine. The safetensors library writes them."""
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from rollout_fleet.protocol.engine import Layout
 
@@ -14,6 +14,10 @@ LAYOUT = Layout(
 def toy_tensors(seed):
     random = np.random.default_rng(seed)
     return {name: random.standard_normal(shape, dtype=np.float32) for name, shape in SHAPES.items()}
+
+
+def load_staged(path):
+    return load_file(path)
 
 
 def save_toy(folder, seed=1, tensors=None):

@@ -10,6 +10,7 @@ import msgspec
 from rollout_fleet.agent.engine import Engine
 from rollout_fleet.agent.gate import Gate
 from rollout_fleet.agent.state import ReplicaState
+from rollout_fleet.agent.trial import Trial
 from rollout_fleet.protocol.replica import Push, Release, Report
 from rollout_fleet.protocol.signal import Signal
 
@@ -31,6 +32,7 @@ class Replica:
         self.state = ReplicaState()
         self.changes = Signal()
         self.gate = Gate(self.changes)
+        self.trial = Trial()
         self.engine: Engine | None = None
         self.engine_stuck = False
         """The engine was told to end and has not, so only its liveness probe can end it."""

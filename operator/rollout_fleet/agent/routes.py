@@ -65,11 +65,16 @@ class AgentRoutes:
         return await self._forward(request, await request.read())
 
     async def _forward(self, request: web.Request, body: bytes) -> web.StreamResponse:
-        engine = self._engine()
+        engine, cleared = self._engine(), self._replica.trial.watch()
+
+        async def screen(answer: bytes) -> bytes:
+            await cleared()
+            return publish_labels(answer)
+
         async with engine.request(request.method, request.path, body) as upstream:
             if upstream.status == WRONG_ENGINE or upstream.status >= 500:
                 await engine.check_health()  # if the engine is at fault, another replica gets the request
-            return await relay(request, upstream, publish_labels)
+            return await relay(request, upstream, screen)
 
     async def _abort(self, _: web.Request) -> web.Response:
         if self._replica.gate.running:

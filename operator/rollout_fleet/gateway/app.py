@@ -7,6 +7,7 @@ from aiohttp import web
 from rollout_fleet.api.rollout_replica import GatewayAuth
 from rollout_fleet.gateway.pool import Discover, Pool
 from rollout_fleet.gateway.routes import GatewayRoutes
+from rollout_fleet.gateway.weight_routes import WeightRoutes
 from rollout_fleet.protocol.http import MAX_REQUEST_BYTES
 from rollout_fleet.protocol.process import essential_task
 from rollout_fleet.protocol.relay import open_session
@@ -22,5 +23,6 @@ async def build_gateway(discover: Discover, token: str, auth: GatewayAuth) -> we
 
     app = web.Application(client_max_size=MAX_REQUEST_BYTES)
     GatewayRoutes(pool, session, token, auth).add_to(app)
+    WeightRoutes(pool, session, token).add_to(app)
     app.cleanup_ctx.append(run_pool)
     return app

@@ -19,6 +19,7 @@ MAX_ATTEMPTS = 5
 _FIRST_REPORT_SECONDS = 3
 """A gateway that has just started knows of no replica yet."""
 _CONTROL_PATHS = (http.ABORT_PATH, http.RESET_CACHE_PATH)
+_UPLOAD_PATHS = (http.UPLOAD_PATH, http.UPLOAD_PIECE_PATH)
 _CONTROL_TIMEOUT = aiohttp.ClientTimeout(total=150, sock_connect=5)
 
 
@@ -37,6 +38,7 @@ class GatewayRoutes:
                 *(web.post(path, self._route) for path in http.GENERATION_PATHS),
                 *(web.route(method, path, self._route) for method, path in http.LOOKUP_ROUTES),
                 *(web.post(path, self._broadcast) for path in _CONTROL_PATHS),
+                web.get(http.DTYPES_PATH, self._route),
                 web.get(http.HEALTH_PATH, self._health),
             ]
         )
@@ -57,7 +59,7 @@ class GatewayRoutes:
     def _needs_token(self, path: str) -> bool:
         if self._auth is GatewayAuth.ALL:
             return path != http.HEALTH_PATH
-        return self._auth is GatewayAuth.CONTROL and path in _CONTROL_PATHS
+        return self._auth is GatewayAuth.CONTROL and path in (*_CONTROL_PATHS, *_UPLOAD_PATHS)
 
     async def _route(self, request: web.Request) -> web.StreamResponse:
         """Tries replicas in turn, for as long as the caller has seen nothing of an answer."""

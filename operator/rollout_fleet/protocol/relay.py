@@ -1,7 +1,7 @@
 """Passes an answer from one HTTP hop to the next. The agent and the gateway both do this."""
 
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import aiohttp
 from aiohttp import web
@@ -29,22 +29,31 @@ def open_session() -> aiohttp.ClientSession:
     return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(sock_connect=5))
 
 
+async def _unchanged(data: bytes) -> bytes:
+    return data
+
+
 async def relay(
-    request: web.Request, upstream: aiohttp.ClientResponse, rewrite: Callable[[bytes], bytes] = bytes
+    request: web.Request,
+    upstream: aiohttp.ClientResponse,
+    screen: Callable[[bytes], Awaitable[bytes]] = _unchanged,
 ) -> web.StreamResponse:
-    """Raises ClientError only while the caller has seen nothing, so that the request can be sent again."""
+    """Raises ClientError only while the caller has seen nothing, so that the request can be sent again.
+
+    Each part of the answer goes through `screen`, which may change it, delay it, or raise ClientError.
+    """
     headers = {name: upstream.headers[name] for name in _PASSED_HEADERS if name in upstream.headers}
     if upstream.content_type != EVENT_STREAM:
-        return web.Response(status=upstream.status, headers=headers, body=rewrite(await upstream.read()))
+        return web.Response(status=upstream.status, headers=headers, body=await screen(await upstream.read()))
 
-    events = await _read_events(upstream.content)
+    events = await screen(await _read_events(upstream.content))
     response = web.StreamResponse(status=upstream.status, headers=headers)
     try:
         await response.prepare(request)
         while events:
-            await response.write(rewrite(events))
+            await response.write(events)
             try:
-                events = await _read_events(upstream.content)
+                events = await screen(await _read_events(upstream.content))
             except aiohttp.ClientError:
                 await response.write(error_event("The replica was lost before the answer was complete."))
                 break

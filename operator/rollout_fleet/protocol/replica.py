@@ -48,6 +48,8 @@ class Directive(Struct, frozen=True):
     """A replica that serves less is out of rotation."""
     state: FleetState = FleetState.SERVING
     pause_policy: PausePolicy = PausePolicy.ABORT
+    peers: tuple[str, ...] = ()
+    """The URLs of the agents to copy weights from, in order. The store comes after them."""
 
 
 class Push(Struct, frozen=True):
@@ -71,6 +73,8 @@ class SwapRecord(Struct, frozen=True):
     pause_seconds: float
     method: ApplyMethod | None = None
     """None if the engine already held the weights."""
+    peer_bytes: int = 0
+    """`bytes` came from the store, and these from other agents."""
 
 
 class Report(Struct, frozen=True):
@@ -86,6 +90,8 @@ class Report(Struct, frozen=True):
     """None while running requests have yet to follow a pause."""
     staged: dict[str, str] = {}
     """The digest of each staged release."""
+    uploads: tuple[str, ...] = ()
+    """The URIs of the versions that were uploaded to this replica."""
     failures: dict[str, Failure] = {}
     last_swap: SwapRecord | None = None
     activity: str = ""

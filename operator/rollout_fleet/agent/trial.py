@@ -1,0 +1,39 @@
+"""Holds back the engine's answers while weights are on trial.
+
+A probe needs the engine to decode, and then the running requests decode too. No caller may see those tokens
+unless the probe passes.
+"""
+
+from collections.abc import Awaitable, Callable
+
+import aiohttp
+
+from rollout_fleet.protocol.signal import Signal
+
+
+class Trial:
+    def __init__(self) -> None:
+        self._verdicts = Signal()
+        self._is_open = False
+        self._failures = 0
+
+    def open(self) -> None:
+        self._is_open = True
+
+    def close(self, *, passed: bool) -> None:
+        self._is_open = False
+        self._failures += not passed
+        self._verdicts.notify()
+
+    def watch(self) -> Callable[[], Awaitable[None]]:
+        """For one request: what to await before passing on each part of its answer."""
+        failures = self._failures
+
+        async def cleared() -> None:
+            if self._is_open:
+                await self._verdicts.until(lambda: not self._is_open)
+            if self._failures != failures:
+                # To the caller this is a lost replica, so the request goes elsewhere.
+                raise aiohttp.ClientPayloadError("The answer came from weights that failed their probe.")
+
+        return cleared

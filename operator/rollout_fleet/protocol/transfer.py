@@ -1,0 +1,21 @@
+"""What a publisher and an agent say to each other when a fleet has no store."""
+
+from msgspec import Struct
+
+from rollout_fleet.api.version import WeightVersion
+
+PIECE_BYTES = 8 * 2**20
+"""The most of a file that goes in one request."""
+REPLICA_GONE = 410
+
+
+class UploadRequest(Struct, frozen=True):
+    version: WeightVersion
+    base: str | None = None
+    """The digest that the publisher would like to send a delta from."""
+
+
+class UploadSlot(Struct, frozen=True):
+    has_base: bool
+    replica: str = ""
+    """Added by the gateway, and named in each piece so that all reach one replica."""
