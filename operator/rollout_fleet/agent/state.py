@@ -172,6 +172,7 @@ class ReplicaState:
             push=self.push,
             proven=self.proven,
             in_rotation=self.in_rotation,
+            slots=self.layout.slots if self.layout else 0,
             swapping=self.swapping.id if self.swapping else None,
             state=self.directive.state if self.followed == self.ordered and not emptying else None,
             staged={release_id: staged.digest for release_id, staged in self.staged.items()},

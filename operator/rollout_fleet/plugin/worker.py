@@ -72,6 +72,7 @@ def _describe(worker: Any, call_id: str) -> RankReply:
         tied_head=is_tied or (HEAD in known.shapes and HEAD not in known.required),
         unprovable=f"its kernels keep {emptied[0]} outside the model's parameters" if emptied else None,
         in_place=is_plain and bool(known.placements) and not emptied,
+        slots=worker.scheduler_config.max_num_seqs,
     )
     return RankReply(call_id, holds=worker._fleet_holds, layout=layout)
 

@@ -18,7 +18,7 @@ BASE_DIGEST = "base"
 
 
 class Layout(Struct, frozen=True):
-    """The checkpoint that an engine expects."""
+    """The checkpoint that an engine expects, and what the engine can do."""
 
     shapes: dict[str, tuple[int, ...]]
     required: frozenset[str]
@@ -30,6 +30,8 @@ class Layout(Struct, frozen=True):
     """Why this engine's weights cannot be swapped, if they cannot."""
     in_place: bool = False
     """Whether a swap can be prepared while serving, and then write only what changes."""
+    slots: int = 0
+    """The most requests that it decodes at once."""
 
 
 class RankReply(Struct, frozen=True):

@@ -85,6 +85,8 @@ class Report(Struct, frozen=True):
     proven: Release | None = None
     """The newest release that this replica has served, even if its engine has restarted since."""
     in_rotation: bool = False
+    slots: int = 0
+    """The most requests that its engine decodes at once, or 0 while that is not known."""
     swapping: str | None = None
     state: FleetState | None = None
     """None while running requests have yet to follow a pause."""
