@@ -49,8 +49,10 @@ class _Sequence:
 
 
 class SimulatedEngine:
-    def __init__(self):
-        self.layout = LAYOUT
+    def __init__(self, slots=4096, step_seconds=STEP_SECONDS):
+        self.layout = msgspec.structs.replace(LAYOUT, slots=slots)
+        self.step_seconds = step_seconds
+        self._free_slots = asyncio.Semaphore(slots)
         self.loads = 0
         self.starts = 0
         self.failed_resets = 0
@@ -173,12 +175,13 @@ class SimulatedEngine:
         try:
             if stream is not None:
                 await stream.prepare(request)
-            while len(sequence.tokens) < body["max_tokens"] and not sequence.aborted:
-                await asyncio.sleep(STEP_SECONDS)
-                if not (self.paused or sequence.aborted):
-                    self._decode(sequence)
-                    if stream is not None:
-                        await stream.write(_event({"choices": [{"token_ids": sequence.tokens[-1:]}]}))
+            async with self._free_slots:
+                while len(sequence.tokens) < body["max_tokens"] and not sequence.aborted:
+                    await asyncio.sleep(self.step_seconds)
+                    if not (self.paused or sequence.aborted):
+                        self._decode(sequence)
+                        if stream is not None:
+                            await stream.write(_event({"choices": [{"token_ids": sequence.tokens[-1:]}]}))
         finally:
             self.sequences.discard(sequence)
         if stream is None:

@@ -1,7 +1,9 @@
 """Calls a fleet's gateway, and tries again when a gateway or a replica is lost."""
 
 import asyncio
+import random
 from collections.abc import Awaitable, Callable, Mapping
+from typing import NamedTuple
 
 import aiohttp
 import msgspec
@@ -9,19 +11,47 @@ from yarl import URL
 
 from rollout_fleet.client.errors import FleetError, Unavailable
 from rollout_fleet.protocol import http
+from rollout_fleet.protocol.open_files import allow_open_files
 from rollout_fleet.protocol.relay import open_session
 
-MAX_OPEN_REQUESTS = 512
-"""Further requests wait their turn. This stays well under the usual limit of 1,024 open files."""
+MAX_OPEN_REQUESTS = 16_384
+"""Further requests wait their turn. One address can be reached from only about 28,000 local ports."""
+_FIRST_OPEN_REQUESTS = 128
+"""So many fit under any usual limit on open files."""
 _FIRST_CONTACT_SECONDS = 5
 _OUTAGE_SECONDS = 300
-_RETRY_SECONDS = 0.5
+_FIRST_RETRY_SECONDS = 0.05
+_LAST_RETRY_SECONDS = 1
 
 _Lookup = Callable[[], Awaitable[str]]
+_jitter = random.Random()  # the shared generator may be the trainer's, and seeded
+
+
+class GatewayRefusal(FleetError):
+    """The fleet answered with an error that a second try would not change."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(status, message)
+        self.status = status
+
+    def __str__(self) -> str:
+        return f"The fleet answered {self.status}: {self.args[1]}"
 
 
 class _Transient(Exception):
     """The same request may well succeed in a moment."""
+
+
+class _Busy(Exception):
+    """The gateway's queue is full. The fleet works, so this is no outage."""
+
+
+class _Call(NamedTuple):
+    method: str
+    path: str
+    body: bytes
+    query: Mapping[str, str] | None = None
+    headers: Mapping[str, str] | None = None
 
 
 class GatewayClient:
@@ -35,21 +65,47 @@ class GatewayClient:
         self._find_token = find_token
         self._finding = asyncio.Lock()
         self._session = open_session()
-        self._slots = asyncio.Semaphore(MAX_OPEN_REQUESTS)
+        self._turns = asyncio.Semaphore(_FIRST_OPEN_REQUESTS)
+        self._has_widened = False
         self._has_answered = False
 
     async def close(self) -> None:
         await self._session.close()
 
-    async def generate(self, path: str, body: Mapping[str, object]) -> bytes:
-        async with self._slots:
-            return await self.post(path, body)
+    async def generate(
+        self, path: str, body: Mapping[str, object], headers: Mapping[str, str] | None = None
+    ) -> bytes:
+        if self._turns.locked() and not self._has_widened:
+            self._widen()
+        async with self._turns:
+            return await self._retry(_Call("POST", path, msgspec.json.encode(body), headers=headers))
+
+    async def slots(self) -> int:
+        """How many sequences the replicas in rotation decode at once. It is 0 while there are none."""
+        return msgspec.json.decode(await self.call("GET", http.SLOTS_PATH), type=http.Capacity).slots
 
     async def post(self, path: str, body: Mapping[str, object]) -> bytes:
-        loop, failing_since = asyncio.get_running_loop(), None
+        return await self.call("POST", path, msgspec.json.encode(body))
+
+    async def call(
+        self, method: str, path: str, body: bytes = b"", query: Mapping[str, str] | None = None
+    ) -> bytes:
+        """The call may be sent more than once. Any final answer but 200 raises `GatewayRefusal`."""
+        return await self._retry(_Call(method, path, body, query))
+
+    def _widen(self) -> None:
+        """Each request takes a socket. Half of the process's open files are left for the trainer."""
+        self._has_widened = True
+        for _ in range(allow_open_files(2 * MAX_OPEN_REQUESTS) // 2 - _FIRST_OPEN_REQUESTS):
+            self._turns.release()
+
+    async def _retry(self, call: _Call) -> bytes:
+        loop, failing_since, pause = asyncio.get_running_loop(), None, _FIRST_RETRY_SECONDS
         while True:
             try:
-                return await self._post_with_token(path, msgspec.json.encode(body))
+                return await self._send_with_token(call)
+            except _Busy:
+                failing_since = None
             except (_Transient, aiohttp.ClientError) as error:
                 if isinstance(error, aiohttp.ClientConnectorDNSError) and await self._forwarded(error.host):
                     continue
@@ -58,7 +114,9 @@ class GatewayClient:
                     raise Unavailable(f"Cannot reach the gateway at {self.url}: {error}") from error
                 if loop.time() - failing_since > _OUTAGE_SECONDS:
                     raise Unavailable(f"The fleet has not served for {_OUTAGE_SECONDS} s: {error}") from error
-            await asyncio.sleep(_RETRY_SECONDS)
+            # A lost gateway fails all its requests at once, and they should not all come back at once.
+            await asyncio.sleep(pause * _jitter.uniform(0.5, 1.5))
+            pause = min(2 * pause, _LAST_RETRY_SECONDS)
 
     async def _forwarded(self, unknown_host: str) -> bool:
         """Returns whether the URL has moved away from that host. A name that once worked is only retried."""
@@ -67,26 +125,32 @@ class GatewayClient:
                 self.url, self._forward = await self._forward(), None
         return URL(self.url).raw_host != unknown_host
 
-    async def _post_with_token(self, path: str, body: bytes) -> bytes:
+    async def _send_with_token(self, call: _Call) -> bytes:
         """The token is looked up only once a route asks for it, so most trainers need no right to Secrets."""
         token = self._token
-        status, answer = await self._send(path, body)
+        status, answer = await self._send(call)
         if status == 401 and self._find_token:
             async with self._finding:
                 if self._token == token:
                     self._token = await self._find_token()
-            status, answer = await self._send(path, body)
+            status, answer = await self._send(call)
         if status != 200:
-            raise FleetError(f"The fleet answered {status}: {_message_of(answer)}")
+            raise GatewayRefusal(status, _message_of(answer))
         return answer
 
-    async def _send(self, path: str, body: bytes) -> tuple[int, bytes]:
-        headers = {"Content-Type": "application/json"} | (http.bearer(self._token) if self._token else {})
-        async with self._session.post(self.url + path, data=body, headers=headers) as response:
+    async def _send(self, call: _Call) -> tuple[int, bytes]:
+        headers = {"Content-Type": "application/json", **(call.headers or {})}
+        if self._token:
+            headers |= http.bearer(self._token)
+        async with self._session.request(
+            call.method, self.url + call.path, params=call.query, data=call.body or None, headers=headers
+        ) as response:
             self._has_answered = True
             answer = await response.read()
         if response.headers.get(http.REFUSAL_HEADER) == http.PAUSED:
             raise Unavailable(_message_of(answer))
+        if response.status == 429:
+            raise _Busy
         if response.status in (502, 503, 504):
             raise _Transient(_message_of(answer))
         return response.status, answer

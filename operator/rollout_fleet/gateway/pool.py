@@ -16,6 +16,8 @@ Discover = Callable[[], Awaitable[Collection[str] | None]]
 """Returns the agents' URLs, or None if it cannot tell."""
 
 _DISCOVERY_SECONDS = 1
+_ASSUMED_SLOTS = 256
+"""For an agent that does not tell."""
 
 
 @dataclass(eq=False)
@@ -23,6 +25,10 @@ class Member:
     url: str
     report: Report | None = None
     running: int = 0
+
+    @property
+    def slots(self) -> int:
+        return (self.report and self.report.slots) or _ASSUMED_SLOTS
 
 
 class Pool:

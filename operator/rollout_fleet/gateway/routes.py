@@ -3,6 +3,7 @@
 import asyncio
 
 import aiohttp
+import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
@@ -39,6 +40,7 @@ class GatewayRoutes:
                 *(web.route(method, path, self._route) for method, path in http.LOOKUP_ROUTES),
                 *(web.post(path, self._broadcast) for path in _CONTROL_PATHS),
                 web.get(http.DTYPES_PATH, self._route),
+                web.get(http.SLOTS_PATH, self._slots),
                 web.get(http.HEALTH_PATH, self._health),
             ]
         )
@@ -120,6 +122,11 @@ class GatewayRoutes:
                 http.UNAVAILABLE, f"{done.count(False)} of {len(done)} replicas did not answer."
             )
         return web.json_response({"success": True, "replicas": len(done)})
+
+    async def _slots(self, _: web.Request) -> web.Response:
+        await self._pool.changes.until(self._pool.in_rotation, _FIRST_REPORT_SECONDS)
+        capacity = http.Capacity(sum(member.slots for member in self._pool.in_rotation()))
+        return web.Response(body=msgspec.json.encode(capacity), content_type="application/json")
 
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response()

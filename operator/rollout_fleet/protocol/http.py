@@ -13,6 +13,7 @@ LOOKUP_ROUTES = (("GET", "/v1/models"), ("POST", "/tokenize"), ("POST", "/detoke
 DTYPES_PATH = "/fleet/dtypes"
 UPLOAD_PATH = "/fleet/upload"
 UPLOAD_PIECE_PATH = "/fleet/upload/piece"
+SLOTS_PATH = "/fleet/slots"
 HEALTH_PATH = "/health"
 ABORT_PATH = "/abort_requests"
 RESET_CACHE_PATH = "/reset_prefix_cache"
@@ -21,10 +22,27 @@ TOKEN_VARIABLE = "ROLLOUT_FLEET_TOKEN"
 MAX_REQUEST_BYTES = 32 * 2**20
 EVENT_STREAM = "text/event-stream"
 
+MIN_VERSION_HEADER = "X-Min-Weight-Version"
+"""`[EPOCH:]N`: the request waits for a replica that serves this version or a later one."""
+EXACT_VERSION_HEADER = "X-Weight-Version"
+"""`[EPOCH:]N`: every token comes from this version, or the request fails with `VERSION_GONE`."""
+VERSION_GONE = 409
+SESSION_HEADER = "X-Session-ID"
+"""Requests with the same value go to one replica, for its cache, while it has a free slot."""
+CONTINUATION_HEADER = "X-Continuation"
+"""`off`: a request that loses its replica fails, and does not go on elsewhere."""
+
 REFUSAL_HEADER = "X-Fleet-Refusal"
 PAUSED = "paused"
 UNAVAILABLE = "unavailable"
 """The caller has seen nothing of the answer, so the request is safe to send elsewhere."""
+
+
+class Capacity(msgspec.Struct, frozen=True):
+    """The answer at `SLOTS_PATH`."""
+
+    slots: int
+    """How many sequences the replicas in rotation decode at once."""
 
 
 def bearer(token: str) -> dict[str, str]:
