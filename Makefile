@@ -41,7 +41,7 @@ test-engine: .venv ## Test against real vLLM on the CPU
 	$(BIN)/pytest tests/engine $(ARGS)
 
 test-control-plane: .venv ## Test against a real API server
-	@hack/preflight control-plane && hack/tools >/dev/null
+	@hack/preflight control-plane && hack/tools >/dev/null && hack/tools seaweedfs >/dev/null
 	$(BIN)/pytest tests/control_plane $(ARGS)
 
 test-cluster: demo-model ## Test in the local cluster, which is started and removed unless it is up

@@ -8,7 +8,7 @@ spec:
   replicas: 2
   engine:
     device: cpu
-    dtype: float32
+    dtype: bfloat16
     maxModelLen: 512
     maxNumSeqs: 32
   weightStore:

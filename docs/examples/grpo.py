@@ -1,6 +1,6 @@
 """GRPO against a fleet: teaches a chatty model to answer a sum with the number alone.
 
-Run it where the fleet's weight store is mounted: python grpo.py [--fleet NAME] [--model NAME_OR_FOLDER]
+Run it with access to the fleet: python grpo.py [--fleet NAME] [--model NAME_OR_FOLDER]
 """
 
 import argparse

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from rollout_fleet.client.blocking import Fleet, Publication, Run
     from rollout_fleet.client.errors import Fenced, FleetError, SyncFailed, Unavailable
     from rollout_fleet.client.fleet import AsyncFleet
-    from rollout_fleet.client.run import AsyncPublication, AsyncRun
+    from rollout_fleet.client.publication import AsyncPublication
+    from rollout_fleet.client.run import AsyncRun
+    from rollout_fleet.protocol.probe import Probe
     from rollout_fleet.trajectories.trajectory import Group, Trajectory
 
 __all__ = [
@@ -23,6 +25,7 @@ __all__ = [
     "Fleet",
     "FleetError",
     "Group",
+    "Probe",
     "Publication",
     "Run",
     "SyncFailed",
@@ -36,7 +39,9 @@ _MODULES = {
     "client.blocking": ("Fleet", "Publication", "Run"),
     "client.errors": ("Fenced", "FleetError", "SyncFailed", "Unavailable"),
     "client.fleet": ("AsyncFleet",),
-    "client.run": ("AsyncPublication", "AsyncRun"),
+    "client.publication": ("AsyncPublication",),
+    "client.run": ("AsyncRun",),
+    "protocol.probe": ("Probe",),
     "trajectories.trajectory": ("Group", "Trajectory"),
 }
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.support.processes import ROOT
 
-BENCHMARKS = ("codec", "swap")
+BENCHMARKS = ("codec", "swap", "fanout")
 
 
 def describe_hardware():

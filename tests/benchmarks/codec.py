@@ -1,76 +1,102 @@
-"""The delta codec against XOR and zstd."""
+"""The delta codec against XOR and zstd, and what publishing costs a trainer."""
 
-from concurrent.futures import ThreadPoolExecutor
+import multiprocessing
 from itertools import pairwise
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
-import xxhash
 
-from rollout_fleet.weights.delta import apply_patch
-from rollout_fleet.weights.diff import diff_tensors
-from rollout_fleet.weights.manifest import record_tensors
-from rollout_fleet.weights.tensor import THREADS, RawTensor
-from tests.benchmarks import checkpoints, xor_zstd
+from rollout_fleet import WeightVersion
+from rollout_fleet.agent.assembly import Assembly
+from rollout_fleet.agent.host_copies import HostCopies, tensors_of
+from rollout_fleet.agent.shelf import Shelf
+from rollout_fleet.protocol.engine import Layout
+from rollout_fleet.weights.blocks import THREADS
+from rollout_fleet.weights.checkpoint import Checkpoint, open_checkpoint
+from rollout_fleet.weights.manifest import FORMAT, FULL_CODEC, VersionManifest, digest_of, record_tensors
+from rollout_fleet.weights.places import version_folder
+from rollout_fleet.weights.store import Published, write_version
+from tests.benchmarks import checkpoints, trainer, xor_zstd
 from tests.benchmarks.samples import Samples
+from tests.support.contents import copy_of, store_at
 
-REPEATS = 5
+REPEATS = 3
 METHOD = (
-    f"{checkpoints.METHOD} Each pair of consecutive checkpoints is timed {REPEATS} times, the two codecs "
-    f"in turn, in memory on {THREADS} threads each. Both leave the new weights in the old ones' place and "
-    "verify every tensor. A figure is the ratio of two medians. Bytes are the patches', with no manifest."
+    f"{checkpoints.METHOD} Each pair of consecutive checkpoints is timed {REPEATS} times in each direction, "
+    f"the two codecs in turn, on {THREADS} threads each. Encoding is the publisher's own path, up to the "
+    "manifest. Decoding is the agent's own: it reads the version, checks it, and hashes every tensor of the "
+    "result, which the plugin can then read. Folding the result into the base file follows the swap, and is "
+    "timed apart. All files are in memory. The baseline works on arrays, in place, with no files. A figure "
+    f"is the ratio of two medians. Bytes include the manifest. {trainer.METHOD}"
 )
+
+
+class Pipeline:
+    """A publisher and an agent that go back and forth between two checkpoints."""
+
+    def __init__(self, folder, pair, scale):
+        self._store, self._number = store_at(folder), 0
+        self._copies, self._shelf = HostCopies(folder / "copies"), Shelf(folder / "pieces")
+        self._pair = [
+            copy_of({f"{copy}.{name}": each for name, each in state.items() for copy in range(scale)})
+            for state in pair
+        ]
+        tensors = self._pair[0].tensors
+        names = frozenset(tensors.forms)
+        self._layout = Layout({name: form.shape for name, form in tensors.forms.items()}, names, names)
+        records = record_tensors(tensors.forms, tensors.hash())
+        self._last = Published(
+            VersionManifest(1, 0, digest_of(records), FORMAT, FULL_CODEC, records), self._pair[0]
+        )
+        self._stage(Checkpoint("the first version", tensors))
+
+    def encode(self):
+        self._number += 1
+        version = WeightVersion(1, self._number)
+        self.folder = version_folder(self._store, version)
+        self._last = write_version(self.folder, version, self._pair[self._number % 2], self._last)
+
+    def decode(self):
+        held = {digest: tensors_of(copy) for digest, copy in self._copies.held.items()}
+        self._stage(open_checkpoint(self.folder, held))
+
+    def fold(self):
+        self._copies.keep_only({self._last.manifest.digest})
+
+    def is_true(self):
+        return self._copies.is_sound(self._last.manifest.digest)
+
+    def _stage(self, checkpoint):
+        for delta in checkpoint.deltas:
+            self._shelf.fetch(delta, lambda: None)
+        assembly = Assembly(checkpoint, self._shelf.folder, self._copies, self._layout, lambda: None)
+        self._copies.add(*assembly.run(self._last.manifest.digest, in_place=True))
 
 
 def as_bytes(state):
     return {name: tensor.reshape(-1).view(torch.uint8).numpy() for name, tensor in state.items()}
 
 
-def as_raw(arrays):
-    return {
-        name: RawTensor.from_buffer("BF16", (array.size // 2,), array.data) for name, array in arrays.items()
-    }
-
-
-def decode_in_place(weights, diff):
-    def decode_one(name):
-        hasher, offset, chunks = xxhash.xxh3_128(), 0, raw[name].chunks()
-        for chunk in apply_patch(diff.patches[name], chunks, 2) if name in diff.patches else chunks:
-            hasher.update(chunk)
-            weights[name][offset : offset + len(chunk)] = np.frombuffer(chunk, np.uint8)
-            offset += len(chunk)
-        assert hasher.hexdigest() == diff.hashes[name]
-
-    raw = as_raw(weights)
-    with ThreadPoolExecutor(THREADS) as pool:
-        list(pool.map(decode_one, sorted(weights, key=lambda name: -weights[name].size)))
-
-
-def copied(arrays, times=1):
-    return {f"{name}.{copy}": array.copy() for name, array in arrays.items() for copy in range(times)}
-
-
-def compare(samples, old, new, scale=1):
-    new, suffix = copied(new, scale), "" if scale == 1 else f"_at_{scale}x"
-    raw = as_raw(copied(old, scale))
-    records = record_tensors(raw, {name: tensor.hash() for name, tensor in raw.items()})
-    del raw
-    for _ in range(REPEATS):
-        weights = copied(old, scale)
-        with samples.timing(f"encode_seconds{suffix}"):
-            diff = diff_tensors(as_raw(weights), records, as_raw(new))
-        with samples.timing(f"decode_seconds{suffix}"):
-            decode_in_place(weights, diff)
-        assert all(np.array_equal(weights[name], new[name]) for name in new)
-        if scale == 1:
-            weights = copied(old)
-            with samples.timing("xor_zstd_encode_seconds"):
-                encoded = xor_zstd.encode(weights, new, THREADS)
-            with samples.timing("xor_zstd_decode_seconds"):
-                xor_zstd.decode_in_place(weights, encoded, THREADS)
-    if scale == 1:
-        samples["bytes"].append(sum(map(len, diff.patches.values())))
-        samples["xor_zstd_bytes"].append(sum(len(patch) for patch, _ in encoded.values()))
+def compare(samples, pair, scale=1):
+    suffix, weights = "" if scale == 1 else f"_at_{scale}x", as_bytes(pair[0])
+    weights = {name: array.copy() for name, array in weights.items()}
+    with TemporaryDirectory(dir="/dev/shm") as folder:
+        pipeline = Pipeline(Path(folder), pair, scale)
+        for new in map(as_bytes, (pair[1], pair[0]) * REPEATS):
+            for step in (pipeline.encode, pipeline.decode, pipeline.fold):
+                with samples.timing(f"{step.__name__}_seconds{suffix}"):
+                    step()
+            assert pipeline.is_true()
+            if scale == 1:
+                with samples.timing("xor_zstd_encode_seconds"):
+                    encoded = xor_zstd.encode(weights, new, THREADS)
+                with samples.timing("xor_zstd_decode_seconds"):
+                    xor_zstd.decode_in_place(weights, encoded, THREADS)
+                assert all(np.array_equal(weights[name], new[name]) for name in new)
+                samples["bytes"].append(sum(map(pipeline.folder.size, pipeline.folder.names())))
+                samples["xor_zstd_bytes"].append(sum(len(patch) for patch, _ in encoded.values()))
 
 
 def run():
@@ -80,17 +106,25 @@ def run():
         share = sum((old[name] != new[name]).sum().item() for name in old) / elements
         assert 0.005 <= share <= 0.03, f"{share:.2%} of the elements changed, which is no typical RL step."
         samples["changed_share"].append(share)
-        compare(samples, as_bytes(old), as_bytes(new))
-    compare(samples, as_bytes(states[1]), as_bytes(states[2]), scale=10)
+        compare(samples, (old, new))
+    compare(samples, states[1:3], scale=10)
+    with multiprocessing.get_context("spawn").Pool(1) as process:
+        samples.update(process.apply(trainer.measure))
 
     def round_trip(suffix):
-        return samples.median(f"encode_seconds{suffix}") + samples.median(f"decode_seconds{suffix}")
+        return sum(samples.median(f"{step}_seconds{suffix}") for step in ("encode", "decode", "fold"))
 
     figures = {
         "bytes_vs_xor_zstd": sum(samples["bytes"]) / sum(samples["xor_zstd_bytes"]),
         "bytes_vs_full": samples.median("bytes") / (2 * elements),
         "encode_time_vs_xor_zstd": samples.ratio("encode_seconds", "xor_zstd_encode_seconds"),
         "decode_time_vs_xor_zstd": samples.ratio("decode_seconds", "xor_zstd_decode_seconds"),
+        "fold_time_vs_xor_zstd_decode": samples.ratio("fold_seconds", "xor_zstd_decode_seconds"),
         "time_growth_at_10x": round_trip("_at_10x") / round_trip(""),
+        "trainer_blocked_vs_copy": samples.ratio("publish_blocked_seconds", "copy_seconds"),
+        "trainer_blocked_vs_copy_into_used_memory": samples.ratio(
+            "publish_blocked_seconds", "copy_into_used_memory_seconds"
+        ),
+        "trainer_memory_vs_model": samples.median("trainer_added_bytes") / (2 * elements),
     }
     return {"figures": figures, "method": METHOD, "samples": samples}

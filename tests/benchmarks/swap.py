@@ -1,29 +1,38 @@
 """A sync on real vLLM, against vLLM's own reload of the same weights."""
 
 import asyncio
+import contextlib
 import itertools
 import json
+import sys
 import tempfile
 import time
 from pathlib import Path
 
+import aiohttp
 from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 
+from rollout_fleet.protocol.http import TOKEN_VARIABLE
 from tests.benchmarks import checkpoints
+from tests.benchmarks.memory import anonymous_bytes, folder_bytes, peak_of
 from tests.benchmarks.samples import Samples
 from tests.engine.vllm_process import running_vllm
 from tests.support.engine_contract import sample
-from tests.support.rig import Rig
+from tests.support.processes import Process, free_port
+from tests.support.rig import TOKEN, Rig, RigReplica
+from tests.support.waiting import soon
 
 REPEATS = 9
+MEMORY_SYNCS = 24
 PROMPT = [5, 6, 7]
 METHOD = (
     f"{checkpoints.METHOD} One vLLM on the CPU, in bfloat16, behind a real agent and gateway. The benchmark "
     f"takes the operator's place, so no time in Kubernetes counts. The two ways take turns {REPEATS} times "
     "on the idle engine, and a figure is the ratio of two medians. Stock saves to memory, pauses, reloads "
     "and resumes. A gap is the longest wait between two tokens across one swap, for a client that streams "
-    "one request after another."
+    "one request after another. The agent's memory is what it allocates and all its files, at the peak of "
+    f"{MEMORY_SYNCS} delta syncs."
 )
 
 
@@ -64,6 +73,46 @@ async def longest_gap(rig, sync):
     return max(later - earlier for earlier, later in itertools.pairwise(arrivals))
 
 
+async def measure_agent_memory(rig, vllm, stage, states, samples):
+    """The agent runs as a process of its own here, from before it has any copy."""
+    stage.mkdir()
+    port = free_port()
+    flags = {
+        "host": "127.0.0.1",
+        "port": port,
+        "engine-url": vllm.url,
+        "ranks": 1,
+        "stage": stage,
+        "store": rig.store_uri,
+    }
+    command = [sys.executable, "-m", "rollout_fleet.agent", *(f"--{k}={v}" for k, v in flags.items())]
+    agent = Process(command, stage.with_suffix(".log"), {TOKEN_VARIABLE: TOKEN})
+    replica = RigReplica(rig, vllm.url, 1, stage)
+    replica.server.url = f"http://127.0.0.1:{port}"
+
+    async def listens():
+        agent.check()
+        with contextlib.suppress(aiohttp.ClientError):
+            return await replica.report()
+
+    try:
+        await soon(listens, 60, 0.1)
+        await replica.direct()
+        await replica.until(lambda report: report.in_rotation)
+        before = anonymous_bytes(agent.pid)
+        steps = enumerate(itertools.cycle(states + states[-2:0:-1]), start=1000)
+        number, state = next(steps)
+        await rig.publish(replica, state, number)
+        with peak_of(
+            lambda: anonymous_bytes(agent.pid) - before + folder_bytes(stage), samples["agent_added_bytes"]
+        ):
+            for number, state in itertools.islice(steps, MEMORY_SYNCS):
+                assert (await rig.publish(replica, state, number)).method == "InPlace"
+    finally:
+        agent.kill()
+    samples["model_bytes"].append(sum(tensor.nbytes for tensor in state.values()))
+
+
 async def measure(rig, vllm, memory, samples):
     states = checkpoints.load_checkpoints()
     steps = enumerate(itertools.cycle(states + states[-2:0:-1]))
@@ -89,6 +138,8 @@ async def measure(rig, vllm, memory, samples):
             await longest_gap(rig, lambda policy=policy: sync(policy))
         )
     samples["gap_seconds_with_no_swap"].append(await longest_gap(rig, lambda: asyncio.sleep(1)))
+    await replica.server.stop()
+    await measure_agent_memory(rig, vllm, memory / "stage", states, samples)
 
 
 def run():
@@ -111,6 +162,7 @@ def run():
     figures = {
         "pause_vs_stock_reload": samples.ratio("pause_seconds", "stock_pause_seconds"),
         "landing_vs_stock_reload": samples.ratio("landing_seconds", "stock_landing_seconds"),
+        "agent_memory_vs_model": samples.ratio("agent_added_bytes", "model_bytes"),
         **{name: samples.median(name) for name in samples if name.startswith("gap_")},
     }
     return {"figures": figures, "method": METHOD, "samples": samples}

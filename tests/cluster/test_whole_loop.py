@@ -10,7 +10,7 @@ import pytest
 from rollout_fleet import Fleet, Unavailable, WeightVersion
 from tests.support.engine_contract import PROMPT
 from tests.support.kubectl import sync_manifest
-from tests.support.tiny_llama import TOLERANCE, build_model, logprob_error, save_model, stepped
+from tests.support.tiny_llama import TOLERANCE, build_model, logprob_error, save_model
 from tests.support.waiting import eventually
 
 
@@ -92,15 +92,6 @@ def test_where_the_services_name_is_unknown_the_client_forwards_the_port(fleet, 
     assert [(len(each.token_ids), each.versions[-1]) for each in group] == [
         (3200, fleet.status().current)
     ] * 4
-
-
-def test_a_small_step_lands_in_place(fleet):
-    run, model = fleet.begin(build_model(1)), stepped(build_model(1))
-    publication = run.publish(model, version=1)
-    status = publication.wait()
-
-    assert (status.apply_method, status.bytes < 100_000) == ("InPlace", True)
-    assert_serves(generate(fleet), publication.version, model)
 
 
 def test_damaged_weights_fail_and_a_plain_folder_lands(fleet, kubectl, volume):

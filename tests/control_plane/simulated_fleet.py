@@ -46,10 +46,9 @@ class SimulatedFleet:
 
     def start(self, replicas=2, **spec):
         """Applies the fleet `policy`, and returns a client once it is ready."""
-        store = {"uri": f"file://{self.store}", "claimName": "weights"}
-        self.kubectl.apply(
-            fleet_manifest(replicas=replicas, weightStore=store, gateway={"replicas": 1}, **spec)
-        )
+        spec = {"weightStore": {"uri": f"file://{self.store}", "claimName": "weights"}} | spec
+        self._store_uri = spec["weightStore"] and spec["weightStore"]["uri"]
+        self.kubectl.apply(fleet_manifest(replicas=replicas, gateway={"replicas": 1}, **spec))
         secret = eventually(lambda: self.kubectl.get("secret", "policy-token"))
         self.token = base64.b64decode(secret["data"]["token"]).decode()
 
@@ -115,7 +114,9 @@ class SimulatedFleet:
         stage.mkdir()
         engine = self.engines[metadata["name"]] = SimulatedEngine()
         engine_url = self._serve(engine.build_app()).url
-        agent = build_agent(engine_url=engine_url, ranks=1, stage=stage, store=self.store, token=self.token)
+        agent = build_agent(
+            engine_url=engine_url, ranks=1, stage=stage, store=self._store_uri, token=self.token
+        )
         self._agents[metadata["name"]] = self._serve(agent, address, AGENT_PORT)
         return address
 

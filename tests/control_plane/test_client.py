@@ -149,7 +149,8 @@ def test_a_trainer_that_exits_at_once_loses_no_publish(kubectl, simulated):
 import sys; sys.path.append({str(ROOT)!r})
 from rollout_fleet import Fleet
 from tests.control_plane.test_client import weights
-Fleet.connect("policy", namespace={kubectl.namespace!r}).begin(weights(1)).publish(weights(2), version=1)
+fleet = Fleet.connect("policy", namespace={kubectl.namespace!r}, url={simulated.url!r})
+fleet.begin(weights(1)).publish(weights(2), version=1)
 """
     assert kubectl.run(sys.executable, "-c", script).stderr == ""
 

@@ -1,10 +1,13 @@
 """Deltas, written in place into real vLLM."""
 
+import json
 from contextlib import ExitStack
 
 import pytest
+import torch
 
-from rollout_fleet import WeightVersion
+from rollout_fleet import Probe, WeightVersion
+from rollout_fleet.protocol.http import DTYPES_PATH
 from tests.engine.vllm_process import running_vllm
 from tests.support.engine_contract import sample, start_generating
 from tests.support.tiny_llama import TOLERANCE, build_model, logprob_error, stepped
@@ -44,3 +47,49 @@ async def test_the_audit_finds_parameters_that_changed_behind_its_back(rig, repl
 
     assert "drifted" in (await replica.until(lambda report: not report.in_rotation)).activity
     assert logprob_error(await sample(fleet), {WeightVersion(1, 1): model}) < TOLERANCE
+
+
+def probe_of(model):
+    tokens = torch.arange(2, 66)
+    logprobs = model(tokens[None]).logits[0, :-1].log_softmax(-1).gather(-1, tokens[1:, None])
+    return Probe(tokens, logprobs.squeeze(-1), tolerance=0.01)
+
+
+def permuted(model, name):
+    state = model.state_dict()
+    return state | {name: state[name].flip(0)}
+
+
+async def test_permuted_weights_fail_their_probe_and_are_undone_in_place(rig, replica, fleet):
+    first, second = (model := stepped(build_model(0))), stepped(model)
+    await rig.publish(replica, first, 1, probe=probe_of(first))
+    running = await start_generating(fleet, replica, max_tokens=300)
+    wrong = await rig.write(
+        permuted(second, "model.layers.0.self_attn.v_proj.weight"), 2, probe=probe_of(second)
+    )
+    await replica.offer(wrong)
+    # With no copy of the first version to reload, only the undo can bring it back.
+    record = replica.stage / f"copies/{(await replica.report()).proven.digest}.json"
+    record.write_text("")
+    failure = (await replica.swap(wrong)).failures[wrong.id]
+    (trajectory,) = await running
+
+    assert failure.reason == "ProbeFailed"
+    assert (await replica.report()).in_rotation
+    assert logprob_error(trajectory, {WeightVersion(1, 1): first}) < TOLERANCE
+    assert (await rig.publish(replica, second, 3, probe=probe_of(second))).method == "InPlace"
+    assert logprob_error(await sample(fleet), {WeightVersion(1, 3): second}) < TOLERANCE
+
+
+async def test_a_probe_that_the_engine_cannot_run_fails_the_version_and_restarts_nothing(rig, replica):
+    release = await rig.write(stepped(build_model(0)), 1, probe=Probe([5, 10**6], [-1.0]))
+    report = await replica.swap(release)
+
+    assert (report.failures[release.id].reason, report.in_rotation) == ("ProbeFailed", True)
+    assert "vocabulary" in report.failures[release.id].message
+
+
+async def test_the_gateway_tells_the_dtype_of_every_tensor(rig, fleet):
+    dtypes = json.loads(await fleet._gateway.call("GET", DTYPES_PATH))
+
+    assert dtypes == dict.fromkeys(build_model(0).state_dict(), "F32")

@@ -50,11 +50,8 @@ async def test_a_restarted_engine_serves_nothing_until_it_has_the_version_back(
 
 async def test_a_load_that_breaks_off_is_never_served_and_the_next_one_works(replica, fleet, save_weights):
     bad = save_weights(5)
-    staged = replica.stage / f"{(await replica.offer(bad)).staged[bad.id]}.safetensors"
-    tensors = {
-        name: tensor.clone() for name, tensor in load_file(staged).items() if name != "model.norm.weight"
-    }
-    save_file(tensors, staged)
+    staged = replica.stage / f"copies/{(await replica.offer(bad)).staged[bad.id]}.json"
+    staged.write_text(staged.read_text().replace("model.norm.weight", "renamed"))
     earlier_engine = await replica.engine()
     failure = (await replica.swap(bad)).failures[bad.id]
 

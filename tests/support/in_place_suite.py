@@ -2,10 +2,19 @@
 
 import threading
 
+import numpy as np
 import pytest
 import torch
 
-from rollout_fleet.plugin.in_place import apply_edits, as_bits, find_edits
+from rollout_fleet.plugin.in_place import (
+    Drifted,
+    Placement,
+    apply_edits,
+    as_bits,
+    find_edits,
+    follow_changes,
+    holds,
+)
 from rollout_fleet.plugin.proof import survey
 
 SHAPES = {"q": (64, 48), "k": (32, 48), "out": (48, 64), "scale": ()}
@@ -48,22 +57,37 @@ def checkpoint(seed, share=1.0, base=None):
     )
 
 
+def changes_between(old, new):
+    """In two parts, as for a tensor that lies in two blocks."""
+
+    def changes(name):
+        before, after = old[name].view(-1), new[name].view(-1)
+        for places in (before != after).nonzero().view(-1).chunk(2):
+            yield places.numpy(), before[places], after[places]
+
+    return changes
+
+
 class InPlaceSuite:
     device = None
 
-    def prepare(self, new, dtype=torch.bfloat16):
+    def prepare(self, new, dtype=torch.bfloat16, known=False):
         rank = Rank(self.device, checkpoint(0), dtype)
-        return rank, find_edits(
-            survey(rank, checkpoint(0).items()).placements, new.__getitem__, threading.Event()
-        )
+        placements = survey(rank, checkpoint(0).items()).placements
+        if known:
+            return rank, follow_changes(placements, changes_between(checkpoint(0), new), threading.Event())
+        return rank, find_edits(placements, new.__getitem__, threading.Event())
 
     @pytest.mark.parametrize("seed", range(1, 6))
     @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-    def test_edits_give_what_a_cold_load_gives_in_the_same_memory(self, monkeypatch, seed, dtype):
+    @pytest.mark.parametrize("known", [False, True])
+    def test_edits_give_what_a_cold_load_gives_in_the_same_memory_and_can_be_undone(
+        self, monkeypatch, seed, dtype, known
+    ):
         for name in ("_CPU_ELEMENTS", "_DEVICE_ELEMENTS"):
             monkeypatch.setattr(f"rollout_fleet.plugin.in_place.{name}", 100 * seed)
         new = checkpoint(seed, 0.03, checkpoint(0)) | {"scale": torch.tensor(2.0)}
-        rank, edits = self.prepare(new, dtype)
+        rank, edits = self.prepare(new, dtype, known)
         addresses = [parameter.data_ptr() for parameter in rank.parameters()]
         assert rank.bits() == Rank(self.device, checkpoint(0), dtype).bits()
 
@@ -71,16 +95,56 @@ class InPlaceSuite:
         assert rank.bits() == Rank(self.device, new, dtype).bits()
         assert [parameter.data_ptr() for parameter in rank.parameters()] == addresses
 
+        assert apply_edits([edit.undone() for edit in edits]) is None
+        assert rank.bits() == Rank(self.device, checkpoint(0), dtype).bits()
+
+    def test_drift_shows_in_the_audit_and_where_a_delta_would_write(self):
+        old, new = checkpoint(0), checkpoint(1, 0.03, checkpoint(0))
+        rank = Rank(self.device, old)
+        placements = survey(rank, old.items()).placements
+        rank.out.data += 1
+
+        assert [each.tensor for each in placements if not holds(each, old[each.tensor])] == ["out"]
+        with pytest.raises(Drifted, match="parameter out"):
+            follow_changes(placements, changes_between(old, new), threading.Event())
+
+    @pytest.mark.parametrize(
+        "view",
+        [
+            lambda t: t,
+            lambda t: t[1],
+            lambda t: t[:, 1:3, ::2],
+            lambda t: t[1:, :, 2].t(),
+            lambda t: t[2, 3, 4],
+        ],
+    )
+    def test_each_place_in_a_tensor_is_traced_to_where_the_loader_put_it(self, view):
+        part = view(torch.arange(60).view(3, 4, 5))
+        live = part.contiguous().to(self.device)
+        placement = Placement("parameter", live, "tensor", part.storage_offset(), part.stride())
+        which, found = placement.trace(np.arange(60))
+
+        assert placement.is_traceable
+        assert (
+            live.view(-1)[found].tolist() == np.arange(60)[which].tolist() == sorted(part.flatten().tolist())
+        )
+
+    def test_a_tensor_that_the_loader_repeats_cannot_be_traced(self):
+        assert not Placement(
+            "parameter", torch.zeros(2, 3, device=self.device), "tensor", 0, (0, 1)
+        ).is_traceable
+
     def test_a_change_in_another_ranks_shard_needs_no_edit(self):
         new = checkpoint(0)
         new["q"][:32] += 1
         new["out"][:, :32] += 1
 
-        assert self.prepare(new)[1] == []
+        assert self.prepare(new)[1] == self.prepare(new, known=True)[1] == []
 
     def test_a_large_change_or_an_overflow_is_left_to_the_reload(self):
         assert self.prepare(checkpoint(1))[1] is None
-        assert self.prepare(checkpoint(0) | {"scale": torch.tensor(1e6)}, torch.float16)[1] is None
+        for known in (False, True):
+            assert self.prepare(checkpoint(0) | {"scale": torch.tensor(1e6)}, torch.float16, known)[1] is None
 
     def test_a_loader_that_computes_on_the_way_gets_no_map(self):
         class Scaling(Rank):

@@ -15,10 +15,10 @@ def free_port():
         return server.getsockname()[1]
 
 
-def hack_output(script):
+def hack_output(script, *arguments):
     """What a script under hack/ prints: the path of a tool that it has made sure of."""
     return subprocess.run(
-        [ROOT / "hack" / script], stdout=subprocess.PIPE, text=True, check=True
+        [ROOT / "hack" / script, *arguments], stdout=subprocess.PIPE, text=True, check=True
     ).stdout.strip()
 
 
@@ -41,6 +41,10 @@ class Process:
                 stderr=log,
                 start_new_session=True,
             )
+
+    @property
+    def pid(self):
+        return self._process.pid
 
     def is_running(self):
         return self._process.poll() is None

@@ -14,12 +14,16 @@ from rollout_fleet.agent.app import build_agent
 from rollout_fleet.agent.engine import Engine
 from rollout_fleet.api.rollout_replica import GatewayAuth
 from rollout_fleet.api.weight_sync import InFlightPolicy
+from rollout_fleet.client.outlets import StoreOutlet
 from rollout_fleet.client.publisher import Publisher
-from rollout_fleet.client.snapshot import take_snapshot
+from rollout_fleet.client.weights_source import Source
 from rollout_fleet.gateway.app import build_gateway
 from rollout_fleet.protocol.http import bearer
 from rollout_fleet.protocol.replica import DIRECTIVE_PATH, REPORT_PATH, Directive, Push, Release, Report
+from rollout_fleet.weights.places import open_store
+from rollout_fleet.weights.team import Team
 from tests.support.simulated_engine import SimulatedEngine
+from tests.support.toy_weights import LAYOUT
 from tests.support.waiting import soon
 
 TOKEN = "the-fleet's-token"
@@ -53,7 +57,7 @@ class Server:
 class RigReplica:
     def __init__(self, rig, engine_url, ranks, stage):
         self._rig = rig
-        self._settings = {"engine_url": engine_url, "ranks": ranks, "stage": stage, "store": rig.store}
+        self._settings = {"engine_url": engine_url, "ranks": ranks, "stage": stage, "store": rig.store_uri}
         self._sequence = itertools.count(1)
         self.stage = stage
         self.server = Server()
@@ -113,12 +117,13 @@ class RigReplica:
 
 
 class Rig:
-    def __init__(self, folder, patience=10):
+    def __init__(self, folder, patience=10, store_uri=None):
         self.patience = patience
         self.store = folder / "store"
         self.store.mkdir()
         self.replicas = []
-        self._publisher = Publisher(self.store)
+        self.store_uri = store_uri or f"file://{self.store}"
+        self.publisher = Publisher(StoreOutlet(open_store(self.store_uri)), Team())
         self._folder = folder
         self._cleanup = AsyncExitStack()
 
@@ -129,13 +134,14 @@ class Rig:
         return self
 
     async def __aexit__(self, *_):
+        await asyncio.to_thread(self.publisher.close)
         await self._cleanup.aclose()
 
-    async def add_replica(self, engine_url=None, ranks=1, serve=True):
+    async def add_replica(self, engine_url=None, ranks=1, serve=True, layout=None):
         """Without `engine_url`, its engine is simulated."""
-        simulated = None if engine_url else SimulatedEngine()
+        simulated = None if engine_url else SimulatedEngine(layout=layout or LAYOUT)
         if simulated:
-            engine_url = (await self._serve(simulated.build_app())).url
+            engine_url = (await self.serve(simulated.build_app())).url
         stage = self._folder / f"stage-{len(self.replicas)}"
         stage.mkdir()
         replica = RigReplica(self, engine_url, ranks, stage)
@@ -154,18 +160,27 @@ class Rig:
         async def discover():
             return [replica.server.url for replica in self.replicas]
 
-        self.gateway = await self._serve(await build_gateway(discover, TOKEN, auth))
+        self.gateway = await self.serve(await build_gateway(discover, TOKEN, auth))
         return await self._cleanup.enter_async_context(
             await AsyncFleet.connect(url=self.gateway.url, token=token)
         )
 
-    async def publish(self, replica, model, number, policy="Recompute"):
-        """As a trainer and the operator would together. Returns the record of the swap."""
-        contents, version = take_snapshot(model), WeightVersion(1, number)
-        source = await asyncio.to_thread(self._publisher.write, version, contents, in_full=False)
-        report = await replica.swap(self.release(number, policy, uri=source.uri, digest=source.digest))
-        assert report.serving == version, report.failures
-        await asyncio.to_thread(self._publisher.shorten_chain)
+    async def write(self, model, number, policy="Recompute", probe=None):
+        """As a trainer would. Returns the release that the operator would make of it."""
+
+        def write():
+            contents = self.publisher.copy(Source(model), probe)
+            source = self.publisher.write(WeightVersion(1, number), contents)
+            self.publisher.tidy()
+            return source
+
+        source = await asyncio.to_thread(write)
+        return self.release(number, policy, uri=source.uri, digest=source.digest)
+
+    async def publish(self, replica, model, number, policy="Recompute", probe=None):
+        """Returns the record of the swap."""
+        report = await replica.swap(await self.write(model, number, policy, probe))
+        assert report.serving == WeightVersion(1, number), report.failures
         return report.last_swap
 
     def release(self, number, policy="Recompute", **fields):
@@ -174,7 +189,7 @@ class Rig:
         release = Release(f"release-{number}", WeightVersion(1, number), uri, None, InFlightPolicy(policy))
         return replace(release, **fields)
 
-    async def _serve(self, app):
+    async def serve(self, app):
         server = await Server().start(app)
         self._cleanup.push_async_callback(server.stop)
         return server

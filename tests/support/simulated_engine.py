@@ -21,7 +21,8 @@ STEP_SECONDS = 0.002
 
 
 def fingerprint(tensors):
-    return zlib.crc32(b"".join(tensors[name].tobytes() for name in sorted(LAYOUT.required)))
+    """Of the toy model's tensors. Another model has only those of its names."""
+    return zlib.crc32(b"".join(tensors[name].tobytes() for name in sorted(LAYOUT.required & tensors.keys())))
 
 
 def token_for(weights, context_weights, position):
@@ -49,12 +50,13 @@ class _Sequence:
 
 
 class SimulatedEngine:
-    def __init__(self, slots=4096, step_seconds=STEP_SECONDS):
-        self.layout = msgspec.structs.replace(LAYOUT, slots=slots)
+    def __init__(self, slots=4096, step_seconds=STEP_SECONDS, layout=LAYOUT):
+        self.layout = msgspec.structs.replace(layout, slots=slots)
         self.step_seconds = step_seconds
         self._free_slots = asyncio.Semaphore(slots)
         self.loads = 0
         self.starts = 0
+        self.audits = 0
         self.failed_resets = 0
         """How many resets to come answer `success: false`."""
         self.load_fault = None
@@ -148,7 +150,8 @@ class SimulatedEngine:
         if not self.may_prepare:
             return {"preparing": True}
         self._prepared = digest
-        has_drifted = digest == self.holds and self.weights != fingerprint(load_staged(path))
+        self.audits += digest == self.holds
+        has_drifted = digest == self.holds and self.weights != fingerprint(load_staged(path, LAYOUT.required))
         return {"mismatch": "parameter model.norm.weight differs from the checkpoint"} if has_drifted else {}
 
     async def _load(self, digest, path):
@@ -160,7 +163,10 @@ class SimulatedEngine:
             raise web.HTTPInternalServerError(text="CUDA error: out of memory")
         if fault:
             return {fault: "parameter model.norm.weight differs from the checkpoint"}
-        self.weights, self.holds = fingerprint(load_staged(path) if path else toy_tensors(0)), digest
+        self.weights, self.holds = (
+            fingerprint(load_staged(path, LAYOUT.required) if path else toy_tensors(0)),
+            digest,
+        )
         in_place, self._prepared = self._prepared == digest, None
         return {"in_place": in_place}
 

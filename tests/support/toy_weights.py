@@ -1,13 +1,21 @@
 """Checkpoints of a few numbers, for the simulated engine. The safetensors library writes them."""
 
+from pathlib import Path
+
 import numpy as np
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import save_file
 
 from rollout_fleet.protocol.engine import Layout
+from rollout_fleet.protocol.host_copy import HostCopy
 
 SHAPES = {"model.embed_tokens.weight": (8, 4), "model.layers.0.mlp.weight": (4, 4), "model.norm.weight": (4,)}
 LAYOUT = Layout(
-    shapes=SHAPES, required=frozenset(SHAPES), floating=frozenset(SHAPES), tied_head=True, in_place=True
+    shapes=SHAPES,
+    required=frozenset(SHAPES),
+    floating=frozenset(SHAPES),
+    tied_head=True,
+    in_place=True,
+    dtypes=dict.fromkeys(SHAPES, "F32"),
 )
 
 
@@ -16,8 +24,13 @@ def toy_tensors(seed):
     return {name: random.standard_normal(shape, dtype=np.float32) for name, shape in SHAPES.items()}
 
 
-def load_staged(path):
-    return load_file(path)
+def load_staged(path, names=None):
+    copy = HostCopy.open(Path(path))
+    return {
+        name: copy.read(seat.start, seat.end).view(f"f{int(seat.dtype[-2:]) // 8}").reshape(seat.shape).copy()
+        for name, seat in copy.record.tensors.items()
+        if names is None or name in names
+    }
 
 
 def save_toy(folder, seed=1, tensors=None):

@@ -196,7 +196,7 @@ async def test_restarts_need_neither_the_store_nor_the_operator(rig, replica, fl
 async def test_a_damaged_host_copy_is_fetched_again(replica, fleet, save_weights):
     await replica.swap(save_weights(5))
     await replica.server.stop()
-    (copy,) = replica.stage.glob("*.safetensors")
+    (copy,) = replica.stage.glob("copies/*.base")
     copy.write_bytes(copy.read_bytes()[:-1] + b"\x01")
     replica.simulated.restart()
     await replica.restart_agent()
@@ -208,7 +208,8 @@ async def test_only_the_served_version_stays_on_disk(replica, save_weights):
     for number in (1, 2, 3):
         report = await replica.swap(save_weights(number))
 
-    await soon(lambda: [path.stem for path in replica.stage.glob("*.safetensors")] == [report.proven.digest])
+    await soon(lambda: sorted(path.suffix for path in replica.stage.glob("*/*")) == [".base", ".json"])
+    assert (replica.stage / f"copies/{report.proven.digest}.json").exists()
 
 
 async def test_a_file_that_arrives_late_is_waited_for_while_serving(rig, replica, fleet, monkeypatch):
@@ -304,11 +305,22 @@ async def test_the_audit_takes_a_drifted_engine_out_of_rotation(replica, fleet, 
     await assert_serves(fleet, 1)
 
 
+async def test_frequent_swaps_do_not_put_off_the_audit(replica, save_weights, monkeypatch):
+    monkeypatch.setattr("rollout_fleet.agent.supervisor.AUDIT_SECONDS", 0.3)
+    for number in range(1, 200):
+        await replica.swap(save_weights(number))
+        if replica.simulated.audits:
+            break
+
+    assert replica.simulated.audits
+
+
 async def test_a_staged_file_that_rots_is_fetched_again_and_never_loaded(
     replica, fleet, save_weights, monkeypatch
 ):
     monkeypatch.setattr("rollout_fleet.agent.supervisor.AUDIT_SECONDS", 0.02)
-    copy = replica.stage / f"{(await replica.swap(save_weights(1))).proven.digest}.safetensors"
+    await replica.swap(save_weights(1))
+    (copy,) = replica.stage.glob("copies/*.base")
     with copy.open("r+b") as file:
         file.seek(-1, 2)
         file.write(b"\x01")
@@ -341,7 +353,16 @@ async def test_a_drain_refuses_new_requests_and_waits_for_running_ones(rig, repl
 
 
 @pytest.mark.parametrize(
-    "route", ["PUT /fleet/directive", "GET /fleet/report", "POST /v1/completions", "POST /abort_requests"]
+    "route",
+    [
+        "PUT /fleet/directive",
+        "GET /fleet/report",
+        "POST /v1/completions",
+        "POST /abort_requests",
+        "POST /fleet/upload",
+        "POST /fleet/peer/offer",
+        f"GET /fleet/peer/copy/{32 * '0'}/0/1",
+    ],
 )
 async def test_routes_need_the_token(rig, replica, route):
     method, path = route.split()

@@ -7,16 +7,17 @@ import pickle
 import numpy as np
 import pytest
 from msgspec.structs import replace
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import save_file
 
 from rollout_fleet import WeightVersion
-from rollout_fleet.agent.staging import StagingArea
+from rollout_fleet.agent.staging import Job, StagingArea
 from rollout_fleet.protocol.replica import Release
-from rollout_fleet.weights.checkpoint import open_checkpoint
+from rollout_fleet.weights.blocks import BLOCK_BYTES
 from rollout_fleet.weights.errors import BadWeights
 from rollout_fleet.weights.places import version_folder
-from rollout_fleet.weights.store import Contents, reserve_epoch, write_version
-from tests.support.toy_weights import LAYOUT, save_toy, toy_tensors
+from rollout_fleet.weights.store import reserve_epoch, write_version
+from tests.support.contents import contents_of, store_at
+from tests.support.toy_weights import LAYOUT, load_staged, save_toy, toy_tensors
 
 CLEAN = toy_tensors(1)
 EMBEDDINGS, NORM = "model.embed_tokens.weight", "model.norm.weight"
@@ -32,10 +33,10 @@ def folder(tmp_path):
 @pytest.fixture
 def stage(tmp_path):
     (tmp_path / "stage").mkdir()
-    area = StagingArea(tmp_path / "stage", tmp_path / "store")
+    area = StagingArea(tmp_path / "stage", f"file://{tmp_path}/store", "token")
     release = Release("id", WeightVersion(0, 1), None, None, timeout=0)
-    return lambda folder, **fields: area.stage(
-        replace(release, uri=f"file://{folder}", **fields), LAYOUT, print
+    return lambda folder, layout=LAYOUT, **fields: area.stage(
+        Job(replace(release, uri=f"file://{folder}", **fields), layout), print
     )
 
 
@@ -121,7 +122,7 @@ REFUSED = {
 @pytest.mark.parametrize("save", SAME_AS_CLEAN.values(), ids=SAME_AS_CLEAN)
 async def test_it_stages_the_same_weights_as_a_clean_one(stage, folder, save):
     save(folder)
-    staged = load_file((await stage(folder)).path)
+    staged = load_staged((await stage(folder)).path)
 
     assert all(np.array_equal(staged[name], CLEAN[name]) for name in CLEAN)
 
@@ -132,7 +133,16 @@ async def test_it_is_refused_by_its_cause_and_leaves_nothing_behind(stage, folde
     with pytest.raises(BadWeights, match=cause):
         await stage(folder)
 
-    assert list((tmp_path / "stage").iterdir()) == []
+    assert list(tmp_path.glob("stage/*/*")) == []
+
+
+async def test_a_nan_in_a_later_block_is_found(stage, folder):
+    weight = np.zeros(BLOCK_BYTES, "f2")
+    weight[-1] = np.nan
+    layout = replace(LAYOUT, shapes={NORM: weight.shape}, required=frozenset([NORM]))
+
+    with pytest.raises(BadWeights, match="weight holds a NaN"):
+        await stage(save_toy(folder, tensors={NORM: weight}), layout)
 
 
 async def test_the_digest_names_the_contents_alone(stage, folder):
@@ -153,12 +163,12 @@ async def test_a_link_that_leaves_the_store_is_not_followed(stage, folder, tmp_p
 
 def publish(store, seed=1):
     version = WeightVersion(1, 1)
-    write_version(store, version, Contents(open_checkpoint(save_toy(store / f"source-{seed}", seed)).tensors))
-    return version_folder(store, version)
+    folder = version_folder(store_at(store), version)
+    write_version(folder, version, contents_of(toy_tensors(seed)))
+    return folder.path
 
 
 async def test_any_flipped_byte_of_a_published_version_is_refused_or_harmless(stage, folder):
-    reserve_epoch(folder, 1)
     published = publish(folder)
     digest = (await stage(published)).digest
     refusals = 0
@@ -178,7 +188,6 @@ async def test_any_flipped_byte_of_a_published_version_is_refused_or_harmless(st
 def test_a_published_version_is_immutable_and_readable_whatever_the_umask(folder):
     umask = os.umask(0o077)
     try:
-        reserve_epoch(folder, 1)
         published = publish(folder)
     finally:
         os.umask(umask)
@@ -186,9 +195,9 @@ def test_a_published_version_is_immutable_and_readable_whatever_the_umask(folder
     with pytest.raises(BadWeights, match="already published with other contents"):
         publish(folder, seed=2)
 
-    assert list(published.parent.iterdir()) == [published]
+    assert sorted(path.suffix for path in published.iterdir()) == [".json", ".safetensors"]
     assert all(path.stat().st_mode & 0o004 for path in (published.parent, published, *published.iterdir()))
 
 
 def test_an_epoch_in_the_store_is_never_given_out_again(folder):
-    assert [reserve_epoch(folder, lowest) for lowest in (1, 1, 7, 3)] == [1, 2, 7, 8]
+    assert [reserve_epoch(store_at(folder), lowest) for lowest in (1, 1, 7, 3)] == [1, 2, 7, 8]

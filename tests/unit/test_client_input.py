@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from safetensors.torch import save_file
 
 from rollout_fleet import Fleet, FleetError, WeightVersion
 from rollout_fleet.client.manifest_file import load_manifest
 from rollout_fleet.client.sampling import as_prompts
-from rollout_fleet.client.snapshot import take_snapshot
 from rollout_fleet.client.syncing import check_sync
+from tests.support.contents import bytes_of, copy_of
 from tests.support.kubectl import fleet_manifest
 from tests.support.simulated_engine import cold_tokens
 
@@ -85,22 +86,34 @@ def test_a_wrapped_module_is_published_under_plain_names_with_a_tied_head_once()
         {"embed": torch.nn.Embedding(3, 2), "lm_head": torch.nn.Linear(2, 3, bias=False)}
     )
     wrapped = torch.nn.ModuleDict({"module": torch.nn.ModuleDict({"_orig_mod": model})})
-    assert take_snapshot(wrapped).tensors.keys() == {"embed.weight", "lm_head.weight"}
+    assert copy_of(wrapped).tensors.forms.keys() == {"embed.weight", "lm_head.weight"}
 
     model.lm_head.weight = model.embed.weight
-    assert take_snapshot(wrapped).tensors.keys() == {"embed.weight"}
+    assert copy_of(wrapped).tensors.forms.keys() == {"embed.weight"}
 
 
 def test_a_transposed_tensor_is_published_in_row_order():
     weight = torch.arange(6, dtype=torch.uint8).reshape(2, 3).t()
 
-    assert list(b"".join(take_snapshot({"weight": weight}).tensors["weight"].chunks())) == [0, 3, 1, 4, 2, 5]
+    assert list(bytes_of(copy_of({"weight": weight}).tensors)["weight"]) == [0, 3, 1, 4, 2, 5]
+
+
+@pytest.mark.parametrize("given", ["state dict", "iterator", "folder"])
+def test_masters_are_cast_to_the_engines_dtype_for_each_tensor(tmp_path, given):
+    masters = {"large": torch.randn(2**20 + 3), "norm": torch.randn(3), "half": torch.ones(2).half()}
+    served = masters | {"large": masters["large"].bfloat16()}
+    save_file(masters, tmp_path / "model.safetensors")
+    model = {"state dict": masters, "iterator": iter(masters.items()), "folder": str(tmp_path)}[given]
+    copied = copy_of(model, {"large": "BF16", "norm": "F32", "half": "F32"}).tensors
+
+    assert (copied.forms, copied.hash()) == (copy_of(served).tensors.forms, copy_of(served).tensors.hash())
 
 
 @pytest.mark.parametrize(
     ("model", "cause"),
     [
-        ("/weights/step-1", "apply a WeightSync"),
+        ("/weights/step-1", "does not exist"),
+        (7, "not a int"),
         ({}, "no tensors"),
         ({"model": {"weight": 1}}, "model is a dict"),
         ({"weight": torch.empty(2, device="meta")}, "has no data"),
@@ -108,7 +121,7 @@ def test_a_transposed_tensor_is_published_in_row_order():
 )
 def test_what_is_no_model_is_refused(model, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
-        take_snapshot(model)
+        copy_of(model)
 
 
 @pytest.mark.parametrize(

@@ -9,17 +9,18 @@ from safetensors.numpy import load_file
 from typer.testing import CliRunner
 
 from rollout_fleet import WeightVersion
-from rollout_fleet.agent.staging import StagingArea
+from rollout_fleet.agent.staging import Job, StagingArea
 from rollout_fleet.cli.main import app
-from rollout_fleet.client.publisher import Publisher
+from rollout_fleet.client.outlets import StoreOutlet
 from rollout_fleet.protocol.replica import Release
+from rollout_fleet.weights.blocks import BLOCK_BYTES
 from rollout_fleet.weights.checkpoint import open_checkpoint
 from rollout_fleet.weights.errors import BadWeights
-from rollout_fleet.weights.store import Contents
-from rollout_fleet.weights.tensor import CHUNK_BYTES, RawTensor
-from tests.support.toy_weights import save_toy
+from rollout_fleet.weights.team import Team
+from tests.support.contents import contents_of, store_at
+from tests.support.toy_weights import load_staged, save_toy
 
-SIZE = CHUNK_BYTES // 2 + 1000
+SIZE = BLOCK_BYTES // 2 + 1000
 """Two blocks."""
 
 
@@ -31,7 +32,8 @@ def weights(step):
 
 
 def assert_equal(path, step):
-    assert {name: array.tobytes() for name, array in load_file(path).items()} == {
+    load = load_file if path.suffix == ".safetensors" else load_staged
+    assert {name: array.tobytes() for name, array in load(path).items()} == {
         name: array.tobytes() for name, array in weights(step).items()
     }
 
@@ -44,17 +46,14 @@ def store(tmp_path):
 
 @pytest.fixture
 def publish(store):
-    publisher = Publisher(store)
+    outlet, last = StoreOutlet(store_at(store)), [None]
 
     def write(*steps, tensors=None):
         for step in steps:
-            raw = {
-                name: RawTensor.from_buffer(f"F{8 * array.itemsize}", array.shape, array.view(np.uint8).data)
-                for name, array in (tensors or weights(step)).items()
-            }
-            publisher.write(WeightVersion(0, step), Contents(raw), in_full=False)
-            publisher.shorten_chain()
-        return open_checkpoint(store / f"epoch-0/version-{step}")
+            contents = contents_of(tensors or weights(step))
+            _, last[0] = outlet.write(WeightVersion(0, step), contents, last[0], Team(), keep=False)
+            outlet.shorten_chain(last[0], Team())
+        return open_checkpoint(store_at(store) / "epoch-0" / f"version-{step}")
 
     return write
 
@@ -62,10 +61,9 @@ def publish(store):
 @pytest.fixture
 def stage(store, tmp_path):
     (tmp_path / "stage").mkdir()
-    area = StagingArea(tmp_path / "stage", store)
+    area = StagingArea(tmp_path / "stage", f"file://{store}", "token")
     return lambda step: area.stage(
-        Release("id", WeightVersion(0, step), f"file://{store}/epoch-0/version-{step}", None, timeout=0),
-        None,
+        Job(Release("id", WeightVersion(0, step), f"file://{store}/epoch-0/version-{step}", None, timeout=0)),
         print,
     )
 
@@ -77,12 +75,12 @@ async def test_an_agent_reads_only_the_deltas_that_it_lacks(publish, stage, stor
     later = await stage(4)
 
     assert_equal(later.path, 4)
-    assert later.bytes_fetched < first.bytes_fetched / 100
+    assert later.store_bytes < first.store_bytes / 100
 
 
 async def test_an_agent_whose_own_copy_is_damaged_goes_to_the_store(publish, stage):
     publish(1, 2)
-    with (await stage(1)).path.open("r+b") as copy:
+    with next((await stage(1)).path.parent.glob("*.base")).open("r+b") as copy:
         copy.seek(5000)
         copy.write(b"\xff")
 
@@ -90,8 +88,8 @@ async def test_an_agent_whose_own_copy_is_damaged_goes_to_the_store(publish, sta
 
 
 async def test_snapshots_keep_chains_short_and_let_all_before_them_go(publish, stage, store, monkeypatch):
-    monkeypatch.setattr("rollout_fleet.weights.store.SNAPSHOT_EVERY", 3)
-    assert [publish(step).deltas for step in range(1, 10)] == [0, 1, 2, 0, 1, 2, 0, 1, 2]
+    monkeypatch.setattr("rollout_fleet.client.outlets.SNAPSHOT_EVERY", 3)
+    assert [len(publish(step).deltas) for step in range(1, 10)] == [0, 1, 2, 0, 1, 2, 0, 1, 2]
     assert publish(7).manifest.base.name == WeightVersion(0, 6)
     for step in range(1, 8):
         shutil.rmtree(store / f"epoch-0/version-{step}")
@@ -115,18 +113,28 @@ def test_a_version_is_full_where_a_delta_would_not_do(publish, tensors):
     assert publish(2, tensors=tensors).manifest.codec == "full"
 
 
-def test_a_version_is_full_if_its_base_was_cleaned_away(publish, store):
+async def test_a_snapshot_mends_a_chain_whose_start_was_cleaned_away(publish, stage, store):
     publish(1, 2)
     shutil.rmtree(store / "epoch-0/version-1")
+    publish(3)
 
-    assert publish(3).manifest.codec == "full"
+    assert_equal((await stage(3)).path, 3)
+
+
+async def test_an_agent_that_is_a_little_behind_takes_deltas_past_a_snapshot(publish, stage, monkeypatch):
+    monkeypatch.setattr("rollout_fleet.client.outlets.SNAPSHOT_EVERY", 3)
+    publish(1, 2, 3, 4, 5)
+    first, later = await stage(2), await stage(5)
+
+    assert_equal(later.path, 5)
+    assert later.store_bytes < first.store_bytes / 100
 
 
 def test_a_link_to_a_delta_finds_its_base(publish, store):
     publish(1, 2)
     (store / "latest").symlink_to("epoch-0/version-2")
 
-    assert open_checkpoint(store / "latest", within=store).deltas == 1
+    assert len(open_checkpoint(store_at(store) / "latest").deltas) == 1
 
 
 def edit_manifest(change):
@@ -139,13 +147,19 @@ def edit_manifest(change):
 
 
 def edit_patches(change):
-    return lambda folder: (folder / "patches.bin").write_bytes(change((folder / "patches.bin").read_bytes()))
+    return lambda folder: [path.write_bytes(change(path.read_bytes())) for path in folder.glob("*.patches")]
 
 
 DAMAGE = {
     "version 0:2, which is not in the store": shutil.rmtree,
-    "patches.bin is cut short": edit_patches(lambda data: data[:-1]),
-    "damaged.* tensor weight": edit_patches(lambda data: data[:-2] + bytes([data[-2] ^ 1]) + data[-1:]),
+    "patches is cut short": edit_patches(lambda data: data[:-1]),
+    "damaged in the patch for tensor frozen": edit_manifest(
+        lambda each: each["pieces"][0]["patches"][0].__setitem__(0, 0)
+    ),
+    "tensor weight does not match|has digest": edit_manifest(
+        lambda each: each["pieces"][0]["patches"][0].__setitem__(0, 9)
+    ),
+    "patches is damaged": edit_patches(lambda data: data[:-2] + bytes([data[-2] ^ 1]) + data[-1:]),
     "a delta from other weights": edit_manifest(lambda manifest: manifest["base"].update(digest="0" * 32)),
     "more than 128 deltas deep": edit_manifest(
         lambda each: each["base"].update(version=2, digest=each["digest"])
@@ -153,9 +167,7 @@ DAMAGE = {
     "is damaged: Expected `str` matching": edit_manifest(
         lambda manifest: manifest["base"].update(digest="../x")
     ),
-    "patch for weight does not fit": edit_manifest(
-        lambda each: each["patches"]["weight"].update(file="/etc/x")
-    ),
+    "not a name inside that folder": edit_manifest(lambda each: each["pieces"][0].update(file="/etc/x")),
     "only a delta, names its base": edit_manifest(lambda manifest: manifest.pop("base")),
 }
 
@@ -207,7 +219,7 @@ def test_pack_and_unpack_give_back_the_folder(command, store, tmp_path):
         if path.suffix != ".safetensors"
     }
     assert texts == {"config.json": '{"step": 2}', "tokenizer.json": "{}"}
-    assert not (store / "epoch-3/version-2/tokenizer.json").exists()
+    assert len(list(store.glob("epoch-3/version-2/*.side"))) == 1
 
 
 def test_the_commands_refuse_mistakes_and_lose_nothing(command, store, tmp_path):
@@ -225,7 +237,7 @@ def test_the_commands_refuse_mistakes_and_lose_nothing(command, store, tmp_path)
     with pytest.raises(BadWeights, match=r"vocab\.json is missing"):
         command("pack", tmp_path / "partial", 2)
 
-    with (store / "epoch-0/version-1/model.safetensors").open("r+b") as file:
+    with next(store.glob("epoch-0/version-1/*.safetensors")).open("r+b") as file:
         file.seek(5000)
         file.write(b"\xff")
     for verb, folder, version, *flags in (

@@ -100,6 +100,7 @@ def test_a_pod_template_merges_by_name():
     [
         ({"engine": {"maxNumSeqs": 8}}, True),
         ({"podTemplate": {"spec": {"nodeSelector": {"pool": "a"}}}}, True),
+        ({"hostCopy": {"modelSize": "1Gi"}}, True),
         ({"engine": {"dtype": "auto"}}, False),
         (
             {"replicas": 9, "state": "Paused", "gateway": {"replicas": 5}, "syncDefaults": {"maxPaused": 1}},
@@ -109,6 +110,33 @@ def test_a_pod_template_merges_by_name():
 )
 def test_only_a_change_to_the_pod_replaces_pods(change, replaces_pods):
     assert (spec_hash(fleet(**change), "token") != spec_hash(fleet(), "token")) is replaces_pods
+
+
+def test_a_change_to_retention_replaces_no_pod():
+    hashes = {spec_hash(fleet(weightStore={"uri": "s3://b", "keepVersions": n}), "token") for n in (5, 20)}
+
+    assert len(hashes) == 1
+
+
+def test_only_the_agent_gets_a_buckets_credentials():
+    spec = pod(weightStore={"uri": "s3://bucket/$(run)", "secretName": "keys"})["spec"]
+    (agent,) = [each for each in spec["initContainers"] + spec["containers"] if "envFrom" in each]
+
+    assert (agent["name"], agent["envFrom"]) == ("agent", [{"secretRef": {"name": "keys"}}])
+    assert "--store=s3://bucket/$$(run)" in agent["args"]
+    assert "store" not in [volume["name"] for volume in spec["volumes"]]
+
+
+@pytest.mark.parametrize(
+    ("medium", "store", "resource", "room"),
+    [("Disk", {"uri": "gs://b"}, "ephemeral-storage", "37.5Gi"), ("Memory", None, "memory", "52.5Gi")],
+)
+def test_the_pod_asks_for_the_room_that_its_copies_take(medium, store, resource, room):
+    spec = pod(hostCopy={"medium": medium, "modelSize": "15Gi"}, weightStore=store)["spec"]
+    stage = next(volume for volume in spec["volumes"] if volume["name"] == "stage")
+
+    assert spec["initContainers"][-1]["resources"]["requests"][resource] == room
+    assert stage["emptyDir"].get("medium", "Disk") == medium
 
 
 def crashed(message, **ended):

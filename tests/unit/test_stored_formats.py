@@ -7,13 +7,17 @@ import numpy as np
 import pytest
 import yaml
 
-from rollout_fleet import WeightVersion
+from rollout_fleet import Probe, WeightVersion
 from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.weight_sync import WeightSync
 from rollout_fleet.protocol.ledger import Ledger
+from rollout_fleet.weights.blocks import plan_runs
 from rollout_fleet.weights.checkpoint import open_checkpoint
+from rollout_fleet.weights.disk import DiskFolder
 from rollout_fleet.weights.errors import BadWeights
 from rollout_fleet.weights.manifest import record_tensors
+from rollout_fleet.weights.tensor import Form
+from tests.support.contents import bytes_of
 
 SAMPLES = Path(__file__).parent / "samples"
 
@@ -22,15 +26,18 @@ def sample(name):
     return yaml.safe_load((SAMPLES / name).read_text())
 
 
+def opened(folder):
+    checkpoint = open_checkpoint(DiskFolder(SAMPLES / folder))
+    with checkpoint.rebuilt() as tensors:
+        checkpoint.verify(record_tensors(tensors.forms, tensors.hash()))
+        return checkpoint, bytes_of(tensors)
+
+
 def test_a_published_version_of_format_1():
-    checkpoint = open_checkpoint(SAMPLES / "version-format-1")
-    checkpoint.verify(
-        record_tensors(checkpoint.tensors, {name: each.hash() for name, each in checkpoint.tensors.items()})
-    )
+    checkpoint, data = opened("version-format-1")
 
     assert {
-        name: (each.dtype, each.shape, b"".join(each.chunks()).hex())
-        for name, each in checkpoint.tensors.items()
+        name: (form.dtype, form.shape, data[name].hex()) for name, form in checkpoint.start.forms.items()
     } == {
         "model.embed_tokens.weight": ("BF16", (2, 2), "803f004040408040"),
         "model.norm.weight": ("F32", (1,), "0000003f"),
@@ -38,15 +45,32 @@ def test_a_published_version_of_format_1():
 
 
 def test_a_delta_of_the_codec_gaps_zstd():
-    checkpoint = open_checkpoint(SAMPLES / "store-gaps-zstd/epoch-0/version-2")
-    bits = np.frombuffer(b"".join(checkpoint.tensors["weight"].chunks()), "<u2")
+    checkpoint, data = opened("store-gaps-zstd/epoch-0/version-2")
+    bits = np.frombuffer(data["weight"], "<u2")
 
     assert {place: bits[place] for place in np.flatnonzero(bits != 0x3F80)} == {
         0: 0x3F81,
         300: 0x3F7F,
-        599: 0xBF80,
+        66_000: 0xBF80,
     }
-    assert (checkpoint.deltas, b"".join(checkpoint.tensors["frozen"].chunks()).hex()) == (1, "0000003f")
+    assert (data["frozen"].hex(), data["bias"].hex()) == ("0000003f", "803f0040")
+    assert checkpoint.read_side_files() == {"config.json": b"{}"}
+    assert checkpoint.manifest.probe == Probe([1, 2], [-0.5])
+
+
+def test_the_blocks_of_format_1():
+    """Patches name their blocks by number, so this layout is stored with every delta."""
+    mebi = 2**20
+    forms = {"b": Form("BF16", (mebi,)), "a": Form("F16", (mebi,)), "c": Form("BF16", (3 * mebi,))}
+    runs = plan_runs(forms | {"d": Form("BF16", (1,)), "z": Form("F32", ())})
+
+    assert [block.spans for run in runs for block in run] == [
+        (("z", 0, 4),),
+        (("a", 0, 2 * mebi), ("b", 0, 2 * mebi)),
+        (("c", 0, 4 * mebi),),
+        (("c", 4 * mebi, 6 * mebi),),
+        (("d", 0, 2),),
+    ]
 
 
 def test_a_published_version_of_a_later_format_asks_for_an_upgrade(tmp_path):
@@ -54,7 +78,7 @@ def test_a_published_version_of_a_later_format_asks_for_an_upgrade(tmp_path):
     (tmp_path / "rollout-fleet.json").write_text('{"format": 2, "codec": "full"}')
 
     with pytest.raises(BadWeights, match="Upgrade Rollout Fleet"):
-        open_checkpoint(tmp_path)
+        open_checkpoint(DiskFolder(tmp_path))
 
 
 def test_a_ledger_of_format_1():

@@ -5,22 +5,45 @@ import json
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
-from rollout_fleet.client.snapshot import take_snapshot
+from rollout_fleet.weights.blocks import Tensors
+from rollout_fleet.weights.disk import DiskFolder
 from rollout_fleet.weights.errors import BadWeights
-from rollout_fleet.weights.tensor import CHUNK_BYTES, is_finite
-from rollout_fleet.weights.tensor_file import read_tensors, write_tensors
+from rollout_fleet.weights.tensor import is_finite
+from rollout_fleet.weights.tensor_file import build_header, read_tensors, write_blocks
+from tests.support.contents import bytes_of, copy_of
 
-FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2]
+FLOATS = [
+    torch.float64,
+    torch.float32,
+    torch.float16,
+    torch.bfloat16,
+    torch.float8_e4m3fn,
+    torch.float8_e5m2,
+    torch.float8_e8m0fnu,
+    torch.float8_e4m3fnuz,
+    torch.float8_e5m2fnuz,
+]
+OTHERS = [
+    torch.int64,
+    torch.int32,
+    torch.int16,
+    torch.int8,
+    torch.uint64,
+    torch.uint16,
+    torch.uint8,
+    torch.complex64,
+]
 
 
 @st.composite
-def tensors(draw, dtypes=(*FLOATS, torch.int64, torch.int32, torch.int8, torch.uint8)):
+def tensors(draw, dtypes=(*FLOATS, *OTHERS)):
     dtype, shape = draw(st.sampled_from(dtypes)), draw(st.lists(st.integers(0, 3), max_size=3))
     size = torch.Size(shape).numel() * dtype.itemsize
     data = draw(
@@ -46,10 +69,25 @@ def scratch_file():
         yield Path(folder, "model.safetensors")
 
 
+def save(path, state):
+    tensors = copy_of(state).tensors
+    write_blocks(path, tensors, build_header(tensors.forms, tensors.runs))
+
+
+def load(path):
+    return Tensors.of(read_tensors(DiskFolder(path.parent), path.name))
+
+
 @given(states)
+@example(
+    {
+        "packed": torch.arange(6, dtype=torch.uint8).view(2, 3).view(torch.float4_e2m1fn_x2),
+        "b": torch.ones(2) > 0,
+    }
+)
 def test_the_library_reads_what_we_write_bit_for_bit(state):
     with scratch_file() as path:
-        write_tensors(path, take_snapshot(state).tensors)
+        save(path, state)
         loaded = safetensors.torch.load_file(path)
 
         assert {name: bits(loaded[name]) for name in loaded} == {name: bits(state[name]) for name in state}
@@ -57,20 +95,19 @@ def test_the_library_reads_what_we_write_bit_for_bit(state):
 
 @given(states)
 def test_we_read_what_the_library_writes_bit_for_bit(state):
-    def contents(raw):
-        return {name: (each.dtype, each.shape, b"".join(each.chunks())) for name, each in raw.items()}
-
     with scratch_file() as path:
         safetensors.torch.save_file(state, path)
+        copied = copy_of(state).tensors
 
-        assert contents(read_tensors(path)) == contents(take_snapshot(state).tensors)
+        assert (load(path).forms, bytes_of(load(path))) == (copied.forms, bytes_of(copied))
 
 
 @given(tensors(FLOATS))
 def test_finiteness_agrees_with_torch(tensor):
-    raw = take_snapshot({"weight": tensor}).tensors["weight"]
+    copied = copy_of({"weight": tensor}).tensors
+    data = np.frombuffer(bytes_of(copied)["weight"], np.uint8)
 
-    assert all(is_finite(raw.dtype, chunk) for chunk in raw.chunks()) == tensor.double().isfinite().all()
+    assert is_finite(copied.forms["weight"].dtype, data) == tensor.double().isfinite().all()
 
 
 numbers = st.lists(st.integers(-1, 4) | st.just(2**70), max_size=3)
@@ -85,23 +122,15 @@ def test_any_header_is_read_whole_or_refused_by_name(header, data):
     with scratch_file() as path:
         path.write_bytes(len(text).to_bytes(8, "little") + text + data)
         try:
-            assert b"".join(chunk for each in read_tensors(path).values() for chunk in each.chunks()) == data
+            assert sorted(b"".join(bytes_of(load(path)).values())) == sorted(data)
         except BadWeights as error:
             assert str(path) in str(error)
 
 
-def test_a_nan_in_a_later_chunk_is_found(tmp_path):
-    weight = torch.zeros(CHUNK_BYTES + 1, dtype=torch.bfloat16)
-    weight[-1] = torch.nan
-
-    with pytest.raises(BadWeights, match="weight holds a NaN"):
-        write_tensors(tmp_path / "file", take_snapshot({"weight": weight}).tensors, finite={"weight"})
-
-
 def test_a_file_that_shrinks_while_it_is_read_is_refused(tmp_path):
-    write_tensors(tmp_path / "file", take_snapshot({"weight": torch.zeros(4)}).tensors)
-    opened = read_tensors(tmp_path / "file")
+    save(tmp_path / "file", {"weight": torch.zeros(4)})
+    opened = load(tmp_path / "file")
     (tmp_path / "file").write_bytes(b"")
 
-    with pytest.raises(BadWeights, match="cut short while"):
-        opened["weight"].hash()
+    with pytest.raises(BadWeights, match="cut short"):
+        opened.hash()

@@ -15,7 +15,7 @@ if __name__ == "__main__":
     parser.add_argument("--engine-url", default=f"http://127.0.0.1:{ENGINE_PORT}")
     parser.add_argument("--ranks", type=int, required=True, help="how many ranks must prove each version")
     parser.add_argument("--stage", type=Path, required=True, help="a folder that the engine also sees")
-    parser.add_argument("--store", type=Path, help="the weight store's folder")
+    parser.add_argument("--store", help="the weight store's URI")
     flags = parser.parse_args()
 
     configure_logging()

@@ -10,23 +10,26 @@ from rollout_fleet.agent.routes import AgentRoutes
 from rollout_fleet.agent.stager import Stager
 from rollout_fleet.agent.staging import StagingArea
 from rollout_fleet.agent.supervisor import Supervisor
+from rollout_fleet.agent.transfer_routes import TransferRoutes
 from rollout_fleet.protocol.process import essential_task
 from rollout_fleet.protocol.relay import open_session
 
 
 def build_agent(
-    *, engine_url: str, ranks: int, stage: Path, store: Path | None, token: str
+    *, engine_url: str, ranks: int, stage: Path, store: str | None, token: str
 ) -> web.Application:
     replica = Replica(stage / "state.json")
+    area = StagingArea(stage, store, token)
 
     async def run_loops(_: web.Application) -> AsyncIterator[None]:
         async with (
             open_session() as session,
-            essential_task(Stager(replica, StagingArea(stage, store)).run()),
+            essential_task(Stager(replica, area).run()),
             essential_task(Supervisor(replica, session, engine_url, ranks).run()),
         ):
             yield
 
     app = AgentRoutes(replica, token).build_app()
+    TransferRoutes(replica, area).add_to(app)
     app.cleanup_ctx.append(run_loops)
     return app

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import re
 import uuid
 from collections.abc import Mapping
@@ -24,7 +25,8 @@ from rollout_fleet.protocol.engine import (
     Layout,
     RankReply,
 )
-from rollout_fleet.protocol.http import ABORT_PATH, RESET_CACHE_PATH
+from rollout_fleet.protocol.http import ABORT_PATH, COMPLETIONS_PATH, RESET_CACHE_PATH
+from rollout_fleet.protocol.probe import Probe
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,7 @@ CALL_SECONDS = 120
 """The deadline of a call that moves no weights. It may have to wait for a long prefill step."""
 SURVEY_SECONDS = 1800
 _HEALTH_INTERVAL = 0.5
+_PROBE_TRIES = 12
 _GENERATED = re.compile(rb"^vllm:generation_tokens_total\S* (\S+)$", re.MULTILINE)
 
 
@@ -43,6 +46,26 @@ class EngineError(Exception):
 
 class ProofFailed(Exception):
     """The engine works, but its parameters are not the weights that it was given."""
+
+
+class ProbeFailed(ProofFailed):
+    """The engine holds the weights, but they do not give the logprobs that their trainer expects."""
+
+
+class _Rejected(EngineError):
+    """The engine found fault with the request itself."""
+
+
+class _Logprob(msgspec.Struct):
+    logprob: float | None
+
+
+class _Choice(msgspec.Struct):
+    prompt_logprobs: list[dict[int, _Logprob] | None] | None = None
+
+
+class _Completion(msgspec.Struct):
+    choices: list[_Choice]
 
 
 class _Results(msgspec.Struct):
@@ -94,6 +117,7 @@ class Engine:
             layouts[0],
             in_place=all(layout.in_place for layout in layouts),
             required=frozenset().union(*(layout.required for layout in layouts)),
+            dtypes={name: dtype for layout in layouts for name, dtype in layout.dtypes.items()},
             unprovable=next((layout.unprovable for layout in layouts if layout.unprovable), None),
         )
         held = {reply.holds for reply in replies}
@@ -117,6 +141,24 @@ class Engine:
             if reply.holds != digest:
                 raise ProofFailed(f"On rank {rank}, {reply.mismatch}.")
         return ApplyMethod.IN_PLACE if all(reply.in_place for reply in replies) else ApplyMethod.RELOAD
+
+    async def run_probe(self, probe: Probe, timeout: float) -> None:
+        """The engine must be decoding. It starts again if the request is aborted."""
+        body = {"prompt": probe.token_ids, "max_tokens": 1, "prompt_logprobs": 0}
+        for _ in range(_PROBE_TRIES):
+            salted = body | {"cache_salt": uuid.uuid4().hex}
+            try:
+                answer = await self._call("POST", COMPLETIONS_PATH, body=salted, timeout=timeout)
+            except _Rejected as error:
+                raise ProbeFailed(str(error)) from error
+            scores = _decode(answer, _Completion).choices[0].prompt_logprobs or []
+            if len(scores) == len(probe.token_ids):
+                pairs = zip(probe.token_ids[1:], scores[1:], strict=True)
+                observed = (score[token].logprob if score else None for token, score in pairs)
+                if fault := probe.judge([math.nan if each is None else each for each in observed]):
+                    raise ProbeFailed(fault)
+                return
+        raise ProbeFailed("The engine gave no logprobs for the probe.")
 
     async def freeze(self) -> None:
         """Stops decoding. In this mode a request that is still on its way waits, and is not refused."""
@@ -181,7 +223,8 @@ class Engine:
             raise EngineError("The engine restarted.")
         if response.status != 200:
             detail = answer[:300].decode(errors="replace")
-            raise EngineError(f"The engine answered {path} with {response.status}: {detail}")
+            kind = _Rejected if response.status == 400 else EngineError
+            raise kind(f"The engine answered {path} with {response.status}: {detail}")
         return answer
 
 

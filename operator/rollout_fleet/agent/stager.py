@@ -4,7 +4,7 @@ import asyncio
 import logging
 
 from rollout_fleet.agent.replica import Replica
-from rollout_fleet.agent.staging import StagingArea
+from rollout_fleet.agent.staging import Job, Staged, StagingArea
 from rollout_fleet.protocol.replica import Failure, Release
 from rollout_fleet.weights.errors import BadWeights, IncompleteWeights
 
@@ -22,6 +22,7 @@ class Stager:
     async def run(self) -> None:
         while True:
             if not await self._replica.changes.until(self._has_work, RETRY_SECONDS):
+                await self._tidy()  # a peer's lease may have run out
                 await self._retry_goal()
             await self._drop_unwanted()
             if release := self._state.next_to_stage():
@@ -40,8 +41,12 @@ class Stager:
                 self._state.staged.pop(release_id, None)
                 self._state.failures.pop(release_id, None)
             self._replica.changed()
-            in_use = {staged.digest for staged in self._state.staged.values()}
-            await self._area.keep_only(in_use | {release.digest for release in self._state.wanted()})
+            await self._tidy()
+
+    async def _tidy(self) -> None:
+        if wanted := self._state.wanted():
+            in_use = {each.digest for each in wanted} | {each.digest for each in self._state.staged.values()}
+            await self._area.tidy(in_use, self._state.proven.version if self._state.proven else None)
 
     async def _retry_goal(self) -> None:
         """A candidate gets one try. The target has been proven elsewhere, so it gets as many as it takes."""
@@ -59,12 +64,11 @@ class Stager:
         self._note("")
 
     async def _try_to_stage(self, release: Release) -> Failure | None:
-        layout = None if release == self._state.goal else self._state.layout
         if failure := self._state.unprovable(release):
             return failure
         try:
             async with asyncio.timeout(release.timeout):
-                staged = await self._area.stage(release, layout, self._note_wait)
+                staged = await self._unless_withdrawn(release)
         except IncompleteWeights as error:
             return Failure("MissingWeights", str(error))
         except BadWeights as error:
@@ -73,8 +77,27 @@ class Stager:
             return Failure("StagingFailed", f"Staging took over {release.timeout:g} s.", local=True)
         except OSError as error:
             return Failure("StagingFailed", f"Cannot copy the weights: {error}.", local=True)
-        self._state.staged[release.id] = staged
+        if staged:
+            self._state.staged[release.id] = staged
         return None
+
+    async def _unless_withdrawn(self, release: Release) -> Staged | None:
+        """A target that is overtaken is still finished, or a slow replica would never get any."""
+        state, loop = self._state, asyncio.get_running_loop()
+        job = Job(
+            release,
+            layout=None if release == state.goal else state.layout,
+            in_place=state.layout is None or state.layout.in_place,
+            peers=state.directive.peers,
+            on_change=lambda: loop.call_soon_threadsafe(self._replica.changes.notify),
+        )
+        staging = asyncio.create_task(self._area.stage(job, self._note_wait))
+        staging.add_done_callback(lambda _: self._replica.changes.notify())
+        try:
+            await self._replica.changes.until(lambda: staging.done() or state.is_withdrawn(release))
+            return staging.result() if staging.done() else None
+        finally:
+            staging.cancel()
 
     def _note_wait(self, problem: str) -> None:
         self._note(f"Waiting for files: {problem}")

@@ -1,21 +1,32 @@
-"""Copies a release from the store to the pod's own disk, checking it on the way, while the engine serves."""
+"""Gets a release into the pod, from a peer or else the store, while the engine serves."""
 
 import asyncio
+import logging
 import threading
 import time
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+import uuid
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from rollout_fleet.api.weight_sync import uri_path
+from rollout_fleet.agent.assembly import Assembly
+from rollout_fleet.agent.host_copies import HostCopies, tensors_of
+from rollout_fleet.agent.peers import Peer, PeerFailed, Wish
+from rollout_fleet.agent.shelf import Shelf
+from rollout_fleet.agent.uploads import Uploads
+from rollout_fleet.api.uris import UPLOAD_SCHEME, scheme_of
+from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.protocol.engine import BASE_DIGEST, Layout
+from rollout_fleet.protocol.host_copy import CopyRecord
+from rollout_fleet.protocol.probe import Probe
 from rollout_fleet.protocol.replica import Release
+from rollout_fleet.weights.blocks import Tensors
 from rollout_fleet.weights.checkpoint import Checkpoint, open_checkpoint
 from rollout_fleet.weights.errors import BadWeights, IncompleteWeights
-from rollout_fleet.weights.fit import check_fit, check_tied_head
-from rollout_fleet.weights.manifest import digest_of, record_tensors
-from rollout_fleet.weights.tensor import RawTensor
-from rollout_fleet.weights.tensor_file import read_tensors, write_tensors
+from rollout_fleet.weights.folder import Folder
+from rollout_fleet.weights.places import folder_at, open_store
+
+log = logging.getLogger(__name__)
 
 GRACE_SECONDS = 15
 """How long missing or short files are waited for while nothing about them changes."""
@@ -27,98 +38,153 @@ class Staged:
     digest: str
     path: Path | None
     """None for the base model, which the engine reads itself."""
-    bytes_fetched: int = 0
+    probe: Probe | None = None
+    store_bytes: int = 0
+    peer_bytes: int = 0
     seconds: float = 0
 
 
+@dataclass
+class Job:
+    """One try at staging a release."""
+
+    release: Release
+    layout: Layout | None = None
+    """What to check the weights against. A release that is already proven can go without."""
+    in_place: bool = True
+    peers: Sequence[str] = ()
+    on_change: Callable[[], object] = lambda: None
+    """Called on any thread."""
+
+    digest: str | None = None
+    """Set, with `probe`, once there is enough here to offer a peer."""
+    probe: Probe | None = None
+    progress: str = ""
+    store_bytes: int = 0
+    peer_bytes: int = 0
+    stop: threading.Event = field(default_factory=threading.Event)
+
+    def tick(self, progress: str | None = None) -> None:
+        if self.stop.is_set():
+            raise InterruptedError
+        self.progress = uuid.uuid4().hex if progress is None else progress
+
+
 class StagingArea:
-    """Holds one safetensors file for each digest. All file work runs in threads."""
+    """All file work runs in threads."""
 
-    def __init__(self, folder: Path, store: Path | None) -> None:
-        self._folder = folder
-        self._store = store
+    def __init__(self, folder: Path, store: str | None, token: str) -> None:
+        self.copies = HostCopies(folder / "copies")
+        self.shelf = Shelf(folder / "pieces")
+        self.uploads = Uploads(folder / "uploads")
+        self.job: Job | None = None
+        self._store_uri = store
+        self._store: Folder | None = None
+        self._token = token
 
-    async def stage(self, release: Release, layout: Layout | None, on_wait: Callable[[str], None]) -> Staged:
-        """Checks the weights against `layout`, which a release that is already proven can go without."""
-        if release.uri is None:
+    async def stage(self, job: Job, on_wait: Callable[[str], None]) -> Staged:
+        if job.release.uri is None:
             return Staged(BASE_DIGEST, None)
-        loop = asyncio.get_running_loop()
-        problem, give_up = "", 0.0
+        self.job, started = job, time.monotonic()
+        try:
+            digest, record = await self._fetch_when_whole(job, on_wait)
+        finally:
+            job.stop.set()
+        # Only here, so that a thread which was given up adds nothing.
+        if record:
+            await asyncio.to_thread(self.copies.add, digest, record)
+        seconds = time.monotonic() - started
+        return Staged(digest, self.copies.path(digest), job.probe, job.store_bytes, job.peer_bytes, seconds)
+
+    async def tidy(self, digests: Collection[str | None], proven: WeightVersion | None) -> None:
+        def remove_the_rest() -> None:
+            self.copies.keep_only(digests)
+            self.shelf.trim()
+            if proven:
+                self.uploads.empty(proven)
+
+        try:
+            await asyncio.to_thread(remove_the_rest)
+        except OSError as error:
+            log.warning("Could not remove old weights: %s", error)
+
+    async def _fetch_when_whole(
+        self, job: Job, on_wait: Callable[[str], None]
+    ) -> tuple[str, CopyRecord | None]:
+        loop, problem, give_up = asyncio.get_running_loop(), "", 0.0
         while True:
-            stop = threading.Event()
             try:
-                return await asyncio.to_thread(self._fetch, release, release.uri, layout, stop)
+                return await asyncio.to_thread(self._fetch, job)
             except IncompleteWeights as error:
                 if str(error) != problem:
-                    problem, give_up = str(error), loop.time() + min(GRACE_SECONDS, release.timeout / 2)
+                    problem, give_up = str(error), loop.time() + min(GRACE_SECONDS, job.release.timeout / 2)
                     on_wait(problem)
                 if loop.time() >= give_up:
                     raise
-            finally:
-                stop.set()
+            job.tick()
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def keep_only(self, digests: Collection[str | None]) -> None:
-        def remove_others() -> None:
-            for path in self._folder.glob("*.safetensors"):
-                if path.stem not in digests:
-                    path.unlink(missing_ok=True)
+    def _fetch(self, job: Job) -> tuple[str, CopyRecord | None]:
+        """The record is None if that copy is here already."""
+        digest, trouble = job.release.digest, "no peer was named"
+        if job.layout is None and digest and self.copies.is_sound(digest):
+            return digest, None
+        for url in job.peers:
+            try:
+                return self._from_peer(job, Peer(url, self._token))
+            except (PeerFailed, BadWeights) as error:
+                trouble = str(error)
+                log.info("Cannot copy version %s from a peer: %s", job.release.version, trouble)
+        return self._from_folder(job, self._locate(job.release.uri or "", trouble))
 
-        await asyncio.to_thread(remove_others)
+    def _from_peer(self, job: Job, peer: Peer) -> tuple[str, CopyRecord | None]:
+        held = self._held()
+        offer = peer.await_offer(Wish(job.release.id, job.release.version, tuple(held)), job.tick)
+        if not offer.digest or job.release.digest not in (None, offer.digest):
+            raise PeerFailed(f"it has other weights, with digest {offer.digest}")
+        job.probe = offer.probe
+        if offer.digest in held:
+            return (offer.digest, None) if self.copies.is_sound(offer.digest) else self._from_peer(job, peer)
+        checkpoint = peer.open(offer, held)
+        job.peer_bytes += checkpoint.nbytes
+        return self._assemble(job, checkpoint, offer.digest) or self._from_peer(job, peer)
 
-    def _fetch(self, release: Release, uri: str, layout: Layout | None, stop: threading.Event) -> Staged:
-        started = time.monotonic()
-        if layout is None and release.digest and self._holds(release.digest):
-            return Staged(release.digest, self._path(release.digest))
-        if self._store is None:
-            raise BadWeights("This replica has no weight store. Set spec.weightStore on the fleet.")
+    def _from_folder(self, job: Job, folder: Folder) -> tuple[str, CopyRecord | None]:
+        checkpoint = open_checkpoint(folder, self._held())
+        manifest = checkpoint.manifest
+        job.probe, job.store_bytes = manifest.probe if manifest else None, checkpoint.nbytes
+        expected = job.release.digest or (manifest.digest if manifest else None)
+        return self._assemble(job, checkpoint, expected) or self._from_folder(job, folder)
 
-        path = Path(uri_path(uri))
-        checkpoint = open_checkpoint(path, self._store, self._held_tensors)
+    def _assemble(
+        self, job: Job, checkpoint: Checkpoint, expected: str | None
+    ) -> tuple[str, CopyRecord | None] | None:
+        """Returns None if the fault lay in this replica's own copy of the base, which is then forgotten."""
+        for delta in checkpoint.deltas:
+            self.shelf.fetch(delta, job.tick)
+        if checkpoint.deltas:
+            job.digest = expected
+            job.on_change()
+        assembly = Assembly(checkpoint, self.shelf.folder, self.copies, job.layout, job.tick)
         try:
-            digest = self._copy(checkpoint, release, layout, stop)
-        except BadWeights:
-            if checkpoint.held_base is None or self._holds(checkpoint.held_base):
+            digest, record = assembly.run(expected, in_place=job.in_place)
+        except (ValueError, IndexError):
+            if checkpoint.held is None or self.copies.is_sound(checkpoint.held):
                 raise
-            # The fault is in this replica's own copy of the base, and the store's is as good as ever.
-            self._path(checkpoint.held_base).unlink(missing_ok=True)
-            checkpoint = open_checkpoint(path, self._store)
-            digest = self._copy(checkpoint, release, layout, stop)
-        return Staged(digest, self._path(digest), checkpoint.stored_bytes, time.monotonic() - started)
-
-    def _copy(
-        self, checkpoint: Checkpoint, release: Release, layout: Layout | None, stop: threading.Event
-    ) -> str:
-        if layout:
-            check_fit(checkpoint.tensors, layout)
-        draft = self._folder / f"draft-{threading.get_ident()}.safetensors"
-        try:
-            finite = layout.required if layout else ()
-            hashes = write_tensors(draft, checkpoint.tensors, finite=finite, stop=stop)
-            records = record_tensors(checkpoint.tensors, hashes)
-            checkpoint.verify(records)
-            if layout:
-                check_tied_head(records, layout)
-            digest = digest_of(records)
-            if release.digest not in (None, digest):
-                raise BadWeights(
-                    f"{checkpoint.folder} has digest {digest}, but {release.digest} is expected."
-                )
-            draft.replace(self._path(digest))
-            return digest
-        finally:
-            draft.unlink(missing_ok=True)
-
-    def _holds(self, digest: str) -> bool:
-        """A copy from before the agent restarted counts only if it still has its digest."""
-        tensors = self._held_tensors(digest) or {}
-        return digest_of(record_tensors(tensors, {name: tensors[name].hash() for name in tensors})) == digest
-
-    def _held_tensors(self, digest: str) -> dict[str, RawTensor] | None:
-        try:
-            return read_tensors(self._path(digest))
-        except (FileNotFoundError, BadWeights):
             return None
+        # The plugin may be reading the copy that is here, so that one stays.
+        return digest, None if self.copies.is_sound(digest) else record
 
-    def _path(self, digest: str) -> Path:
-        return self._folder / f"{digest}.safetensors"
+    def _locate(self, uri: str, trouble: str) -> Folder:
+        if scheme_of(uri) == UPLOAD_SCHEME:
+            if not self.uploads.folder(uri).names():
+                raise OSError(f"it was uploaded to another replica, and {trouble}")
+            return self.uploads.folder(uri)
+        if self._store_uri is None:
+            raise BadWeights("This replica has no weight store. Set spec.weightStore on the fleet.")
+        # Opened late, so that bad credentials show in a sync's status and do not stop the agent.
+        self._store = self._store or open_store(self._store_uri)
+        return folder_at(self._store, uri)
+
+    def _held(self) -> dict[str, Tensors]:
+        return {digest: tensors_of(copy) for digest, copy in self.copies.held.items()}

@@ -19,6 +19,7 @@ class ReplicaState:
     staged: dict[str, Staged] = field(default_factory=dict)
     failures: dict[str, Failure] = field(default_factory=dict)
     last_swap: SwapRecord | None = None
+    uploads: tuple[str, ...] = ()
     staging_note: str = ""
     engine_note: str = ""
 
@@ -98,6 +99,9 @@ class ReplicaState:
         releases = (self.goal, self.directive.candidate, self.proven, self.swapping)
         return [release for release in releases if release] if self.push else []
 
+    def is_withdrawn(self, release: Release) -> bool:
+        return release.version > self.goal.version and release.id not in {each.id for each in self.wanted()}
+
     def is_staged(self, release: Release) -> bool:
         staged = self.staged.get(release.id)
         return staged is not None and release.digest in (None, staged.digest)
@@ -176,6 +180,7 @@ class ReplicaState:
             swapping=self.swapping.id if self.swapping else None,
             state=self.directive.state if self.followed == self.ordered and not emptying else None,
             staged={release_id: staged.digest for release_id, staged in self.staged.items()},
+            uploads=self.uploads,
             failures=dict(self.failures),
             last_swap=self.last_swap,
             activity=self.activity(),

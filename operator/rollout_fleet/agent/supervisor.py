@@ -9,7 +9,7 @@ from collections.abc import Callable
 import aiohttp
 from msgspec.structs import replace
 
-from rollout_fleet.agent.engine import Engine, EngineError, ProofFailed
+from rollout_fleet.agent.engine import Engine, EngineError, ProbeFailed, ProofFailed
 from rollout_fleet.agent.replica import Replica
 from rollout_fleet.agent.staging import Staged
 from rollout_fleet.agent.swap import Swap, abort_running, let_decode
@@ -20,7 +20,7 @@ from rollout_fleet.protocol.replica import Failure, Release
 log = logging.getLogger(__name__)
 
 AUDIT_SECONDS = 300
-"""After so long with no swap, the live parameters are compared with their checkpoint again."""
+"""So long after one audit has ended, the next begins. Swaps interrupt it, and it goes on between them."""
 COMPARE_SECONDS = 120
 """A swap whose comparison takes longer goes on as a reload."""
 _POLL_SECONDS = 0.02
@@ -66,40 +66,53 @@ class Supervisor:
     async def _converge(self, engine: Engine) -> None:
         state = self._state
         state.layout, state.engine_holds = await engine.describe()
+        audited = time.monotonic()
         while True:
             self._replica.changed()
-            has_work = await self._replica.changes.until(self._has_work, AUDIT_SECONDS)
+            audit_due = audited + AUDIT_SECONDS
+            await self._replica.changes.until(self._has_work, audit_due - time.monotonic())
             if self._must_follow():
                 await self._follow_state(engine)
             elif staged := state.next_to_prepare():
-                await self._compare(engine, staged, state.next_to_prepare)
+                await self._prepare(engine, staged)
             elif release := state.next_to_swap():
                 await self._swap(engine, release)
                 if not state.frozen:
                     await let_decode(engine, self._replica.gate)
-            elif not has_work and (staged := state.next_to_audit()):
-                await self._compare(
-                    engine, staged, lambda: None if self._has_work() else state.next_to_audit()
-                )
+            elif time.monotonic() >= audit_due and await self._audit(engine):
+                audited = time.monotonic()
 
     def _has_work(self) -> bool:
         return bool(self._must_follow() or self._state.next_to_prepare() or self._state.next_to_swap())
 
-    async def _compare(self, engine: Engine, staged: Staged, wanted: Callable[[], Staged | None]) -> None:
-        """Runs while the engine serves. It gives way at once to a pause, or if it is no longer wanted."""
+    async def _prepare(self, engine: Engine, staged: Staged) -> None:
+        try:
+            async with asyncio.timeout(COMPARE_SECONDS):
+                if not await self._compare(engine, staged, self._state.next_to_prepare):
+                    return
+        except TimeoutError:
+            log.warning("Gave up comparing the live parameters after %d s", COMPARE_SECONDS)
+        self._state.prepared = staged.digest
+
+    async def _audit(self, engine: Engine) -> bool:
+        """Returns False if it was interrupted."""
+        audited = self._state.next_to_audit
+        staged = audited()
+        return not staged or await self._compare(
+            engine, staged, lambda: None if self._has_work() else audited()
+        )
+
+    async def _compare(self, engine: Engine, staged: Staged, wanted: Callable[[], Staged | None]) -> bool:
+        """Runs while the engine serves. Returns False if it gave way to a pause, or is not wanted now."""
         job, self._state.prepared, started = uuid.uuid4().hex, None, time.monotonic()
         while not await engine.prepare(job, staged.digest, staged.path):
-            elapsed = time.monotonic() - started
-            if elapsed > COMPARE_SECONDS:
-                log.warning("Gave up comparing the live parameters after %d s", COMPARE_SECONDS)
-                break
             # Each call holds up decoding for a moment, so a long comparison is asked about less often.
-            pause = max(_POLL_SECONDS, elapsed / 20)
+            pause = max(_POLL_SECONDS, (time.monotonic() - started) / 20)
             if await self._replica.changes.until(
                 lambda: self._must_follow() or wanted() is not staged, pause
             ):
-                return
-        self._state.prepared = staged.digest
+                return False
+        return True
 
     def _must_follow(self) -> bool:
         return self._state.live and self._state.followed != self._state.ordered
@@ -143,7 +156,8 @@ class Supervisor:
             return await self._install(swap, release, policy)
         except ProofFailed as error:
             log.error("Version %s failed its proof: %s", release.version, error)
-            self._state.failures[release.id] = Failure("ProofFailed", str(error))
+            reason = "ProbeFailed" if isinstance(error, ProbeFailed) else "ProofFailed"
+            self._state.failures[release.id] = Failure(reason, str(error))
             previous = self._state.proven
             if not (previous and self._state.live and self._state.is_staged(previous)):
                 raise EngineError(f"Version {release.version} failed its proof. {error}") from error
@@ -158,4 +172,6 @@ class Supervisor:
         self._state.prepared = None
         await swap.install(release, staged, policy, held=held)
         self._state.engine_holds = staged.digest
+        if staged.probe and release.id != self._state.goal.id:  # a goal has passed its probe somewhere
+            await swap.probe(staged.probe, self._replica.trial, release.timeout)
         return replace(release, digest=staged.digest)

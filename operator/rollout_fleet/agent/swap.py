@@ -8,10 +8,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rollout_fleet.agent.engine import Engine, EngineError
+from rollout_fleet.agent.engine import Engine, EngineError, ProbeFailed
 from rollout_fleet.agent.gate import Gate
 from rollout_fleet.agent.staging import Staged
+from rollout_fleet.agent.trial import Trial
 from rollout_fleet.api.weight_sync import ApplyMethod, InFlightPolicy
+from rollout_fleet.protocol.probe import Probe
 from rollout_fleet.protocol.replica import Release, SwapRecord
 
 DRAIN_SHARE = 1 / 3
@@ -29,6 +31,7 @@ class Swap:
         self._gate = gate
         self._seconds: dict[str, float] = {}
         self._paused_at = 0.0
+        self._resumed_at: float | None = None
         self._method: ApplyMethod | None = None
 
     async def pause(
@@ -55,11 +58,22 @@ class Swap:
             self._gate.renew_salt()
             await self._engine.label(release.version)
 
+    async def probe(self, probe: Probe, trial: Trial, timeout: float) -> None:
+        """If it fails, the engine is paused again, and the requests that it had are sent elsewhere."""
+        try:
+            with trial.held(), self._step("probe"):
+                await self._engine.resume()
+                self._resumed_at = time.monotonic()
+                await self._engine.run_probe(probe, timeout)
+        except ProbeFailed:
+            await self._engine.freeze()
+            await self._engine.abort_all()
+            raise
+
     def record(self, release: Release, staged: Staged) -> SwapRecord:
         steps = {"stage": staged.seconds, **self._seconds}
-        return SwapRecord(
-            release.id, staged.bytes_fetched, steps, time.monotonic() - self._paused_at, self._method
-        )
+        pause = (self._resumed_at or time.monotonic()) - self._paused_at
+        return SwapRecord(release.id, staged.store_bytes, steps, pause, self._method, staged.peer_bytes)
 
     async def _reset_cache(self) -> None:
         give_up = asyncio.get_running_loop().time() + RESET_SECONDS

@@ -4,7 +4,8 @@ A probe needs the engine to decode, and then the running requests decode too. No
 unless the probe passes.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 
 import aiohttp
 
@@ -17,13 +18,18 @@ class Trial:
         self._is_open = False
         self._failures = 0
 
-    def open(self) -> None:
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """The trial is passed only if the block raises nothing."""
         self._is_open = True
-
-    def close(self, *, passed: bool) -> None:
-        self._is_open = False
-        self._failures += not passed
-        self._verdicts.notify()
+        try:
+            yield
+        except BaseException:
+            self._failures += 1
+            raise
+        finally:
+            self._is_open = False
+            self._verdicts.notify()
 
     def watch(self) -> Callable[[], Awaitable[None]]:
         """For one request: what to await before passing on each part of its answer."""

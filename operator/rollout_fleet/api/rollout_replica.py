@@ -1,16 +1,16 @@
 """The RolloutReplica resource: one fleet of identical replicas."""
 
 from enum import StrEnum
-from pathlib import PurePosixPath
 from typing import Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
 from rollout_fleet.api.engine import EngineSpec
 from rollout_fleet.api.meta import EPOCH_ANNOTATION, CountOrPercent, Metadata, Model, Status, rules
 from rollout_fleet.api.pod_template import PodTemplate
+from rollout_fleet.api.storage import HostCopySpec, WeightStore
 from rollout_fleet.api.version import WeightVersion
-from rollout_fleet.api.weight_sync import FILE_URI_RULES, FileUri, InFlightPolicy, TimeoutSeconds, uri_path
+from rollout_fleet.api.weight_sync import InFlightPolicy, TimeoutSeconds
 
 
 class FleetState(StrEnum):
@@ -33,37 +33,6 @@ class GatewayAuth(StrEnum):
 class Parallelism(Model):
     tensor: int = Field(default=1, ge=1, le=64)
     """Ranks that share each layer. A cuda pod asks for this many GPUs."""
-
-
-class WeightStore(Model):
-    model_config = ConfigDict(
-        json_schema_extra=rules(
-            (
-                "has(self.claimName)",
-                "A file:// store needs claimName: a PersistentVolumeClaim that the trainer and all "
-                "replicas can mount.",
-            )
-        )
-    )
-
-    uri: FileUri = Field(
-        json_schema_extra=rules(
-            *FILE_URI_RULES,
-            (
-                "!self.matches('^file:///+((bin|dev|etc|home|lib|opt|proc|sys|tmp|usr|var)/*)?$') "
-                "&& !self.startsWith('file:///rollout-fleet')",
-                "The claim is mounted at this path, where it would hide files that the pod needs. "
-                "Choose a path such as file:///weights.",
-            ),
-        )
-    )
-    """Where the claim is mounted in each replica, as in file:///weights."""
-    claim_name: str | None = Field(default=None, min_length=1, max_length=253)
-    """The PersistentVolumeClaim that holds published weights."""
-
-    @property
-    def path(self) -> PurePosixPath:
-        return uri_path(self.uri)
 
 
 class SyncDefaults(Model):
@@ -112,7 +81,9 @@ class RolloutReplicaSpec(Model):
     engine: EngineSpec = EngineSpec()
     """How vLLM runs."""
     weight_store: WeightStore | None = None
-    """Where weights are published. Syncs read nothing outside it."""
+    """Where weights are published. Syncs read nothing outside it. Without it, they go through the gateway."""
+    host_copy: HostCopySpec = HostCopySpec()
+    """Where each pod keeps its own copy of the weights."""
     sync_defaults: SyncDefaults = SyncDefaults()
     """What a WeightSync takes for the fields that it leaves out."""
     update_strategy: UpdateStrategy = UpdateStrategy()

@@ -2,28 +2,15 @@
 
 from datetime import datetime
 from enum import StrEnum
-from pathlib import PurePosixPath
 from typing import Annotated
 
 from pydantic import ConfigDict, Field
 
 from rollout_fleet.api.meta import CountOrPercent, Metadata, Model, Status, rules
+from rollout_fleet.api.uris import UPLOAD_SCHEME, Uri, uri_rules
 from rollout_fleet.api.version import WeightVersion
 
-FileUri = Annotated[str, Field(max_length=1024)]
-FILE_URI_RULES = (
-    (
-        "self.startsWith('file:///')",
-        "Weights travel on a shared volume. Give file:// and an absolute path, as in file:///weights.",
-    ),
-    ("!self.matches('/[.][.](/|$)')", "Write the path without '..'."),
-)
 TimeoutSeconds = Annotated[int, Field(ge=1, le=86_400)]
-
-
-def uri_path(uri: str) -> PurePosixPath:
-    """What follows `file://` is the path as written: nothing in it is percent-decoded."""
-    return PurePosixPath("/", uri.removeprefix("file://").lstrip("/"))
 
 
 class InFlightPolicy(StrEnum):
@@ -66,7 +53,7 @@ class SyncSource(Model):
         )
     )
 
-    uri: FileUri | None = Field(default=None, json_schema_extra=rules(*FILE_URI_RULES))
+    uri: Uri | None = Field(default=None, json_schema_extra=rules(*uri_rules(UPLOAD_SCHEME)))
     """A published version or a Hugging Face folder of safetensors files, inside the weight store."""
     digest: str | None = Field(
         default=None,
@@ -120,6 +107,8 @@ class WeightSyncStatus(Status):
     """Replicas that serve this version."""
     bytes: int | None = None
     """Bytes that all replicas together read from the store."""
+    peer_bytes: int | None = None
+    """Bytes that all replicas together copied from each other."""
     apply_method: ApplyMethod | None = None
     """InPlace if the replicas wrote only the changed elements, and Reload if any ran vLLM's reload."""
     step_seconds: dict[str, float] | None = None

@@ -5,6 +5,7 @@ import json
 import sys
 from collections.abc import Awaitable, Callable
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, TypeVar
 
 import typer
@@ -13,11 +14,14 @@ from rich.console import Console
 from rollout_fleet.api.rollout_replica import PausePolicy, RolloutReplica
 from rollout_fleet.api.weight_sync import WeightSync
 from rollout_fleet.cli import weights
+from rollout_fleet.cli.progress import progress_bars
 from rollout_fleet.cli.status_view import RECENT_SYNCS, render_status
 from rollout_fleet.client.errors import FleetError
 from rollout_fleet.client.fleet import AsyncFleet
 from rollout_fleet.client.resources import FleetResources
+from rollout_fleet.client.run import Order
 from rollout_fleet.kube.kinds import ROLLOUT_REPLICA
+from rollout_fleet.weights.packing import read_folder
 
 T = TypeVar("T")
 
@@ -80,6 +84,23 @@ def status(
         print(json.dumps(ROLLOUT_REPLICA.type_meta() | fleet.to_manifest() | listed, indent=2))
     else:
         Console().print(render_status(fleet, syncs))
+
+
+@app.command()
+def publish(
+    name: Name,
+    folder: Annotated[Path, typer.Argument(help="A Hugging Face checkpoint.")],
+    version: Annotated[int, typer.Option(min=0, help="The number that it is to be served as.")] = 0,
+    namespace: Namespace = None,
+    context: Context = None,
+    url: Url = None,
+    output: Output = Format.TEXT,
+) -> None:
+    """Serve a checkpoint folder, in a new epoch. This shuts out the running trainer."""
+    with progress_bars() as progress, read_folder(folder, f"Publishing {folder.name}", progress) as contents:
+        order = Order(version, keep=False, probe=None, options={})
+        run = _on_fleet(lambda fleet: fleet._begin(contents, order), name, namespace, context, url)
+    _done(output, name, f"serves {run.epoch}:{version}", epoch=run.epoch, version=version)
 
 
 @app.command()

@@ -40,7 +40,7 @@ def render_status(fleet: RolloutReplica, syncs: Sequence[WeightSync]) -> Rendera
 
 
 def _render_syncs(syncs: Sequence[WeightSync]) -> list[RenderableType]:
-    table = Table("SYNC", "VERSION", "PHASE", "UPDATED", "PAUSE", box=None, pad_edge=False)
+    table = Table("SYNC", "VERSION", "PHASE", "UPDATED", "PAUSE", "METHOD", box=None, pad_edge=False)
     notes: list[RenderableType] = []
     for sync in syncs:
         status, pause = sync.status, sync.status.longest_pause_seconds
@@ -51,6 +51,7 @@ def _render_syncs(syncs: Sequence[WeightSync]) -> list[RenderableType]:
             Text(phase, _STYLES.get(phase, "yellow")),
             f"{status.updated_replicas or 0}/{status.replicas or 0}",
             "-" if pause is None else f"{pause * 1000:,.0f} ms",
+            status.apply_method or "-",
         )
         if phase not in (SyncPhase.COMPLETE, SyncPhase.SUPERSEDED):
             notes.append(Text(f"\n{sync.metadata.name}: {sync.message}"))

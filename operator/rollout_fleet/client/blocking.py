@@ -9,9 +9,11 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from rollout_fleet.client.fleet import AsyncFleet
 from rollout_fleet.client.loop_thread import run_blocking
-from rollout_fleet.client.run import AsyncPublication, AsyncRun
-from rollout_fleet.client.snapshot import Weights, take_snapshot
+from rollout_fleet.client.publication import AsyncPublication
+from rollout_fleet.client.run import AsyncRun, Order
 from rollout_fleet.client.syncing import SyncOptions
+from rollout_fleet.client.weights_source import Source, Weights
+from rollout_fleet.protocol.probe import Probe
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -50,15 +52,20 @@ class Run:
 
     def __init__(self, inner: AsyncRun) -> None:
         self._inner = inner
-        self._publishing = threading.Lock()
         self.epoch = inner.epoch
 
-    def publish(self, model: Weights, version: int, **options: Unpack[SyncOptions]) -> Publication:
+    def publish(
+        self,
+        model: Weights,
+        version: int,
+        *,
+        keep: bool = False,
+        probe: Probe | None = None,
+        **options: Unpack[SyncOptions],
+    ) -> Publication:
         """Returns once the weights are copied. They are written and served in the background."""
-        with self._publishing:
-            run_blocking(self._inner._make_room(version, options))
-            # On the caller's thread, so that the copy is ordered after the work on its CUDA stream.
-            return Publication(run_blocking(self._inner._submit(take_snapshot(model), version, options)))
+        # On the caller's thread, so that the copy is ordered after the work on its CUDA stream.
+        return Publication(self._inner._publish(model, Order(version, keep, probe, options)))
 
 
 class Fleet:
@@ -85,9 +92,19 @@ class Fleet:
         """The gateway's address, for any OpenAI or vLLM client. It changes if the port gets forwarded."""
         return self._inner.url
 
-    def begin(self, model: Weights, version: int = 0, **options: Unpack[SyncOptions]) -> Run:
+    def begin(
+        self,
+        model: Weights,
+        version: int = 0,
+        *,
+        keep: bool = False,
+        probe: Probe | None = None,
+        **options: Unpack[SyncOptions],
+    ) -> Run:
         """Claims a new epoch, which shuts out any earlier run, and returns once the fleet serves `model`."""
-        run = run_blocking(self._inner._begin(take_snapshot(model), version, options))
+        source, order = Source(model), Order(version, keep, probe, options)
+        start = run_blocking(self._inner._await_start(order))
+        run = run_blocking(self._inner._adopt(*start(source, order)))
         # The last publish must not be lost at exit. When plain `atexit` hooks run, thread pools take no work.
         threading._register_atexit(self._finish, run)  # type: ignore[attr-defined]
         return Run(run)

@@ -9,6 +9,10 @@ class Unavailable(FleetError):
     """The fleet is paused, has no replica in rotation, or cannot be reached. A later try may work."""
 
 
+class ReplicaGone(FleetError):
+    """The replica that was taking an upload was lost, so the upload begins again."""
+
+
 class SyncFailed(FleetError):
     """A version was not served. The fleet stays where it was, and a later version can still land."""
 

@@ -2,29 +2,34 @@
 
 import asyncio
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Self, Unpack
 
 from rollout_fleet.api import names
 from rollout_fleet.api.rollout_replica import FleetState, PausePolicy, RolloutReplica, RolloutReplicaStatus
 from rollout_fleet.api.version import WeightVersion
+from rollout_fleet.client.beginning import Beginning
 from rollout_fleet.client.errors import FleetError
 from rollout_fleet.client.gateway import GatewayClient
 from rollout_fleet.client.manifest_file import ManifestSource, load_manifest
+from rollout_fleet.client.publication import AsyncPublication
+from rollout_fleet.client.readiness import START_SECONDS, is_ready
 from rollout_fleet.client.resources import FleetResources
 from rollout_fleet.client.rollback import check_present, find_source
-from rollout_fleet.client.run import AsyncRun
+from rollout_fleet.client.run import AsyncRun, Order
 from rollout_fleet.client.sampling import Sampling, as_prompts, build_request, check_sampling, read_trajectory
-from rollout_fleet.client.snapshot import Weights, take_snapshot
 from rollout_fleet.client.syncing import SyncOptions, await_sync, build_sync_spec, check_sync
+from rollout_fleet.client.weights_source import Source, Weights
 from rollout_fleet.protocol import http
+from rollout_fleet.protocol.probe import Probe
 from rollout_fleet.trajectories.trajectory import Group, Prompt, Trajectory
 from rollout_fleet.weights.store import Contents
 
 CONTROL_SECONDS = 600
-START_SECONDS = 3600
-_HOPELESS = ("InvalidSpec", "NameTaken", "InvalidImageName", "ErrImageNeverPull")
+
+Start = Callable[[Source | Contents, Order], tuple[AsyncRun, AsyncPublication]]
 
 
 class AsyncFleet:
@@ -86,7 +91,7 @@ class AsyncFleet:
             await fleet._resources.create_if_absent(wanted)
             if (running := (await fleet._resources.read()).spec.model) != model:
                 raise FleetError(f"Fleet {name} already runs {running}, not {model}. Choose another name.")
-            await fleet._resources.until(_is_ready, timeout)
+            await fleet._resources.until(is_ready, timeout)
             on_error.pop_all()
         return fleet
 
@@ -104,19 +109,30 @@ class AsyncFleet:
         """The gateway's address, for any OpenAI or vLLM client. It changes if the port gets forwarded."""
         return self._gateway.url
 
-    async def begin(self, model: Weights, version: int = 0, **options: Unpack[SyncOptions]) -> AsyncRun:
+    async def begin(
+        self,
+        model: Weights,
+        version: int = 0,
+        *,
+        keep: bool = False,
+        probe: Probe | None = None,
+        **options: Unpack[SyncOptions],
+    ) -> AsyncRun:
         """Claims a new epoch, which shuts out any earlier run, and returns once the fleet serves `model`."""
-        return await self._begin(await asyncio.to_thread(take_snapshot, model), version, options)
+        return await self._begin(await asyncio.to_thread(Source, model), Order(version, keep, probe, options))
 
-    async def _begin(self, contents: Contents, version: int, options: SyncOptions) -> AsyncRun:
-        check_sync(version, options)
-        # A sync's time runs from its creation, and a model may take longer than that to load.
-        await self._resources.until(
-            lambda fleet: fleet.status.ready_replicas > 0 or _is_ready(fleet), START_SECONDS
-        )
-        run = await AsyncRun._claim(self._resources)
+    async def _begin(self, model: Source | Contents, order: Order) -> AsyncRun:
+        start = await self._await_start(order)
+        return await self._adopt(*await asyncio.to_thread(start, model, order))
+
+    async def _await_start(self, order: Order) -> Start:
+        order.check()
+        beginning = Beginning(self._resources, self._gateway)
+        return partial(beginning.start, await beginning.await_fleet())
+
+    async def _adopt(self, run: AsyncRun, first: AsyncPublication) -> AsyncRun:
         self._cleanup.push_async_callback(run._close)
-        await (await run._submit(contents, version, options)).wait()
+        await first.wait()
         return run
 
     async def generate(
@@ -187,7 +203,7 @@ class AsyncFleet:
     async def scale(self, replicas: int, *, wait: bool = True, timeout: float | None = START_SECONDS) -> None:
         def is_scaled(fleet: RolloutReplica) -> bool:
             return fleet.status.replicas == fleet.spec.replicas and (
-                not fleet.spec.replicas or _is_ready(fleet)
+                not fleet.spec.replicas or is_ready(fleet)
             )
 
         await self._resources.patch_spec(replicas=replicas)
@@ -212,13 +228,3 @@ class AsyncFleet:
         if self._kubernetes is None:
             raise FleetError("This call goes through Kubernetes. Give connect() the fleet's name as well.")
         return self._kubernetes
-
-
-def _is_ready(fleet: RolloutReplica) -> bool:
-    """Raises if waiting cannot help. An unschedulable pod is waited for, since nodes may be on their way."""
-    ready = fleet.status.condition("Ready")
-    # An engine that has failed under a trainer has started before, and is likely to again.
-    hopeless = _HOPELESS if fleet.epoch else (*_HOPELESS, "EngineFailed")
-    if ready and ready.reason in hopeless and not fleet.status.ready_replicas:
-        raise FleetError(f"Fleet {fleet.metadata.name} cannot start. {ready.message}")
-    return fleet.status.holds("Ready")

@@ -22,9 +22,13 @@ _starting = threading.Lock()
 
 
 def run_blocking(call: Coroutine[Any, Any, T]) -> T:
-    """Ctrl-C cancels the call."""
     with _starting:
         loop = _loop_of(os.getpid())
+    return wait_on(loop, call)
+
+
+def wait_on(loop: asyncio.AbstractEventLoop, call: Coroutine[Any, Any, T]) -> T:
+    """From another thread than the loop's. Ctrl-C cancels the call."""
     future = asyncio.run_coroutine_threadsafe(call, loop)
     try:
         return future.result()

@@ -1,16 +1,19 @@
 """Finds the weights that a rollback goes back to."""
 
-from pathlib import Path
+import logging
 
-from rollout_fleet.api.rollout_replica import WeightStore
+from rollout_fleet.api.storage import WeightStore
+from rollout_fleet.api.uris import UPLOAD_SCHEME, scheme_of
 from rollout_fleet.api.version import WeightVersion
-from rollout_fleet.api.weight_sync import SyncSource, uri_path
+from rollout_fleet.api.weight_sync import SyncSource
 from rollout_fleet.client.errors import FleetError
 from rollout_fleet.protocol.ledger import HISTORY, Ledger
 from rollout_fleet.protocol.replica import BASE_RELEASE
 from rollout_fleet.weights.checkpoint import open_checkpoint
 from rollout_fleet.weights.errors import BadWeights
-from rollout_fleet.weights.places import version_folder
+from rollout_fleet.weights.places import folder_at, open_store, version_folder
+
+log = logging.getLogger("rollout_fleet")
 
 
 def find_source(ledger: Ledger, store: WeightStore | None, version: int, epoch: int | None) -> SyncSource:
@@ -32,13 +35,21 @@ def find_source(ledger: Ledger, store: WeightStore | None, version: int, epoch: 
         )
         name = version if epoch is None else WeightVersion(epoch, version)
         raise FleetError(f"Version {name} is not among the fleet's last {HISTORY} targets.{advice}")
-    return SyncSource(uri=f"file://{version_folder(Path(store.path), WeightVersion(epoch, version))}")
+    return SyncSource(uri=version_folder(open_store(store.uri), WeightVersion(epoch, version)).uri)
 
 
 def check_present(source: SyncSource, store: WeightStore | None) -> None:
-    """A rollback fences the trainer even if it then fails, so it looks first if the store is mounted."""
-    if source.uri and store and Path(store.path).is_dir():
+    """A rollback fences the trainer even if it then fails, so it looks first if it can read the store."""
+    if source.uri and (store is None or scheme_of(source.uri) == UPLOAD_SCHEME):
+        raise FleetError(
+            "Nothing was changed, since that version was never in a weight store. Publish it again from a "
+            "checkpoint, and set spec.weightStore to be able to roll back."
+        )
+    if source.uri and store:
         try:
-            open_checkpoint(Path(uri_path(source.uri)))
-        except (BadWeights, OSError) as error:
+            if (folder := open_store(store.uri)).names():
+                open_checkpoint(folder_at(folder, source.uri))
+        except BadWeights as error:
             raise FleetError(f"Nothing was changed, since those weights cannot be read: {error}") from error
+        except OSError as error:
+            log.warning("Could not check the weights before rolling back: %s", error)

@@ -1,119 +1,153 @@
-"""A trainer's hold on one epoch of a fleet."""
+"""A trainer's hold on one epoch of a fleet.
+
+Publishing is written as blocking code, which the ranks of a sharded trainer go through in step. It runs on
+threads, and hands its calls to Kubernetes back to the event loop.
+"""
 
 import asyncio
-import logging
-from pathlib import Path
+import threading
+from dataclasses import dataclass
 from typing import Unpack
 
 from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.api.weight_sync import WeightSyncStatus
 from rollout_fleet.client.errors import Fenced, FleetError, Unavailable
+from rollout_fleet.client.loop_thread import wait_on
+from rollout_fleet.client.publication import AsyncPublication
 from rollout_fleet.client.publisher import Publisher
 from rollout_fleet.client.resources import FleetResources
-from rollout_fleet.client.snapshot import Weights, take_snapshot
-from rollout_fleet.client.syncing import SyncOptions, await_sync, build_sync_spec, check_sync
-from rollout_fleet.weights.store import Contents, reserve_epoch
+from rollout_fleet.client.syncing import SyncOptions, build_sync_spec, check_sync
+from rollout_fleet.client.weights_source import Source, Weights
+from rollout_fleet.protocol.probe import Probe
+from rollout_fleet.weights.store import Contents
+from rollout_fleet.weights.team import Team
 
-log = logging.getLogger("rollout_fleet")
 
+@dataclass(frozen=True)
+class Order:
+    """All that `publish` is told but the weights."""
 
-class AsyncPublication:
-    """One version on its way to the fleet."""
+    number: int
+    keep: bool
+    probe: Probe | None
+    options: SyncOptions
 
-    def __init__(
-        self, version: WeightVersion, resources: FleetResources, posted: "asyncio.Task[str]"
-    ) -> None:
-        self.version = version
-        self._posted = posted
-        self._awaited = False
-        self._finished = asyncio.create_task(self._finish(resources))
-        self._finished.add_done_callback(self._warn_if_unheard)
-
-    async def wait(self, timeout: float | None = None) -> WeightSyncStatus:
-        """Returns once every replica in rotation serves this version, or a newer one has overtaken it."""
-        self._awaited = True
-        done, _ = await asyncio.wait([self._finished], timeout=timeout)
-        if not done:
-            self._awaited = False
-            raise TimeoutError(f"Version {self.version} is not served yet. See `rollout-fleet status`.")
-        if self._finished.cancelled():
-            raise FleetError("The connection to the fleet was closed.")
-        return self._finished.result()
-
-    async def _finish(self, resources: FleetResources) -> WeightSyncStatus:
-        return await await_sync(resources, await asyncio.shield(self._posted))
-
-    def _warn_if_unheard(self, task: "asyncio.Task[WeightSyncStatus]") -> None:
-        if not task.cancelled() and task.exception() and not self._awaited:
-            log.error("Publishing version %s failed: %s", self.version, task.exception())
+    def check(self, fleet: RolloutReplica | None = None) -> None:
+        check_sync(self.number, self.options)
+        if not isinstance(self.probe, Probe | None):
+            raise TypeError(f"probe must be a Probe(token_ids, logprobs), not a {type(self.probe).__name__}.")
+        if self.keep and fleet and fleet.spec.weight_store is None:
+            raise ValueError(
+                f"Fleet {fleet.metadata.name} has nowhere to keep a version. Set its spec.weightStore."
+            )
 
 
 class AsyncRun:
     """Made by `AsyncFleet.begin`."""
 
-    def __init__(self, resources: FleetResources, fleet: RolloutReplica, store: Path, epoch: int) -> None:
+    def __init__(
+        self,
+        resources: FleetResources,
+        fleet: RolloutReplica,
+        epoch: int,
+        publisher: Publisher,
+        team: Team,
+        loop: asyncio.AbstractEventLoop,
+    ) -> None:
         self.epoch = epoch
         self._resources = resources
         self._fleet = fleet
-        self._publisher = Publisher(store)
+        self._publisher = publisher
+        self._team = team
+        self._loop = loop
+        self._publishing = threading.Lock()
         self._chain_in_doubt = False
-        self._shortening: asyncio.Task[None] | None = None
+        self._is_closed = False
         self._unfinished: set[asyncio.Task[WeightSyncStatus]] = set()
         self._last: AsyncPublication | None = None
 
-    @classmethod
-    async def _claim(cls, resources: FleetResources) -> "AsyncRun":
-        fleet = await resources.read()
-        if fleet.spec.weight_store is None:
-            raise FleetError(f"Fleet {resources.name} has nowhere to publish to. Set its spec.weightStore.")
-        store = Path(fleet.spec.weight_store.path)
-        try:
-            epoch = await resources.claim_epoch(
-                lambda lowest: asyncio.to_thread(reserve_epoch, store, lowest)
-            )
-        except OSError as error:
-            claim = fleet.spec.weight_store.claim_name
-            raise FleetError(
-                f"Mount the claim {claim} at {store}, writable by this user. ({error})"
-            ) from error
-        return cls(resources, fleet, store, epoch)
-
-    async def publish(self, model: Weights, version: int, **options: Unpack[SyncOptions]) -> AsyncPublication:
+    async def publish(
+        self,
+        model: Weights,
+        version: int,
+        *,
+        keep: bool = False,
+        probe: Probe | None = None,
+        **options: Unpack[SyncOptions],
+    ) -> AsyncPublication:
         """Returns once the weights are copied. They are written and served in the background."""
-        await self._make_room(version, options)
-        return await self._submit(await asyncio.to_thread(take_snapshot, model), version, options)
+        return await asyncio.to_thread(self._publish, model, Order(version, keep, probe, options))
 
-    async def _make_room(self, version: int, options: SyncOptions) -> None:
+    def _publish(self, model: Weights, order: Order) -> AsyncPublication:
         """Memory holds the last version and this one at most, however far the trainer outruns the store."""
-        check_sync(version, options)
-        await self._flush()
+
+        def get_ready() -> Source:
+            order.check(self._fleet)
+            unseen = wait_on(self._loop, self._flush())
+            # Rank 0 speaks for all, so that an error which it has handled is not raised again.
+            _unless(unseen if is_leader else None)
+            return Source(model)
+
+        if self._is_closed:
+            raise FleetError("The connection to the fleet was closed.")
+        is_leader = self._team.rank == 0
+        with self._publishing:
+            source = self._team.settle(get_ready)
+            self._team.agree(int(order.number), "version")
+            # The API server answers while the weights are copied.
+            fence = asyncio.run_coroutine_threadsafe(self._find_fence(), self._loop) if is_leader else None
+            contents = self._publisher.copy(source, order.probe)
+            self._team.lead(lambda: _unless(fence.result() if fence else None))
+            return wait_on(self._loop, self._submit(contents, order))
+
+    async def _find_fence(self) -> FleetError | None:
         try:
             fleet = await self._resources.read()
-        except Unavailable:
-            return  # the operator fences too, so training need not stop for the API server
+        except FleetError as error:
+            # The operator fences too, so training need not stop for the API server.
+            return None if isinstance(error, Unavailable) else error
         if fleet.metadata.uid != self._fleet.metadata.uid:
-            raise Fenced(f"Fleet {self._resources.name} was deleted and made again. Call begin() anew.")
+            return Fenced(f"Fleet {self._resources.name} was deleted and made again. Call begin() anew.")
         if fleet.epoch > self.epoch:
-            raise Fenced(
+            return Fenced(
                 f"This run has epoch {self.epoch}, but the fleet has moved on to epoch {fleet.epoch}."
             )
+        return None
 
-    async def _submit(self, contents: Contents, number: int, options: SyncOptions) -> AsyncPublication:
-        version = WeightVersion(self.epoch, int(number))
-        posted = asyncio.create_task(self._write_and_post(contents, version, options))
+    async def _submit(self, contents: Contents, order: Order) -> AsyncPublication:
+        version, earlier = WeightVersion(self.epoch, int(order.number)), set(self._unfinished)
+
+        async def write_and_post() -> str:
+            if earlier and self._fleet.spec.weight_store is None:
+                await asyncio.wait(earlier)  # a replica has room for one upload
+            in_doubt, self._chain_in_doubt = self._chain_in_doubt, False
+            return await asyncio.to_thread(self._write_and_post, contents, version, order, in_doubt)
+
+        posted = asyncio.create_task(write_and_post())
         self._last = publication = AsyncPublication(version, self._resources, posted)
-        self._unfinished.add(publication._finished)
-        publication._finished.add_done_callback(self._note_ending)
+        if self._team.rank == 0:
+            self._unfinished.add(finished := publication._follow())
+            finished.add_done_callback(self._note_ending)
         return publication
 
-    async def _write_and_post(self, contents: Contents, version: WeightVersion, options: SyncOptions) -> str:
-        in_full, self._chain_in_doubt = self._chain_in_doubt, False
-        source = await asyncio.to_thread(self._publisher.write, version, contents, in_full=in_full)
-        spec = build_sync_spec(self._resources.name, version, source, options)
-        name = await self._resources.post_sync(self._fleet, spec)
-        self._shortening = asyncio.create_task(asyncio.to_thread(self._publisher.shorten_chain))
+    def _write_and_post(
+        self, contents: Contents, version: WeightVersion, order: Order, in_doubt: bool
+    ) -> str:
+        in_full = self._team.lead(lambda: in_doubt, bool)
+        source = self._publisher.write(version, contents, in_full=in_full, keep=order.keep)
+        spec = build_sync_spec(self._resources.name, version, source, order.options)
+        name = self._team.lead(lambda: wait_on(self._loop, self._resources.post_sync(self._fleet, spec)), str)
+        self._publisher.tidy(lambda: wait_on(self._loop, self._retention()))
         return name
+
+    async def _retention(self) -> tuple[WeightVersion, int] | None:
+        """A run that is shut out deletes nothing, since a rollback may have gone to any of its versions."""
+        fleet = await self._resources.read()
+        store, status = fleet.spec.weight_store, fleet.status
+        if fleet.metadata.uid != self._fleet.metadata.uid or fleet.epoch > self.epoch:
+            return None
+        return (status.current or status.target, store.keep_versions) if store and status.target else None
 
     def _note_ending(self, task: "asyncio.Task[WeightSyncStatus]") -> None:
         """A failed version's files may be damaged, and would then take every later delta with them."""
@@ -121,21 +155,27 @@ class AsyncRun:
         if not task.cancelled() and task.exception():
             self._chain_in_doubt = True
 
-    async def _flush(self) -> None:
-        """Waits until the last version is written and posted, and raises its error if nobody has seen it."""
+    async def _flush(self) -> BaseException | None:
+        """Waits until the last version is written and posted. Returns its error if nobody has seen it."""
         if last := self._last:
             await asyncio.wait([last._posted])
-            if self._shortening:
-                await asyncio.shield(self._shortening)
-            self._last = None
-            if not last._awaited:
-                last._posted.result()
+            self._last, error = None, last._posted.exception()
+            return None if last._awaited else error
+        return None
 
     async def _close(self) -> None:
+        if self._is_closed:
+            return
         try:
-            await self._flush()
+            _unless(await self._flush())
         finally:
-            self._publisher.close()
+            self._is_closed = True
+            await asyncio.to_thread(self._publisher.close)
             for task in self._unfinished:
                 task.cancel()
             await asyncio.gather(*self._unfinished, return_exceptions=True)
+
+
+def _unless(error: BaseException | None) -> None:
+    if error:
+        raise error

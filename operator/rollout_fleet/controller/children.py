@@ -33,8 +33,14 @@ class Child:
 
 def spec_hash(fleet: RolloutReplica, token: str) -> str:
     """Changes when pods must be replaced. It omits the chart's images, so an upgrade restarts no engine."""
-    fields = {"model", "parallelism", "engine", "weight_store", "pod_template"}
-    return _hash([fleet.spec.model_dump(mode="json", include=fields, exclude_defaults=True), token])
+    fields = {"model", "parallelism", "engine", "weight_store", "host_copy", "pod_template"}
+    trainers_own = {"weight_store": {"keep_versions"}}
+    return _hash(
+        [
+            fleet.spec.model_dump(mode="json", include=fields, exclude=trainers_own, exclude_defaults=True),
+            token,
+        ]
+    )
 
 
 def build_token_secret(fleet: RolloutReplica, token: str) -> Child:

@@ -7,12 +7,11 @@ from collections.abc import Callable, Sequence
 
 import aiohttp
 import msgspec
-from yarl import URL
 
 from rollout_fleet.controller.views import PodView, ReplicaView
 from rollout_fleet.protocol.feed import follow_reports
 from rollout_fleet.protocol.http import bearer
-from rollout_fleet.protocol.replica import AGENT_PORT, DIRECTIVE_PATH, Directive, Push, Report
+from rollout_fleet.protocol.replica import DIRECTIVE_PATH, Directive, Push, Report
 from rollout_fleet.protocol.signal import Signal
 
 _PUSH_SECONDS = 5
@@ -97,9 +96,7 @@ class AgentLinks:
 
     async def observe(self, pods: Sequence[PodView], token: str) -> list[ReplicaView]:
         """Links up with these pods. A ready one gets a moment to answer, so that no plan is made blind."""
-        urls = {
-            pod.uid: str(URL.build(scheme="http", host=pod.ip, port=AGENT_PORT)) for pod in pods if pod.ip
-        }
+        urls = {pod.uid: url for pod in pods if (url := pod.agent_url)}
         for uid in [uid for uid, link in self._links.items() if link.address != (urls.get(uid), token)]:
             self._links.pop(uid).close()
         new = {

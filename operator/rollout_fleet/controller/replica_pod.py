@@ -2,6 +2,7 @@
 
 from rollout_fleet.api.meta import REPLICA, Manifest
 from rollout_fleet.api.rollout_replica import RolloutReplica, RolloutReplicaSpec
+from rollout_fleet.api.storage import Medium
 from rollout_fleet.controller import pod_parts as parts
 from rollout_fleet.controller.engine_command import build_engine_args, build_engine_environment
 from rollout_fleet.controller.merge import merge
@@ -87,21 +88,32 @@ def _build_engine(fleet: RolloutReplica, image: str) -> Manifest:
 def _build_agent(fleet: RolloutReplica, settings: Settings) -> Manifest:
     spec = fleet.spec
     args = [f"--ranks={spec.parallelism.tensor}", f"--stage={_STAGE}"]
-    if spec.weight_store:
-        args.append(f"--store={spec.weight_store.path}")
-    return parts.build_own_container("agent", args, settings) | {
+    store, room = spec.weight_store, spec.host_copy.room(has_store=spec.weight_store is not None)
+    if store:
+        args.append(f"--store={store.uri}")
+    container: Manifest = parts.build_own_container("agent", args, settings) | {
         "restartPolicy": "Always",
         "env": [parts.build_token_variable(fleet.metadata.name)],
         "ports": [{"name": "agent", "containerPort": agent.AGENT_PORT}],
         "volumeMounts": [{"name": "stage", "mountPath": _STAGE}, *_store_mounts(spec)],
         "livenessProbe": parts.build_probe(agent.AGENT_LIVE_PATH, agent.AGENT_PORT, period=10, failures=6),
     }
+    if store and store.secret_name:
+        container["envFrom"] = [{"secretRef": {"name": store.secret_name}}]
+    if room:
+        # Files in memory count against the container that writes them.
+        resource = "memory" if spec.host_copy.medium is Medium.MEMORY else "ephemeral-storage"
+        container["resources"]["requests"][resource] = room
+    return container
 
 
 def _build_volumes(spec: RolloutReplicaSpec) -> list[Manifest]:
-    volumes: list[Manifest] = [{"name": name, "emptyDir": {}} for name in ("plugin", "stage", "home")]
-    volumes.append({"name": "shm", "emptyDir": {"medium": "Memory"}})
-    if spec.weight_store:
+    in_memory = ("shm", "stage") if spec.host_copy.medium is Medium.MEMORY else ("shm",)
+    volumes: list[Manifest] = [
+        {"name": name, "emptyDir": {"medium": "Memory"} if name in in_memory else {}}
+        for name in ("plugin", "stage", "home", "shm")
+    ]
+    if spec.weight_store and spec.weight_store.claim_name:
         volumes.append(
             {"name": "store", "persistentVolumeClaim": {"claimName": spec.weight_store.claim_name}}
         )
@@ -109,8 +121,8 @@ def _build_volumes(spec: RolloutReplicaSpec) -> list[Manifest]:
 
 
 def _store_mounts(spec: RolloutReplicaSpec) -> list[Manifest]:
-    store = spec.weight_store
-    return [{"name": "store", "mountPath": str(store.path), "readOnly": True}] if store else []
+    path = spec.weight_store and spec.weight_store.mount_path
+    return [{"name": "store", "mountPath": str(path), "readOnly": True}] if path else []
 
 
 def _accelerator(spec: RolloutReplicaSpec) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from rollout_fleet.api.meta import resolve_count
 from rollout_fleet.api.rollout_replica import RolloutReplicaSpec
 from rollout_fleet.api.version import BASE_VERSION, WeightVersion
+from rollout_fleet.controller.peer_plan import plan_peers
 from rollout_fleet.controller.views import ReplicaView
 from rollout_fleet.protocol.ledger import HISTORY, Ledger
 from rollout_fleet.protocol.replica import BASE_RELEASE, Directive, Release, Report
@@ -57,8 +58,11 @@ def plan_directives(
         if prover := next((replica for replica in free if replica.can_prove(target)), None):
             permits[prover.pod.uid] = candidate.id
 
+    peers = plan_peers(replicas, target, candidate)
     return {
-        uid: Directive(target, candidate, permits.get(uid), floor, spec.state, spec.pause_policy)
+        uid: Directive(
+            target, candidate, permits.get(uid), floor, spec.state, spec.pause_policy, peers.get(uid, ())
+        )
         for uid in (replica.pod.uid for replica in replicas)
     }
 

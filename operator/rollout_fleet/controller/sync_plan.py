@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rollout_fleet.api.rollout_replica import RolloutReplica, SyncDefaults
+from rollout_fleet.api.uris import UPLOAD_SCHEME, parts_inside, scheme_of
 from rollout_fleet.api.version import WeightVersion
-from rollout_fleet.api.weight_sync import SyncPhase, WeightSync, uri_path
+from rollout_fleet.api.weight_sync import SyncPhase, WeightSync
 from rollout_fleet.controller.views import ReplicaView
 from rollout_fleet.protocol.engine import BASE_DIGEST
 from rollout_fleet.protocol.ledger import Ledger
@@ -137,7 +138,7 @@ def _out_of_order(sync: WeightSync, facts: FleetFacts) -> Verdict | None:
 
 def _outside_store(sync: WeightSync, fleet: RolloutReplica) -> Verdict | None:
     store, uri = fleet.spec.weight_store, sync.spec.source.uri
-    if uri is None or (store and uri_path(uri).is_relative_to(store.path)):
+    if uri is None or scheme_of(uri) == UPLOAD_SCHEME or (store and parts_inside(store.uri, uri) is not None):
         return None
     if store is None:
         return Verdict(SyncPhase.FAILED, "NoStore", "The fleet has no spec.weightStore to read weights from.")

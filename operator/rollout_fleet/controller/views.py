@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+from yarl import URL
+
 from rollout_fleet.api.meta import Manifest
 from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.weight_sync import WeightSync
-from rollout_fleet.protocol.replica import Directive, Release, Report
+from rollout_fleet.protocol.replica import AGENT_PORT, Directive, Release, Report
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,10 @@ class PodView:
     terminating: bool = False
     spec_hash: str = ""
     problem: Problem | None = None
+
+    @property
+    def agent_url(self) -> str | None:
+        return str(URL.build(scheme="http", host=self.ip, port=AGENT_PORT)) if self.ip else None
 
 
 @dataclass(frozen=True)

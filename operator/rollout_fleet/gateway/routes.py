@@ -39,7 +39,6 @@ class GatewayRoutes:
                 *(web.post(path, self._route) for path in http.GENERATION_PATHS),
                 *(web.route(method, path, self._route) for method, path in http.LOOKUP_ROUTES),
                 *(web.post(path, self._broadcast) for path in _CONTROL_PATHS),
-                web.get(http.DTYPES_PATH, self._route),
                 web.get(http.SLOTS_PATH, self._slots),
                 web.get(http.HEALTH_PATH, self._health),
             ]

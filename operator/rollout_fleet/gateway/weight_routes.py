@@ -1,6 +1,8 @@
 """The routes that a publisher uses. For a fleet with no store, they pass its files on to one replica."""
 
 import hashlib
+import random
+from contextlib import suppress
 
 import aiohttp
 import msgspec
@@ -22,8 +24,19 @@ class WeightRoutes:
         self._headers = http.bearer(token)
 
     def add_to(self, app: web.Application) -> None:
+        app.router.add_get(http.DTYPES_PATH, self._dtypes)
         app.router.add_post(http.UPLOAD_PATH, self._begin)
         app.router.add_post(http.UPLOAD_PIECE_PATH, self._pass_piece)
+
+    async def _dtypes(self, request: web.Request) -> web.StreamResponse:
+        """Any engine that has started knows them, even one that lacks the target."""
+        started = [each for each in self._pool.reachable() if each.report and each.report.slots]
+        with suppress(aiohttp.ClientError):
+            if started:
+                url = random.choice(started).url + request.path
+                async with self._session.get(url, headers=self._headers) as upstream:
+                    return await relay(request, upstream)
+        return http.refusal(http.UNAVAILABLE, "No engine has started.")
 
     async def _begin(self, request: web.Request) -> web.Response:
         """Takes the same replica each time, since that has the versions which a delta builds on."""

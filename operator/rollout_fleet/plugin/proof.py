@@ -8,7 +8,7 @@ write with what is there.
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -61,6 +61,7 @@ class _Comparison(_ParameterWrites):
         self.placements: list[Placement | None] = []
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.floating: set[str] = set()
+        self.dtypes: dict[str, tuple[str, torch.dtype]] = {}
         self.read: set[str] = set()
         self.faults: dict[str, str] = {}
 
@@ -86,6 +87,8 @@ class _Comparison(_ParameterWrites):
         if func is torch.ops.aten.copy_.default:
             live, source = args[:2]
             self.placements.append(self._place(name, live, source))
+            if _storage(source) in self._sources:
+                self.dtypes[self._sources[_storage(source)]] = name, live.dtype
             expected = source.to(live.device, live.dtype).expand_as(live)
             if not torch.equal(as_bits(live), as_bits(expected)):
                 self.faults[name] = "differs from the checkpoint"
@@ -116,6 +119,8 @@ class Survey:
     """Parameters that vLLM quantizes or shuffles after loading, so that values cannot be compared."""
     placements: tuple[Placement, ...] = ()
     """Where every element goes, if that is known for all. vLLM's cold start has borne each one out."""
+    dtypes: dict[str, torch.dtype] = field(default_factory=dict)
+    """Of the compared parameter that each of the checkpoint's tensors is copied into."""
 
 
 def survey(model: torch.nn.Module, base: Weights) -> Survey:
@@ -144,6 +149,9 @@ def survey(model: torch.nn.Module, base: Weights) -> Survey:
         compared=compared,
         transformed=frozenset(comparison.faults),
         placements=placements if is_mapped else (),
+        dtypes={
+            name: dtype for name, (parameter, dtype) in comparison.dtypes.items() if parameter in compared
+        },
     )
 
 

@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from safetensors import safe_open
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader import get_model_loader
 
-from rollout_fleet.plugin.in_place import apply_edits
-from rollout_fleet.plugin.preparation import Preparation
+from rollout_fleet.plugin.in_place import Edit, apply_edits
+from rollout_fleet.plugin.jobs import Audit, Job, Preparation
 from rollout_fleet.plugin.proof import Survey, Weights, reload_and_prove, survey
+from rollout_fleet.plugin.staged import StagedWeights
 from rollout_fleet.plugin.startup_failure import StartupFailureHandler
+from rollout_fleet.protocol.dtypes import name_of
 from rollout_fleet.protocol.engine import BASE_DIGEST, FAILURE_FILE_VARIABLE, HEAD, Layout, RankReply
 
 log = logging.getLogger("vllm.rollout_fleet")
@@ -33,7 +34,10 @@ class FleetWorker:
 
     _fleet_survey: Survey | None = None
     _fleet_holds: str | None = BASE_DIGEST
-    _fleet_preparation: Preparation | None = None
+    _fleet_job: Job | None = None
+    _fleet_audited = 0
+    _fleet_undo: tuple[str | None, list[Edit]] | None = None
+    """The digest that was held before the last swap in place, and that swap's edits."""
 
     def fleet_describe(self, call_id: str) -> object:
         return _as_value(call_id, partial(_describe, self, call_id))
@@ -65,6 +69,8 @@ def _describe(worker: Any, call_id: str) -> RankReply:
     # vLLM clears this flag if the base checkpoint ships a head, and then still ties the parameters.
     is_tied = bool(getattr(worker.model_config.hf_text_config, "tie_word_embeddings", False))
     is_plain = type(model).__name__ in _IN_PLACE_MODELS and worker.model_config.quantization is None
+    # A tied head is never read, but it must be cast as the embeddings are to stay equal to them.
+    dtypes = ({HEAD: worker.model_config.dtype} if is_tied and known.dtypes else {}) | known.dtypes
     layout = Layout(
         shapes=known.shapes,
         required=known.required,
@@ -72,6 +78,7 @@ def _describe(worker: Any, call_id: str) -> RankReply:
         tied_head=is_tied or (HEAD in known.shapes and HEAD not in known.required),
         unprovable=f"its kernels keep {emptied[0]} outside the model's parameters" if emptied else None,
         in_place=is_plain and bool(known.placements) and not emptied,
+        dtypes={name: spelled for name, dtype in dtypes.items() if (spelled := name_of(dtype))},
         slots=worker.scheduler_config.max_num_seqs,
     )
     return RankReply(call_id, holds=worker._fleet_holds, layout=layout)
@@ -79,23 +86,34 @@ def _describe(worker: Any, call_id: str) -> RankReply:
 
 def _prepare(worker: Any, call_id: str, job: str, digest: str, path: str) -> RankReply:
     """Is called with one `job` until that has finished. For the weights that are held, it is an audit."""
-    if worker._fleet_preparation is None or worker._fleet_preparation.job != job:
-        _take_preparation(worker)
-        worker._fleet_preparation = Preparation(job, _surveyed(worker).placements, digest, path)
-    preparation: Preparation = worker._fleet_preparation
-    if preparation.is_running:
+    if worker._fleet_job is None or worker._fleet_job.name != job:
+        _end_job(worker)
+        placements, held = _surveyed(worker).placements, worker._fleet_holds
+        worker._fleet_undo = None
+        worker._fleet_job = (
+            Audit(job, placements, path, worker._fleet_audited)
+            if digest == held
+            else Preparation(job, placements, path, digest, held)
+        )
+    running: Job = worker._fleet_job
+    if running.is_running:
         return RankReply(call_id, preparing=True)
-    if digest == worker._fleet_holds and preparation.difference:
+    if running.drift:
         worker._fleet_holds = None
-        return RankReply(call_id, mismatch=preparation.difference)
-    return RankReply(call_id, unchecked=preparation.error)
+    return RankReply(call_id, mismatch=running.drift, unchecked=running.error)
 
 
 def _load(worker: Any, call_id: str, digest: str, path: str) -> RankReply:
-    known, preparation = _surveyed(worker), _take_preparation(worker)
-    edits = preparation.edits if preparation and preparation.digest == digest else None
-    worker._fleet_holds = None
-    mismatch = _reload(worker, known, digest, path) if edits is None else apply_edits(edits)
+    known, job, before = _surveyed(worker), _end_job(worker), worker._fleet_holds
+    undo, worker._fleet_undo, worker._fleet_holds = worker._fleet_undo, None, None
+    edits = job.edits if isinstance(job, Preparation) and job.digest == digest else None
+    if edits is not None:
+        worker._fleet_undo = before, edits
+        mismatch = apply_edits(edits)
+    elif undo and undo[0] == digest and not apply_edits(edits := [edit.undone() for edit in undo[1]]):
+        mismatch = None
+    else:
+        edits, mismatch = None, _reload(worker, known, digest, path)
     if mismatch is None:
         worker._fleet_holds = digest
     return RankReply(call_id, holds=worker._fleet_holds, in_place=edits is not None, mismatch=mismatch)
@@ -108,12 +126,14 @@ def _reload(worker: Any, known: Survey, digest: str, path: str) -> str | None:
         return reload_and_prove(worker.get_model(), known, weights, worker.reload_weights)
 
 
-def _take_preparation(worker: Any) -> Preparation | None:
-    preparation: Preparation | None = worker._fleet_preparation
-    worker._fleet_preparation = None
-    if preparation:
-        preparation.stop()
-    return preparation
+def _end_job(worker: Any) -> Job | None:
+    job: Job | None = worker._fleet_job
+    worker._fleet_job = None
+    if job:
+        job.stop()
+    if isinstance(job, Audit):
+        worker._fleet_audited = job.reached
+    return job
 
 
 def _surveyed(worker: Any) -> Survey:
@@ -141,7 +161,6 @@ def _base_weights(worker: Any) -> Weights:
 
 
 def _staged_weights(path: str, known: Survey) -> Weights:
-    with safe_open(path, framework="pt") as file:
-        # Sorted names keep each layer's tensors together, so that vLLM buffers one layer at a time.
-        for name in sorted(known.required):
-            yield name, file.get_tensor(name)
+    staged = StagedWeights(path)
+    # Sorted names keep each layer's tensors together, so that vLLM buffers one layer at a time.
+    return ((name, staged.tensor(name)) for name in sorted(known.required))

@@ -30,6 +30,8 @@ class Layout(Struct, frozen=True):
     """Why this engine's weights cannot be swapped, if they cannot."""
     in_place: bool = False
     """Whether a swap can be prepared while serving, and then write only what changes."""
+    dtypes: dict[str, str] = {}
+    """What the engine casts a tensor to, for each one that it uses as loaded."""
     slots: int = 0
     """The most requests that it decodes at once."""
 

@@ -1,58 +1,72 @@
 """Opens a folder of weights: a Hugging Face checkpoint, or a published version with the chain behind it."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import xxhash
 
-from rollout_fleet.weights.delta import DamagedPatch, apply_patch, largest_patch
-from rollout_fleet.weights.errors import BadWeights, IncompleteWeights
+from rollout_fleet.weights.blocks import Tensors
+from rollout_fleet.weights.errors import BadWeights
 from rollout_fleet.weights.folder import Folder
 from rollout_fleet.weights.hugging_face import find_side_files, find_weight_files
 from rollout_fleet.weights.manifest import (
     MANIFEST_NAME,
-    PatchRecord,
     TensorRecord,
     VersionManifest,
     decode_manifest,
+    side_file_name,
 )
 from rollout_fleet.weights.names import plain_names
+from rollout_fleet.weights.patches import Delta, Patches, patched
 from rollout_fleet.weights.places import snapshot_folder, version_folder
-from rollout_fleet.weights.tensor import ITEM_BYTES, RawTensor
+from rollout_fleet.weights.tensor import bare_forms
 from rollout_fleet.weights.tensor_file import read_tensors
 
 MAX_CHAIN = 128
-
-HeldCopies = Callable[[str], dict[str, RawTensor] | None]
-"""Gives the tensors with that digest if they are at hand, so that a chain need go back no further."""
+_PAST_SNAPSHOT = 20
+"""How far back from a snapshot a held copy is looked for."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folders: tuple[Folder, ...]
+    """The way to a set of weights: where to start, and the deltas from there."""
+
+    where: str
+    start: Tensors
+    deltas: tuple[Delta, ...] = ()
+    """Oldest first."""
+    held: str | None = None
+    """The digest of `start`, if the reader had it already."""
+    manifest: VersionManifest | None = None
+    folders: tuple[Folder, ...] = ()
     """Its own, and then each other one that it is read from."""
-    tensors: dict[str, RawTensor]
-    manifest: VersionManifest | None
-    stored_bytes: int
-    """What reading it takes from the store."""
-    deltas: int = 0
-    held_base: str | None = None
-    """The digest of the held copy that the chain starts from, if it does."""
 
     @property
-    def folder(self) -> Path:
-        return self.folders[0].path
+    def nbytes(self) -> int:
+        """What reading it transfers, headers and manifests aside."""
+        return (0 if self.held else self.start.nbytes) + sum(
+            each.manifest.piece_bytes for each in self.deltas
+        )
+
+    @contextmanager
+    def rebuilt(self) -> Iterator[Tensors]:
+        """The weights themselves, which the caller is to `verify`."""
+        with TemporaryDirectory(prefix="rollout-fleet-") as pieces:
+            for delta in self.deltas:
+                delta.fetch(Path(pieces))
+            yield patched(self.start, [Patches(delta, Path(pieces)) for delta in self.deltas])
 
     def verify(self, records: Mapping[str, TensorRecord]) -> None:
         """Holds what was read against the manifest, if there is one."""
-        if self.manifest is None:
+        if self.manifest is None or records == self.manifest.tensors:
             return
-        culprit = f"{self.folder}, or a version that it builds on," if self.deltas else self.folder
-        for name in sorted(records.keys() | self.manifest.tensors.keys()):
-            if records.get(name) != self.manifest.tensors.get(name):
-                raise BadWeights(f"{culprit} is damaged: tensor {name} does not match the manifest.")
+        culprit = f"{self.where}, or a version that it builds on," if self.deltas else self.where
+        names = records.keys() | self.manifest.tensors.keys()
+        name = min(name for name in names if records.get(name) != self.manifest.tensors.get(name))
+        raise BadWeights(f"{culprit} is damaged: tensor {name} does not match the manifest.")
 
     def read_side_files(self) -> dict[str, bytes]:
         own = self.folders[0]
@@ -60,88 +74,73 @@ class Checkpoint:
             return {name: own.read(name) for name in find_side_files(own)}
         files = {}
         for name, expected in self.manifest.side_files.items():
-            holder = next((folder for folder in self.folders if folder.has(name)), own)
-            files[name] = holder.read(name)
+            stored = side_file_name(expected)
+            holder = next((folder for folder in self.folders if folder.has(stored)), own)
+            files[name] = holder.read(stored)
             if xxhash.xxh3_128_hexdigest(files[name]) != expected:
-                raise BadWeights(f"{holder.path / name} is damaged: it does not match the manifest.")
+                raise BadWeights(f"{holder}/{stored} is damaged: it does not match the manifest.")
         return files
 
 
-def open_checkpoint(path: Path, within: Path | None = None, held: HeldCopies = lambda _: None) -> Checkpoint:
-    """Reads headers and manifests only. With `within`, no file outside that folder is opened."""
-    folder = Folder(path, within)
-    folder.check()
-    if folder.has(MANIFEST_NAME):
-        return _open_version(folder, _read_manifest(folder), held, MAX_CHAIN)
-    return _open_files(folder, find_weight_files(folder), None)
+def open_checkpoint(folder: Folder, held: Mapping[str, Tensors] | None = None) -> Checkpoint:
+    """Reads headers and manifests only. A chain goes back no further than to a digest in `held`."""
+    manifest = read_manifest(folder)
+    if manifest is None:
+        folder.check()
+        return _open_files(folder, find_weight_files(folder), None)
+    checkpoint = _open_version(folder, manifest, held or {}, MAX_CHAIN)
+    if any(bare_forms(delta.manifest.tensors) != checkpoint.start.forms for delta in checkpoint.deltas):
+        raise BadWeights(f"{folder} is damaged: it is a delta from a model with other tensors.")
+    return replace(checkpoint, where=str(folder), manifest=manifest)
 
 
-def _read_manifest(folder: Folder) -> VersionManifest:
-    return decode_manifest(folder.read_text(MANIFEST_NAME), folder.path / MANIFEST_NAME)
+def read_manifest(folder: Folder) -> VersionManifest | None:
+    if not folder.has(MANIFEST_NAME):
+        return None
+    return decode_manifest(folder.read_text(MANIFEST_NAME), f"{folder}/{MANIFEST_NAME}")
 
 
-def _open_files(folder: Folder, names: Iterable[str], manifest: VersionManifest | None) -> Checkpoint:
-    paths = [folder.file(name) for name in names]
-    tensors = plain_names(item for path in paths for item in read_tensors(path).items())
+def _open_files(folder: Folder, files: Iterable[str], manifest: VersionManifest | None) -> Checkpoint:
+    tensors = plain_names(item for file in files for item in read_tensors(folder, file).items())
     if not tensors:
-        raise BadWeights(f"{folder.path} holds no tensors.")
-    return Checkpoint((folder,), tensors, manifest, sum(path.stat().st_size for path in paths))
+        raise BadWeights(f"{folder} holds no tensors.")
+    return Checkpoint(str(folder), Tensors.of(tensors, folder.threads), manifest=manifest, folders=(folder,))
 
 
-def _open_version(folder: Folder, manifest: VersionManifest, held: HeldCopies, room: int) -> Checkpoint:
+def _open_version(
+    folder: Folder, manifest: VersionManifest, held: Mapping[str, Tensors], room: int
+) -> Checkpoint:
     if manifest.base is None:
         return _open_files(folder, manifest.files, manifest)
-    if tensors := held(manifest.base.digest):
-        return _patched(Checkpoint((), tensors, None, 0, held_base=manifest.base.digest), folder, manifest)
+    if manifest.base.digest in held:
+        return _then(Checkpoint("", held[manifest.base.digest], held=manifest.base.digest), folder, manifest)
+    snapshot = snapshot_folder(folder.parent.parent, manifest.name)
+    full = read_manifest(snapshot)
+    if full is None or full.digest != manifest.digest:
+        return _then(_open_base(folder, manifest, held, room), folder, manifest)
+    if held and room > _PAST_SNAPSHOT:
+        try:
+            if (base := _open_base(folder, manifest, held, _PAST_SNAPSHOT)).held:
+                return _then(base, folder, manifest)
+        except BadWeights:
+            pass  # the snapshot needs none of those versions
+    return _open_files(snapshot, full.files, manifest)
+
+
+def _open_base(folder: Folder, delta: VersionManifest, held: Mapping[str, Tensors], room: int) -> Checkpoint:
+    assert delta.base
     if room == 0:
-        raise BadWeights(f"{folder.path} lies more than {MAX_CHAIN} deltas deep. Publish a full version.")
-
-    store = folder.path.resolve().parent.parent
-    snapshot = replace(folder, path=snapshot_folder(store, manifest.name))
-    if snapshot.has(MANIFEST_NAME) and (full := _read_manifest(snapshot)).digest == manifest.digest:
-        return _open_files(snapshot, full.files, manifest)
-
+        raise BadWeights(f"{folder} lies more than {MAX_CHAIN} deltas deep. Publish a full version.")
     # Once a snapshot exists, the delta that it stands for may be deleted.
-    places = (
-        replace(folder, path=place(store, manifest.base.name)) for place in (version_folder, snapshot_folder)
-    )
-    base_folder = next((place for place in places if place.has(MANIFEST_NAME)), None)
-    if base_folder is None:
-        raise BadWeights(
-            f"{folder.path} is a delta from version {manifest.base.name}, which is not in the store."
-        )
-    base = _read_manifest(base_folder)
-    if base.digest != manifest.base.digest:
-        raise BadWeights(f"{folder.path} is a delta from other weights than {base_folder.path} now holds.")
-    return _patched(_open_version(base_folder, base, held, room - 1), folder, manifest)
+    for place in (version_folder, snapshot_folder):
+        base_folder = place(folder.parent.parent, delta.base.name)
+        if base := read_manifest(base_folder):
+            if base.digest != delta.base.digest:
+                raise BadWeights(f"{folder} is a delta from other weights than {base_folder} now holds.")
+            return _open_version(base_folder, base, held, room - 1)
+    raise BadWeights(f"{folder} is a delta from version {delta.base.name}, which is not in the store.")
 
 
-def _patched(base: Checkpoint, folder: Folder, manifest: VersionManifest) -> Checkpoint:
-    paths = {name: folder.file(name) for name in manifest.files}
-    sizes = {name: path.stat().st_size for name, path in paths.items()}
-    tensors = dict(base.tensors)
-    for name, patch in manifest.patches.items():
-        if (
-            name not in tensors
-            or patch.file not in paths
-            or patch.length > largest_patch(tensors[name].nbytes)
-        ):
-            raise BadWeights(f"{folder.path / MANIFEST_NAME} is damaged: the patch for {name} does not fit.")
-        if patch.offset + patch.length > sizes[patch.file]:
-            raise IncompleteWeights(f"{paths[patch.file]} is cut short.")
-        chunks = partial(_patched_chunks, name, tensors[name], paths[patch.file], patch)
-        tensors[name] = replace(tensors[name], chunks=chunks)
-    stored_bytes = base.stored_bytes + sum(sizes.values())
-    return Checkpoint(
-        (folder, *base.folders), tensors, manifest, stored_bytes, base.deltas + 1, base.held_base
-    )
-
-
-def _patched_chunks(name: str, base: RawTensor, path: Path, record: PatchRecord) -> Iterator[memoryview]:
-    with path.open("rb") as file:
-        file.seek(record.offset)
-        patch = file.read(record.length)
-    try:
-        yield from apply_patch(patch, base.chunks(), ITEM_BYTES[base.dtype])
-    except DamagedPatch as error:
-        raise BadWeights(f"{path} is damaged in the patch for tensor {name}: {error}.") from error
+def _then(base: Checkpoint, folder: Folder, manifest: VersionManifest) -> Checkpoint:
+    delta = Delta(str(folder), manifest, lambda piece: folder.read_range(piece.file, 0, piece.nbytes))
+    return replace(base, deltas=(*base.deltas, delta), folders=(folder, *base.folders))

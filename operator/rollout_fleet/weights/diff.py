@@ -1,58 +1,43 @@
 """Compares two checkpoints on all cores, and makes the patches from one to the other."""
 
 import threading
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import xxhash
+from rollout_fleet.protocol.dtypes import Bits
+from rollout_fleet.weights.blocks import Block, Run, Tensors
+from rollout_fleet.weights.delta import encode_patch
 
-from rollout_fleet.weights.delta import encode_block
-from rollout_fleet.weights.manifest import TensorRecord
-from rollout_fleet.weights.tensor import ITEM_BYTES, THREADS, RawTensor
-
-MAX_SHARE = 0.5
+MAX_SHARE = 0.4
 """A delta larger than this share of the full checkpoint is given up. That also bounds its memory."""
 
 
 @dataclass(frozen=True)
 class Diff:
     hashes: dict[str, str]
-    """Of every new tensor."""
-    patches: dict[str, bytes]
-    """Of those that changed."""
+    """Of the new tensors."""
+    patches: dict[int, bytes]
+    """By the number of each block that changed."""
 
 
-def diff_tensors(
-    old: Mapping[str, RawTensor],
-    old_records: Mapping[str, TensorRecord],
-    new: Mapping[str, RawTensor],
-) -> Diff | None:
-    """Returns None if a full checkpoint would do better, or if the two are of different models."""
-    if _forms(old) != _forms(new):
-        return None
-    room, counting = MAX_SHARE * sum(tensor.nbytes for tensor in new.values()), threading.Lock()
+class _TooLarge(Exception):
+    pass
 
-    def diff_one(name: str) -> tuple[str, bytes]:
+
+def diff_tensors(old: Tensors, new: Tensors, runs: Sequence[Run], room: float) -> Diff | None:
+    """Returns None if the patches take more than `room` bytes, or if the two are of different models."""
+    patches, counting = {}, threading.Lock()
+
+    def encode(block: Block, parts: list[Bits]) -> None:
         nonlocal room
-        hasher, blocks = xxhash.xxh3_128(), []
-        for before, after in zip(old[name].chunks(), new[name].chunks(), strict=True):
-            if room < 0:
-                break
-            hasher.update(after)
-            blocks.append(encode_block(before, after, ITEM_BYTES[new[name].dtype]))
-            with counting:
-                room -= len(blocks[-1])
-        return hasher.hexdigest(), b"".join(blocks)
+        if patch := encode_patch(old.read(block), parts, block.width):
+            patches[block.number] = patch
+        with counting:
+            room -= len(patch)
+        if room < 0:
+            raise _TooLarge
 
-    largest_first = sorted(new, key=lambda name: -new[name].nbytes)
-    with ThreadPoolExecutor(THREADS) as pool:
-        results = dict(zip(largest_first, pool.map(diff_one, largest_first), strict=True))
-    if room < 0:
+    try:
+        return Diff(new.watched(encode).hash(runs), patches) if old.forms == new.forms else None
+    except _TooLarge:
         return None
-    hashes = {name: results[name][0] for name in new}
-    return Diff(hashes, {name: results[name][1] for name in new if hashes[name] != old_records[name].hash})
-
-
-def _forms(tensors: Mapping[str, RawTensor]) -> dict[str, tuple[str, tuple[int, ...]]]:
-    return {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}

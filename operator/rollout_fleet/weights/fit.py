@@ -2,13 +2,14 @@
 
 from collections.abc import Collection, Mapping
 
+from rollout_fleet.protocol.dtypes import Bits
 from rollout_fleet.protocol.engine import HEAD, Layout
 from rollout_fleet.weights.errors import BadWeights
 from rollout_fleet.weights.manifest import TensorRecord
-from rollout_fleet.weights.tensor import RawTensor
+from rollout_fleet.weights.tensor import Form, is_finite
 
 
-def check_fit(tensors: Mapping[str, RawTensor], layout: Layout) -> None:
+def check_fit(tensors: Mapping[str, Form], layout: Layout) -> None:
     """vLLM reloads a checkpoint with missing tensors and says nothing, so names are checked here."""
     if missing := layout.required - tensors.keys():
         raise BadWeights(f"The checkpoint lacks {_some(missing)}.")
@@ -25,6 +26,11 @@ def check_fit(tensors: Mapping[str, RawTensor], layout: Layout) -> None:
             raise BadWeights(
                 f"Tensor {name} has dtype {tensors[name].dtype}, but the fleet's model has {kind}."
             )
+
+
+def check_finite(name: str, form: Form, data: Bits, layout: Layout) -> None:
+    if name in layout.required and not is_finite(form.dtype, data):
+        raise BadWeights(f"Tensor {name} holds a NaN or an infinity.")
 
 
 def check_tied_head(records: Mapping[str, TensorRecord], layout: Layout) -> None:

@@ -36,28 +36,29 @@ def find_weight_files(folder: Folder) -> Iterable[str]:
         try:
             return sorted(set(msgspec.json.decode(text, type=_Index).weight_map.values()))
         except (ValueError, RecursionError) as error:
-            raise IncompleteWeights(f"{folder.path / _INDEX_NAME} cannot be read: {error}.") from error
+            raise IncompleteWeights(f"{folder}/{_INDEX_NAME} cannot be read: {error}.") from error
 
     if shards := _names_ending(folder, (".safetensors",)):
         if any("-of-" in name for name in shards):
-            raise IncompleteWeights(f"{folder.path} has numbered shards but no {_INDEX_NAME}.")
+            raise IncompleteWeights(f"{folder} has numbered shards but no {_INDEX_NAME}.")
         return shards
     if folder.has("adapter_config.json"):
-        raise BadWeights(f"{folder.path} holds a LoRA adapter. Merge the adapter into the model.")
+        raise BadWeights(f"{folder} holds a LoRA adapter. Merge the adapter into the model.")
     if pickles := _names_ending(folder, _PICKLE_SUFFIXES):
         raise BadWeights(
-            f"{folder.path / pickles[0]} is a pickle file, which is never loaded. Save the model as "
+            f"{folder}/{pickles[0]} is a pickle file, which is never loaded. Save the model as "
             "safetensors, as model.save_pretrained(folder) does."
         )
-    raise IncompleteWeights(f"{folder.path} holds no .safetensors file.")
+    raise IncompleteWeights(f"{folder} holds no .safetensors file.")
 
 
 def find_side_files(folder: Folder) -> list[str]:
     """The configuration, the tokenizer and whatever else it takes to load the weights as a model."""
     names = _names_ending(folder, _SIDE_SUFFIXES)
-    return [name for name in names if not name.endswith(".index.json") and not (folder.path / name).is_dir()]
+    return [name for name in names if not name.endswith(".index.json") and not (folder / name).names()]
 
 
 def _names_ending(folder: Folder, suffixes: tuple[str, ...]) -> list[str]:
-    names = sorted(path.name for path in folder.path.iterdir())
-    return [name for name in names if name.endswith(suffixes) and not name.startswith(_NOT_THE_MODEL)]
+    return [
+        name for name in folder.names() if name.endswith(suffixes) and not name.startswith(_NOT_THE_MODEL)
+    ]

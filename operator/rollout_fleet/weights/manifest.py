@@ -7,33 +7,41 @@ import msgspec
 import xxhash
 
 from rollout_fleet.api.version import WeightVersion
+from rollout_fleet.protocol.probe import Probe
 from rollout_fleet.weights.errors import BadWeights
-from rollout_fleet.weights.tensor import RawTensor
+from rollout_fleet.weights.tensor import Form
 
 MANIFEST_NAME = "rollout-fleet.json"
 FORMAT = 1
 FULL_CODEC = "full"
 DELTA_CODEC = "gaps-zstd"
+MAX_PIECE_BYTES = 32 * 2**20
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
+_Hash = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+"""XXH3-128."""
 
 
-class TensorRecord(msgspec.Struct, frozen=True):
-    dtype: str
-    shape: tuple[int, ...]
-    hash: str
-    """XXH3-128 of the tensor's bytes."""
+class TensorRecord(Form, frozen=True):
+    hash: _Hash
 
 
-class PatchRecord(msgspec.Struct, frozen=True):
+class Piece(msgspec.Struct, frozen=True):
+    """A file of patches, laid end to end."""
+
     file: str
-    offset: _Count
-    length: _Count
+    hash: _Hash
+    patches: tuple[tuple[_Count, _Count], ...]
+    """The number of each one's block, and its length."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(length for _, length in self.patches)
 
 
 class VersionRecord(msgspec.Struct, frozen=True):
     epoch: _Count
     version: _Count
-    digest: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+    digest: _Hash
 
     @property
     def name(self) -> WeightVersion:
@@ -43,13 +51,18 @@ class VersionRecord(msgspec.Struct, frozen=True):
 class VersionManifest(VersionRecord, frozen=True, omit_defaults=True):
     format: int
     codec: str
-    files: tuple[str, ...]
     tensors: dict[str, TensorRecord]
     """Of the whole version, whether it is stored in full or as a delta."""
-    side_files: dict[str, str] = {}
+    files: tuple[str, ...] = ()
+    side_files: dict[str, _Hash] = {}
     """The hash of each by its name. A delta stores only those that differ from its base's."""
     base: VersionRecord | None = None
-    patches: dict[str, PatchRecord] = {}
+    pieces: tuple[Piece, ...] = ()
+    probe: Probe | None = None
+
+    @property
+    def piece_bytes(self) -> int:
+        return sum(piece.nbytes for piece in self.pieces)
 
 
 class _Stamp(msgspec.Struct):
@@ -57,8 +70,13 @@ class _Stamp(msgspec.Struct):
     codec: str
 
 
-def record_tensors(tensors: Mapping[str, RawTensor], hashes: Mapping[str, str]) -> dict[str, TensorRecord]:
-    return {name: TensorRecord(tensor.dtype, tensor.shape, hashes[name]) for name, tensor in tensors.items()}
+def side_file_name(content_hash: str) -> str:
+    """Named by its contents, so that a second writer of the same version cannot spoil the first's."""
+    return f"{content_hash}.side"
+
+
+def record_tensors(forms: Mapping[str, Form], hashes: Mapping[str, str]) -> dict[str, TensorRecord]:
+    return {name: TensorRecord(form.dtype, form.shape, hashes[name]) for name, form in forms.items()}
 
 
 def digest_of(records: Mapping[str, TensorRecord]) -> str:
@@ -83,4 +101,6 @@ def decode_manifest(text: bytes, where: object) -> VersionManifest:
         raise BadWeights(f"{where} is damaged: its digest does not match its list of tensors.")
     if (manifest.codec == DELTA_CODEC) != (manifest.base is not None):
         raise BadWeights(f"{where} is damaged: a delta, and only a delta, names its base.")
+    if any(piece.nbytes > MAX_PIECE_BYTES for piece in manifest.pieces):
+        raise BadWeights(f"{where} is damaged: a piece is larger than {MAX_PIECE_BYTES // 2**20} MiB.")
     return manifest

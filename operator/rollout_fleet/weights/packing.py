@@ -2,46 +2,57 @@
 
 import shutil
 import uuid
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from rollout_fleet.api.version import WeightVersion
+from rollout_fleet.weights import retention
+from rollout_fleet.weights.blocks import Tensors
 from rollout_fleet.weights.checkpoint import Checkpoint, open_checkpoint
+from rollout_fleet.weights.disk import DiskFolder
 from rollout_fleet.weights.errors import BadWeights
+from rollout_fleet.weights.folder import Folder
 from rollout_fleet.weights.hugging_face import SINGLE_NAME
-from rollout_fleet.weights.manifest import VersionManifest, record_tensors
-from rollout_fleet.weights.places import version_folder
-from rollout_fleet.weights.store import Contents, Published, write_snapshot_if_due, write_version
-from rollout_fleet.weights.tensor import RawTensor
-from rollout_fleet.weights.tensor_file import write_tensors
+from rollout_fleet.weights.manifest import MANIFEST_NAME, VersionManifest, record_tensors
+from rollout_fleet.weights.places import snapshot_folder, version_folder
+from rollout_fleet.weights.store import Contents, Published, write_version
+from rollout_fleet.weights.tensor_file import build_header, write_blocks
 
 Progress = Callable[[str, int], Callable[[int], None]]
 """Told of a step and its bytes, it returns what to call as bytes are done. That may be on any thread."""
 
 
+def no_progress(step: str, total: int) -> Callable[[int], None]:
+    return lambda _: None
+
+
+@contextmanager
+def read_folder(source: Path, step: str = "", progress: Progress = no_progress) -> Iterator[Contents]:
+    """The files are read when their bytes are asked for."""
+    checkpoint = open_checkpoint(DiskFolder(source.expanduser()))
+    with _checked(checkpoint, progress) as tensors:
+        yield Contents(_metered(tensors, step, progress), checkpoint.read_side_files())
+
+
 def pack(
-    source: Path, store: Path, version: WeightVersion, base: WeightVersion | None, progress: Progress
+    source: Path, store: Folder, version: WeightVersion, base: WeightVersion | None, progress: Progress
 ) -> VersionManifest:
-    checkpoint = open_checkpoint(source)
-    if checkpoint.manifest:
-        _check(checkpoint, progress)
-    earlier = None
-    if base:
-        stored, manifest = _open_version(store, base)
-        _check(stored, progress)
-        earlier = Published(manifest, Contents(stored.tensors))
-    if version_folder(store, version).exists():
-        _check(_open_version(store, version)[0], progress)
-    store.mkdir(parents=True, exist_ok=True)
-    tensors = _metered(checkpoint.tensors, f"Packing {version}", progress)
-    published = write_version(store, version, Contents(tensors, checkpoint.read_side_files()), earlier)
-    write_snapshot_if_due(store, published)
+    folder = version_folder(store, version)
+    with ExitStack() as stack:
+        contents, earlier = stack.enter_context(read_folder(source, f"Packing {version}", progress)), None
+        if base:
+            stored, manifest = _open_version(store, base)
+            earlier = Published(manifest, Contents(stack.enter_context(_checked(stored, progress))))
+        if folder.has(MANIFEST_NAME):
+            stack.enter_context(_checked(open_checkpoint(folder), progress))
+        published = write_version(folder, version, contents, earlier)
+        if len(open_checkpoint(folder).deltas) >= retention.SNAPSHOT_EVERY:
+            write_version(snapshot_folder(store, version), version, contents)
     return published.manifest
 
 
-def unpack(store: Path, version: WeightVersion, destination: Path, progress: Progress) -> VersionManifest:
+def unpack(store: Folder, version: WeightVersion, destination: Path, progress: Progress) -> VersionManifest:
     """The files appear only once they have been verified, and none is ever overwritten."""
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise FileExistsError(f"{destination} is in the way. Name a new or empty folder.")
@@ -50,9 +61,11 @@ def unpack(store: Path, version: WeightVersion, destination: Path, progress: Pro
     draft.mkdir(parents=True)
     try:
         for name, data in checkpoint.read_side_files().items():
-            (draft / name).write_bytes(data)
-        tensors = _metered(checkpoint.tensors, f"Unpacking {version}", progress)
-        checkpoint.verify(record_tensors(tensors, write_tensors(draft / SINGLE_NAME, tensors)))
+            DiskFolder(draft).write(name, data)
+        with checkpoint.rebuilt() as tensors:
+            metered = _metered(tensors, f"Unpacking {version}", progress)
+            hashes = write_blocks(draft / SINGLE_NAME, metered, build_header(tensors.forms, tensors.runs))
+        checkpoint.verify(record_tensors(tensors.forms, hashes))
         for path in draft.iterdir():
             path.rename(destination / path.name)
     finally:
@@ -60,26 +73,24 @@ def unpack(store: Path, version: WeightVersion, destination: Path, progress: Pro
     return manifest
 
 
-def _open_version(store: Path, version: WeightVersion) -> tuple[Checkpoint, VersionManifest]:
+def _open_version(store: Folder, version: WeightVersion) -> tuple[Checkpoint, VersionManifest]:
     folder = version_folder(store, version)
-    checkpoint = open_checkpoint(folder) if folder.exists() else None
+    checkpoint = open_checkpoint(folder) if folder.has(MANIFEST_NAME) else None
     if checkpoint is None or checkpoint.manifest is None:
         raise BadWeights(f"The store {store} has no version {version.version} in epoch {version.epoch}.")
     return checkpoint, checkpoint.manifest
 
 
-def _check(checkpoint: Checkpoint, progress: Progress) -> None:
+@contextmanager
+def _checked(checkpoint: Checkpoint, progress: Progress) -> Iterator[Tensors]:
     """What is damaged must not be passed on under a fresh hash."""
-    tensors = _metered(checkpoint.tensors, f"Checking {checkpoint.folder.name}", progress)
-    checkpoint.verify(record_tensors(tensors, {name: tensor.hash() for name, tensor in tensors.items()}))
+    with checkpoint.rebuilt() as tensors:
+        if checkpoint.manifest:
+            hashes = _metered(tensors, f"Checking {checkpoint.manifest.name}", progress).hash()
+            checkpoint.verify(record_tensors(tensors.forms, hashes))
+        yield tensors
 
 
-def _metered(tensors: Mapping[str, RawTensor], step: str, progress: Progress) -> dict[str, RawTensor]:
-    advance = progress(step, sum(tensor.nbytes for tensor in tensors.values()))
-
-    def chunks(tensor: RawTensor) -> Iterator[memoryview]:
-        for chunk in tensor.chunks():
-            yield chunk
-            advance(len(chunk))
-
-    return {name: replace(tensor, chunks=partial(chunks, tensor)) for name, tensor in tensors.items()}
+def _metered(tensors: Tensors, step: str, progress: Progress) -> Tensors:
+    advance = progress(step, tensors.nbytes)
+    return tensors.watched(lambda block, _: advance(block.nbytes))

@@ -1,18 +1,41 @@
-"""Where a version lies in a store."""
+"""Where a store is, and where a version lies in it."""
 
+from functools import reduce
 from pathlib import Path
 
+from rollout_fleet.api.uris import BUCKET_SCHEMES, parts_inside, scheme_of, uri_path
 from rollout_fleet.api.version import WeightVersion
+from rollout_fleet.weights.bucket import BucketFolder
+from rollout_fleet.weights.disk import DiskFolder
+from rollout_fleet.weights.errors import BadWeights
+from rollout_fleet.weights.folder import Folder
 
 
-def epoch_folder(store: Path, epoch: int) -> Path:
+def open_store(uri: str) -> Folder:
+    if scheme_of(uri) in BUCKET_SCHEMES:
+        return BucketFolder.open(uri)
+    if not uri.startswith("file:///"):
+        raise ValueError(
+            f"A store is s3://, gs://, az://, or file:// and an absolute path, but this is {uri!r}."
+        )
+    return DiskFolder(Path(uri_path(uri)), within=Path(uri_path(uri)))
+
+
+def folder_at(store: Folder, uri: str) -> Folder:
+    parts = parts_inside(store.uri, uri)
+    if parts is None:
+        raise BadWeights(f"{uri} is outside the weight store {store.uri}.")
+    return reduce(lambda folder, name: folder / name, parts, store)
+
+
+def epoch_folder(store: Folder, epoch: int) -> Folder:
     return store / f"epoch-{epoch}"
 
 
-def version_folder(store: Path, version: WeightVersion) -> Path:
+def version_folder(store: Folder, version: WeightVersion) -> Folder:
     return epoch_folder(store, version.epoch) / f"version-{version.version}"
 
 
-def snapshot_folder(store: Path, version: WeightVersion) -> Path:
+def snapshot_folder(store: Folder, version: WeightVersion) -> Folder:
     """A full copy of a version that was published as a delta. Most versions have none."""
     return epoch_folder(store, version.epoch) / f"snapshot-{version.version}"

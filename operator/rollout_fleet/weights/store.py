@@ -1,46 +1,50 @@
-"""Writes versions to a weight store on a shared volume."""
+"""Writes a version: its files first, under names that no other writer has, and then its manifest."""
 
 import contextlib
 import re
-import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import partial
 
 import msgspec
 import xxhash
-from msgspec.structs import replace
 
 from rollout_fleet.api.version import WeightVersion
-from rollout_fleet.weights.checkpoint import open_checkpoint
-from rollout_fleet.weights.diff import diff_tensors
+from rollout_fleet.protocol.dtypes import Bits
+from rollout_fleet.protocol.probe import Probe
+from rollout_fleet.weights.blocks import THREADS, Run, Tensors, bytes_in, deal, in_parallel, merged
+from rollout_fleet.weights.diff import MAX_SHARE, Diff, diff_tensors
 from rollout_fleet.weights.errors import BadWeights
-from rollout_fleet.weights.hugging_face import SINGLE_NAME
+from rollout_fleet.weights.folder import Destination, Folder
 from rollout_fleet.weights.manifest import (
     DELTA_CODEC,
     FORMAT,
     FULL_CODEC,
     MANIFEST_NAME,
-    PatchRecord,
+    Piece,
     VersionManifest,
     VersionRecord,
+    decode_manifest,
     digest_of,
     record_tensors,
+    side_file_name,
 )
-from rollout_fleet.weights.places import epoch_folder, snapshot_folder, version_folder
-from rollout_fleet.weights.tensor import RawTensor
-from rollout_fleet.weights.tensor_file import write_tensors
+from rollout_fleet.weights.places import epoch_folder
+from rollout_fleet.weights.team import Team
+from rollout_fleet.weights.tensor_file import build_header
 
-SNAPSHOT_EVERY = 20
-"""A new replica reads one full checkpoint and at most this many deltas."""
-_PATCHES_NAME = "patches.bin"
+PIECE_BYTES = 8 * 2**20
+_SMALLEST_SHARD, _LARGEST_SHARD = 64 * 2**20, 4 * 2**30
+_ALONE = Team()
 
 
 @dataclass(frozen=True)
 class Contents:
-    tensors: Mapping[str, RawTensor]
+    tensors: Tensors
+    """In a team, each rank can read only its own runs."""
     side_files: Mapping[str, bytes] = field(default_factory=dict)
+    probe: Probe | None = None
 
 
 @dataclass(frozen=True)
@@ -49,134 +53,145 @@ class Published:
     contents: Contents
 
 
-def reserve_epoch(store: Path, at_least: int) -> int:
+class _Share(msgspec.Struct):
+    """What one rank wrote."""
+
+    hashes: dict[str, str]
+    files: list[str] = []
+    pieces: list[Piece] = []
+
+
+def reserve_epoch(store: Folder, at_least: int) -> int:
     """Takes an epoch whose folder nobody has, so that a new fleet never writes among an old one's files."""
-    matches = (re.fullmatch(r"epoch-([0-9]{1,9})", path.name) for path in store.iterdir())
+    matches = (re.fullmatch(r"epoch-([0-9]{1,9})", name) for name in store.names())
     epoch = max([at_least, *(int(match[1]) + 1 for match in matches if match)])
-    while True:
-        try:
-            _make_folder(epoch_folder(store, epoch))
-        except FileExistsError:
-            epoch += 1
-        else:
-            return epoch
+    while epoch_folder(store, epoch).create_once("claimed", b"") is not None:
+        epoch += 1
+    return epoch
 
 
 def write_version(
-    store: Path, version: WeightVersion, contents: Contents, base: Published | None = None
+    folder: Destination,
+    version: WeightVersion,
+    contents: Contents,
+    base: Published | None = None,
+    team: Team = _ALONE,
 ) -> Published:
     """Writes a delta from `base` if that is much smaller. Writing the same weights again changes nothing."""
-    folder = version_folder(store, version)
-    with contextlib.suppress(FileExistsError):
-        _make_folder(folder.parent)
-    with _draft_of(folder) as draft:
-        has_base = base is not None and _is_readable(store, base.manifest)
-        manifest = _write_delta(draft, version, contents, base) if base and has_base else None
-        manifest = manifest or _write_full(draft, version, contents)
-        if _commit(draft, folder, manifest):
-            return Published(manifest, contents)
-    earlier = open_checkpoint(folder).manifest
-    if earlier is None or (earlier.digest, earlier.side_files) != (manifest.digest, manifest.side_files):
+    draft = _Draft(folder, contents, team)
+    try:
+        if base and all(team.each(partial(draft.encode, base), bool)):
+            shares = team.each(draft.write_pieces, _Share)
+        else:
+            base, shares = None, team.each(draft.write_shards, _Share)
+        manifest = _describe(version, contents, shares, base)
+        team.lead(lambda: _write_side_files(folder, contents, manifest, base))
+    except Exception:
+        draft.discard()
+        raise
+
+    # If this fails the manifest may be there all the same, so the files stay.
+    text = msgspec.json.encode(manifest)
+    earlier_text = team.lead(lambda: folder.create_once(MANIFEST_NAME, text), bytes)
+    if earlier_text is None or earlier_text == text:
+        return Published(manifest, contents)
+    draft.discard()
+    earlier = decode_manifest(earlier_text, f"{folder}/{MANIFEST_NAME}")
+    if any(getattr(earlier, part) != getattr(manifest, part) for part in ("digest", "side_files", "probe")):
         raise BadWeights(f"Version {version} is already published with other contents. Use a higher one.")
     return Published(earlier, contents)
 
 
-def write_snapshot_if_due(store: Path, published: Published) -> None:
-    """Keeps chains short. No replica that follows the deltas needs a snapshot, so none waits for it."""
-    version = published.manifest.name
-    if open_checkpoint(version_folder(store, version)).deltas >= SNAPSHOT_EVERY:
-        with _draft_of(snapshot_folder(store, version)) as draft:
-            _commit(draft, snapshot_folder(store, version), _write_full(draft, version, published.contents))
+class _Draft:
+    """One rank's files."""
+
+    def __init__(self, folder: Destination, contents: Contents, team: Team) -> None:
+        self._folder = folder
+        self._tensors = contents.tensors
+        self._runs = team.own(contents.tensors.runs)
+        self._room = MAX_SHARE * max(bytes_in(self._runs), contents.tensors.nbytes / team.size)
+        self._diff: Diff | None = None
+        self._names: list[str] = []
+
+    def encode(self, base: Published) -> bool:
+        self._diff = diff_tensors(base.contents.tensors, self._tensors, self._runs, self._room)
+        return self._diff is not None
+
+    def write_pieces(self) -> _Share:
+        assert self._diff
+        batches = _batched(sorted(self._diff.patches.items()))
+        return _Share(self._diff.hashes, pieces=in_parallel(self._write_piece, batches, THREADS))
+
+    def write_shards(self) -> _Share:
+        self._diff, nbytes = None, bytes_in(self._runs)
+        count = max(min(THREADS, nbytes // _SMALLEST_SHARD), nbytes // _LARGEST_SHARD + 1)
+        shards = in_parallel(self._write_shard, filter(None, deal(self._runs, count)), THREADS)
+        return _Share(merged(hashes for _, hashes in shards), files=[name for name, _ in shards])
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            for name in self._names:
+                self._folder.remove(name)
+
+    def _write_piece(self, patches: Sequence[tuple[int, bytes]]) -> Piece:
+        name, data = self._new_name("patches"), b"".join(patch for _, patch in patches)
+        self._folder.write(name, data)
+        lengths = tuple((number, len(patch)) for number, patch in patches)
+        return Piece(name, xxhash.xxh3_128_hexdigest(data), lengths)
+
+    def _write_shard(self, runs: Sequence[Run]) -> tuple[str, dict[str, str]]:
+        name = self._new_name("safetensors")
+        with self._folder.create(name) as write:
+            write(build_header(self._tensors.forms, runs))
+
+            def write_parts(_: object, parts: Sequence[Bits]) -> None:
+                for part in parts:
+                    write(part.data)
+
+            return name, merged(map(self._tensors.watched(write_parts).hash_run, runs))
+
+    def _new_name(self, suffix: str) -> str:
+        self._names.append(name := f"{uuid.uuid4().hex[:16]}.{suffix}")
+        return name
 
 
-def _is_readable(store: Path, manifest: VersionManifest) -> bool:
-    """Someone may have cleaned the store, and a delta from what is gone would be of no use."""
-    try:
-        stored = open_checkpoint(version_folder(store, manifest.name))
-    except BadWeights:
-        return False
-    same = stored.manifest is not None and stored.manifest.digest == manifest.digest
-    return same and stored.deltas < 2 * SNAPSHOT_EVERY
+def _batched(patches: Sequence[tuple[int, bytes]]) -> Iterator[list[tuple[int, bytes]]]:
+    batch, nbytes = [], 0
+    for number, patch in patches:
+        batch.append((number, patch))
+        nbytes += len(patch)
+        if nbytes >= PIECE_BYTES:
+            yield batch
+            batch, nbytes = [], 0
+    if batch:
+        yield batch
 
 
-def _write_full(draft: Path, version: WeightVersion, contents: Contents) -> VersionManifest:
-    hashes = write_tensors(draft / SINGLE_NAME, contents.tensors)
-    return _describe(version, contents, hashes, _write_side_files(draft, contents, {}))
-
-
-def _write_delta(
-    draft: Path, version: WeightVersion, contents: Contents, base: Published
-) -> VersionManifest | None:
-    diff = diff_tensors(base.contents.tensors, base.manifest.tensors, contents.tensors)
-    if diff is None:
-        return None
-    patches = {}
-    with (draft / _PATCHES_NAME).open("wb") as file:
-        for name, patch in diff.patches.items():
-            patches[name] = PatchRecord(_PATCHES_NAME, file.tell(), len(patch))
-            file.write(patch)
-    side_files = _write_side_files(draft, contents, base.manifest.side_files)
-    return replace(
-        _describe(version, contents, diff.hashes, side_files),
-        codec=DELTA_CODEC,
-        files=(_PATCHES_NAME,),
-        base=VersionRecord(base.manifest.epoch, base.manifest.version, base.manifest.digest),
-        patches=patches,
-    )
-
-
-def _write_side_files(draft: Path, contents: Contents, inherited: Mapping[str, str]) -> dict[str, str]:
-    hashes = {name: xxhash.xxh3_128_hexdigest(data) for name, data in contents.side_files.items()}
-    for name, data in contents.side_files.items():
-        if hashes[name] != inherited.get(name):
-            (draft / name).write_bytes(data)
-    return hashes
+def _write_side_files(
+    folder: Destination, contents: Contents, manifest: VersionManifest, base: Published | None
+) -> None:
+    inherited = base.manifest.side_files.values() if base else ()
+    for name, content_hash in manifest.side_files.items():
+        if content_hash not in inherited:
+            folder.create_once(side_file_name(content_hash), contents.side_files[name])
 
 
 def _describe(
-    version: WeightVersion, contents: Contents, hashes: Mapping[str, str], side_files: dict[str, str]
+    version: WeightVersion, contents: Contents, shares: Sequence[_Share], base: Published | None
 ) -> VersionManifest:
-    records = record_tensors(contents.tensors, hashes)
+    records = record_tensors(contents.tensors.forms, merged(share.hashes for share in shares))
     return VersionManifest(
         format=FORMAT,
-        codec=FULL_CODEC,
+        codec=DELTA_CODEC if base else FULL_CODEC,
         epoch=version.epoch,
         version=version.version,
         digest=digest_of(records),
-        files=(SINGLE_NAME,),
         tensors=records,
-        side_files=side_files,
+        files=tuple(name for share in shares for name in share.files),
+        side_files={name: xxhash.xxh3_128_hexdigest(data) for name, data in contents.side_files.items()},
+        base=VersionRecord(base.manifest.epoch, base.manifest.version, base.manifest.digest)
+        if base
+        else None,
+        pieces=tuple(piece for share in shares for piece in share.pieces),
+        probe=contents.probe,
     )
-
-
-@contextlib.contextmanager
-def _draft_of(folder: Path) -> Iterator[Path]:
-    draft = folder.with_name(f".{folder.name}-{uuid.uuid4().hex}")
-    _make_folder(draft)
-    try:
-        yield draft
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
-def _commit(draft: Path, folder: Path, manifest: VersionManifest) -> bool:
-    """The folder appears whole or not at all. Returns False if it is there already."""
-    (draft / MANIFEST_NAME).write_bytes(msgspec.json.encode(manifest))
-    for path in draft.iterdir():
-        _share(path, 0o044)
-    if folder.exists():
-        return False
-    draft.rename(folder)
-    return True
-
-
-def _make_folder(path: Path) -> None:
-    path.mkdir()
-    _share(path, 0o055)
-
-
-def _share(path: Path, bits: int) -> None:
-    """Replicas run as another user than the trainer, whose umask may shut them out."""
-    mode = path.stat().st_mode
-    if mode & bits != bits:
-        path.chmod(mode | bits)

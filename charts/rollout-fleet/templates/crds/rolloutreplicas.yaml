@@ -226,12 +226,14 @@ spec:
               weightStore:
                 properties:
                   uri:
-                    description: Where the claim is mounted in each replica, as in file:///weights.
+                    description: A place in a bucket, as in s3://bucket/run-7, or where the claim is mounted, as
+                      in file:///weights.
                     maxLength: 1024
                     type: string
                     x-kubernetes-validations:
-                    - message: Weights travel on a shared volume. Give file:// and an absolute path, as in file:///weights.
-                      rule: self.startsWith('file:///')
+                    - message: Give a bucket, as in s3://bucket/run-7 (or gs, or az), or file:// and an absolute
+                        path, as in file:///weights.
+                      rule: self.matches('^((file):///|(s3|gs|az)://[A-Za-z0-9._-]+(/|$))')
                     - message: Write the path without '..'.
                       rule: '!self.matches(''/[.][.](/|$)'')'
                     - message: The claim is mounted at this path, where it would hide files that the pod needs.
@@ -242,15 +244,54 @@ spec:
                     maxLength: 253
                     minLength: 1
                     type: string
-                    description: The PersistentVolumeClaim that holds published weights.
+                    description: The PersistentVolumeClaim that holds a file:// store.
+                  secretName:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: A Secret whose keys become the agent's variables, such as AWS_ACCESS_KEY_ID, for
+                      a bucket.
+                  keepVersions:
+                    default: 20
+                    description: How many of its latest versions a run leaves in the store, besides those that are
+                      kept or in use.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
                 required:
                 - uri
                 type: object
                 x-kubernetes-validations:
                 - message: 'A file:// store needs claimName: a PersistentVolumeClaim that the trainer and all replicas
                     can mount.'
-                  rule: has(self.claimName)
-                description: Where weights are published. Syncs read nothing outside it.
+                  rule: has(self.claimName) || !self.uri.startsWith('file:')
+                - message: claimName is for a file:// store, and secretName for a bucket. Remove the other.
+                  rule: 'self.uri.startsWith(''file:'') ? !has(self.secretName) : !has(self.claimName)'
+                description: Where weights are published. Syncs read nothing outside it. Without it, they go through
+                  the gateway.
+              hostCopy:
+                properties:
+                  medium:
+                    enum:
+                    - Disk
+                    - Memory
+                    type: string
+                    default: Disk
+                    description: The node's disk, or its memory.
+                  modelSize:
+                    maxLength: 16
+                    type: string
+                    description: The size of one checkpoint. The pod asks for 2.5 times this, or 3.5 times if there
+                      is no store.
+                    x-kubernetes-validations:
+                    - message: Give a whole number with a unit, as in 270M or 16Gi.
+                      rule: self.matches('^([1-9][0-9]{0,6})([MGT]i?)$')
+                type: object
+                x-kubernetes-validations:
+                - message: Give modelSize, so that the pod can ask for the memory that its copies take.
+                  rule: has(self.modelSize) || !has(self.medium) || self.medium != 'Memory'
+                default: {}
+                description: Where each pod keeps its own copy of the weights.
               syncDefaults:
                 properties:
                   inFlightPolicy:

@@ -91,8 +91,9 @@ spec:
                     description: A published version or a Hugging Face folder of safetensors files, inside the weight
                       store.
                     x-kubernetes-validations:
-                    - message: Weights travel on a shared volume. Give file:// and an absolute path, as in file:///weights.
-                      rule: self.startsWith('file:///')
+                    - message: Give a bucket, as in s3://bucket/run-7 (or gs, or az), or file:// and an absolute
+                        path, as in file:///weights.
+                      rule: self.matches('^((file|upload):///|(s3|gs|az)://[A-Za-z0-9._-]+(/|$))')
                     - message: Write the path without '..'.
                       rule: '!self.matches(''/[.][.](/|$)'')'
                   digest:
@@ -205,6 +206,9 @@ spec:
               bytes:
                 type: integer
                 description: Bytes that all replicas together read from the store.
+              peerBytes:
+                type: integer
+                description: Bytes that all replicas together copied from each other.
               applyMethod:
                 enum:
                 - InPlace

@@ -1,0 +1,105 @@
+"""Makes a host copy from a checkpoint, checking every byte on the way."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+from rollout_fleet.agent.host_copies import HostCopies, seat
+from rollout_fleet.agent.overlay import OverlayTooLarge, write_overlay
+from rollout_fleet.protocol.dtypes import Bits
+from rollout_fleet.protocol.engine import Layout
+from rollout_fleet.protocol.host_copy import CopyRecord, Overlay
+from rollout_fleet.weights.blocks import Block
+from rollout_fleet.weights.checkpoint import Checkpoint
+from rollout_fleet.weights.errors import BadWeights
+from rollout_fleet.weights.fit import check_finite, check_fit, check_tied_head
+from rollout_fleet.weights.manifest import digest_of, record_tensors
+from rollout_fleet.weights.patches import Patches, patched
+from rollout_fleet.weights.tensor import is_finite
+from rollout_fleet.weights.tensor_file import write_blocks
+
+OVERLAY_SHARE = 0.3
+"""The most room that a copy's overlays take, as a share of its base."""
+_SMALL_BYTES = 2**20
+
+
+class Assembly:
+    """For a checkpoint whose pieces are fetched. `tick` is called for each block, and may raise to stop."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        pieces: Path,
+        copies: HostCopies,
+        layout: Layout | None,
+        tick: Callable[[], None],
+    ) -> None:
+        self._checkpoint = checkpoint
+        self._forms = checkpoint.start.forms
+        self._chain = [Patches(delta, pieces) for delta in checkpoint.deltas]
+        self._copies = copies
+        self._layout = layout
+        self._tick = tick
+        self._files: list[Path] = []
+
+    def run(self, expected: str | None, *, in_place: bool) -> tuple[str, CopyRecord]:
+        """Returns the digest. An engine that reloads gets a full copy, which it reads the fastest."""
+        if self._layout:
+            check_fit(self._forms, self._layout)
+        try:
+            record, hashes = (self._overlay() if in_place else None) or self._full_copy()
+            return self._judge(hashes, expected), record
+        except BaseException:
+            for path in self._files:
+                path.unlink(missing_ok=True)
+            raise
+
+    def _overlay(self) -> tuple[CopyRecord, dict[str, str]] | None:
+        digest = self._checkpoint.held
+        if digest is None:
+            return None
+        parent, path = self._copies.held[digest], self._new_file("overlay")
+        taken = sum(path.with_name(overlay.file).stat().st_size for overlay in parent.record.overlays)
+        room = max(_SMALL_BYTES, OVERLAY_SHARE * len(parent.base)) - taken
+        try:
+            stretches, hashes = write_overlay(path, parent, self._chain, room, self._inspect_changes)
+        except OverlayTooLarge:
+            path.unlink()
+            return None
+        overlays = (*parent.record.overlays, Overlay(path.name, digest, stretches))
+        return replace(parent.record, overlays=overlays), hashes
+
+    def _full_copy(self) -> tuple[CopyRecord, dict[str, str]]:
+        path = self._new_file("base")
+        hashes = write_blocks(path, patched(self._checkpoint.start, self._chain).watched(self._inspect))
+        return CopyRecord(path.name, seat(self._forms)), hashes
+
+    def _inspect_changes(self, block: Block, new: Bits, parts: list[Bits]) -> None:
+        """What has not changed was checked before. A doubtful value is tracked down to its tensor."""
+        dtypes = {self._forms[span.name].dtype for span in block.spans}
+        if all(is_finite(dtype, new.view(np.uint8)) for dtype in dtypes):
+            self._tick()
+        else:
+            self._inspect(block, parts)
+
+    def _inspect(self, block: Block, parts: list[Bits]) -> None:
+        self._tick()
+        if self._layout:
+            for span, part in zip(block.spans, parts, strict=True):
+                check_finite(span.name, self._forms[span.name], part, self._layout)
+
+    def _judge(self, hashes: Mapping[str, str], expected: str | None) -> str:
+        records = record_tensors(self._forms, hashes)
+        self._checkpoint.verify(records)
+        if self._layout:
+            check_tied_head(records, self._layout)
+        digest = digest_of(records)
+        if expected not in (None, digest):
+            raise BadWeights(f"{self._checkpoint.where} has digest {digest}, but {expected} is expected.")
+        return digest
+
+    def _new_file(self, suffix: str) -> Path:
+        self._files.append(path := self._copies.new_file(suffix))
+        return path

@@ -1,0 +1,65 @@
+"""Applies deltas to a host copy without changing it: the result is an overlay."""
+
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from rollout_fleet.protocol.dtypes import Bits
+from rollout_fleet.protocol.host_copy import PLACE, HostCopy, Stretch
+from rollout_fleet.weights.blocks import Block, Scratch, Tensors
+from rollout_fleet.weights.patches import Patches
+from rollout_fleet.weights.tensor import Form
+from rollout_fleet.weights.tensor_file import write_at
+
+
+class OverlayTooLarge(Exception):
+    """A full copy would take little more room."""
+
+
+def write_overlay(
+    path: Path,
+    parent: HostCopy,
+    chain: Sequence[Patches],
+    room: float,
+    inspect: Callable[[Block, Bits, list[Bits]], None],
+) -> tuple[tuple[Stretch, ...], dict[str, str]]:
+    """Returns the hash of every tensor of the result. `inspect` sees each block's new values and parts."""
+    scratch, stretches, filled, placing = Scratch(), [], 0, threading.Lock()
+
+    def read(block: Block) -> list[Bits]:
+        data = parent.read(block.offset, block.offset + block.nbytes, scratch.for_block(block))
+        places, old, new = _apply(chain, block, data.view(f"<u{block.width}"))
+        if len(places):
+            append(block, (old, new, places.astype(PLACE)))
+        inspect(block, new, parts := block.split(data))
+        return parts
+
+    def append(block: Block, arrays: Sequence[Bits]) -> None:
+        nonlocal filled
+        with placing:
+            offset = filled + -filled % 8
+            filled = offset + sum(array.nbytes for array in arrays)
+            stretches.append(Stretch(block.offset, block.width, offset, len(arrays[0])))
+        if filled > room:
+            raise OverlayTooLarge
+        write_at(file.fileno(), (array.view(np.uint8).data for array in arrays), offset)
+
+    with path.open("wb", buffering=0) as file:
+        hashes = Tensors(forms_of(parent), read).hash()
+    return tuple(sorted(stretches, key=lambda stretch: stretch.start)), hashes
+
+
+def forms_of(copy: HostCopy) -> dict[str, Form]:
+    return {name: Form(seat.dtype, seat.shape) for name, seat in copy.record.tensors.items()}
+
+
+def _apply(chain: Sequence[Patches], block: Block, values: Bits) -> tuple[Bits, Bits, Bits]:
+    if len(chain) == 1:
+        return chain[0].apply(block, values) or (np.empty(0, np.intp), values[:0], values[:0])
+    before = values.copy()
+    for patches in chain:
+        patches.apply(block, values)
+    places = (before != values).nonzero()[0]
+    return places, before.take(places), values.take(places)

@@ -1,0 +1,83 @@
+"""Where a fleet's weights are kept: in its store, and in each pod."""
+
+import re
+from enum import StrEnum
+from pathlib import PurePosixPath
+
+from pydantic import ConfigDict, Field
+
+from rollout_fleet.api.meta import Model, rules
+from rollout_fleet.api.uris import Uri, uri_path, uri_rules
+
+_SIZE = "^([1-9][0-9]{0,6})([MGT]i?)$"
+
+
+class WeightStore(Model):
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            (
+                "has(self.claimName) || !self.uri.startsWith('file:')",
+                "A file:// store needs claimName: a PersistentVolumeClaim that the trainer and all "
+                "replicas can mount.",
+            ),
+            (
+                "self.uri.startsWith('file:') ? !has(self.secretName) : !has(self.claimName)",
+                "claimName is for a file:// store, and secretName for a bucket. Remove the other.",
+            ),
+        )
+    )
+
+    uri: Uri = Field(
+        json_schema_extra=rules(
+            *uri_rules(),
+            (
+                "!self.matches('^file:///+((bin|dev|etc|home|lib|opt|proc|sys|tmp|usr|var)/*)?$') "
+                "&& !self.startsWith('file:///rollout-fleet')",
+                "The claim is mounted at this path, where it would hide files that the pod needs. "
+                "Choose a path such as file:///weights.",
+            ),
+        )
+    )
+    """A place in a bucket, as in s3://bucket/run-7, or where the claim is mounted, as in file:///weights."""
+    claim_name: str | None = Field(default=None, min_length=1, max_length=253)
+    """The PersistentVolumeClaim that holds a file:// store."""
+    secret_name: str | None = Field(default=None, min_length=1, max_length=253)
+    """A Secret whose keys become the agent's variables, such as AWS_ACCESS_KEY_ID, for a bucket."""
+    keep_versions: int = Field(default=20, ge=1, le=2**31 - 1)
+    """How many of its latest versions a run leaves in the store, besides those that are kept or in use."""
+
+    @property
+    def mount_path(self) -> PurePosixPath | None:
+        return uri_path(self.uri) if self.claim_name else None
+
+
+class Medium(StrEnum):
+    DISK = "Disk"
+    MEMORY = "Memory"
+
+
+class HostCopySpec(Model):
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            (
+                "has(self.modelSize) || !has(self.medium) || self.medium != 'Memory'",
+                "Give modelSize, so that the pod can ask for the memory that its copies take.",
+            )
+        )
+    )
+
+    medium: Medium = Medium.DISK
+    """The node's disk, or its memory."""
+    model_size: str | None = Field(
+        default=None,
+        max_length=16,
+        json_schema_extra=rules(
+            (f"self.matches('{_SIZE}')", "Give a whole number with a unit, as in 270M or 16Gi.")
+        ),
+    )
+    """The size of one checkpoint. The pod asks for 2.5 times this, or 3.5 times if there is no store."""
+
+    def room(self, *, has_store: bool) -> str | None:
+        """For two full versions with their deltas, and for an upload."""
+        size = re.match(_SIZE, self.model_size or "")
+        return f"{int(size[1]) * (2.5 if has_store else 3.5):.1f}{size[2]}" if size else None

@@ -1,0 +1,61 @@
+"""Whatever a trainer hands to `publish`, as named tensors or as a folder."""
+
+import itertools
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from rollout_fleet.protocol.engine import HEAD
+from rollout_fleet.weights.checkpoint import open_checkpoint
+from rollout_fleet.weights.disk import DiskFolder
+from rollout_fleet.weights.names import plain_names
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+Weights: TypeAlias = (
+    "nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | str | os.PathLike[str]"
+)
+
+
+class Source:
+    def __init__(self, model: Weights) -> None:
+        self.folder = Path(model) if isinstance(model, str | os.PathLike) else None
+        if self.folder:
+            open_checkpoint(DiskFolder(self.folder.expanduser()))  # a mistake shows at once
+        state: Any = () if self.folder else model.state_dict() if hasattr(model, "state_dict") else model
+        if isinstance(state, bytes) or not isinstance(state, Iterable):
+            raise TypeError(
+                "Give a torch module, a state dict, (name, tensor) pairs or a folder, "
+                f"not a {type(model).__name__}."
+            )
+        pairs = iter(
+            _without_tied_head(plain_names(state.items())).items() if isinstance(state, Mapping) else state
+        )
+        seen = list(pairs if isinstance(state, Mapping) else itertools.islice(pairs, 1))
+        self.is_sharded = any(is_sharded(tensor) for _, tensor in seen)
+        self.pairs: Iterable[tuple[str, Tensor]] = itertools.chain(seen, pairs)
+        describe = getattr(getattr(model, "config", None), "to_json_string", None)
+        self.side_files = {"config.json": describe().encode()} if describe else {}
+
+
+def is_sharded(tensor: object) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def _without_tied_head(state: dict[str, Any]) -> dict[str, Any]:
+    """A head that is the very same memory as the embeddings need not be sent twice."""
+    import torch
+
+    def memory(tensor: Any) -> tuple[int, object] | None:
+        local = tensor.to_local() if is_sharded(tensor) else tensor
+        is_plain = type(local) in (torch.Tensor, torch.nn.Parameter) and not local.is_meta
+        return (local.untyped_storage()._cdata, (local.storage_offset(), tensor.shape)) if is_plain else None
+
+    head = memory(state.get(HEAD))
+    rest = {name: tensor for name, tensor in state.items() if name != HEAD}
+    twins = (
+        tensor for tensor in rest.values() if head and getattr(tensor, "shape", None) == state[HEAD].shape
+    )
+    return rest if any(memory(twin) == head for twin in twins) else state

@@ -1,0 +1,33 @@
+"""The agent's host copy, as torch tensors."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from rollout_fleet.protocol.dtypes import TORCH_NAMES, Bits
+from rollout_fleet.protocol.host_copy import HostCopy
+
+
+class StagedWeights:
+    def __init__(self, path: str) -> None:
+        self._copy = HostCopy.open(Path(path))
+        overlays = self._copy.record.overlays
+        self.parent = overlays[-1].parent if overlays else None
+        """The digest of the weights that `changes` starts from."""
+
+    def tensor(self, name: str) -> torch.Tensor:
+        seat = self._copy.record.tensors[name]
+        values = _as_tensor(self._copy.read(seat.start, seat.end), seat.dtype)
+        # torch counts a pair of packed four-bit values as one element.
+        return values.view(*seat.shape[:-1], -1) if seat.dtype == "F4" else values.view(seat.shape)
+
+    def changes(self, name: str) -> Iterator[tuple[Bits, torch.Tensor, torch.Tensor]]:
+        seat = self._copy.record.tensors[name]
+        for places, old, new in self._copy.changes(-1, seat.start, seat.end):
+            yield places, _as_tensor(old, seat.dtype), _as_tensor(new, seat.dtype)
+
+
+def _as_tensor(bits: Bits, dtype: str) -> torch.Tensor:
+    kind: torch.dtype = getattr(torch, TORCH_NAMES[dtype])
+    return torch.frombuffer(bits, dtype=kind) if bits.size else torch.empty(0, dtype=kind)

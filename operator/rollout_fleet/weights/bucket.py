@@ -1,0 +1,115 @@
+"""A folder in S3, GCS or Azure. obstore takes credentials and endpoints from the usual variables."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+import obstore
+from obstore.exceptions import AlreadyExistsError, BaseError
+from obstore.store import from_url
+
+from rollout_fleet.weights.blocks import NETWORK_THREADS
+from rollout_fleet.weights.folder import Folder, Write
+
+if TYPE_CHECKING:
+    from obstore.store import ObjectStore
+
+RETRY_SECONDS = 60
+_PART_BYTES = 8 * 2**20
+# Azure's tokens travel in the query, and errors end up in a status that many can read.
+_QUERY = re.compile(r"(?<=[^\s])\?[^\s)\"]+")
+
+
+@dataclass(frozen=True)
+class BucketFolder(Folder):
+    store: "ObjectStore"
+    bucket: str
+    """With its scheme."""
+    parts: tuple[str, ...] = ()
+    threads = NETWORK_THREADS
+
+    @classmethod
+    def open(cls, uri: str) -> "BucketFolder":
+        scheme, _, rest = uri.partition("://")
+        name, *parts = rest.split("/")
+        with _as_os_error(uri):
+            store = from_url(
+                f"{scheme}://{name}", retry_config={"retry_timeout": timedelta(seconds=RETRY_SECONDS)}
+            )
+        return cls(store, f"{scheme}://{name}", tuple(filter(None, parts)))
+
+    def __str__(self) -> str:
+        return self.uri
+
+    def __truediv__(self, name: str) -> "BucketFolder":
+        return replace(self, parts=(*self.parts, self._plain(name)))
+
+    @property
+    def parent(self) -> "BucketFolder":
+        return replace(self, parts=self.parts[:-1])
+
+    @property
+    def uri(self) -> str:
+        return "/".join((self.bucket, *self.parts))
+
+    def names(self) -> list[str]:
+        with _as_os_error(self):
+            found = obstore.list_with_delimiter(self.store, "/".join(self.parts))
+        paths = (*found["common_prefixes"], *(each["path"] for each in found["objects"]))
+        return sorted(path.rpartition("/")[2] for path in paths)
+
+    def find(self, name: str) -> int | None:
+        try:
+            with _as_os_error(self):
+                return obstore.head(self.store, self._key(name))["size"]
+        except FileNotFoundError:
+            return None
+
+    def _read(self, name: str, start: int, end: int) -> memoryview:
+        with _as_os_error(self):
+            return memoryview(obstore.get_range(self.store, self._key(name), start=start, end=end))
+
+    @contextmanager
+    def create(self, name: str) -> Iterator[Write]:
+        with _as_os_error(self):
+            writer = obstore.open_writer(
+                self.store, self._key(name), buffer_size=_PART_BYTES, max_concurrency=2
+            )
+            # The writer may still hold the data after the caller has reused its memory.
+            yield lambda data: writer.write(bytes(data))
+            writer.close()
+
+    def create_once(self, name: str, data: bytes) -> bytes | None:
+        with _as_os_error(self):
+            try:
+                obstore.put(self.store, self._key(name), data, mode="create")
+            except AlreadyExistsError:
+                return self.read_text(name)
+        return None
+
+    def remove(self, name: str) -> None:
+        if self.has(name):
+            with _as_os_error(self):
+                obstore.delete(self.store, self._key(name))
+
+    def clear(self) -> None:
+        with _as_os_error(self):
+            for page in obstore.list(self.store, "/".join(self.parts)):
+                obstore.delete(self.store, [each["path"] for each in page])
+
+    def _key(self, name: str) -> str:
+        return "/".join((*self.parts, self._plain(name)))
+
+
+@contextmanager
+def _as_os_error(where: object) -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, InterruptedError):
+        raise
+    except (BaseError, OSError) as error:
+        cause = _QUERY.sub("", str(error).partition("\n\nDebug source")[0])
+        raise OSError(f"{where}: {' '.join(cause.split())[:500]}") from None

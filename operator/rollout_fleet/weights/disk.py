@@ -1,0 +1,111 @@
+"""A folder on a disk or a shared volume."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rollout_fleet.weights.blocks import THREADS
+from rollout_fleet.weights.errors import BadWeights, IncompleteWeights
+from rollout_fleet.weights.folder import Folder, Write
+
+
+@dataclass(frozen=True)
+class DiskFolder(Folder):
+    path: Path
+    within: Path | None = None
+    """No file outside this folder is opened, even through a link, and the folder itself is never made."""
+    threads = THREADS
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def __truediv__(self, name: str) -> "DiskFolder":
+        return replace(self, path=self.path / self._plain(name))
+
+    @property
+    def parent(self) -> "DiskFolder":
+        return replace(self, path=self.path.resolve().parent)
+
+    @property
+    def uri(self) -> str:
+        return f"file://{self.path}"
+
+    def check(self) -> None:
+        if not self._confined(self.path).exists():
+            raise IncompleteWeights(f"{self} does not exist.")
+        if not self.path.is_dir():
+            raise BadWeights(f"{self} is a file. Name the folder that holds the checkpoint.")
+
+    def names(self) -> list[str]:
+        return sorted(path.name for path in self._confined(self.path).iterdir()) if self.path.is_dir() else []
+
+    def find(self, name: str) -> int | None:
+        path = self._file(name)
+        return path.stat().st_size if path.is_file() else None
+
+    def _read(self, name: str, start: int, end: int) -> bytes:
+        with self._file(name).open("rb") as file:
+            file.seek(start)
+            return file.read(end - start)
+
+    @contextmanager
+    def create(self, name: str) -> Iterator[Write]:
+        self._make(self.path)
+        with self._file(name).open("wb") as file:
+            _share(self.path / name, 0o044)
+            yield file.write
+
+    def create_once(self, name: str, data: bytes) -> bytes | None:
+        draft = f".{uuid.uuid4().hex}"
+        try:
+            self.write(draft, data)
+            _move_if_free(self.path / draft, self._file(name))
+        except FileExistsError:
+            return self.read_text(name)
+        finally:
+            self.remove(draft)
+        return None
+
+    def remove(self, name: str) -> None:
+        (self.path / self._plain(name)).unlink(missing_ok=True)
+
+    def clear(self) -> None:
+        with suppress(FileNotFoundError):
+            shutil.rmtree(self.path)
+
+    def _make(self, path: Path) -> None:
+        """A store that is missing is most likely not mounted, and then no replica would see its files."""
+        if not path.is_dir() and path != self.within:
+            self._make(path.parent)
+            with suppress(FileExistsError):
+                path.mkdir()
+                _share(path, 0o055)
+
+    def _file(self, name: str) -> Path:
+        return self._confined(self.path / self._plain(name))
+
+    def _confined(self, path: Path) -> Path:
+        if self.within and not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self.within)):
+            raise BadWeights(f"{path} leads outside the weight store {self.within}.")
+        return path
+
+
+def _move_if_free(draft: Path, path: Path) -> None:
+    try:
+        path.hardlink_to(draft)
+    except OSError:
+        # Some volumes have no hard links. On those, two writers at the same instant both succeed.
+        if path.exists():
+            raise FileExistsError(path) from None
+        draft.rename(path)
+
+
+def _share(path: Path, bits: int) -> None:
+    """Replicas run as another user than the trainer, whose umask may shut them out."""
+    mode = path.stat().st_mode
+    if mode & bits != bits:
+        path.chmod(mode | bits)

@@ -1,0 +1,45 @@
+"""The processes that publish one version together. This class is a team of one."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import msgspec
+import xxhash
+
+from rollout_fleet.weights.blocks import Run, deal
+
+T = TypeVar("T")
+
+
+class Team:
+    """All ranks make the same calls in the same order. An error in any rank's work is raised on them all."""
+
+    rank = 0
+    size = 1
+
+    def each(self, work: Callable[[], T], kind: Any = None) -> list[T]:
+        """Every rank's result, which msgspec must be able to read back as `kind`."""
+        return [work()]
+
+    def lead(self, work: Callable[[], T], kind: Any = None) -> T:
+        """Only rank 0 does the work, and all get its result."""
+        return cast(T, self.each(work if self.rank == 0 else lambda: None, kind and kind | None)[0])
+
+    def settle(self, work: Callable[[], T]) -> T:
+        """This rank's own result, once every rank has one."""
+        results: list[T] = []
+        self.each(lambda: results.append(work()))
+        return results[0]
+
+    def agree(self, value: object, what: str) -> None:
+        if self.size > 1:
+            digest = xxhash.xxh3_128_hexdigest(msgspec.json.encode(value, order="sorted"))
+            if len(set(self.each(lambda: digest, str))) > 1:
+                raise ValueError(f"All ranks must publish the same {what}, but theirs differ.")
+
+    def second_line(self) -> "Team":
+        """The same ranks, for calls that are made on another thread meanwhile."""
+        return self
+
+    def own(self, runs: tuple[Run, ...]) -> list[Run]:
+        return deal(runs, self.size)[self.rank]

@@ -1,0 +1,34 @@
+"""A fleet with no store, driven from a laptop."""
+
+from rollout_fleet import Fleet
+from tests.cluster.test_whole_loop import assert_serves, generate
+from tests.cluster.tiny_fleet import tiny_fleet_manifest
+from tests.support.tiny_llama import build_model, save_model, stepped
+
+
+def test_weights_go_through_a_forwarded_port_and_from_replica_to_replica(kubectl, volume, monkeypatch):
+    monkeypatch.setattr("rollout_fleet.api.names.endpoint", lambda *_: "http://bare.not-a-namespace.svc:8000")
+    pod = {
+        "volumes": [{"name": "models", "persistentVolumeClaim": {"claimName": "weights"}}],
+        "containers": [{"name": "engine", "volumeMounts": [{"name": "models", "mountPath": "/weights"}]}],
+    }
+    manifest = tiny_fleet_manifest(
+        "bare",
+        save_model(volume / "bare", 0),
+        replicas=2,
+        hostCopy={"medium": "Memory", "modelSize": "2Mi"},
+        podTemplate={"spec": pod},
+    )
+    del manifest["spec"]["weightStore"]
+    try:
+        with Fleet.ensure(manifest, timeout=400) as laptop:
+            run, model = laptop.begin(build_model(1)), stepped(build_model(1))
+            publication = run.publish(model, version=1)
+            status = publication.wait()
+
+            assert laptop.url.startswith("http://127.0.0.1:")
+            assert (status.apply_method, status.updated_replicas) == ("InPlace", 2)
+            assert 0 < status.bytes == status.peer_bytes < 50_000
+            assert_serves(generate(laptop), publication.version, model)
+    finally:
+        kubectl("delete", "rr", "bare", "--cascade=foreground")

@@ -1,0 +1,37 @@
+"""Between tensors as tests write them and as the weights package takes them."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from rollout_fleet.client.weights_copy import WeightsCopy
+from rollout_fleet.client.weights_source import Source
+from rollout_fleet.weights.blocks import Tensors
+from rollout_fleet.weights.disk import DiskFolder
+from rollout_fleet.weights.store import Contents
+from rollout_fleet.weights.tensor import Form, RawTensor
+
+
+def copy_of(model, dtypes=None):
+    return WeightsCopy(dtypes).fill(Source(model))
+
+
+def contents_of(arrays, **more):
+    """Of numpy arrays of floats."""
+    raw = {
+        name: RawTensor.from_array(Form(f"F{8 * each.itemsize}", each.shape), each.reshape(-1).view(np.uint8))
+        for name, each in arrays.items()
+    }
+    return Contents(Tensors.of(raw), **more)
+
+
+def bytes_of(tensors):
+    found = defaultdict(bytes)
+    for block in (block for run in tensors.runs for block in run):
+        for span, part in zip(block.spans, tensors.read(block), strict=True):
+            found[span.name] += part.tobytes()
+    return dict(found)
+
+
+def store_at(path):
+    return DiskFolder(path, within=path)
