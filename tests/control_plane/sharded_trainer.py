@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 
 from rollout_fleet import Fleet, FleetError
 from rollout_fleet.client.weights_copy import WeightsCopy
-from rollout_fleet.weights import blocks
+from rollout_fleet.weights import blocks, store
 from rollout_fleet.weights.store import _Draft
 from tests.support.toy_weights import toy_tensors
 
@@ -74,6 +74,7 @@ def train(rank, fleet):
 if __name__ == "__main__":
     rank, folder, namespace, url = int(sys.argv[1]), Path(sys.argv[2]), *sys.argv[3:]
     blocks.BLOCK_BYTES = SMALL_BLOCK
+    store.MAX_SHARE = 1  # a patch of so few elements is mostly headers
     dist.init_process_group("gloo", f"file://{folder / 'meeting'}", rank=rank, world_size=RANKS)
     with Fleet.connect("policy", namespace=namespace, url=url) as fleet:
         print(json.dumps(train(rank, fleet)))
