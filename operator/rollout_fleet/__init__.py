@@ -9,37 +9,47 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from rollout_fleet.api.version import WeightVersion
-    from rollout_fleet.client.blocking import Fleet, Publication, Run
+    from rollout_fleet.client.blocking import Fleet, Publication, Rollouts, Run
     from rollout_fleet.client.errors import Fenced, FleetError, SyncFailed, Unavailable
     from rollout_fleet.client.fleet import AsyncFleet
     from rollout_fleet.client.publication import AsyncPublication
+    from rollout_fleet.client.rollouts.episode import Episode
+    from rollout_fleet.client.rollouts.stream import AsyncRollouts
     from rollout_fleet.client.run import AsyncRun
     from rollout_fleet.protocol.probe import Probe
+    from rollout_fleet.trajectories.tensors import to_tensors
     from rollout_fleet.trajectories.trajectory import Group, Trajectory
 
 __all__ = [
     "AsyncFleet",
     "AsyncPublication",
+    "AsyncRollouts",
     "AsyncRun",
+    "Episode",
     "Fenced",
     "Fleet",
     "FleetError",
     "Group",
     "Probe",
     "Publication",
+    "Rollouts",
     "Run",
     "SyncFailed",
     "Trajectory",
     "Unavailable",
     "WeightVersion",
+    "to_tensors",
 ]
 
 _MODULES = {
     "api.version": ("WeightVersion",),
-    "client.blocking": ("Fleet", "Publication", "Run"),
+    "client.blocking": ("Fleet", "Publication", "Rollouts", "Run"),
     "client.errors": ("Fenced", "FleetError", "SyncFailed", "Unavailable"),
     "client.fleet": ("AsyncFleet",),
     "client.publication": ("AsyncPublication",),
+    "client.rollouts.episode": ("Episode",),
+    "client.rollouts.stream": ("AsyncRollouts",),
+    "trajectories.tensors": ("to_tensors",),
     "client.run": ("AsyncRun",),
     "protocol.probe": ("Probe",),
     "trajectories.trajectory": ("Group", "Trajectory"),

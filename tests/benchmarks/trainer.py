@@ -5,8 +5,6 @@ import itertools
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from rollout_fleet.api.rollout_replica import RolloutReplica
-from rollout_fleet.api.weight_sync import WeightSync
 from rollout_fleet.client.blocking import Run
 from rollout_fleet.client.loop_thread import run_blocking
 from rollout_fleet.client.outlets import StoreOutlet
@@ -18,6 +16,7 @@ from tests.benchmarks import checkpoints
 from tests.benchmarks.memory import anonymous_bytes, peak_of
 from tests.benchmarks.samples import Samples
 from tests.support.contents import store_at
+from tests.support.stand_in_operator import StandInOperator
 
 API_SECONDS = 0.01
 METHOD = (
@@ -25,21 +24,6 @@ METHOD = (
     "then in turn with a clone of every tensor for its time. It writes to the disk, and the API server is a "
     f"stand-in that answers in {API_SECONDS * 1000:g} ms."
 )
-_METADATA = {"name": "policy", "creationTimestamp": "2026-01-01T00:00:00Z"}
-
-
-class StandInApi:
-    name = "policy"
-    fleet = RolloutReplica(metadata=_METADATA, spec={"model": "m", "weightStore": {"uri": "file:///w"}})
-
-    async def read(self):
-        return await asyncio.sleep(API_SECONDS, self.fleet)
-
-    async def post_sync(self, _, spec):
-        return await asyncio.sleep(API_SECONDS, spec)
-
-    async def finished_sync(self, spec):
-        return WeightSync(metadata=_METADATA, spec=spec)
 
 
 def measure():
@@ -49,7 +33,8 @@ def measure():
 
     async def begin(store):
         publisher = Publisher(StoreOutlet(store_at(store)), Team())
-        return AsyncRun(StandInApi(), StandInApi.fleet, 1, publisher, Team(), asyncio.get_running_loop())
+        api = StandInOperator(f"file://{store}", [], API_SECONDS)
+        return AsyncRun(api, await api.read(), 1, 0, publisher, Team(), asyncio.get_running_loop(), None)
 
     with TemporaryDirectory() as store:
         run, before = Run(run_blocking(begin(Path(store)))), anonymous_bytes()

@@ -15,7 +15,9 @@ from tests.support.waiting import eventually
 
 
 def generate(fleet, group_size=8, tokens=8):
-    return fleet.generate(PROMPT, group_size=group_size, max_tokens=tokens, ignore_eos=True, timeout=300)[0]
+    """As prompts of their own, so that they spread over the replicas."""
+    groups = fleet.generate([PROMPT] * group_size, max_tokens=tokens, ignore_eos=True, timeout=300)
+    return [trajectory for (trajectory,) in groups]
 
 
 def assert_serves(group, version, seed):

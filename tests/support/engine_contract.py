@@ -4,6 +4,8 @@ A subclass's tier provides the fixtures `rig`, `replica`, `fleet` and `save_weig
 """
 
 import asyncio
+import itertools
+import json
 
 import pytest
 
@@ -36,6 +38,11 @@ async def start_generating(fleet, replica, prompt=PROMPT, group_size=1, **sampli
 async def sample(fleet, prompt=PROMPT, **sampling):
     ((trajectory,),) = await fleet.generate(prompt, **({"max_tokens": 8, "ignore_eos": True} | sampling))
     return trajectory
+
+
+def chunks_of(stream):
+    events = [event.removeprefix("data: ") for event in stream.split("\n\n") if event]
+    return [json.loads(event) for event in events if event != "[DONE]"]
 
 
 class EngineContract:
@@ -119,6 +126,17 @@ class EngineContract:
         await replica.direct(state=FleetState.SERVING)
         assert set((await running)[0].versions) == {None, WeightVersion(0, 0), release.version}
         assert set((await waiting).versions) == {None, release.version}
+
+    async def test_every_chunk_of_a_stream_is_labelled(self, rig, fleet):
+        body = {"prompt": PROMPT, "max_tokens": 20, "ignore_eos": True, "stream": True}
+        async with rig.session.post(rig.gateway.url + "/v1/completions", json=body) as response:
+            choices = [chunk["choices"][0] for chunk in chunks_of(await response.text())]
+        ends = itertools.accumulate(len(choice["token_ids"]) for choice in choices)
+
+        assert len(choices) > 1
+        assert [choice["weight_versions"] for choice in choices] == [
+            [{"version": "0", "epoch": 0, "start": 0, "end": end}] for end in ends
+        ]
 
     async def test_a_caller_that_leaves_frees_its_slot(self, replica, fleet):
         engine = await replica.engine()

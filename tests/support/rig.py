@@ -23,7 +23,7 @@ from rollout_fleet.protocol.replica import DIRECTIVE_PATH, REPORT_PATH, Directiv
 from rollout_fleet.weights.places import open_store
 from rollout_fleet.weights.team import Team
 from tests.support.simulated_engine import SimulatedEngine
-from tests.support.toy_weights import LAYOUT
+from tests.support.stand_in_operator import StandInOperator
 from tests.support.waiting import soon
 
 TOKEN = "the-fleet's-token"
@@ -137,9 +137,9 @@ class Rig:
         await asyncio.to_thread(self.publisher.close)
         await self._cleanup.aclose()
 
-    async def add_replica(self, engine_url=None, ranks=1, serve=True, layout=None):
+    async def add_replica(self, engine_url=None, ranks=1, serve=True, **simulation):
         """Without `engine_url`, its engine is simulated."""
-        simulated = None if engine_url else SimulatedEngine(layout=layout or LAYOUT)
+        simulated = None if engine_url else SimulatedEngine(**simulation)
         if simulated:
             engine_url = (await self.serve(simulated.build_app())).url
         stage = self._folder / f"stage-{len(self.replicas)}"
@@ -164,6 +164,11 @@ class Rig:
         return await self._cleanup.enter_async_context(
             await AsyncFleet.connect(url=self.gateway.url, token=token)
         )
+
+    async def begin(self, fleet, model, **options):
+        """A real run, whose syncs the rig carries out."""
+        fleet._kubernetes = StandInOperator(self.store_uri, self.replicas)
+        return await fleet.begin(model, **options)
 
     async def write(self, model, number, policy="Recompute", probe=None):
         """As a trainer would. Returns the release that the operator would make of it."""

@@ -5,9 +5,9 @@ cache both show. `engine_contract.py` holds it to the real engine's behaviour.
 """
 
 import asyncio
-import json
 import uuid
 import zlib
+from collections import deque
 from dataclasses import dataclass, field
 
 import msgspec
@@ -17,6 +17,7 @@ from rollout_fleet.protocol import engine as protocol
 from tests.support.toy_weights import LAYOUT, load_staged, toy_tensors
 
 BLOCK = 32
+PLAIN_TOKENS = 50_000
 STEP_SECONDS = 0.002
 
 
@@ -26,7 +27,15 @@ def fingerprint(tensors):
 
 
 def token_for(weights, context_weights, position):
-    return zlib.crc32(f"{weights} {context_weights} {position}".encode()) % 50_000
+    """A sampled token tells its position, so that an answer can go on from a prompt that ends with it."""
+    return (
+        PLAIN_TOKENS * (position + 1)
+        + zlib.crc32(f"{weights} {context_weights} {position}".encode()) % PLAIN_TOKENS
+    )
+
+
+def text_of(tokens):
+    return "".join(f"{token} " if token >= PLAIN_TOKENS else chr(token) for token in tokens)
 
 
 def cold_tokens(seed, count):
@@ -36,17 +45,38 @@ def cold_tokens(seed, count):
 
 
 def prompt_logprobs(weights, prompt):
-    return [-token_for(weights, token, position) / 5000 for position, token in enumerate(prompt[1:])]
+    return [-token_for(weights, token, -1) / 5000 for token in prompt[1:]]
 
 
 @dataclass(eq=False)
 class _Sequence:
+    body: dict
+    prompt: list
     key: tuple
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    sent: int = 0
+    is_cut_off: bool = False
     context_weights: int | None = None
     cached: int = 0
     aborted: bool = False
     tokens: list = field(default_factory=list)
     spans: list = field(default_factory=list)
+
+    def chunk(self, is_last=False):
+        tokens, is_first, self.sent = self.tokens[self.sent :], not self.sent, len(self.tokens)
+        choice = {
+            "index": 0,
+            "text": text_of(tokens),
+            "finish_reason": ("abort" if self.aborted else "length") if is_last else None,
+            "prompt_token_ids": self.prompt if is_first else None,
+            "token_ids": tokens,
+            "logprobs": {"token_logprobs": [-token / PLAIN_TOKENS for token in tokens]},
+            "weight_versions": self.spans if self.body.get("return_weight_versions") else None,
+        }
+        if self.body.get("prompt_logprobs") is not None:
+            scored = zip(self.prompt[1:], prompt_logprobs(self.context_weights, self.prompt), strict=True)
+            choice["prompt_logprobs"] = [None, *({token: {"logprob": logprob}} for token, logprob in scored)]
+        return {"id": self.id, "choices": [choice]}
 
 
 class SimulatedEngine:
@@ -54,6 +84,12 @@ class SimulatedEngine:
         self.layout = msgspec.structs.replace(layout, slots=slots)
         self.step_seconds = step_seconds
         self._free_slots = asyncio.Semaphore(slots)
+        self._step = None
+        self.steps = 0
+        self.max_model_len = 2 * 10**6
+        self.requests = deque(maxlen=1000)
+        self.cuts_off = lambda sequence: False
+        """Asked after each chunk. If so, the stream just ends, with no last chunk."""
         self.loads = 0
         self.starts = 0
         self.audits = 0
@@ -82,8 +118,10 @@ class SimulatedEngine:
         self._cache = {}
         self._prepared = None
 
-    def build_app(self):
-        app = web.Application(middlewares=[self._identify])
+    def build_app(self, guarded=True):
+        app = web.Application(middlewares=[self._identify] if guarded else [])
+        app.router.add_post("/tokenize", self._tokenize)
+        app.router.add_post("/detokenize", self._detokenize)
         app.router.add_post("/v1/completions", self._complete)
         app.router.add_post("/collective_rpc", self._call_rank)
         app.router.add_route("*", "/{path:.*}", self._control)
@@ -170,10 +208,26 @@ class SimulatedEngine:
         in_place, self._prepared = self._prepared == digest, None
         return {"in_place": in_place}
 
+    async def _tokenize(self, request):
+        body = await request.json()
+        messages = (f"<{each['role']}>{each['content']}" for each in body.get("messages", ()))
+        text = body.get("prompt") or "".join(messages) + str(body.get("chat_template_kwargs") or "")
+        return web.json_response({"tokens": list(map(ord, text)), "max_model_len": self.max_model_len})
+
+    async def _detokenize(self, request):
+        return web.json_response({"prompt": text_of((await request.json())["tokens"])})
+
     async def _complete(self, request):
         body = await request.json()
+        self.requests.append(body)
         self.arrivals_while_paused += self.paused
-        sequence = _Sequence((body.get("cache_salt"), tuple(body["prompt"])))
+        prompt = list(map(ord, body["prompt"])) if isinstance(body["prompt"], str) else body["prompt"]
+        room = self.max_model_len - len(prompt)
+        if (budget := body.get("max_tokens", 16) or room) > room or room <= 0:
+            return web.json_response(
+                {"error": {"message": "The prompt is too long.", "code": 400}}, status=400
+            )
+        sequence = _Sequence(body, prompt, (body.get("cache_salt"), tuple(prompt)))
         stream = (
             web.StreamResponse(headers={"Content-Type": "text/event-stream"}) if body.get("stream") else None
         )
@@ -181,52 +235,64 @@ class SimulatedEngine:
         try:
             if stream is not None:
                 await stream.prepare(request)
-            async with self._free_slots:
-                while len(sequence.tokens) < body["max_tokens"] and not sequence.aborted:
-                    await asyncio.sleep(self.step_seconds)
-                    if not (self.paused or sequence.aborted):
-                        self._decode(sequence)
-                        if stream is not None:
-                            await stream.write(_event({"choices": [{"token_ids": sequence.tokens[-1:]}]}))
+            await self._run(sequence, budget, stream)
         finally:
             self.sequences.discard(sequence)
+        usage = {
+            "prompt_tokens": len(prompt),
+            "completion_tokens": len(sequence.tokens),
+            "prompt_tokens_details": {"cached_tokens": sequence.cached},
+        }
         if stream is None:
-            return web.json_response(_reply(body, sequence, sequence.tokens))
-        await stream.write(_event(_reply(body, sequence, [])) + b"data: [DONE]\n\n")
+            return web.json_response(sequence.chunk(is_last=True) | {"usage": usage})
+        if not sequence.is_cut_off:
+            ending = [sequence.chunk(is_last=True)]
+            if body.get("stream_options"):
+                ending.append({"id": sequence.id, "choices": [], "usage": usage})
+            await stream.write(b"".join(map(_event, ending)) + b"data: [DONE]\n\n")
         return stream
+
+    async def _run(self, sequence, budget, stream):
+        async with self._free_slots:
+            while len(sequence.tokens) < budget and not (sequence.aborted or sequence.is_cut_off):
+                await self._next_step()
+                if self.paused or sequence.aborted:
+                    continue
+                self._decode(sequence)
+                is_due = len(sequence.tokens) - sequence.sent >= sequence.body.get("stream_interval", 1)
+                if stream is not None and (is_due or not sequence.sent):
+                    await stream.write(_event(sequence.chunk()))
+                    sequence.is_cut_off = self.cuts_off(sequence)
+
+    async def _next_step(self):
+        """All sequences decode together, at a fixed pace. With no time for a step, they just run."""
+        loop = asyncio.get_running_loop()
+        if self.step_seconds and (self._step is None or self._step.done()):
+            self._step = loop.create_future()
+            loop.call_later(self.step_seconds - loop.time() % self.step_seconds + 1e-4, self._take_step)
+        if self.step_seconds:
+            await asyncio.shield(self._step)
+
+    def _take_step(self):
+        self.steps += not self.paused
+        self._step.set_result(None)
 
     def _decode(self, sequence):
         if sequence.context_weights is None:
-            blocks = (len(sequence.key[1]) - 1) // BLOCK
+            blocks = (len(sequence.prompt) - 1) // BLOCK
             if not sequence.tokens and sequence.key in self._cache:
                 sequence.cached = blocks * BLOCK
             sequence.context_weights = (
                 self._cache.setdefault(sequence.key, self.weights) if blocks else self.weights
             )
         position = len(sequence.tokens)
-        sequence.tokens.append(token_for(self.weights, sequence.context_weights, position))
+        earlier = sequence.prompt[-1] // PLAIN_TOKENS
+        sequence.tokens.append(token_for(self.weights, sequence.context_weights, earlier + position))
         if not sequence.spans or sequence.spans[-1]["version"] != self.label:
             sequence.spans.append({"version": self.label, "start": position})
         sequence.spans[-1]["end"] = position + 1
         self.generated += 1
 
 
-def _reply(body, sequence, tokens):
-    choice = {
-        "text": "",
-        "finish_reason": "abort" if sequence.aborted else "length",
-        "prompt_token_ids": body["prompt"],
-        "token_ids": tokens,
-        "logprobs": {"token_logprobs": [-token / 50_000 for token in tokens]},
-        "weight_versions": sequence.spans if body.get("return_weight_versions") else None,
-    }
-    if body.get("prompt_logprobs") is not None:
-        scored = zip(
-            body["prompt"][1:], prompt_logprobs(sequence.context_weights, body["prompt"]), strict=True
-        )
-        choice["prompt_logprobs"] = [None, *({token: {"logprob": logprob}} for token, logprob in scored)]
-    return {"choices": [choice], "usage": {"prompt_tokens_details": {"cached_tokens": sequence.cached}}}
-
-
 def _event(chunk):
-    return f"data: {json.dumps(chunk)}\n\n".encode()
+    return b"data: " + msgspec.json.encode(chunk) + b"\n\n"

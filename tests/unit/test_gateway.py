@@ -36,7 +36,7 @@ async def post(rig, body, path="/v1/completions"):
 
 async def test_requests_spread_over_the_replicas(pair):
     fleet, first, second = pair
-    await fleet.generate([[1], [2]], group_size=5, max_tokens=100)
+    await fleet.generate([[1]] * 10, max_tokens=100)
 
     assert first.simulated.generated == second.simulated.generated == 500
 
@@ -77,7 +77,7 @@ async def test_a_whole_answer_is_fetched_elsewhere_when_its_replica_is_lost(rig,
 
 @pytest.mark.parametrize("victim", ["agent", "engine"])
 async def test_a_stream_that_breaks_ends_with_an_error_and_never_looks_finished(rig, replica, fleet, victim):
-    body = {"prompt": [1], "max_tokens": 10_000, "stream": True}
+    body = {"prompt": [1], "max_tokens": 10_000, "stream": True, "stop": ["."]}
     async with rig.session.post(rig.gateway.url + "/v1/completions", json=body) as response:
         await response.content.readuntil(b"\n\n")
         if victim == "agent":
@@ -87,7 +87,7 @@ async def test_a_stream_that_breaks_ends_with_an_error_and_never_looks_finished(
         rest = await response.text()
 
     assert json.loads(rest.split("data: ")[-1])["error"]["type"] == "ReplicaLost"
-    assert "finish_reason" not in rest
+    assert '"finish_reason":"' not in rest
 
 
 async def test_a_paused_fleet_answers_503_with_retry_after_even_to_a_stream(rig, replica, fleet):
@@ -98,7 +98,7 @@ async def test_a_paused_fleet_answers_503_with_retry_after_even_to_a_stream(rig,
 
 
 async def test_with_no_replica_a_request_ends_at_a_deadline(rig, monkeypatch):
-    monkeypatch.setattr("rollout_fleet.gateway.routes.WAIT_SECONDS", 0.05)
+    monkeypatch.setattr("rollout_fleet.gateway.dispatch.WAIT_SECONDS", 0.05)
     monkeypatch.setattr("rollout_fleet.client.gateway._OUTAGE_SECONDS", 0.1)
     fleet = await rig.add_gateway()
 

@@ -9,6 +9,7 @@ import re
 from rollout_fleet.api.version import WeightVersion
 
 _LABEL = re.compile(rb'"version": ?"fleet:(\d+):(\d+)"')
+_FIRST_SPAN = re.compile(rb'"weight_versions": ?\[(?=\{"version": ?"(fleet:\d+:\d+)")')
 
 
 def engine_label(version: WeightVersion) -> str:
@@ -17,3 +18,14 @@ def engine_label(version: WeightVersion) -> str:
 
 def publish_labels(reply: bytes) -> bytes:
     return _LABEL.sub(rb'"version":"\2","epoch":\1', reply)
+
+
+def has_other_label(reply: bytes, version: WeightVersion) -> bool:
+    return any(WeightVersion(*map(int, label)) != version for label in _LABEL.findall(reply))
+
+
+def with_context_label(reply: bytes, admitted: WeightVersion) -> bytes:
+    """Under Keep, a request may read KV of a version that samples no token of it. An empty span says so."""
+    label = engine_label(admitted).encode()
+    empty = b'{"version":"%b","start":0,"end":0},' % label
+    return _FIRST_SPAN.sub(lambda found: found[0] if found[1] == label else found[0] + empty, reply)

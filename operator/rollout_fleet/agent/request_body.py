@@ -4,17 +4,13 @@ import hashlib
 
 import msgspec
 
-from rollout_fleet.protocol.http import TOKENS_PATH
-
-
-class BadRequest(ValueError):
-    """The message tells the caller what to change."""
+from rollout_fleet.protocol.http import TOKENS_PATH, BadRequest, read_fields
 
 
 def prepare_request(path: str, body: bytes, salt: str) -> bytes:
     """Salts the cache key and asks for the weight versions."""
+    fields: dict[str, object] = dict(read_fields(body))
     try:
-        fields: dict[str, object] = dict(msgspec.json.decode(body, type=dict[str, msgspec.Raw]))
         own_salt, beam_search = (_value(fields.get(name)) for name in ("cache_salt", "use_beam_search"))
     except (ValueError, RecursionError) as error:
         raise BadRequest(f"The body must be one JSON object: {error}.") from error

@@ -1,6 +1,7 @@
 """The agent's HTTP routes. Only the probes answer without the fleet's token."""
 
 import asyncio
+from collections.abc import Callable
 
 import aiohttp
 import msgspec
@@ -9,14 +10,15 @@ from aiohttp.typedefs import Handler
 
 from rollout_fleet.agent.engine import Engine, EngineError
 from rollout_fleet.agent.gate import Refused
-from rollout_fleet.agent.labels import publish_labels
+from rollout_fleet.agent.labels import has_other_label, publish_labels, with_context_label
 from rollout_fleet.agent.replica import Replica
-from rollout_fleet.agent.request_body import BadRequest, prepare_request
+from rollout_fleet.agent.request_body import prepare_request
 from rollout_fleet.agent.swap import abort_running
 from rollout_fleet.protocol import http
 from rollout_fleet.protocol import replica as paths
+from rollout_fleet.protocol.demand import Demand
 from rollout_fleet.protocol.engine import WRONG_ENGINE
-from rollout_fleet.protocol.relay import relay
+from rollout_fleet.protocol.relay import Mixed, relay
 
 _OPEN_PATHS = (paths.READY_PATH, paths.ENGINE_LIVE_PATH, paths.AGENT_LIVE_PATH)
 
@@ -49,27 +51,49 @@ class AgentRoutes:
             return http.unauthorized()
         try:
             return await handler(request)
-        except (BadRequest, msgspec.DecodeError) as error:
+        except (http.BadRequest, msgspec.DecodeError) as error:
             return http.error_response(400, "BadRequestError", str(error))
+        except Mixed as error:
+            return http.error_response(http.VERSION_GONE, "VersionGone", str(error))
         except Refused as error:
             return http.refusal(error.kind, str(error))
         except (EngineError, aiohttp.ClientError) as error:
             return http.refusal(http.UNAVAILABLE, f"This replica's engine is not answering: {error}")
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
-        body = await request.read()
-        async with self._replica.gate.admit() as salt:
-            return await self._forward(request, prepare_request(request.path, body, salt))
+        body, state, gate = await request.read(), self._replica.state, self._replica.gate
+        demand = Demand.of(request.headers, state.goal.version.epoch)
+        is_full = state.layout and 0 < state.layout.slots <= gate.running + gate.waiting
+        if is_full and http.IF_FREE_HEADER in request.headers and not state.refusal():
+            raise Refused(http.FULL, "This replica has no free slot.")
+        async with gate.admit() as salt:
+            assert state.proven
+            admitted, kept_swaps = state.proven.version, state.kept_swaps
+            if not demand.allows(admitted):
+                raise Refused(http.UNAVAILABLE, f"This replica serves version {admitted}.")
+
+            def label(answer: bytes) -> bytes:
+                if demand.exact and has_other_label(answer, admitted):
+                    raise Mixed(
+                        f"The replica moved on from version {admitted} before the answer was complete."
+                    )
+                if state.kept_swaps != kept_swaps:
+                    answer = with_context_label(answer, admitted)
+                return publish_labels(answer)
+
+            return await self._forward(request, prepare_request(request.path, body, salt), label)
 
     async def _look_up(self, request: web.Request) -> web.StreamResponse:
-        return await self._forward(request, await request.read())
+        return await self._forward(request, await request.read(), bytes)
 
-    async def _forward(self, request: web.Request, body: bytes) -> web.StreamResponse:
+    async def _forward(
+        self, request: web.Request, body: bytes, label: Callable[[bytes], bytes]
+    ) -> web.StreamResponse:
         engine, cleared = self._engine(), self._replica.trial.watch()
 
         async def screen(answer: bytes) -> bytes:
             await cleared()
-            return publish_labels(answer)
+            return label(answer)
 
         async with engine.request(request.method, request.path, body) as upstream:
             if upstream.status == WRONG_ENGINE or upstream.status >= 500:

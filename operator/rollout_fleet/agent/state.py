@@ -19,6 +19,8 @@ class ReplicaState:
     staged: dict[str, Staged] = field(default_factory=dict)
     failures: dict[str, Failure] = field(default_factory=dict)
     last_swap: SwapRecord | None = None
+    kept_swaps: int = 0
+    """How many swaps have left running requests their KV."""
     uploads: tuple[str, ...] = ()
     staging_note: str = ""
     engine_note: str = ""

@@ -133,6 +133,7 @@ class Supervisor:
         # Nothing is known of a new engine's requests or cache.
         policy = release.policy if state.live else InFlightPolicy.RECOMPUTE
         state.swapping = release
+        state.kept_swaps += policy is InFlightPolicy.KEEP
         self._replica.changed()
         with gate.held():
             swap = Swap(engine, gate)

@@ -10,11 +10,11 @@ from rollout_fleet.agent.gate import Refused
 from rollout_fleet.agent.overlay import forms_of
 from rollout_fleet.agent.peers import Offer, Wish
 from rollout_fleet.agent.replica import Replica
-from rollout_fleet.agent.request_body import BadRequest
 from rollout_fleet.agent.staging import StagingArea
 from rollout_fleet.api.uris import upload_uri
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.protocol import http
+from rollout_fleet.protocol.http import BadRequest
 from rollout_fleet.protocol.transfer import REPLICA_GONE, UploadRequest, UploadSlot
 from rollout_fleet.weights.blocks import BLOCK_BYTES
 

@@ -16,6 +16,7 @@ from rollout_fleet.client.publisher import Publisher
 from rollout_fleet.client.readiness import START_SECONDS, can_take_weights
 from rollout_fleet.client.resources import FleetResources
 from rollout_fleet.client.run import AsyncRun, Order
+from rollout_fleet.client.sampler import Sampler
 from rollout_fleet.client.weights_source import Source
 from rollout_fleet.protocol.http import DTYPES_PATH
 from rollout_fleet.weights.folder import Folder
@@ -47,14 +48,23 @@ class Beginning:
         self, found: RolloutReplica | Exception, model: Source | Contents, order: Order
     ) -> tuple[AsyncRun, AsyncPublication]:
         """`Contents` are written as they are, with no copy."""
-        team = _form_team(is_sharded=isinstance(model, Source) and model.is_sharded)
+        team = _form_team(is_collective=isinstance(model, Source) and model.is_collective)
         fleet, store = team.settle(lambda: self._check(found, order))
         outlet = StoreOutlet(store) if store else GatewayOutlet(self._gateway, partial(wait_on, self._loop))
         dtypes = team.lead(lambda: wait_on(self._loop, self._ask_dtypes()), dict[str, str])
         publisher = Publisher(outlet, team, dtypes)
         contents = publisher.copy(model, order.probe) if isinstance(model, Source) else model
         epoch = team.lead(lambda: wait_on(self._loop, self._claim(fleet, store)), int)
-        run = AsyncRun(self._resources, fleet, epoch, publisher, team, self._loop)
+        run = AsyncRun(
+            self._resources,
+            fleet,
+            epoch,
+            int(order.number),
+            publisher,
+            team,
+            self._loop,
+            Sampler(self._gateway),
+        )
         return run, wait_on(self._loop, run._submit(contents, order))
 
     def _check(self, found: RolloutReplica | Exception, order: Order) -> tuple[RolloutReplica, Folder | None]:
@@ -87,8 +97,8 @@ class Beginning:
             raise _unusable(fleet, error) from error
 
 
-def _form_team(*, is_sharded: bool) -> Team:
-    if not is_sharded:
+def _form_team(*, is_collective: bool) -> Team:
+    if not is_collective:
         return Team()
     from rollout_fleet.client.ranks import Ranks
 

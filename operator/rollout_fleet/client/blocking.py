@@ -4,16 +4,18 @@ import atexit
 import functools
 import os
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from rollout_fleet.client.fleet import AsyncFleet
 from rollout_fleet.client.loop_thread import run_blocking
 from rollout_fleet.client.publication import AsyncPublication
+from rollout_fleet.client.rollouts.stream import AsyncRollouts, RolloutStats
 from rollout_fleet.client.run import AsyncRun, Order
 from rollout_fleet.client.syncing import SyncOptions
 from rollout_fleet.client.weights_source import Source, Weights
 from rollout_fleet.protocol.probe import Probe
+from rollout_fleet.trajectories.trajectory import Group
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -27,6 +29,16 @@ def _blocking(
         return run_blocking(method(self._inner, *args, **kwargs))
 
     return call
+
+
+def _on_loop(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]:
+    """For a plain method whose object only the event loop may touch."""
+
+    @functools.wraps(method)
+    async def call(inner: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return method(inner, *args, **kwargs)
+
+    return _blocking(call)
 
 
 def _constructor(make: Callable[P, Coroutine[Any, Any, AsyncFleet]]) -> "staticmethod[P, Fleet]":
@@ -47,12 +59,56 @@ class Publication:
     wait = _blocking(AsyncPublication.wait)
 
 
+class Rollouts:
+    """Made by `Run.rollouts`. It starts when it is first read."""
+
+    def __init__(self, inner: AsyncRollouts) -> None:
+        self._inner = inner
+
+    @property
+    def stats(self) -> RolloutStats:
+        return self._inner.stats
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Group:
+        return next(self.batches(1))[0]
+
+    def batches(self, size: int) -> Iterator[list[Group]]:
+        """Lists of `size` groups. The last may be shorter."""
+        while groups := run_blocking(self._inner._take(size)):
+            yield groups
+
+    state_dict = _on_loop(AsyncRollouts.state_dict)
+    load_state_dict = _on_loop(AsyncRollouts.load_state_dict)
+    close = _blocking(AsyncRollouts.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _streaming(
+    method: Callable[Concatenate[Any, P], AsyncRollouts],
+) -> Callable[Concatenate[Any, P], Rollouts]:
+    @functools.wraps(method)
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Rollouts:
+        return Rollouts(_on_loop(method)(self, *args, **kwargs))
+
+    return call
+
+
 class Run:
     """Made by `Fleet.begin`."""
 
     def __init__(self, inner: AsyncRun) -> None:
         self._inner = inner
         self.epoch = inner.epoch
+
+    rollouts = _streaming(AsyncRun.rollouts)
 
     def publish(
         self,
@@ -97,12 +153,13 @@ class Fleet:
         model: Weights,
         version: int = 0,
         *,
+        collective: bool | None = None,
         keep: bool = False,
         probe: Probe | None = None,
         **options: Unpack[SyncOptions],
     ) -> Run:
         """Claims a new epoch, which shuts out any earlier run, and returns once the fleet serves `model`."""
-        source, order = Source(model), Order(version, keep, probe, options)
+        source, order = Source(model, collective), Order(version, keep, probe, options)
         start = run_blocking(self._inner._await_start(order))
         run = run_blocking(self._inner._adopt(*start(source, order)))
         # The last publish must not be lost at exit. When plain `atexit` hooks run, thread pools take no work.

@@ -9,6 +9,10 @@ class Unavailable(FleetError):
     """The fleet is paused, has no replica in rotation, or cannot be reached. A later try may work."""
 
 
+class Paused(Unavailable):
+    """The fleet refuses requests until it is resumed."""
+
+
 class ReplicaGone(FleetError):
     """The replica that was taking an upload was lost, so the upload begins again."""
 

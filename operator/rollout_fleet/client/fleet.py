@@ -19,12 +19,13 @@ from rollout_fleet.client.readiness import START_SECONDS, is_ready
 from rollout_fleet.client.resources import FleetResources
 from rollout_fleet.client.rollback import check_present, find_source
 from rollout_fleet.client.run import AsyncRun, Order
-from rollout_fleet.client.sampling import Sampling, as_prompts, build_request, check_sampling, read_trajectory
+from rollout_fleet.client.sampler import Sampler
+from rollout_fleet.client.sampling import Sampling
 from rollout_fleet.client.syncing import SyncOptions, await_sync, build_sync_spec, check_sync
 from rollout_fleet.client.weights_source import Source, Weights
 from rollout_fleet.protocol import http
 from rollout_fleet.protocol.probe import Probe
-from rollout_fleet.trajectories.trajectory import Group, Prompt, Trajectory
+from rollout_fleet.trajectories.trajectory import Group, Prompt
 from rollout_fleet.weights.store import Contents
 
 CONTROL_SECONDS = 600
@@ -42,6 +43,7 @@ class AsyncFleet:
         self._kubernetes = resources
         forward = resources.forward_gateway if resources and may_forward else None
         self._gateway = GatewayClient(url, token, resources.token if resources else None, forward)
+        self._sampler = Sampler(self._gateway)
         self._cleanup = AsyncExitStack()
         self._cleanup.push_async_callback(self._gateway.close)
         if resources:
@@ -114,12 +116,15 @@ class AsyncFleet:
         model: Weights,
         version: int = 0,
         *,
+        collective: bool | None = None,
         keep: bool = False,
         probe: Probe | None = None,
         **options: Unpack[SyncOptions],
     ) -> AsyncRun:
         """Claims a new epoch, which shuts out any earlier run, and returns once the fleet serves `model`."""
-        return await self._begin(await asyncio.to_thread(Source, model), Order(version, keep, probe, options))
+        return await self._begin(
+            await asyncio.to_thread(Source, model, collective), Order(version, keep, probe, options)
+        )
 
     async def _begin(self, model: Source | Contents, order: Order) -> AsyncRun:
         start = await self._await_start(order)
@@ -144,27 +149,7 @@ class AsyncFleet:
         **sampling: Unpack[Sampling],
     ) -> list[Group]:
         """Returns one group for each prompt, in order. Each sample is a request of its own."""
-        if group_size < 1:
-            raise ValueError(f"group_size must be 1 or more, but it is {group_size}.")
-        check_sampling(sampling)
-        listed = as_prompts(prompts)
-
-        async def sample(prompt: Prompt, index: int) -> Trajectory:
-            return read_trajectory(await self._gateway.generate(*build_request(prompt, index, sampling)))
-
-        try:
-            async with asyncio.timeout(timeout), asyncio.TaskGroup() as tasks:
-                groups = [
-                    [tasks.create_task(sample(prompt, i)) for i in range(group_size)] for prompt in listed
-                ]
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from errors.exceptions[0].__cause__
-        except TimeoutError:
-            raise TimeoutError(f"Generation did not finish in {timeout:g} s.") from None
-        return [
-            Group(prompt=prompt, trajectories=[task.result() for task in group])
-            for prompt, group in zip(listed, groups, strict=True)
-        ]
+        return await self._sampler.generate(prompts, group_size, timeout, sampling)
 
     async def pause(self, policy: str | None = None, *, timeout: float | None = CONTROL_SECONDS) -> None:
         """Returns once running requests are aborted, drained or frozen. A `policy` becomes the fleet's."""

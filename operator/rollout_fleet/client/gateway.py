@@ -9,7 +9,7 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from rollout_fleet.client.errors import FleetError, Unavailable
+from rollout_fleet.client.errors import FleetError, Paused, Unavailable
 from rollout_fleet.protocol import http
 from rollout_fleet.protocol.open_files import allow_open_files
 from rollout_fleet.protocol.relay import open_session
@@ -135,7 +135,7 @@ class GatewayClient:
                     self._token = await self._find_token()
             status, answer = await self._send(call)
         if status != 200:
-            raise GatewayRefusal(status, _message_of(answer))
+            raise GatewayRefusal(status, http.message_of(answer))
         return answer
 
     async def _send(self, call: _Call) -> tuple[int, bytes]:
@@ -148,16 +148,9 @@ class GatewayClient:
             self._has_answered = True
             answer = await response.read()
         if response.headers.get(http.REFUSAL_HEADER) == http.PAUSED:
-            raise Unavailable(_message_of(answer))
+            raise Paused(http.message_of(answer))
         if response.status == 429:
             raise _Busy
         if response.status in (502, 503, 504):
-            raise _Transient(_message_of(answer))
+            raise _Transient(http.message_of(answer))
         return response.status, answer
-
-
-def _message_of(answer: bytes) -> str:
-    try:
-        return str(msgspec.json.decode(answer)["error"]["message"])
-    except (msgspec.DecodeError, KeyError, TypeError):
-        return answer[:300].decode(errors="replace")

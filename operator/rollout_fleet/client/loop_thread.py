@@ -29,6 +29,12 @@ def run_blocking(call: Coroutine[Any, Any, T]) -> T:
 
 def wait_on(loop: asyncio.AbstractEventLoop, call: Coroutine[Any, Any, T]) -> T:
     """From another thread than the loop's. Ctrl-C cancels the call."""
+    if asyncio._get_running_loop() is loop:
+        call.close()
+        raise RuntimeError(
+            "This call blocks, so an async reward, keep or episode function cannot make it. "
+            "Use asyncio.to_thread, or a plain function."
+        )
     future = asyncio.run_coroutine_threadsafe(call, loop)
     try:
         return future.result()

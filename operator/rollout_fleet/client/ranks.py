@@ -29,6 +29,8 @@ class Ranks(Team):
     """It has a gloo group of its own, so that its calls never mix with those of training."""
 
     def __init__(self) -> None:
+        if not dist.is_initialized():
+            raise ValueError("A collective run needs torch.distributed. Call init_process_group() first.")
         self._group = dist.new_group(backend="gloo", timeout=_WAIT)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
 

@@ -5,18 +5,26 @@ threads, and hands its calls to Kubernetes back to the event loop.
 """
 
 import asyncio
+import operator
 import threading
 from dataclasses import dataclass
+from functools import partial
 from typing import Unpack
 
 from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.version import WeightVersion
-from rollout_fleet.api.weight_sync import WeightSyncStatus
+from rollout_fleet.api.weight_sync import SyncPhase, WeightSyncStatus
 from rollout_fleet.client.errors import Fenced, FleetError, Unavailable
 from rollout_fleet.client.loop_thread import wait_on
 from rollout_fleet.client.publication import AsyncPublication
 from rollout_fleet.client.publisher import Publisher
 from rollout_fleet.client.resources import FleetResources
+from rollout_fleet.client.rollouts.groups import SAMPLE_SECONDS, EpisodeFunction, Keep, Recipe, Reward
+from rollout_fleet.client.rollouts.pacing import Pacing
+from rollout_fleet.client.rollouts.source import Prompts
+from rollout_fleet.client.rollouts.stream import AsyncRollouts
+from rollout_fleet.client.sampler import Sampler
+from rollout_fleet.client.sampling import Sampling
 from rollout_fleet.client.syncing import SyncOptions, build_sync_spec, check_sync
 from rollout_fleet.client.weights_source import Source, Weights
 from rollout_fleet.protocol.probe import Probe
@@ -51,9 +59,11 @@ class AsyncRun:
         resources: FleetResources,
         fleet: RolloutReplica,
         epoch: int,
+        first_version: int,
         publisher: Publisher,
         team: Team,
         loop: asyncio.AbstractEventLoop,
+        sampler: Sampler,
     ) -> None:
         self.epoch = epoch
         self._resources = resources
@@ -66,6 +76,45 @@ class AsyncRun:
         self._is_closed = False
         self._unfinished: set[asyncio.Task[WeightSyncStatus]] = set()
         self._last: AsyncPublication | None = None
+        self._sampler = sampler
+        self._streams: list[AsyncRollouts] = []
+        self._newest: AsyncPublication | None = None
+        """The last one published, unless it has failed."""
+        self._served = first_version
+
+    def rollouts(
+        self,
+        prompts: Prompts,
+        *,
+        group_size: int = 1,
+        max_staleness: int | None = 1,
+        reward: Reward | None = None,
+        keep: Keep | None = None,
+        episode: EpisodeFunction | None = None,
+        timeout: float | None = SAMPLE_SECONDS,
+        rank: int | None = None,
+        world_size: int | None = None,
+        **sampling: Unpack[Sampling],
+    ) -> AsyncRollouts:
+        """A stream of groups, one for each prompt, which keeps the fleet's slots full while versions land."""
+        if max_staleness is not None and operator.index(max_staleness) < 0:
+            raise ValueError(f"max_staleness must be 0 or more, or None, but it is {max_staleness}.")
+        if (rank is None) != (world_size is None):
+            raise ValueError("Give both rank and world_size, or neither.")
+        published = self._newest.version.version if self._newest else self._served
+        stream = AsyncRollouts(
+            prompts,
+            Recipe(group_size, sampling, reward, keep, episode, timeout),
+            Pacing(max_staleness, published, self._served),
+            self._sampler,
+            epoch=self.epoch,
+            rank=self._team.rank if rank is None else rank,
+            world_size=self._team.size if world_size is None else world_size,
+        )
+        self._streams = [*(each for each in self._streams if not each._is_closed), stream]
+        if self._newest:
+            self._follow(self._newest)
+        return stream
 
     async def publish(
         self,
@@ -126,10 +175,17 @@ class AsyncRun:
 
         posted = asyncio.create_task(write_and_post())
         self._last = publication = AsyncPublication(version, self._resources, posted)
-        if self._team.rank == 0:
-            self._unfinished.add(finished := publication._follow())
-            finished.add_done_callback(self._note_ending)
+        self._newest = publication
+        for stream in self._streams:
+            stream._note_publish(publication)
+        if self._team.rank == 0 or self._streams:
+            self._follow(publication)
         return publication
+
+    def _follow(self, publication: AsyncPublication) -> None:
+        if (finished := publication._follow()) not in self._unfinished:
+            self._unfinished.add(finished)
+            finished.add_done_callback(partial(self._note_ending, publication))
 
     def _write_and_post(
         self, contents: Contents, version: WeightVersion, order: Order, in_doubt: bool
@@ -149,11 +205,18 @@ class AsyncRun:
             return None
         return (status.current or status.target, store.keep_versions) if store and status.target else None
 
-    def _note_ending(self, task: "asyncio.Task[WeightSyncStatus]") -> None:
-        """A failed version's files may be damaged, and would then take every later delta with them."""
+    def _note_ending(self, publication: AsyncPublication, task: "asyncio.Task[WeightSyncStatus]") -> None:
         self._unfinished.discard(task)
-        if not task.cancelled() and task.exception():
+        if task.cancelled():
+            return
+        if error := task.exception():
+            # A failed version's files may be damaged, and would then take every later delta with them.
             self._chain_in_doubt = True
+            self._newest = None if self._newest is publication else self._newest
+        elif task.result().phase is SyncPhase.COMPLETE:
+            self._served = max(self._served, publication.version.version)
+        for stream in self._streams:
+            stream._note_ending(publication, error, self._served)
 
     async def _flush(self) -> BaseException | None:
         """Waits until the last version is written and posted. Returns its error if nobody has seen it."""
@@ -166,6 +229,7 @@ class AsyncRun:
     async def _close(self) -> None:
         if self._is_closed:
             return
+        await asyncio.gather(*(stream.close() for stream in self._streams))
         try:
             _unless(await self._flush())
         finally:

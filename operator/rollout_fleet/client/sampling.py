@@ -1,5 +1,6 @@
 """Turns prompts into requests, and replies into trajectories."""
 
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, TypedDict
@@ -82,14 +83,14 @@ def as_prompts(prompts: Prompt | Iterable[Prompt]) -> list[Prompt]:
     items: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(_plain(prompts))
     if items and not isinstance(prompts, Mapping) and isinstance(items[0], Integral | Mapping):
         items = [items]
-    return [_checked(_plain(item), index) for index, item in enumerate(items)]
+    return [checked_prompt(_plain(item), index) for index, item in enumerate(items)]
 
 
 def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _checked(prompt: object, index: int) -> Prompt:
+def checked_prompt(prompt: object, index: int) -> Prompt:
     if isinstance(prompt, str) and prompt:
         return prompt
     if isinstance(prompt, list | tuple) and prompt:
@@ -102,10 +103,12 @@ def _checked(prompt: object, index: int) -> Prompt:
     )
 
 
-def check_sampling(sampling: Sampling) -> None:
+def check_sampling(sampling: Sampling, group_size: int = 1) -> None:
+    if operator.index(group_size) < 1:
+        raise ValueError(f"group_size must be 1 or more, but it is {group_size}.")
     if unknown := sampling.keys() - Sampling.__optional_keys__:
         advice = "Use group_size." if "n" in unknown else "Pass other fields of vLLM's request in extra_body."
-        raise TypeError(f"generate() has no parameter {min(unknown)!r}. {advice}")
+        raise TypeError(f"There is no sampling parameter {min(unknown)!r}. {advice}")
 
 
 def build_request(prompt: Prompt, sample: int, sampling: Sampling) -> tuple[str, dict[str, object]]:
@@ -117,6 +120,7 @@ def build_request(prompt: Prompt, sample: int, sampling: Sampling) -> tuple[str,
     body |= {"n": 1, "stream": False, "echo": False, "return_token_ids": True}
     if isinstance(prompt[0], Mapping):
         return CHAT_PATH, body | {"messages": prompt, "logprobs": True, "top_logprobs": 0}
+    body.pop("chat_template_kwargs", None)
     return COMPLETIONS_PATH, body | {"prompt": prompt, "logprobs": 0}
 
 
@@ -130,8 +134,9 @@ def read_trajectory(answer: bytes) -> Trajectory:
     given = choice.logprobs or _Logprobs()
     logprobs = [token.logprob for token in given.content] if given.content else given.token_logprobs
     versions: list[WeightVersion | None] = []
-    for span in choice.weight_versions or ():
-        versions += [WeightVersion(span.epoch, int(span.version))] * (span.end - span.start)
+    spans = [(WeightVersion(span.epoch, int(span.version)), span) for span in choice.weight_versions or ()]
+    for version, span in spans:
+        versions += [version] * (span.end - span.start)
     if not len(sampled) == len(logprobs) == len(versions):
         raise FleetError(
             f"The answer has {len(sampled)} tokens, {len(logprobs)} logprobs and {len(versions)} versions."
@@ -146,4 +151,5 @@ def read_trajectory(answer: bytes) -> Trajectory:
         text=(choice.message.content or "") if choice.message else choice.text,
         finish_reason=choice.finish_reason,
         metadata={"cached_tokens": details.cached_tokens or 0},
+        oldest_version=min((version for version, _ in spans), default=None),
     )

@@ -52,8 +52,10 @@ class WeightsCopy:
 
     def _fill_together(self, source: Source, team: Team) -> dict[str, Form]:
         def describe() -> tuple[dict[str, "torch.Tensor"], dict[str, Form]]:
-            if not source.is_sharded:
-                raise ValueError("This run began with a sharded model, so all ranks must go on giving one.")
+            if source.folder:
+                raise ValueError(
+                    "The ranks of a collective run publish tensors. A folder takes a run of its own."
+                )
             state = plain_names(source.pairs)
             return state, {name: self._form(name, tensor) for name, tensor in state.items()}
 

@@ -20,7 +20,8 @@ Weights: TypeAlias = (
 
 
 class Source:
-    def __init__(self, model: Weights) -> None:
+    def __init__(self, model: Weights, collective: bool | None = None) -> None:
+        """By default, it is collective if it has sharded tensors."""
         self.folder = Path(model) if isinstance(model, str | os.PathLike) else None
         if self.folder:
             open_checkpoint(DiskFolder(self.folder.expanduser()))  # a mistake shows at once
@@ -34,7 +35,9 @@ class Source:
             _without_tied_head(plain_names(state.items())).items() if isinstance(state, Mapping) else state
         )
         seen = list(pairs if isinstance(state, Mapping) else itertools.islice(pairs, 1))
-        self.is_sharded = any(is_sharded(tensor) for _, tensor in seen)
+        self.is_collective = (
+            any(is_sharded(tensor) for _, tensor in seen) if collective is None else collective
+        )
         self.pairs: Iterable[tuple[str, Tensor]] = itertools.chain(seen, pairs)
         describe = getattr(getattr(model, "config", None), "to_json_string", None)
         self.side_files = {"config.json": describe().encode()} if describe else {}

@@ -46,6 +46,7 @@ def build_engine_args(name: str, spec: RolloutReplicaSpec, port: int = ENGINE_PO
         "--enable-prompt-tokens-details",
         "--worker-extension-cls=rollout_fleet.plugin.worker.FleetWorker",
         "--middleware=rollout_fleet.plugin.quick_pause.QuickPause",
+        "--middleware=rollout_fleet.plugin.early_spans.EarlySpans",
         # The last middleware is the outermost, so this one guards all others.
         "--middleware=rollout_fleet.plugin.identity.EngineIdentity",
     ]

@@ -1,14 +1,15 @@
-"""The replicas that a gateway knows of, and the choice among them."""
+"""The replicas that a gateway knows of, and how busy each one is."""
 
 import asyncio
-import random
+import time
+import zlib
 from collections.abc import Awaitable, Callable, Collection
-from dataclasses import dataclass
 
 import aiohttp
 
 from rollout_fleet.api.version import BASE_VERSION
 from rollout_fleet.protocol.feed import follow_reports
+from rollout_fleet.protocol.http import backlog_for
 from rollout_fleet.protocol.replica import Report
 from rollout_fleet.protocol.signal import Signal
 
@@ -18,17 +19,57 @@ Discover = Callable[[], Awaitable[Collection[str] | None]]
 _DISCOVERY_SECONDS = 1
 _ASSUMED_SLOTS = 256
 """For an agent that does not tell."""
+_FULL_SECONDS = 0.1
+_SHUN_SECONDS = 2
 
 
-@dataclass(eq=False)
 class Member:
-    url: str
-    report: Report | None = None
-    running: int = 0
+    """`running` counts only this gateway's requests. Of the others' it learns when the agent is full."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self.key = zlib.crc32(url.encode())
+        self.running = 0
+        self._full_until = 0.0
+        self.follow(None)
+
+    def follow(self, report: Report | None) -> None:
+        self.report = report
+        self.slots = (report.slots if report else 0) or _ASSUMED_SLOTS
+        self.version = (report.serving if report else None) or BASE_VERSION
+        self.is_swapping = bool(report and report.swapping)
+        self._shunned_until = 0.0
 
     @property
-    def slots(self) -> int:
-        return (self.report and self.report.slots) or _ASSUMED_SLOTS
+    def load(self) -> float:
+        return self.running / self.slots
+
+    @property
+    def has_free_slot(self) -> bool:
+        return self.running < self.slots and not _is_ahead(self._full_until)
+
+    @property
+    def has_room(self) -> bool:
+        return self.running < self.slots + backlog_for(self.slots)
+
+    @property
+    def is_shunned(self) -> bool:
+        return _is_ahead(self._shunned_until)
+
+    def found_full(self) -> None:
+        self._full_until = time.monotonic() + _FULL_SECONDS
+
+    def freed_a_slot(self) -> None:
+        self._full_until = 0.0
+
+    def failed(self, seen: Report | None) -> None:
+        """It gets no request for a moment, or until it has reported anything newer than `seen`."""
+        if self.report is seen:
+            self._shunned_until = time.monotonic() + _SHUN_SECONDS
+
+
+def _is_ahead(moment: float) -> bool:
+    return moment > 0 and moment > time.monotonic()
 
 
 class Pool:
@@ -36,29 +77,22 @@ class Pool:
         self._session = session
         self._token = token
         self._members: dict[str, tuple[Member, asyncio.Task[None]]] = {}
+        self._in_rotation: list[Member] | None = None
         self._floor = BASE_VERSION
+        self.epoch = 0
+        """The latest that any replica knows of."""
         self.changes = Signal()
+        self.on_change: Callable[[], None] = lambda: None
 
     def reachable(self) -> list[Member]:
         return [member for member, _ in self._members.values() if member.report]
 
     def in_rotation(self) -> list[Member]:
         """The floor is the highest that any agent knows, so it also holds for one that the operator lost."""
-        return [
-            member
-            for member in self.reachable()
-            if member.report and member.report.serving and member.report.serving >= self._floor
-        ]
-
-    def choose(self, excluding: Collection[Member] = ()) -> Member | None:
-        """The least busy replica, and one that is mid-swap only if all are."""
-
-        def load(member: Member) -> tuple[bool, int, float]:
-            return bool(member.report and member.report.swapping), member.running, random.random()
-
-        return min(
-            (member for member in self.in_rotation() if member not in excluding), key=load, default=None
-        )
+        if self._in_rotation is None:
+            serving = (member for member in self.reachable() if member.report and member.report.serving)
+            self._in_rotation = [member for member in serving if member.version >= self._floor]
+        return self._in_rotation
 
     async def run(self, discover: Discover) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -72,11 +106,15 @@ class Pool:
                     if urls is not None and url not in urls and member.report is None:
                         follower.cancel()
                         del self._members[url]
+                self.on_change()  # a replica that was shunned may be due another try
                 await asyncio.sleep(_DISCOVERY_SECONDS)
 
     async def _follow(self, member: Member) -> None:
         async for report in follow_reports(self._session, member.url, self._token):
-            member.report = report
+            member.follow(report)
+            self._in_rotation = None
             if report:
+                self.epoch = max(self.epoch, member.version.epoch, report.directive.target.version.epoch)
                 self._floor = max(self._floor, report.directive.floor)
             self.changes.notify()
+            self.on_change()

@@ -8,15 +8,14 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from rollout_fleet.api.rollout_replica import GatewayAuth
+from rollout_fleet.gateway.dispatch import Dispatcher, Ticket
+from rollout_fleet.gateway.generation import Generation
+from rollout_fleet.gateway.order import Order
 from rollout_fleet.gateway.pool import Member, Pool
+from rollout_fleet.gateway.routing import session_key
 from rollout_fleet.protocol import http
-from rollout_fleet.protocol.relay import relay
-from rollout_fleet.protocol.replica import Report
+from rollout_fleet.protocol.demand import Demand
 
-WAIT_SECONDS = 30
-"""How long a request waits for a replica to come into rotation."""
-MAX_ATTEMPTS = 5
-"""A request may itself be what breaks engines, so it is not sent to every one in turn."""
 _FIRST_REPORT_SECONDS = 3
 """A gateway that has just started knows of no replica yet."""
 _CONTROL_PATHS = (http.ABORT_PATH, http.RESET_CACHE_PATH)
@@ -27,6 +26,7 @@ _CONTROL_TIMEOUT = aiohttp.ClientTimeout(total=150, sock_connect=5)
 class GatewayRoutes:
     def __init__(self, pool: Pool, session: aiohttp.ClientSession, token: str, auth: GatewayAuth) -> None:
         self._pool = pool
+        self._dispatcher = Dispatcher(pool)
         self._session = session
         self._token = token
         self._auth = auth
@@ -36,8 +36,8 @@ class GatewayRoutes:
         app.middlewares.append(self._guard)
         app.add_routes(
             [
-                *(web.post(path, self._route) for path in http.GENERATION_PATHS),
-                *(web.route(method, path, self._route) for method, path in http.LOOKUP_ROUTES),
+                *(web.post(path, self._generate) for path in http.GENERATION_PATHS),
+                *(web.route(method, path, self._look_up) for method, path in http.LOOKUP_ROUTES),
                 *(web.post(path, self._broadcast) for path in _CONTROL_PATHS),
                 web.get(http.SLOTS_PATH, self._slots),
                 web.get(http.HEALTH_PATH, self._health),
@@ -50,6 +50,8 @@ class GatewayRoutes:
             return http.unauthorized()
         try:
             return await handler(request)
+        except http.BadRequest as error:
+            return http.error_response(400, "BadRequestError", str(error))
         except web.HTTPRequestEntityTooLarge:
             message = f"The request is larger than {http.MAX_REQUEST_BYTES // 2**20} MiB."
             return http.error_response(413, "RequestTooLarge", message)
@@ -62,41 +64,23 @@ class GatewayRoutes:
             return path != http.HEALTH_PATH
         return self._auth is GatewayAuth.CONTROL and path in (*_CONTROL_PATHS, *_UPLOAD_PATHS)
 
-    async def _route(self, request: web.Request) -> web.StreamResponse:
-        """Tries replicas in turn, for as long as the caller has seen nothing of an answer."""
+    async def _generate(self, request: web.Request) -> web.StreamResponse:
+        order, headers = Order(request.path, await request.read()), request.headers
+        continuation = headers.get(http.CONTINUATION_HEADER, "on").strip().lower()
+        if continuation not in ("on", "off"):
+            raise http.BadRequest(f"{http.CONTINUATION_HEADER} must be on or off.")
+        if http.MIN_VERSION_HEADER in headers or http.EXACT_VERSION_HEADER in headers:
+            await self._pool.changes.until(self._pool.reachable, _FIRST_REPORT_SECONDS)  # for the epoch
+        session = session_key(headers[http.SESSION_HEADER]) if headers.get(http.SESSION_HEADER) else None
+        ticket = Ticket(Demand.of(headers, self._pool.epoch), session, order.slots, len(order.body))
+        followed = order if continuation == "on" and order.can_continue() else None
+        generation = Generation(request, order.body, followed, self._session, self._headers)
+        return await generation.run(self._dispatcher, ticket)
+
+    async def _look_up(self, request: web.Request) -> web.StreamResponse:
         body = await request.read()
-        # A replica that failed is tried again once it has reported anything new, such as a restarted engine.
-        failed: dict[Member, Report | None] = {}
-
-        def choose() -> Member | None:
-            return self._pool.choose([member for member, report in failed.items() if member.report is report])
-
-        for _ in range(MAX_ATTEMPTS):
-            member = choose()
-            if member is None and await self._pool.changes.until(choose, WAIT_SECONDS):
-                member = choose()
-            if member is None:
-                break
-            failed[member] = member.report
-            response = await self._attempt(member, request, body)
-            if response is not None:
-                return response
-        return http.refusal(http.UNAVAILABLE, "No replica can take the request. See `rollout-fleet status`.")
-
-    async def _attempt(self, member: Member, request: web.Request, body: bytes) -> web.StreamResponse | None:
-        url = member.url + request.path
-        member.running += 1
-        try:
-            async with self._session.request(
-                request.method, url, data=body, headers=self._headers
-            ) as upstream:
-                if upstream.headers.get(http.REFUSAL_HEADER) == http.UNAVAILABLE or upstream.status == 401:
-                    return None
-                return await relay(request, upstream)
-        except aiohttp.ClientError:
-            return None
-        finally:
-            member.running -= 1
+        lookup = Generation(request, body, None, self._session, self._headers)
+        return await lookup.run(self._dispatcher, Ticket(slots=0, nbytes=len(body)))
 
     async def _broadcast(self, request: web.Request) -> web.Response:
         """Succeeds only if every replica that the gateway can reach has done it."""

@@ -9,7 +9,9 @@ COMPLETIONS_PATH = "/v1/completions"
 CHAT_PATH = "/v1/chat/completions"
 TOKENS_PATH = "/inference/v1/generate"
 GENERATION_PATHS = (COMPLETIONS_PATH, CHAT_PATH, TOKENS_PATH)
-LOOKUP_ROUTES = (("GET", "/v1/models"), ("POST", "/tokenize"), ("POST", "/detokenize"))
+TOKENIZE_PATH = "/tokenize"
+DETOKENIZE_PATH = "/detokenize"
+LOOKUP_ROUTES = (("GET", "/v1/models"), ("POST", TOKENIZE_PATH), ("POST", DETOKENIZE_PATH))
 DTYPES_PATH = "/fleet/dtypes"
 UPLOAD_PATH = "/fleet/upload"
 UPLOAD_PIECE_PATH = "/fleet/upload/piece"
@@ -30,12 +32,20 @@ VERSION_GONE = 409
 SESSION_HEADER = "X-Session-ID"
 """Requests with the same value go to one replica, for its cache, while it has a free slot."""
 CONTINUATION_HEADER = "X-Continuation"
-"""`off`: a request that loses its replica fails, and does not go on elsewhere."""
+"""`off`: an answer never has tokens from two replicas."""
+IF_FREE_HEADER = "X-Fleet-If-Free"
+"""From a gateway, which cannot see the others' requests: an agent with no free slot refuses with `FULL`."""
 
 REFUSAL_HEADER = "X-Fleet-Refusal"
 PAUSED = "paused"
+FULL = "full"
 UNAVAILABLE = "unavailable"
 """The caller has seen nothing of the answer, so the request is safe to send elsewhere."""
+REPLICA_LOST = "The replica was lost before the answer was complete."
+
+
+class BadRequest(ValueError):
+    """The message tells the caller what to change."""
 
 
 class Capacity(msgspec.Struct, frozen=True):
@@ -43,6 +53,25 @@ class Capacity(msgspec.Struct, frozen=True):
 
     slots: int
     """How many sequences the replicas in rotation decode at once."""
+
+
+def backlog_for(slots: int) -> int:
+    """How many requests wait inside a full engine, so that a freed slot is filled at its very next step."""
+    return slots // 8 + 1
+
+
+def read_fields(body: bytes) -> dict[str, msgspec.Raw]:
+    try:
+        return msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+    except (ValueError, RecursionError) as error:
+        raise BadRequest(f"The body must be one JSON object: {error}.") from error
+
+
+def message_of(error: bytes) -> str:
+    try:
+        return str(msgspec.json.decode(error)["error"]["message"])
+    except (msgspec.DecodeError, KeyError, TypeError):
+        return error[:300].decode(errors="replace")
 
 
 def bearer(token: str) -> dict[str, str]:
@@ -76,6 +105,6 @@ def refusal(kind: str, message: str) -> web.Response:
     return response
 
 
-def error_event(message: str) -> bytes:
+def error_event(message: str, status: int = 502, kind: str = "ReplicaLost") -> bytes:
     """Ends a stream that cannot go on, so that it never looks finished."""
-    return b"data: " + _error_body(502, "ReplicaLost", message) + b"\n\n"
+    return b"data: " + _error_body(status, kind, message) + b"\n\n"

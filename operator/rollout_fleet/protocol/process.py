@@ -10,6 +10,7 @@ import uvloop
 from aiohttp import web
 
 from rollout_fleet.protocol.http import TOKEN_VARIABLE
+from rollout_fleet.protocol.open_files import allow_open_files
 
 
 def configure_logging() -> None:
@@ -27,6 +28,7 @@ def serve(
     app: web.Application | Awaitable[web.Application], host: str | None, port: int, shutdown_seconds: float
 ) -> None:
     """Serves until SIGTERM. A handler is cancelled when its caller leaves, which frees the engine's slot."""
+    allow_open_files(2**20)
     web.run_app(
         app,
         host=host,

@@ -1,11 +1,15 @@
 """One sampled sequence, and the samples of one prompt."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import compress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rollout_fleet.api.version import WeightVersion
+from rollout_fleet.trajectories.tensors import Tensors, to_tensors
+
+if TYPE_CHECKING:
+    from rollout_fleet.trajectories.tensors import Device
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Text, token ids, or chat messages."""
@@ -23,20 +27,49 @@ class Trajectory:
     versions: list[WeightVersion | None]
     """The weights that sampled each token, and None where it was not sampled."""
     text: str
-    """The sampled tokens, decoded."""
+    """The sampled tokens, decoded. In an episode, the text that was appended stands between the turns."""
     finish_reason: str
-    """`stop`, `length` or `abort`."""
+    """`stop`, `length` or `abort`, and in a stream also `timeout`."""
     metadata: dict[str, Any] = field(default_factory=dict)
+    reward: float | None = None
+    oldest_version: WeightVersion | None = None
+    """The oldest that it ran under. Under Keep, that may be one that read the prompt and sampled nothing."""
 
     @property
     def sampled_ids(self) -> list[int]:
         return list(compress(self.token_ids, self.loss_mask))
+
+    def since(self, start: int) -> "Trajectory":
+        """Without the tokens before that place."""
+        return replace(
+            self,
+            token_ids=self.token_ids[start:],
+            loss_mask=self.loss_mask[start:],
+            logprobs=self.logprobs[start:],
+            versions=self.versions[start:],
+        )
+
+    def to_tensors(self, *, packed: bool = False, pad_id: int = 0, device: "Device" = "cpu") -> Tensors:
+        return to_tensors([self], packed=packed, pad_id=pad_id, device=device)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Group:
     prompt: Prompt
     trajectories: list[Trajectory]
+    index: int = 0
+    """The prompt's place among those that were given."""
+    metadata: dict[str, Any] = field(default_factory=dict)
+    """In a stream, the other fields of the prompt's row."""
+    staleness: int | None = None
+    """In a stream: the last version published when it was handed over, minus the oldest that it ran under."""
+
+    @property
+    def rewards(self) -> list[float | None]:
+        return [trajectory.reward for trajectory in self]
+
+    def to_tensors(self, *, packed: bool = False, pad_id: int = 0, device: "Device" = "cpu") -> Tensors:
+        return to_tensors([self], packed=packed, pad_id=pad_id, device=device)
 
     def __iter__(self) -> Iterator[Trajectory]:
         return iter(self.trajectories)

@@ -1,0 +1,1 @@
+"""The rollout stream: it keeps the engines full, and hands a trainer groups that are fresh enough."""

@@ -1,0 +1,96 @@
+"""Which prompts a trainer has had, in a form that it can save with its checkpoint."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+import msgspec
+
+FORMAT = 1
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Share(msgspec.Struct, frozen=True):
+    """One rank's progress. Of the first `read` prompts, it has had all of its own but `pending`."""
+
+    rank: _Count
+    world_size: Annotated[int, msgspec.Meta(ge=1)]
+    read: _Count = 0
+    pending: frozenset[_Count] = frozenset()
+    check: str = ""
+    """A hash of the last prompt that it read."""
+
+    def has_had(self, index: int) -> bool:
+        return index < self.read and index % self.world_size == self.rank and index not in self.pending
+
+
+class _State(msgspec.Struct):
+    own: Share
+    earlier: tuple[Share, ...] = ()
+    """From before a restart. They count until this rank has read past them."""
+
+
+class Cursor:
+    def __init__(self, rank: int, world_size: int) -> None:
+        if not 0 <= rank < world_size:
+            raise ValueError(f"rank must be from 0 to world_size - 1, but they are {rank} and {world_size}.")
+        self._rank = rank
+        self._world_size = world_size
+        self._read = 0
+        self._check = ""
+        self._pending: set[int] = set()
+        self._earlier: tuple[Share, ...] = ()
+
+    def advance(self, check: str) -> int | None:
+        """Notes the source's next prompt. Returns its index if this rank is to sample it."""
+        index = self._read
+        if any(share.read == index + 1 and share.check != check for share in self._earlier):
+            raise ValueError(
+                f"Prompt {index} is not the one that the saved stream had there. To resume, give the same "
+                "prompts in the same order, from the first."
+            )
+        self._read, self._check = index + 1, check
+        is_new = index % self._world_size == self._rank and not any(
+            each.has_had(index) for each in self._earlier
+        )
+        self._earlier = tuple(share for share in self._earlier if share.read > self._read)
+        if is_new:
+            self._pending.add(index)
+        return index if is_new else None
+
+    def finish(self, index: int) -> None:
+        self._pending.discard(index)
+
+    def end(self) -> None:
+        if self._earlier:
+            read = max(share.read for share in self._earlier)
+            raise ValueError(f"The saved stream had read {read} prompts, but these end after {self._read}.")
+
+    def state_dict(self) -> dict[str, Any]:
+        own = Share(self._rank, self._world_size, self._read, frozenset(self._pending), self._check)
+        plain = msgspec.json.decode(msgspec.json.encode(_State(own, self._earlier), order="deterministic"))
+        return {"format": FORMAT, **plain}
+
+    def load(self, saved: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        states = [_read_state(each) for each in ([saved] if isinstance(saved, Mapping) else saved)]
+        ranks = {(state.own.rank, state.own.world_size) for state in states}
+        before = max((world_size for _, world_size in ranks), default=1)
+        if (self._rank, self._world_size) not in ranks and ranks != {
+            (rank, before) for rank in range(before)
+        }:
+            raise ValueError(
+                f"This is rank {self._rank} of {self._world_size}. Give it its own state, or a list of the "
+                f"states of all {before} earlier ranks."
+            )
+        self._earlier = tuple(
+            {share for state in states for share in (state.own, *state.earlier) if share.read}
+        )
+
+
+def _read_state(saved: object) -> _State:
+    stamp = saved.get("format") if isinstance(saved, Mapping) else None
+    if isinstance(stamp, int) and stamp > FORMAT:
+        raise ValueError(f"The stream's state has format {stamp}, which needs a newer Rollout Fleet.")
+    try:
+        return msgspec.convert(saved, _State)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"This is not what a stream's state_dict() returns: {error}.") from None

@@ -1,0 +1,113 @@
+"""One trajectory in the making: a prompt, and then turns of the policy and of its tools."""
+
+import operator
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, Unpack
+
+from rollout_fleet.client.sampler import Sampler
+from rollout_fleet.client.sampling import Sampling, check_sampling
+from rollout_fleet.trajectories.trajectory import Prompt, Trajectory
+
+TakeTurn = Callable[[Prompt, int, Sampling], Awaitable[Trajectory]]
+"""Samples once. It is told how many turns came before."""
+
+
+class Episode:
+    """What an `episode=` function is given. Token ids go from turn to turn, and are never encoded again."""
+
+    def __init__(
+        self,
+        prompt: Prompt,
+        encoded: Prompt,
+        metadata: Mapping[str, Any],
+        sampling: Sampling,
+        sampler: Sampler,
+        take_turn: TakeTurn,
+    ) -> None:
+        self.prompt = prompt
+        self.metadata: dict[str, Any] = {"prompt": prompt, **metadata}
+        """The other fields of the prompt's row. What is added here ends up in the trajectory's."""
+        self._sampling = sampling
+        self._sampler = sampler
+        self._take_turn = take_turn
+        self._unencoded = None if isinstance(encoded[0], int) else encoded
+        self._tokens: list[int] = [] if self._unencoded else list(encoded)  # type: ignore[arg-type]
+        self._turns: list[tuple[int, Trajectory]] = []
+        """Each one's sampled tokens alone, with the place where they begin."""
+        self._text = ""
+        self._is_busy = False
+
+    @property
+    def token_ids(self) -> list[int]:
+        return list(self._tokens)
+
+    async def generate(self, **sampling: Unpack[Sampling]) -> Trajectory:
+        """Returns this turn's tokens alone. A full context gives none, with the reason `length`."""
+        check_sampling(sampling)
+        sampling = self._sampling | sampling
+        self._check_turn(needs_tokens=bool(self._turns))
+        self._is_busy = True
+        try:
+            if self._turns and (room := await self._sampler.room_after(self._tokens)) < (
+                sampling.get("max_tokens") or 1
+            ):
+                sampling["max_tokens"] = room
+                sampling["min_tokens"] = min(room, sampling.get("min_tokens", 0))
+            if self._turns and room <= 0:
+                whole = _unsampled(self._tokens, "length")
+            else:
+                whole = await self._take_turn(self._unencoded or self._tokens, len(self._turns), sampling)
+        finally:
+            self._is_busy = False
+        start = len(whole.token_ids) - sum(whole.loss_mask)
+        self._tokens, self._text = whole.token_ids, self._text + whole.text
+        self._turns.append((start, turn := whole.since(start)))
+        return turn
+
+    async def append(self, addition: str | Iterable[int]) -> None:
+        """Adds a tool's tokens, which are masked. Text is encoded by itself, with no special tokens added."""
+        self._check_turn(needs_tokens=True)
+        if isinstance(addition, str):
+            tokens = await self._sampler.encode_fragment(addition) if addition else []
+            self._text += addition
+        else:
+            tokens = list(map(operator.index, addition))
+        self._tokens = self._tokens + tokens
+
+    def _check_turn(self, *, needs_tokens: bool) -> None:
+        if self._is_busy:
+            raise ValueError("An episode is one sequence, so await each of its calls before the next.")
+        if needs_tokens and self._unencoded:
+            raise ValueError(
+                "Turns are carried as token ids, so they cannot follow a prompt with images or extra_body."
+            )
+
+    def _trajectory(self, finish_reason: str | None = None) -> Trajectory:
+        whole = _unsampled(self._tokens, "stop")
+        for start, turn in self._turns:
+            end = start + len(turn.token_ids)
+            whole.loss_mask[start:end] = turn.loss_mask
+            whole.logprobs[start:end] = turn.logprobs
+            whole.versions[start:end] = turn.versions
+        turns = [turn for _, turn in self._turns]
+        cached = sum(turn.metadata.get("cached_tokens", 0) for turn in turns)
+        return replace(
+            whole,
+            text=self._text,
+            finish_reason=finish_reason or (turns[-1].finish_reason if turns else "stop"),
+            metadata={"cached_tokens": cached, "turns": len(turns)} | self.metadata,
+            oldest_version=min(filter(None, (turn.oldest_version for turn in turns)), default=None),
+        )
+
+
+def _unsampled(tokens: list[int], finish_reason: str) -> Trajectory:
+    count = len(tokens)
+    return Trajectory(
+        token_ids=tokens,
+        loss_mask=[False] * count,
+        logprobs=[0.0] * count,
+        versions=[None] * count,
+        text="",
+        finish_reason=finish_reason,
+    )

@@ -1,0 +1,69 @@
+"""Decides when a group may start, so that the trainer will take it before it is too stale.
+
+A version has so many seats: the groups that the trainer takes before it publishes the next. That number is
+learned by watching. A group starts only if there is a seat for it, and for all that are ahead of it, before
+its weights grow too old. Nothing here does I/O.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Pacing:
+    max_staleness: int | None
+    published: int
+    served: int
+    batch: int = 0
+    """The most groups that the trainer has taken at once."""
+    wanted: int = 0
+    """The groups that it is waiting for now."""
+    taken: int = 0
+    """Since the last publish."""
+    seats: int | None = None
+    """What it took between its last two publishes."""
+    stride: int = 1
+    """How far apart the numbers of those two were."""
+
+    def publish(self, number: int) -> None:
+        if number > self.published:
+            self.stride = number - self.published
+        self.published, self.seats, self.taken = number, self.taken or self.seats, 0
+
+    def start_under(self, outstanding: int, unpaced: int) -> int | None:
+        """The oldest version that one more group may run under, or None if it must wait.
+
+        Until the trainer's pace shows, `unpaced` groups may be out.
+        """
+        for version in (min(self.served, self.published), self.published):
+            seats = self._seats_for(version)
+            if not self.is_stale(version) and outstanding < (unpaced if seats is None else seats):
+                return version
+        return None
+
+    def is_stale(self, oldest: int) -> bool:
+        return self.max_staleness is not None and self.published - oldest > self.max_staleness
+
+    def is_due(self, oldest: int) -> bool:
+        """Whether the next publish is likely to make it stale."""
+        return self.max_staleness is not None and self.published + self.stride - oldest > self.max_staleness
+
+    @property
+    def seats_left(self) -> int | None:
+        """Before the next publish. A trainer that waits always has its seats, so nothing can deadlock."""
+        if (seats := self._per_version) is None:
+            return None
+        # One that takes single groups past its usual number may want any number more.
+        overrun = self.taken - seats if self.batch <= 1 else 0
+        return max(seats - self.taken, self.wanted, overrun)
+
+    @property
+    def _per_version(self) -> int | None:
+        return self.seats or (self.batch if self.batch > 1 else None)
+
+    def _seats_for(self, version: int) -> float | None:
+        if self.max_staleness is None:
+            return float("inf")
+        if (left := self.seats_left) is None:
+            return None
+        later_versions = max(0, version + self.max_staleness - self.published) // self.stride
+        return left + later_versions * (self._per_version or 0)

@@ -1,0 +1,87 @@
+"""Asks the fleet for tokens: one request for each sample, and for each turn of an episode."""
+
+import asyncio
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+
+import msgspec
+
+from rollout_fleet.client.gateway import GatewayClient
+from rollout_fleet.client.sampling import Sampling, as_prompts, build_request, check_sampling, read_trajectory
+from rollout_fleet.protocol import http
+from rollout_fleet.trajectories.trajectory import Group, Prompt, Trajectory
+
+
+class _Tokenized(msgspec.Struct):
+    tokens: list[int]
+    max_model_len: int
+
+
+class Sampler:
+    def __init__(self, gateway: GatewayClient) -> None:
+        self.gateway = gateway
+        self._max_model_len: int | None = None
+
+    async def generate(
+        self, prompts: Prompt | Iterable[Prompt], group_size: int, timeout: float | None, sampling: Sampling
+    ) -> list[Group]:
+        check_sampling(sampling, group_size)
+        listed = as_prompts(prompts)
+
+        async def sample_group(index: int, prompt: Prompt) -> Group:
+            encoded = await self.encode(prompt, sampling) if isinstance(prompt[0], Mapping) else prompt
+            headers = new_session() if group_size > 1 else {}
+            samples = [
+                tasks.create_task(self.sample(encoded, i, sampling, headers)) for i in range(group_size)
+            ]
+            return Group(prompt=prompt, trajectories=await asyncio.gather(*samples), index=index)
+
+        try:
+            async with asyncio.timeout(timeout), asyncio.TaskGroup() as tasks:
+                groups = [tasks.create_task(sample_group(*each)) for each in enumerate(listed)]
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from errors.exceptions[0].__cause__
+        except TimeoutError:
+            raise TimeoutError(f"Generation did not finish in {timeout:g} s.") from None
+        return [group.result() for group in groups]
+
+    async def sample(
+        self, prompt: Prompt, number: int, sampling: Sampling, headers: Mapping[str, str]
+    ) -> Trajectory:
+        """`number` is added to the seed."""
+        return read_trajectory(await self.gateway.generate(*build_request(prompt, number, sampling), headers))
+
+    async def encode(self, prompt: Prompt, sampling: Sampling) -> Prompt:
+        """As token ids, which the gateway can continue from. What may need more than those stays as it is."""
+        if isinstance(prompt, str):
+            return prompt if sampling.get("extra_body") else await self._tokenize({"prompt": prompt})
+        messages = [each for each in prompt if isinstance(each, Mapping)]
+        if not messages or sampling.get("extra_body") or not all(map(_is_text, messages)):
+            return prompt
+        return await self._tokenize(
+            {"messages": messages, "chat_template_kwargs": sampling.get("chat_template_kwargs")}
+        )
+
+    async def encode_fragment(self, text: str) -> list[int]:
+        return await self._tokenize({"prompt": text, "add_special_tokens": False})
+
+    async def room_after(self, tokens: Sequence[int]) -> int:
+        """How many more tokens the model's context takes."""
+        if self._max_model_len is None:
+            await self.encode_fragment(" ")
+        return (self._max_model_len or 0) - len(tokens)
+
+    async def _tokenize(self, body: Mapping[str, object]) -> list[int]:
+        answer = msgspec.json.decode(await self.gateway.generate(http.TOKENIZE_PATH, body), type=_Tokenized)
+        self._max_model_len = answer.max_model_len
+        return answer.tokens
+
+
+def new_session() -> dict[str, str]:
+    return {http.SESSION_HEADER: uuid.uuid4().hex}
+
+
+def _is_text(message: Mapping[str, object]) -> bool:
+    content = message.get("content")
+    parts = content if isinstance(content, list) else ()
+    return all(not isinstance(part, Mapping) or part.get("type", "text") == "text" for part in parts)

@@ -1,0 +1,170 @@
+"""Carries one request to its end, over as many replicas as that takes."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+import aiohttp
+import msgspec
+from aiohttp import web
+
+from rollout_fleet.gateway.answer import Answer, Failed
+from rollout_fleet.gateway.chunks import whole_reply
+from rollout_fleet.gateway.dispatch import Dispatcher, NoTurn, Ticket
+from rollout_fleet.gateway.order import Order
+from rollout_fleet.gateway.pool import Member
+from rollout_fleet.protocol import http
+from rollout_fleet.protocol.demand import Demand
+from rollout_fleet.protocol.relay import DONE, read_events, relay
+
+MAX_ATTEMPTS = 5
+"""A request may itself be what breaks engines, so it is not sent to every one in turn."""
+_MAX_BOUNCES = 4
+"""After so many replicas that other gateways have filled, a request waits in the next one's engine."""
+
+
+class _Text(msgspec.Struct):
+    prompt: str
+
+
+class Generation:
+    """With an `order`, the answer is followed token by token. Without, it is only passed on."""
+
+    def __init__(
+        self,
+        request: web.Request,
+        body: bytes,
+        order: Order | None,
+        session: aiohttp.ClientSession,
+        headers: dict[str, str],
+    ) -> None:
+        self._request = request
+        self._body = body
+        self._order = order
+        self._session = session
+        self._headers = headers
+        self._answer = Answer(order) if order else None
+        self._stream: web.StreamResponse | None = None
+        self._events: list[bytes] = []
+        self._bounces = 0
+
+    async def run(self, dispatcher: Dispatcher, ticket: Ticket) -> web.StreamResponse:
+        try:
+            attempts = 0
+            while attempts - self._bounces < MAX_ATTEMPTS:
+                async with dispatcher.turn(ticket) as member:
+                    response = await self._attempt(member, ticket)
+                if response is not None or (response := await self._after_loss(ticket)) is not None:
+                    return response
+                attempts += 1
+            raise NoTurn(503, http.UNAVAILABLE, f"{MAX_ATTEMPTS} replicas failed to answer the request.")
+        except NoTurn as refusal:
+            return await self._fail(refusal.status, refusal.kind, str(refusal))
+        except ConnectionResetError:
+            return (
+                web.Response() if self._stream is None else self._stream
+            )  # the caller left, which has freed its slot
+
+    async def _attempt(self, member: Member, ticket: Ticket) -> web.StreamResponse | None:
+        """None if the request is to go elsewhere."""
+        headers, seen = self._headers | ticket.demand.headers(), member.report
+        if ticket.slots and ticket.found_a_slot and self._bounces < _MAX_BOUNCES:
+            headers[http.IF_FREE_HEADER] = "1"
+        try:
+            path, body = self._request.path, self._body
+            if self._answer:
+                path, body = await self._answer.next_request(partial(self._detokenize, member))
+            async with self._session.request(
+                self._request.method, member.url + path, data=body, headers=headers
+            ) as upstream:
+                refusal = upstream.headers.get(http.REFUSAL_HEADER)
+                if refusal == http.FULL:
+                    self._bounces += 1
+                    member.found_full()
+                    return None
+                if refusal != http.UNAVAILABLE and upstream.status != 401:
+                    response = await self._pass_on(upstream)
+                    member.freed_a_slot()
+                    return response
+        except (aiohttp.ClientError, msgspec.DecodeError):
+            if self._request.transport is None or self._request.transport.is_closing():
+                raise ConnectionResetError from None
+        member.failed(seen)
+        return None
+
+    async def _pass_on(self, upstream: aiohttp.ClientResponse) -> web.StreamResponse:
+        answer = self._answer
+        if answer is None or (upstream.content_type != http.EVENT_STREAM and not answer.has_begun):
+            return await relay(self._request, upstream)
+        if upstream.content_type != http.EVENT_STREAM:
+            is_paused = upstream.headers.get(http.REFUSAL_HEADER) == http.PAUSED
+            message = f"The answer could not be continued: {http.message_of(await upstream.read())}"
+            raise NoTurn(503, http.PAUSED if is_paused else http.UNAVAILABLE, message)
+        while events := await read_events(upstream.content):
+            taken = []
+            try:
+                for event in events.split(b"\n\n"):
+                    if event.startswith(b"data: {"):
+                        taken.append(await answer.take(event[6:]))
+            except Failed as error:
+                if error.failure.code < 500:
+                    raise NoTurn(error.failure.code, error.failure.type, str(error)) from None
+                break
+            finally:
+                await self._deliver(taken)
+        if not answer.is_finished:
+            raise aiohttp.ClientPayloadError("The stream ended with no last chunk.")
+        return await self._finish(answer)
+
+    async def _after_loss(self, ticket: Ticket) -> web.StreamResponse | None:
+        """Gets ready for the next replica, unless no other is needed."""
+        answer = self._answer
+        if answer is None or self._order is None or not answer.has_begun:
+            return None
+        if answer.is_finished or (answer.is_spent and answer.can_continue):
+            return await self._finish(answer)
+        if not answer.can_continue:
+            if self._stream is not None:
+                raise NoTurn(502, "ReplicaLost", http.REPLICA_LOST)
+            self._answer, self._events = Answer(self._order), []
+        elif (version := answer.last_version) and not ticket.demand.exact:
+            ticket.demand = Demand(version)  # a trajectory's versions never go back
+        return None
+
+    async def _deliver(self, events: Sequence[bytes], end: bytes = b"") -> None:
+        if self._order and not self._order.streams:
+            self._events += events
+        elif events or end:
+            if self._stream is None:
+                self._stream = web.StreamResponse(headers={"Content-Type": http.EVENT_STREAM})
+                await self._stream.prepare(self._request)
+            await self._stream.write(b"".join([b"data: %b\n\n" % event for event in events]) + end)
+
+    async def _finish(self, answer: Answer) -> web.StreamResponse:
+        assert self._order
+        await self._deliver(answer.ending(), DONE)
+        if self._stream is not None:
+            return self._stream
+        return web.Response(body=whole_reply(self._order, self._events), content_type="application/json")
+
+    async def _fail(self, status: int, kind: str, message: str) -> web.StreamResponse:
+        if self._stream is not None:
+            with suppress(ConnectionError):
+                is_lost = status >= 500
+                await self._stream.write(http.error_event(message, *(() if is_lost else (status, kind))))
+            return self._stream
+        if status == 503:
+            return http.refusal(kind, message)
+        response = http.error_response(status, kind, message)
+        if status == 429:
+            response.headers["Retry-After"] = "1"
+        return response
+
+    async def _detokenize(self, member: Member, tokens: Sequence[int]) -> str:
+        async with self._session.post(
+            member.url + http.DETOKENIZE_PATH,
+            json={"tokens": tokens},
+            headers=self._headers,
+            raise_for_status=True,
+        ) as reply:
+            return msgspec.json.decode(await reply.read(), type=_Text).prompt

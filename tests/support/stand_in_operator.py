@@ -1,0 +1,55 @@
+"""Takes the place of Kubernetes and the operator for a client, so that a real run can work on a rig."""
+
+import asyncio
+
+from rollout_fleet import WeightVersion
+from rollout_fleet.api.rollout_replica import RolloutReplica
+from rollout_fleet.api.weight_sync import InFlightPolicy, WeightSync
+from rollout_fleet.protocol.replica import Release
+
+_TIME = "2026-01-01T00:00:00Z"
+_METADATA = {"name": "policy", "creationTimestamp": _TIME}
+
+
+class StandInOperator:
+    name = "policy"
+
+    def __init__(self, store_uri, replicas, api_seconds=0):
+        self._fleet = RolloutReplica(
+            metadata=_METADATA, spec={"model": "m", "weightStore": {"uri": store_uri}}
+        )
+        self._replicas = replicas
+        self._api_seconds = api_seconds
+        self._syncs = {}
+        self._one_at_a_time = asyncio.Lock()
+
+    async def read(self):
+        return await asyncio.sleep(self._api_seconds, self._fleet)
+
+    async def until(self, *_):
+        return self._fleet
+
+    async def claim_epoch(self, reserve):
+        return await reserve(1)
+
+    async def post_sync(self, _, spec):
+        name = f"policy-{spec.epoch}-{spec.version}"
+        self._syncs[name] = asyncio.create_task(self._roll_out(name, spec))
+        return await asyncio.sleep(self._api_seconds, name)
+
+    async def finished_sync(self, name):
+        return await self._syncs[name]
+
+    async def _roll_out(self, name, spec):
+        version, policy = (
+            WeightVersion(spec.epoch, spec.version),
+            spec.in_flight_policy or InFlightPolicy.RECOMPUTE,
+        )
+        release = Release(name, version, spec.source.uri, spec.source.digest, policy)
+        async with self._one_at_a_time:
+            reports = await asyncio.gather(*(replica.swap(release) for replica in self._replicas))
+        status = {"phase": "Complete"}
+        for failure in (report.failures[name] for report in reports if name in report.failures):
+            cause = {"reason": failure.reason, "message": failure.message, "lastTransitionTime": _TIME}
+            status = {"phase": "Failed", "conditions": [{"type": "Failed", "status": "True", **cause}]}
+        return WeightSync(metadata=_METADATA, spec=spec, status=status)
