@@ -4,42 +4,48 @@ Run it with access to the fleet: python grpo.py [--fleet NAME] [--model NAME_OR_
 """
 
 import argparse
+import itertools
 import random
+import statistics
 import time
+from collections.abc import Iterator
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
-from rollout_fleet import Fleet, Group
+from rollout_fleet import Fleet, Group, Trajectory
 
 PROMPTS, GROUP_SIZE, MAX_TOKENS = 4, 8, 12
 
 
-def ask(a: int, b: int) -> list[dict[str, str]]:
-    return [{"role": "system", "content": "Be brief."}, {"role": "user", "content": f"What is {a} + {b}?"}]
+def sums() -> Iterator[dict]:
+    dice = random.Random(0)
+    while True:
+        a, b = dice.randint(1, 9), dice.randint(1, 9)
+        chat = [
+            {"role": "system", "content": "Be brief."},
+            {"role": "user", "content": f"What is {a} + {b}?"},
+        ]
+        yield {"prompt": chat, "answer": str(a + b)}
 
 
-def score(text: str, answer: int) -> float:
+def score(trajectory: Trajectory) -> float:
     """Half for ending on the right number, and half for saying little else."""
-    is_right = text.strip(" .").split(" ")[-1] == str(answer)
-    return 0.5 * is_right + 0.5 * min(1, len(str(answer)) / max(len(text), 1)) ** 0.5 * bool(text)
+    text, answer = trajectory.text, trajectory.metadata["answer"]
+    is_right = text.strip(" .").split(" ")[-1] == answer
+    return 0.5 * is_right + 0.5 * min(1, len(answer) / max(len(text), 1)) ** 0.5 * bool(text)
 
 
-def group_loss(model: torch.nn.Module, group: Group, rewards: torch.Tensor) -> torch.Tensor:
-    def padded(field: str) -> torch.Tensor:
-        rows = [torch.tensor(getattr(trajectory, field)) for trajectory in group]
-        return pad_sequence(rows, batch_first=True).to(model.device)
-
-    tokens, mask, sampled_logprobs = padded("token_ids"), padded("loss_mask"), padded("logprobs")
-    start = group[0].loss_mask.index(True)
+def group_loss(model: torch.nn.Module, group: Group) -> torch.Tensor:
+    batch = group.to_tensors(device=model.device)
+    tokens, rewards, start = batch["input_ids"], batch["rewards"], group[0].loss_mask.index(True)
     logits = model(tokens, logits_to_keep=tokens.shape[1] - start + 1).logits[:, :-1]
     logprobs = logits.log_softmax(-1).gather(-1, tokens[:, start:, None]).squeeze(-1)
 
-    advantages = ((rewards - rewards.mean()) / (rewards.std() + 1e-4))[:, None].to(model.device)
-    ratio = (logprobs - sampled_logprobs[:, start:]).exp()
+    advantages = ((rewards - rewards.mean()) / (rewards.std() + 1e-4))[:, None]
+    ratio = (logprobs - batch["logprobs"][:, start:]).exp()
     gain = torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
-    return -gain[mask[:, start:]].sum() / (GROUP_SIZE * MAX_TOKENS)
+    return -gain[batch["loss_mask"][:, start:]].sum() / (GROUP_SIZE * MAX_TOKENS)
 
 
 def main() -> None:
@@ -52,39 +58,37 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(flags.model, dtype=torch.float32)
     model.to("cuda" if torch.cuda.is_available() else "cpu")
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5, weight_decay=0, fused=True)
-    dice = random.Random(0)
 
     print("Waiting for the fleet to load and serve these weights...", flush=True)
     fleet = Fleet.connect(flags.fleet)
     run = fleet.begin(model, version=0)
+    stream = run.rollouts(
+        sums(), group_size=GROUP_SIZE, max_staleness=1, max_tokens=MAX_TOKENS, seed=0, reward=score
+    )
 
-    print("step  reward  sampled by  published  pause    step time  an answer")
-    for step in range(1, flags.steps + 1):
-        started = time.monotonic()
-        sums = [(dice.randint(1, 9), dice.randint(1, 9)) for _ in range(PROMPTS)]
-        prompts = [ask(a, b) for a, b in sums]
-        groups = fleet.generate(prompts, group_size=GROUP_SIZE, max_tokens=MAX_TOKENS, seed=step * GROUP_SIZE)
-        rewards = torch.tensor(
-            [[score(each.text, a + b) for each in group] for group, (a, b) in zip(groups, sums, strict=True)]
-        )
-
-        for group, group_rewards in zip(groups, rewards, strict=True):
-            group_loss(model, group, group_rewards).backward()
+    print("step  reward  staleness  published  sent     pause    method   step time  an answer")
+    started = time.monotonic()
+    for step, groups in enumerate(itertools.islice(stream.batches(PROMPTS), flags.steps), start=1):
+        for group in groups:
+            group_loss(model, group).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
 
         publication = run.publish(model, version=step)
-        sync = publication.wait()
+        sync = publication.wait()  # only to print how it went; the stream needs no waiting
 
-        oldest = min(version for group in groups for each in group for version in each.versions if version)
+        reward = statistics.mean(reward for group in groups for reward in group.rewards)
+        staleness = max(group.staleness for group in groups)
         print(
-            f"{step:4}  {rewards.mean():6.3f}  {oldest!s:10}  {publication.version!s:9}",
-            f"{sync.longest_pause_seconds:5.2f} s  {time.monotonic() - started:7.1f} s",
-            repr(groups[0][0].text),
+            f"{step:4}  {reward:6.3f}  {staleness:9}  {publication.version!s:9}",
+            f"{(sync.bytes or 0) / 1e6:4.0f} MB  {sync.longest_pause_seconds:5.2f} s",
+            f"{sync.apply_method!s:7}  {time.monotonic() - started:7.1f} s  {groups[0][0].text!r}",
             sep="  ",
             flush=True,
         )
+        started = time.monotonic()
+    fleet.close()
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.support.processes import ROOT
 
-BENCHMARKS = ("codec", "swap", "fanout")
+BENCHMARKS = ("codec", "swap", "fanout", "rollouts", "gateway")
 
 
 def describe_hardware():

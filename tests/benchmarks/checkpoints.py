@@ -5,10 +5,12 @@ import shutil
 from pathlib import Path
 
 import torch
+from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rollout-fleet")
 RATE, STEPS, KEPT = 6e-6, 8, 4
 METHOD = (
     f"The last {KEPT} of {STEPS} AdamW policy-gradient steps of {MODEL} at rate {RATE}, on its own samples, "
@@ -16,9 +18,12 @@ METHOD = (
 )
 
 
+def model_folder():
+    return snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+
+
 def load_checkpoints():
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rollout-fleet")
-    folder = cache / "checkpoints" / f"{RATE}-{STEPS}-{KEPT}"
+    folder = CACHE / "checkpoints" / f"{RATE}-{STEPS}-{KEPT}"
     if not folder.exists():
         draft = folder.with_name(f"draft-{os.getpid()}")
         draft.mkdir(parents=True)

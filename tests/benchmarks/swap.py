@@ -1,27 +1,21 @@
 """A sync on real vLLM, against vLLM's own reload of the same weights."""
 
 import asyncio
-import contextlib
 import itertools
 import json
-import sys
 import tempfile
 import time
 from pathlib import Path
 
-import aiohttp
-from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 
-from rollout_fleet.protocol.http import TOKEN_VARIABLE
 from tests.benchmarks import checkpoints
 from tests.benchmarks.memory import anonymous_bytes, folder_bytes, peak_of
+from tests.benchmarks.processes import Servers
 from tests.benchmarks.samples import Samples
 from tests.engine.vllm_process import running_vllm
 from tests.support.engine_contract import sample
-from tests.support.processes import Process, free_port
-from tests.support.rig import TOKEN, Rig, RigReplica
-from tests.support.waiting import soon
+from tests.support.rig import Rig
 
 REPEATS = 9
 MEMORY_SYNCS = 24
@@ -75,30 +69,9 @@ async def longest_gap(rig, sync):
 
 async def measure_agent_memory(rig, vllm, stage, states, samples):
     """The agent runs as a process of its own here, from before it has any copy."""
-    stage.mkdir()
-    port = free_port()
-    flags = {
-        "host": "127.0.0.1",
-        "port": port,
-        "engine-url": vllm.url,
-        "ranks": 1,
-        "stage": stage,
-        "store": rig.store_uri,
-    }
-    command = [sys.executable, "-m", "rollout_fleet.agent", *(f"--{k}={v}" for k, v in flags.items())]
-    agent = Process(command, stage.with_suffix(".log"), {TOKEN_VARIABLE: TOKEN})
-    replica = RigReplica(rig, vllm.url, 1, stage)
-    replica.server.url = f"http://127.0.0.1:{port}"
-
-    async def listens():
-        agent.check()
-        with contextlib.suppress(aiohttp.ClientError):
-            return await replica.report()
-
-    try:
-        await soon(listens, 60, 0.1)
-        await replica.direct()
-        await replica.until(lambda report: report.in_rotation)
+    with Servers(rig, stage.parent) as servers:
+        agent = await servers.agent(vllm.url, stage)
+        replica = agent.replica
         before = anonymous_bytes(agent.pid)
         steps = enumerate(itertools.cycle(states + states[-2:0:-1]), start=1000)
         number, state = next(steps)
@@ -108,8 +81,6 @@ async def measure_agent_memory(rig, vllm, stage, states, samples):
         ):
             for number, state in itertools.islice(steps, MEMORY_SYNCS):
                 assert (await rig.publish(replica, state, number)).method == "InPlace"
-    finally:
-        agent.kill()
     samples["model_bytes"].append(sum(tensor.nbytes for tensor in state.values()))
 
 
@@ -143,10 +114,7 @@ async def measure(rig, vllm, memory, samples):
 
 
 def run():
-    model, samples = (
-        snapshot_download(checkpoints.MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"]),
-        Samples(),
-    )
+    model, samples = checkpoints.model_folder(), Samples()
 
     async def in_rig(folder, memory, vllm):
         async with Rig(folder, patience=300) as rig:

@@ -55,7 +55,9 @@ class SimulatedFleet:
         async def discover():
             return [agent.url for agent in self._agents.values()]
 
-        self.url = self._serve(self._run(build_gateway(discover, self.token, GatewayAuth.CONTROL))).url
+        self.url = self._serve(
+            self._run(build_gateway(discover, self.token, GatewayAuth.CONTROL, "policy"))
+        ).url
         self.settle()
         return self.connect()
 

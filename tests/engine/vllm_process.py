@@ -12,13 +12,13 @@ from tests.support.tiny_llama import save_model
 
 
 @contextmanager
-def running_vllm(folder, tensor=1, dtype="float32", model=None, **tiny_model):
+def running_vllm(folder, tensor=1, dtype="float32", model=None, cache="64M", **tiny_model):
     engine = {
         "device": "cpu",
         "dtype": dtype,
         "maxNumSeqs": 32,
         "maxModelLen": 1024 if model else None,
-        "extraArgs": ["--kv-cache-memory-bytes=64M"],
+        "extraArgs": [f"--kv-cache-memory-bytes={cache}"],
     }
     spec = RolloutReplicaSpec(
         model=str(model or save_model(folder / "base", 0, **tiny_model)),

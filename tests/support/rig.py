@@ -160,7 +160,7 @@ class Rig:
         async def discover():
             return [replica.server.url for replica in self.replicas]
 
-        self.gateway = await self.serve(await build_gateway(discover, TOKEN, auth))
+        self.gateway = await self.serve(await build_gateway(discover, TOKEN, auth, "policy"))
         return await self._cleanup.enter_async_context(
             await AsyncFleet.connect(url=self.gateway.url, token=token)
         )

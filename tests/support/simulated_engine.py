@@ -38,6 +38,14 @@ def text_of(tokens):
     return "".join(f"{token} " if token >= PLAIN_TOKENS else chr(token) for token in tokens)
 
 
+def logprobs_of(tokens):
+    """With all that vLLM sends, since a benchmark counts the work of passing it on."""
+    logprobs, names = [-token / PLAIN_TOKENS for token in tokens], [f" {token % 10_000}" for token in tokens]
+    top = [{name: logprob} for name, logprob in zip(names, logprobs, strict=True)]
+    offsets = list(range(0, 5 * len(tokens), 5))
+    return {"text_offset": offsets, "token_logprobs": logprobs, "tokens": names, "top_logprobs": top}
+
+
 def cold_tokens(seed, count):
     """What an engine that has only ever had the toy weights of `seed` generates."""
     weights = fingerprint(toy_tensors(seed))
@@ -70,7 +78,7 @@ class _Sequence:
             "finish_reason": ("abort" if self.aborted else "length") if is_last else None,
             "prompt_token_ids": self.prompt if is_first else None,
             "token_ids": tokens,
-            "logprobs": {"token_logprobs": [-token / PLAIN_TOKENS for token in tokens]},
+            "logprobs": None if self.body.get("logprobs") is None else logprobs_of(tokens),
             "weight_versions": self.spans if self.body.get("return_weight_versions") else None,
         }
         if self.body.get("prompt_logprobs") is not None:
@@ -118,8 +126,9 @@ class SimulatedEngine:
         self._cache = {}
         self._prepared = None
 
-    def build_app(self, guarded=True):
-        app = web.Application(middlewares=[self._identify] if guarded else [])
+    def build_app(self, admits_all=False):
+        self._admits_all = admits_all
+        app = web.Application(middlewares=[self._identify])
         app.router.add_post("/tokenize", self._tokenize)
         app.router.add_post("/detokenize", self._detokenize)
         app.router.add_post("/v1/completions", self._complete)
@@ -131,7 +140,7 @@ class SimulatedEngine:
     async def _identify(self, request, handler):
         if request.path == protocol.IDENTITY_PATH:
             return web.Response(text=self.identity)
-        if request.headers.get(protocol.IDENTITY_HEADER) != self.identity:
+        if request.headers.get(protocol.IDENTITY_HEADER) != self.identity and not self._admits_all:
             return web.Response(status=protocol.WRONG_ENGINE)
         self._transports.add(transport := request.transport)
         try:

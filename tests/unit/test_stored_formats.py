@@ -60,15 +60,15 @@ def test_a_delta_of_the_codec_gaps_zstd():
 
 def test_the_blocks_of_format_1():
     """Patches name their blocks by number, so this layout is stored with every delta."""
-    mebi = 2**20
-    forms = {"b": Form("BF16", (mebi,)), "a": Form("F16", (mebi,)), "c": Form("BF16", (3 * mebi,))}
+    unit = 2 * 2**20
+    forms = {"b": Form("BF16", (unit,)), "a": Form("F16", (unit,)), "c": Form("BF16", (3 * unit,))}
     runs = plan_runs(forms | {"d": Form("BF16", (1,)), "z": Form("F32", ())})
 
     assert [block.spans for run in runs for block in run] == [
         (("z", 0, 4),),
-        (("a", 0, 2 * mebi), ("b", 0, 2 * mebi)),
-        (("c", 0, 4 * mebi),),
-        (("c", 4 * mebi, 6 * mebi),),
+        (("a", 0, 2 * unit), ("b", 0, 2 * unit)),
+        (("c", 0, 4 * unit),),
+        (("c", 4 * unit, 6 * unit),),
         (("d", 0, 2),),
     ]
 

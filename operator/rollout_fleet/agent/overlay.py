@@ -32,19 +32,19 @@ def write_overlay(
         data = parent.read(block.offset, block.offset + block.nbytes, scratch.for_block(block))
         places, old, new = _apply(chain, block, data.view(f"<u{block.width}"))
         if len(places):
-            append(block, (old, new, places.astype(PLACE)))
+            append(block, len(places), b"".join((old.data, new.data, places.astype(PLACE).data)))
         inspect(block, new, parts := block.split(data))
         return parts
 
-    def append(block: Block, arrays: Sequence[Bits]) -> None:
+    def append(block: Block, count: int, changes: bytes) -> None:
         nonlocal filled
         with placing:
             offset = filled + -filled % 8
-            filled = offset + sum(array.nbytes for array in arrays)
-            stretches.append(Stretch(block.offset, block.width, offset, len(arrays[0])))
+            filled = offset + len(changes)
+            stretches.append(Stretch(block.offset, block.width, offset, count))
         if filled > room:
             raise OverlayTooLarge
-        write_at(file.fileno(), (array.view(np.uint8).data for array in arrays), offset)
+        write_at(file.fileno(), [memoryview(changes)], offset)
 
     with path.open("wb", buffering=0) as file:
         hashes = Tensors(forms_of(parent), read).hash()

@@ -6,6 +6,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,6 +32,8 @@ log = logging.getLogger(__name__)
 GRACE_SECONDS = 15
 """How long missing or short files are waited for while nothing about them changes."""
 _POLL_SECONDS = 0.5
+_MAX_FETCHES = 16
+"""One is wanted at a time. The others have been given up, and have yet to notice."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,8 @@ class StagingArea:
         self._store_uri = store
         self._store: Folder | None = None
         self._token = token
+        # A fetch may wait long for a peer, or hang on a dead volume, and must take no thread from other work.
+        self._fetching = ThreadPoolExecutor(_MAX_FETCHES, "staging")
 
     async def stage(self, job: Job, on_wait: Callable[[str], None]) -> Staged:
         if job.release.uri is None:
@@ -114,7 +119,7 @@ class StagingArea:
         loop, problem, give_up = asyncio.get_running_loop(), "", 0.0
         while True:
             try:
-                return await asyncio.to_thread(self._fetch, job)
+                return await loop.run_in_executor(self._fetching, self._fetch, job)
             except IncompleteWeights as error:
                 if str(error) != problem:
                     problem, give_up = str(error), loop.time() + min(GRACE_SECONDS, job.release.timeout / 2)

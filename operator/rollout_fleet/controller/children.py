@@ -91,6 +91,7 @@ def build_services(fleet: RolloutReplica) -> list[Child]:
 def build_gateway(fleet: RolloutReplica, token: str, settings: Settings) -> Child:
     name, labels = fleet.metadata.name, parts.selector(fleet.metadata.name, GATEWAY)
     args = [
+        f"--fleet={name}",
         f"--agents={names.replica_service(name)}.{fleet.metadata.namespace}.svc",
         f"--auth={fleet.spec.gateway.auth}",
         f"--shutdown-seconds={_GATEWAY_GRACE_SECONDS}",

@@ -14,6 +14,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="One address for a fleet of replicas.")
     parser.add_argument("--host", help="the default is every address")
     parser.add_argument("--port", type=int, default=GATEWAY_PORT)
+    parser.add_argument("--fleet", required=True, help="its name, which is also the model's")
     parser.add_argument("--agents", required=True, help="a DNS name with one address for each agent")
     parser.add_argument("--agent-port", type=int, default=AGENT_PORT)
     parser.add_argument("--auth", type=GatewayAuth, default=GatewayAuth.CONTROL)
@@ -22,5 +23,5 @@ if __name__ == "__main__":
 
     configure_logging()
     discover = partial(resolve_agents, flags.agents, flags.agent_port)
-    app = build_gateway(discover, token_from_environment(), flags.auth)
+    app = build_gateway(discover, token_from_environment(), flags.auth, flags.fleet)
     serve(app, flags.host, flags.port, flags.shutdown_seconds)

@@ -31,15 +31,8 @@ class Failed(Exception):
         self.failure = failure
 
 
-class _Delta(msgspec.Struct):
-    content: str | None = None
-    reasoning: str | None = None
-    tool_calls: list[msgspec.Raw] | None = None
-
-
 class _Choice(msgspec.Struct):
     text: str = ""
-    delta: _Delta | None = None
     token_ids: list[int] | None = None
     prompt_token_ids: list[int] | None = None
     finish_reason: str | None = None
@@ -63,7 +56,6 @@ class Answer:
         self._tokens = array("I")
         self._characters = 0
         self._labels = msgspec.Raw(b"null")
-        self._is_parsed = False
         self._has_usage = False
         self._earlier: tuple[int, int, list[Chunk]] | None = None
         """The tokens, characters and spans from before the present replica."""
@@ -80,13 +72,9 @@ class Answer:
 
     @property
     def can_continue(self) -> bool:
-        """Every token needs its label, and a parser that has split the text cannot be started midway."""
+        """Every token needs its label."""
         spans = self._spans()
-        return (
-            bool(self._prompt)
-            and not self._is_parsed
-            and (spans[-1]["end"] if spans else 0) == len(self._tokens)
-        )
+        return bool(self._prompt and spans) and spans[-1]["end"] == len(self._tokens)
 
     @property
     def last_version(self) -> WeightVersion | None:
@@ -100,6 +88,10 @@ class Answer:
         if self._order.path != TOKENS_PATH:
             self._seam = await Seam.find([*self._prompt, *self._tokens], len(self._tokens), detokenize)
         return self._order.next_request(self._prompt, self._tokens)
+
+    @property
+    def has_tokens(self) -> bool:
+        return bool(self._tokens)
 
     async def take(self, data: bytes) -> bytes:
         """Returns the event as the caller is to see it."""
@@ -135,8 +127,6 @@ class Answer:
             self._characters += len(choice.text)
             if choice.token_ids:
                 self._labels = choice.weight_versions.copy()
-            if choice.delta and (choice.delta.reasoning or choice.delta.tool_calls):
-                self._is_parsed = True
             self.is_finished = choice.finish_reason is not None
 
     async def _rewritten(self, chunk: Chunk, tokens: int, characters: int, spans: list[Chunk]) -> Chunk:

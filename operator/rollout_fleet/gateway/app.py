@@ -13,7 +13,7 @@ from rollout_fleet.protocol.process import essential_task
 from rollout_fleet.protocol.relay import open_session
 
 
-async def build_gateway(discover: Discover, token: str, auth: GatewayAuth) -> web.Application:
+async def build_gateway(discover: Discover, token: str, auth: GatewayAuth, fleet: str) -> web.Application:
     session = open_session()
     pool = Pool(session, token)
 
@@ -22,7 +22,7 @@ async def build_gateway(discover: Discover, token: str, auth: GatewayAuth) -> we
             yield
 
     app = web.Application(client_max_size=MAX_REQUEST_BYTES)
-    GatewayRoutes(pool, session, token, auth).add_to(app)
+    GatewayRoutes(pool, session, token, auth, fleet).add_to(app)
     WeightRoutes(pool, session, token).add_to(app)
     app.cleanup_ctx.append(run_pool)
     return app

@@ -1,5 +1,6 @@
 """Changes the shape of vLLM's stream chunks. They are plain JSON, so that unknown fields pass through."""
 
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -44,9 +45,9 @@ def as_chat_choice(choice: Chunk, top: int) -> Chunk:
     return choice
 
 
-def whole_reply(order: Order, events: Iterable[bytes]) -> bytes:
+def whole_reply(order: Order, events: Iterable[bytes], model: str) -> bytes:
     """What the engine would have answered if it had not been asked to stream."""
-    reply: Chunk = {}
+    reply: Chunk = {"model": model, "created": int(time.time())}  # not every route streams these
     whole: Chunk = {}
     for chunk in map(msgspec.json.decode, events):
         for choice in chunk.pop("choices"):

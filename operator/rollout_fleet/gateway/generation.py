@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
 import aiohttp
@@ -27,32 +28,34 @@ class _Text(msgspec.Struct):
     prompt: str
 
 
+@dataclass(frozen=True)
+class Upstream:
+    """What all of a gateway's requests share."""
+
+    session: aiohttp.ClientSession
+    headers: dict[str, str]
+    dispatcher: Dispatcher
+    fleet: str
+
+
 class Generation:
     """With an `order`, the answer is followed token by token. Without, it is only passed on."""
 
-    def __init__(
-        self,
-        request: web.Request,
-        body: bytes,
-        order: Order | None,
-        session: aiohttp.ClientSession,
-        headers: dict[str, str],
-    ) -> None:
+    def __init__(self, request: web.Request, body: bytes, order: Order | None, upstream: Upstream) -> None:
         self._request = request
         self._body = body
         self._order = order
-        self._session = session
-        self._headers = headers
+        self._upstream = upstream
         self._answer = Answer(order) if order else None
         self._stream: web.StreamResponse | None = None
         self._events: list[bytes] = []
         self._bounces = 0
 
-    async def run(self, dispatcher: Dispatcher, ticket: Ticket) -> web.StreamResponse:
+    async def run(self, ticket: Ticket) -> web.StreamResponse:
         try:
             attempts = 0
             while attempts - self._bounces < MAX_ATTEMPTS:
-                async with dispatcher.turn(ticket) as member:
+                async with self._upstream.dispatcher.turn(ticket) as member:
                     response = await self._attempt(member, ticket)
                 if response is not None or (response := await self._after_loss(ticket)) is not None:
                     return response
@@ -67,23 +70,23 @@ class Generation:
 
     async def _attempt(self, member: Member, ticket: Ticket) -> web.StreamResponse | None:
         """None if the request is to go elsewhere."""
-        headers, seen = self._headers | ticket.demand.headers(), member.report
+        headers, seen = self._upstream.headers | ticket.demand.headers(), member.report
         if ticket.slots and ticket.found_a_slot and self._bounces < _MAX_BOUNCES:
             headers[http.IF_FREE_HEADER] = "1"
         try:
             path, body = self._request.path, self._body
             if self._answer:
                 path, body = await self._answer.next_request(partial(self._detokenize, member))
-            async with self._session.request(
+            async with self._upstream.session.request(
                 self._request.method, member.url + path, data=body, headers=headers
-            ) as upstream:
-                refusal = upstream.headers.get(http.REFUSAL_HEADER)
+            ) as reply:
+                refusal = reply.headers.get(http.REFUSAL_HEADER)
                 if refusal == http.FULL:
                     self._bounces += 1
                     member.found_full()
                     return None
-                if refusal != http.UNAVAILABLE and upstream.status != 401:
-                    response = await self._pass_on(upstream)
+                if refusal != http.UNAVAILABLE and reply.status != 401:
+                    response = await self._pass_on(reply)
                     member.freed_a_slot()
                     return response
         except (aiohttp.ClientError, msgspec.DecodeError):
@@ -92,15 +95,15 @@ class Generation:
         member.failed(seen)
         return None
 
-    async def _pass_on(self, upstream: aiohttp.ClientResponse) -> web.StreamResponse:
+    async def _pass_on(self, reply: aiohttp.ClientResponse) -> web.StreamResponse:
         answer = self._answer
-        if answer is None or (upstream.content_type != http.EVENT_STREAM and not answer.has_begun):
-            return await relay(self._request, upstream)
-        if upstream.content_type != http.EVENT_STREAM:
-            is_paused = upstream.headers.get(http.REFUSAL_HEADER) == http.PAUSED
-            message = f"The answer could not be continued: {http.message_of(await upstream.read())}"
+        if answer is None or (reply.content_type != http.EVENT_STREAM and not answer.has_begun):
+            return await relay(self._request, reply)
+        if reply.content_type != http.EVENT_STREAM:
+            is_paused = reply.headers.get(http.REFUSAL_HEADER) == http.PAUSED
+            message = f"The answer could not be continued: {http.message_of(await reply.read())}"
             raise NoTurn(503, http.PAUSED if is_paused else http.UNAVAILABLE, message)
-        while events := await read_events(upstream.content):
+        while events := await read_events(reply.content):
             taken = []
             try:
                 for event in events.split(b"\n\n"):
@@ -132,9 +135,10 @@ class Generation:
         return None
 
     async def _deliver(self, events: Sequence[bytes], end: bytes = b"") -> None:
-        if self._order and not self._order.streams:
-            self._events += events
-        elif events or end:
+        """A chat's opening chunk waits for the first token, so that until then the answer can begin again."""
+        self._events += events
+        if self._order and self._order.streams and self._answer and (self._answer.has_tokens or end):
+            events, self._events = self._events, []
             if self._stream is None:
                 self._stream = web.StreamResponse(headers={"Content-Type": http.EVENT_STREAM})
                 await self._stream.prepare(self._request)
@@ -145,7 +149,9 @@ class Generation:
         await self._deliver(answer.ending(), DONE)
         if self._stream is not None:
             return self._stream
-        return web.Response(body=whole_reply(self._order, self._events), content_type="application/json")
+        return web.Response(
+            body=whole_reply(self._order, self._events, self._upstream.fleet), content_type="application/json"
+        )
 
     async def _fail(self, status: int, kind: str, message: str) -> web.StreamResponse:
         if self._stream is not None:
@@ -161,10 +167,10 @@ class Generation:
         return response
 
     async def _detokenize(self, member: Member, tokens: Sequence[int]) -> str:
-        async with self._session.post(
+        async with self._upstream.session.post(
             member.url + http.DETOKENIZE_PATH,
             json={"tokens": tokens},
-            headers=self._headers,
+            headers=self._upstream.headers,
             raise_for_status=True,
         ) as reply:
             return msgspec.json.decode(await reply.read(), type=_Text).prompt

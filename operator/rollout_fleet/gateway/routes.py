@@ -9,7 +9,7 @@ from aiohttp.typedefs import Handler
 
 from rollout_fleet.api.rollout_replica import GatewayAuth
 from rollout_fleet.gateway.dispatch import Dispatcher, Ticket
-from rollout_fleet.gateway.generation import Generation
+from rollout_fleet.gateway.generation import Generation, Upstream
 from rollout_fleet.gateway.order import Order
 from rollout_fleet.gateway.pool import Member, Pool
 from rollout_fleet.gateway.routing import session_key
@@ -24,9 +24,11 @@ _CONTROL_TIMEOUT = aiohttp.ClientTimeout(total=150, sock_connect=5)
 
 
 class GatewayRoutes:
-    def __init__(self, pool: Pool, session: aiohttp.ClientSession, token: str, auth: GatewayAuth) -> None:
+    def __init__(
+        self, pool: Pool, session: aiohttp.ClientSession, token: str, auth: GatewayAuth, fleet: str
+    ) -> None:
         self._pool = pool
-        self._dispatcher = Dispatcher(pool)
+        self._upstream = Upstream(session, http.bearer(token), Dispatcher(pool), fleet)
         self._session = session
         self._token = token
         self._auth = auth
@@ -74,13 +76,13 @@ class GatewayRoutes:
         session = session_key(headers[http.SESSION_HEADER]) if headers.get(http.SESSION_HEADER) else None
         ticket = Ticket(Demand.of(headers, self._pool.epoch), session, order.slots, len(order.body))
         followed = order if continuation == "on" and order.can_continue() else None
-        generation = Generation(request, order.body, followed, self._session, self._headers)
-        return await generation.run(self._dispatcher, ticket)
+        generation = Generation(request, order.body, followed, self._upstream)
+        return await generation.run(ticket)
 
     async def _look_up(self, request: web.Request) -> web.StreamResponse:
         body = await request.read()
-        lookup = Generation(request, body, None, self._session, self._headers)
-        return await lookup.run(self._dispatcher, Ticket(slots=0, nbytes=len(body)))
+        lookup = Generation(request, body, None, self._upstream)
+        return await lookup.run(Ticket(slots=0, nbytes=len(body)))
 
     async def _broadcast(self, request: web.Request) -> web.Response:
         """Succeeds only if every replica that the gateway can reach has done it."""

@@ -6,6 +6,7 @@ between steps. Patches are made for blocks, so this layout is part of the format
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -21,7 +22,7 @@ from rollout_fleet.weights.tensor import Form, RawTensor
 T = TypeVar("T")
 R = TypeVar("R")
 
-BLOCK_BYTES = 4 * 2**20
+BLOCK_BYTES = 8 * 2**20
 THREADS = min(32, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 NETWORK_THREADS = max(THREADS, 8)
 
@@ -155,8 +156,26 @@ def deal(runs: Sequence[Run], hands: int) -> list[list[Run]]:
 
 
 def in_parallel(work: Callable[[T], R], items: Iterable[T], threads: int) -> list[R]:
+    """Each thread takes its own next item. A future for each would wake the caller, which takes the GIL."""
+    waiting, results = deque(enumerate(items)), {}
+
+    def drain() -> None:
+        try:
+            while True:
+                try:
+                    place, item = waiting.popleft()
+                except IndexError:
+                    return
+                results[place] = work(item)
+        finally:
+            waiting.clear()
+
     with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(work, items))
+        others = [pool.submit(drain) for _ in range(min(threads, len(waiting)) - 1)]
+        drain()
+        for other in others:
+            other.result()
+    return [results[place] for place in range(len(results))]
 
 
 def merged(parts: Iterable[Mapping[str, T]]) -> dict[str, T]:

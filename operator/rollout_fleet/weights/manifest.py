@@ -15,7 +15,7 @@ MANIFEST_NAME = "rollout-fleet.json"
 FORMAT = 1
 FULL_CODEC = "full"
 DELTA_CODEC = "gaps-zstd"
-MAX_PIECE_BYTES = 32 * 2**20
+MAX_PIECE_BYTES = 64 * 2**20
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 _Hash = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 """XXH3-128."""

@@ -1,0 +1,183 @@
+"""The rollout stream, against generating a batch, syncing, and generating the next."""
+
+import asyncio
+import itertools
+import re
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import mean
+
+import numpy as np
+import torch
+
+from tests.benchmarks import checkpoints
+from tests.benchmarks.samples import Samples
+from tests.engine.vllm_process import running_vllm
+from tests.support.rig import Rig
+from tests.unit.test_transfers import model as toy_model
+
+MAX_STALENESS = 4
+WARM_BATCHES = 3
+STEP_SECONDS = 0.01
+
+
+@dataclass(frozen=True)
+class Workload:
+    slots: int
+    group_size: int
+    longest: int
+    mean_share: float
+    batches: int
+
+    def lengths(self):
+        """Each batch has the same lengths, on a power curve up to the longest, in an order of its own."""
+        places = np.linspace(1 / self.slots, 1, self.slots)
+        curves = (np.ceil(self.longest * places**power).astype(int) for power in np.arange(0.1, 4, 0.005))
+        curve = min(curves, key=lambda curve: abs(curve.mean() / self.longest - self.mean_share))
+        dice = np.random.default_rng(0)
+        while True:
+            yield from dice.permutation(curve).reshape(-1, self.group_size).tolist()
+
+    def rows(self):
+        for index, lengths in enumerate(self.lengths()):
+            yield {"prompt": [100 + index % 1000, 7, 8, 9], "lengths": lengths}
+
+
+REAL = Workload(slots=32, group_size=4, longest=96, mean_share=0.35, batches=8)
+SIMULATED = Workload(slots=64, group_size=4, longest=200, mean_share=0.647, batches=12)
+METHOD = (
+    "Both ways sample the same prompts to the same lengths, through a real gateway and agent, and publish a "
+    "version under Keep after each batch, with no training time and no time in Kubernetes. A batch is as "
+    "many samples as the engine has slots. The baseline waits for its batch and then for its sync. The "
+    f"stream has max_staleness {MAX_STALENESS}, and is timed after {WARM_BATCHES} batches. Only tokens that "
+    f"reach the trainer count. Real: vLLM on one thread, {REAL}. {checkpoints.METHOD} Simulated: "
+    f"{STEP_SECONDS * 1000:g} ms for each step, {SIMULATED}. Occupancy is vLLM's own count of running "
+    "requests, asked for five times a second. MFU is two operations for each parameter and token, against "
+    "one thread's best rate on large bfloat16 or float32 matrices."
+)
+
+
+async def in_batches(fleet, run, workload, versions):
+    rows, tokens, started = workload.rows(), 0, time.perf_counter()
+    for _ in range(workload.batches):
+        batch = itertools.islice(rows, workload.slots // workload.group_size)
+        answers = await asyncio.gather(
+            *(
+                fleet.generate(row["prompt"], max_tokens=n, ignore_eos=True)
+                for row in batch
+                for n in row["lengths"]
+            )
+        )
+        tokens += sum(len(trajectory.sampled_ids) for ((trajectory,),) in answers)
+        number, state = next(versions)
+        await (await run.publish(state, number, in_flight_policy="Keep")).wait()
+    return tokens / (time.perf_counter() - started)
+
+
+async def in_a_stream(run, workload, versions, occupancy, seen):
+    async def to_its_length(episode):
+        lengths = episode.metadata["lengths"]
+        lengths.append(lengths.pop(0))
+        await episode.generate(max_tokens=lengths[-1], ignore_eos=True)
+
+    async def watch():
+        while True:
+            seen.append(await occupancy())
+            await asyncio.sleep(0.2)
+
+    stream = run.rollouts(
+        workload.rows(), group_size=workload.group_size, max_staleness=MAX_STALENESS, episode=to_its_length
+    )
+    async with stream:
+        batches = stream.batches(workload.slots // workload.group_size)
+        for step in range(WARM_BATCHES + workload.batches):
+            if step == WARM_BATCHES:
+                before, started, watcher = stream.stats, time.perf_counter(), asyncio.create_task(watch())
+            await anext(batches)
+            number, state = next(versions)
+            publication = await run.publish(state, number, in_flight_policy="Keep")
+        rate = (stream.stats.delivered_tokens - before.delivered_tokens) / (time.perf_counter() - started)
+        watcher.cancel()
+    await publication.wait()
+    return rate, stream.stats
+
+
+async def compare(rig, workload, states, occupancy, samples, suffix=""):
+    fleet, versions = await rig.add_gateway(), enumerate(states)
+    run = await rig.begin(fleet, next(versions)[1])
+    await fleet.generate([[1]] * workload.slots, max_tokens=4)
+    samples[f"batches_tokens_per_second{suffix}"].append(await in_batches(fleet, run, workload, versions))
+    rate, stats = await in_a_stream(run, workload, versions, occupancy, samples[f"occupancy{suffix}"])
+    samples[f"stream_tokens_per_second{suffix}"].append(rate)
+    samples[f"stale_group_share{suffix}"].append(stats.stale / (stats.stale + stats.delivered))
+    samples[f"wasted_token_share{suffix}"].append(
+        stats.wasted_tokens / (stats.wasted_tokens + stats.delivered_tokens)
+    )
+
+
+async def on_vllm(folder, vllm, states, samples):
+    async with Rig(folder, patience=300) as rig:
+        engine = await (await rig.add_replica(vllm.url)).engine()
+
+        async def occupancy():
+            async with engine.request("GET", "/metrics", b"") as response:
+                running = re.search(
+                    r"^vllm:num_requests_running\S* (\S+)$", await response.text(), re.MULTILINE
+                )
+            return float(running[1]) / REAL.slots
+
+        await compare(rig, REAL, itertools.cycle(states + states[-2:0:-1]), occupancy, samples)
+
+
+async def simulated(folder, samples):
+    async with Rig(folder) as rig:
+        engine = (await rig.add_replica(slots=SIMULATED.slots, step_seconds=STEP_SECONDS)).simulated
+        last = [0, 0]
+
+        async def occupancy():
+            await asyncio.sleep(0.1)
+            (tokens, steps), last[:] = last, (engine.generated, engine.steps)
+            return (engine.generated - tokens) / (engine.steps - steps) / SIMULATED.slots
+
+        await compare(rig, SIMULATED, map(toy_model, itertools.count()), occupancy, samples, "_simulated")
+        del samples["occupancy_simulated"][0]  # it reaches back to the baseline
+
+
+def matmul_rate():
+    threads, rates = torch.get_num_threads(), []
+    torch.set_num_threads(1)
+    for dtype in (torch.bfloat16, torch.float32) * 3:
+        matrix, started = torch.randn(2048, 2048, dtype=dtype), time.perf_counter()
+        matrix @ matrix
+        rates.append(2 * 2048**3 / (time.perf_counter() - started))
+    torch.set_num_threads(threads)
+    return max(rates)
+
+
+def run():
+    states, samples = checkpoints.load_checkpoints(), Samples()
+    samples["matmul_flops"].append(matmul_rate())
+    with tempfile.TemporaryDirectory() as folder:
+        asyncio.run(simulated(Path(folder), samples))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        running_vllm(Path(folder), dtype="bfloat16", model=checkpoints.model_folder(), cache="1G") as vllm,
+    ):
+        asyncio.run(on_vllm(Path(folder), vllm, states, samples))
+
+    per_token = 2 * sum(tensor.numel() for tensor in states[0].values()) / samples.median("matmul_flops")
+    figures = {
+        "speedup_vs_batches": samples.ratio("stream_tokens_per_second", "batches_tokens_per_second"),
+        "speedup_vs_batches_simulated": samples.ratio(
+            "stream_tokens_per_second_simulated", "batches_tokens_per_second_simulated"
+        ),
+        "slot_occupancy": mean(samples["occupancy"]),
+        "slot_occupancy_simulated": mean(samples["occupancy_simulated"]),
+        "wasted_compute": samples.median("wasted_token_share"),
+        "stale_groups": samples.median("stale_group_share"),
+        "mfu": per_token * samples.median("stream_tokens_per_second"),
+        "mfu_of_batches": per_token * samples.median("batches_tokens_per_second"),
+    }
+    return {"figures": figures, "method": METHOD, "samples": samples}
