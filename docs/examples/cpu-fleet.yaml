@@ -8,7 +8,7 @@ spec:
   replicas: 2
   engine:
     device: cpu
-    dtype: bfloat16
+    dtype: float32  # most CPUs are several times slower in bfloat16
     maxModelLen: 512
     maxNumSeqs: 32
   weightStore:

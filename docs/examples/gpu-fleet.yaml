@@ -1,14 +1,4 @@
-# Two replicas of one GPU each. The trainer mounts the same claim at /weights.
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata:
-  name: weights
-spec:
-  accessModes: [ReadWriteMany]
-  # storageClassName: a class that many nodes can mount, such as NFS, Filestore, EFS or Azure Files
-  resources:
-    requests: {storage: 500Gi}
----
+# Two replicas of one GPU each.
 apiVersion: rolloutfleet.dev/v1alpha1
 kind: RolloutReplica
 metadata:
@@ -20,6 +10,7 @@ spec:
     tensor: 1
   engine:
     maxModelLen: 4096
-  weightStore:
-    uri: file:///weights
-    claimName: weights
+  hostCopy:
+    modelSize: 1Gi
+  # Without a store, weights go through the gateway and only the replicas hold them.
+  # weightStore: {uri: s3://my-bucket/run-7, secretName: store-credentials}

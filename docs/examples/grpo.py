@@ -48,6 +48,11 @@ def group_loss(model: torch.nn.Module, group: Group) -> torch.Tensor:
     return -gain[batch["loss_mask"][:, start:]].sum() / (GROUP_SIZE * MAX_TOKENS)
 
 
+def rounded(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """A step changes few weights in bfloat16. For a bfloat16 engine, `publish(model)` rounds by itself."""
+    return ((name, weight.bfloat16()) for name, weight in model.named_parameters())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fleet", default="policy")
@@ -61,7 +66,7 @@ def main() -> None:
 
     print("Waiting for the fleet to load and serve these weights...", flush=True)
     fleet = Fleet.connect(flags.fleet)
-    run = fleet.begin(model, version=0)
+    run = fleet.begin(rounded(model), version=0)
     stream = run.rollouts(
         sums(), group_size=GROUP_SIZE, max_staleness=1, max_tokens=MAX_TOKENS, seed=0, reward=score
     )
@@ -75,7 +80,7 @@ def main() -> None:
         optimizer.step()
         optimizer.zero_grad()
 
-        publication = run.publish(model, version=step)
+        publication = run.publish(rounded(model), version=step)
         sync = publication.wait()  # only to print how it went; the stream needs no waiting
 
         reward = statistics.mean(reward for group in groups for reward in group.rewards)

@@ -15,8 +15,3 @@ spec:
           command: [python, grpo.py, --fleet=policy, --model=Qwen/Qwen2.5-0.5B-Instruct]
           resources:
             limits: {nvidia.com/gpu: 1}
-          volumeMounts:
-            - {name: weights, mountPath: /weights}
-      volumes:
-        - name: weights
-          persistentVolumeClaim: {claimName: weights}

@@ -21,15 +21,15 @@ from tests.support.rig import Rig
 ROUTER = "vllm-router==0.1.17"
 STREAMS, STREAM_TOKENS, ROUNDS = 32, 48, 5
 OPEN_STREAMS = 5000
-REPLY_TOKENS, REPLIES = 1024, 2048
+REPLY_TOKENS, REPLIES = 1024, 1024
 PROMPT = list(range(1000, 1200))
 METHOD = (
     f"Gateway and agent are processes of their own. Throughput: {STREAMS} streams of {STREAM_TOKENS} tokens "
-    f"on real vLLM with {checkpoints.MODEL}, {ROUNDS} times each way in turn. Memory: what the gateway adds "
-    f"for {OPEN_STREAMS} open streams with {len(PROMPT)}-token prompts, on a simulated engine. CPU: the "
-    f"process's own time for {REPLIES} replies of {REPLY_TOKENS} tokens with logprobs, not streamed, "
-    f"{STREAMS} at a time, from a simulated engine that takes no time for a step. The baseline is {ROUTER} "
-    "with its round-robin policy, which passes a reply on whole and so cannot continue it."
+    f"on real vLLM with {checkpoints.MODEL} in float32, {ROUNDS} times each way in turn. Memory: what the "
+    f"gateway adds for {OPEN_STREAMS} open streams with {len(PROMPT)}-token prompts, on a simulated engine. "
+    f"CPU: the process's own time for {REPLIES} replies of {REPLY_TOKENS} tokens with logprobs, not "
+    f"streamed, {STREAMS} at a time, from a simulated engine that takes no time for a step. The baseline is "
+    f"{ROUTER} with its round-robin policy, which passes a reply on whole and so cannot continue it."
 )
 
 
@@ -139,7 +139,7 @@ async def measure(folder, samples):
         model = checkpoints.model_folder()
         with (
             Servers(rig, folder) as servers,
-            running_vllm(folder, dtype="bfloat16", model=model, cache="1G") as vllm,
+            running_vllm(folder, model=model, cache="1G") as vllm,
         ):
             await throughput(servers, session, vllm, folder, samples)
 

@@ -52,7 +52,7 @@ METHOD = (
     "version under Keep after each batch, with no training time and no time in Kubernetes. A batch is as "
     "many samples as the engine has slots. The baseline waits for its batch and then for its sync. The "
     f"stream has max_staleness {MAX_STALENESS}, and is timed after {WARM_BATCHES} batches. Only tokens that "
-    f"reach the trainer count. Real: vLLM on one thread, {REAL}. {checkpoints.METHOD} Simulated: "
+    f"reach the trainer count. Real: vLLM on one thread in float32, {REAL}. {checkpoints.METHOD} Simulated: "
     f"{STEP_SECONDS * 1000:g} ms for each step, {SIMULATED}. Occupancy is vLLM's own count of running "
     "requests, asked for five times a second. MFU is two operations for each parameter and token, against "
     "one thread's best rate on large bfloat16 or float32 matrices."
@@ -163,7 +163,7 @@ def run():
         asyncio.run(simulated(Path(folder), samples))
     with (
         tempfile.TemporaryDirectory() as folder,
-        running_vllm(Path(folder), dtype="bfloat16", model=checkpoints.model_folder(), cache="1G") as vllm,
+        running_vllm(Path(folder), model=checkpoints.model_folder(), cache="1G") as vllm,
     ):
         asyncio.run(on_vllm(Path(folder), vllm, states, samples))
 

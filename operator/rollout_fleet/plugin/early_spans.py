@@ -48,7 +48,7 @@ def _label_every_chat_chunk(serving: Any) -> None:
     async def make_labelled_chunks(
         self: Any, request: Any, results: Any, *args: Any, **kwargs: Any
     ) -> AsyncIterator[Any]:
-        spans = {}
+        spans: dict[int, Any] = {}
 
         async def noted() -> AsyncIterator[Any]:
             async for result in results:
