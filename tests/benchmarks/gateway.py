@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import harmonic_mean
 
 from rollout_fleet.protocol.engine import IDENTITY_HEADER, IDENTITY_PATH
 from rollout_fleet.protocol.open_files import allow_open_files
@@ -19,7 +20,7 @@ from tests.support.processes import free_port
 from tests.support.rig import Rig
 
 ROUTER = "vllm-router==0.1.17"
-STREAMS, STREAM_TOKENS, ROUNDS = 32, 48, 5
+STREAMS, STREAM_TOKENS, ROUNDS = 32, 48, 12
 OPEN_STREAMS = 5000
 REPLY_TOKENS, REPLIES = 1024, 1024
 PROMPT = list(range(1000, 1200))
@@ -45,8 +46,10 @@ async def throughput(servers, session, vllm, folder, samples):
         identity = {IDENTITY_HEADER: await response.text()}
     body = {"prompt": [5, 6, 7], "max_tokens": STREAM_TOKENS, "ignore_eos": True, "stream": True}
     await complete(session, gateway.url, body)
+    ways = [("direct", vllm.url), ("fleet", gateway.url)]
     for _ in range(ROUNDS):
-        for name, url in (("direct", vllm.url), ("fleet", gateway.url)):
+        ways.reverse()  # the machine's speed drifts by more than the difference
+        for name, url in ways:
             started = time.perf_counter()
             await asyncio.gather(*(complete(session, url, body, identity) for _ in range(STREAMS)))
             samples[f"{name}_tokens_per_second"].append(
@@ -154,7 +157,8 @@ def run():
         return samples.median(f"{name}_cpu_seconds_per_token")
 
     figures = {
-        "throughput_vs_direct": samples.ratio("fleet_tokens_per_second", "direct_tokens_per_second"),
+        "throughput_vs_direct": harmonic_mean(samples["fleet_tokens_per_second"])
+        / harmonic_mean(samples["direct_tokens_per_second"]),
         "memory_kb_per_stream": samples.median("gateway_kb_per_stream"),
         "agent_memory_kb_per_stream": samples.median("agent_kb_per_stream"),
         "cpu_per_token_vs_vllm_router": per_token("gateway") / per_token("router"),

@@ -7,7 +7,6 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import mean
 
 import numpy as np
 import torch
@@ -53,8 +52,8 @@ METHOD = (
     "many samples as the engine has slots. The baseline waits for its batch and then for its sync. The "
     f"stream has max_staleness {MAX_STALENESS}, and is timed after {WARM_BATCHES} batches. Only tokens that "
     f"reach the trainer count. Real: vLLM on one thread in float32, {REAL}. {checkpoints.METHOD} Simulated: "
-    f"{STEP_SECONDS * 1000:g} ms for each step, {SIMULATED}. Occupancy is vLLM's own count of running "
-    "requests, asked for five times a second. MFU is two operations for each parameter and token, against "
+    f"{STEP_SECONDS * 1000:g} ms for each step, {SIMULATED}. Occupancy is the engine's own count of "
+    "sampled tokens, over its steps and its slots. MFU is two operations for each parameter and token, against "
     "one thread's best rate on large bfloat16 or float32 matrices."
 )
 
@@ -76,16 +75,11 @@ async def in_batches(fleet, run, workload, versions):
     return tokens / (time.perf_counter() - started)
 
 
-async def in_a_stream(run, workload, versions, occupancy, seen):
+async def in_a_stream(run, workload, versions, count):
     async def to_its_length(episode):
         lengths = episode.metadata["lengths"]
         lengths.append(lengths.pop(0))
         await episode.generate(max_tokens=lengths[-1], ignore_eos=True)
-
-    async def watch():
-        while True:
-            seen.append(await occupancy())
-            await asyncio.sleep(0.2)
 
     stream = run.rollouts(
         workload.rows(), group_size=workload.group_size, max_staleness=MAX_STALENESS, episode=to_its_length
@@ -94,22 +88,23 @@ async def in_a_stream(run, workload, versions, occupancy, seen):
         batches = stream.batches(workload.slots // workload.group_size)
         for step in range(WARM_BATCHES + workload.batches):
             if step == WARM_BATCHES:
-                before, started, watcher = stream.stats, time.perf_counter(), asyncio.create_task(watch())
+                before, started, (tokens, steps) = stream.stats, time.perf_counter(), await count()
             await anext(batches)
             number, state = next(versions)
             publication = await run.publish(state, number, in_flight_policy="Keep")
         rate = (stream.stats.delivered_tokens - before.delivered_tokens) / (time.perf_counter() - started)
-        watcher.cancel()
+        tokens_now, steps_now = await count()
     await publication.wait()
-    return rate, stream.stats
+    return rate, (tokens_now - tokens) / (steps_now - steps) / workload.slots, stream.stats
 
 
-async def compare(rig, workload, states, occupancy, samples, suffix=""):
+async def compare(rig, workload, states, count, samples, suffix=""):
     fleet, versions = await rig.add_gateway(), enumerate(states)
     run = await rig.begin(fleet, next(versions)[1])
     await fleet.generate([[1]] * workload.slots, max_tokens=4)
     samples[f"batches_tokens_per_second{suffix}"].append(await in_batches(fleet, run, workload, versions))
-    rate, stats = await in_a_stream(run, workload, versions, occupancy, samples[f"occupancy{suffix}"])
+    rate, occupancy, stats = await in_a_stream(run, workload, versions, count)
+    samples[f"occupancy{suffix}"].append(occupancy)
     samples[f"stream_tokens_per_second{suffix}"].append(rate)
     samples[f"stale_group_share{suffix}"].append(stats.stale / (stats.stale + stats.delivered))
     samples[f"wasted_token_share{suffix}"].append(
@@ -121,28 +116,23 @@ async def on_vllm(folder, vllm, states, samples):
     async with Rig(folder, patience=300) as rig:
         engine = await (await rig.add_replica(vllm.url)).engine()
 
-        async def occupancy():
+        async def count():
             async with engine.request("GET", "/metrics", b"") as response:
-                running = re.search(
-                    r"^vllm:num_requests_running\S* (\S+)$", await response.text(), re.MULTILINE
-                )
-            return float(running[1]) / REAL.slots
+                metrics = await response.text()
+            names = ("generation_tokens_total", "iteration_tokens_total_count")
+            return [float(re.search(rf"^vllm:{name}\S* (\S+)$", metrics, re.MULTILINE)[1]) for name in names]
 
-        await compare(rig, REAL, itertools.cycle(states + states[-2:0:-1]), occupancy, samples)
+        await compare(rig, REAL, itertools.cycle(states + states[-2:0:-1]), count, samples)
 
 
 async def simulated(folder, samples):
     async with Rig(folder) as rig:
         engine = (await rig.add_replica(slots=SIMULATED.slots, step_seconds=STEP_SECONDS)).simulated
-        last = [0, 0]
 
-        async def occupancy():
-            await asyncio.sleep(0.1)
-            (tokens, steps), last[:] = last, (engine.generated, engine.steps)
-            return (engine.generated - tokens) / (engine.steps - steps) / SIMULATED.slots
+        async def count():
+            return engine.generated, engine.steps
 
-        await compare(rig, SIMULATED, map(toy_model, itertools.count()), occupancy, samples, "_simulated")
-        del samples["occupancy_simulated"][0]  # it reaches back to the baseline
+        await compare(rig, SIMULATED, map(toy_model, itertools.count()), count, samples, "_simulated")
 
 
 def matmul_rate():
@@ -173,8 +163,8 @@ def run():
         "speedup_vs_batches_simulated": samples.ratio(
             "stream_tokens_per_second_simulated", "batches_tokens_per_second_simulated"
         ),
-        "slot_occupancy": mean(samples["occupancy"]),
-        "slot_occupancy_simulated": mean(samples["occupancy_simulated"]),
+        "slot_occupancy": samples.median("occupancy"),
+        "slot_occupancy_simulated": samples.median("occupancy_simulated"),
         "wasted_compute": samples.median("wasted_token_share"),
         "stale_groups": samples.median("stale_group_share"),
         "mfu": per_token * samples.median("stream_tokens_per_second"),

@@ -245,6 +245,8 @@ class SimulatedEngine:
             if stream is not None:
                 await stream.prepare(request)
             await self._run(sequence, budget, stream)
+        except ConnectionError:
+            return stream
         finally:
             self.sequences.discard(sequence)
         usage = {

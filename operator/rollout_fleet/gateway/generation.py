@@ -10,10 +10,10 @@ import msgspec
 from aiohttp import web
 
 from rollout_fleet.gateway.answer import Answer, Failed
-from rollout_fleet.gateway.chunks import whole_reply
 from rollout_fleet.gateway.dispatch import Dispatcher, NoTurn, Ticket
 from rollout_fleet.gateway.order import Order
 from rollout_fleet.gateway.pool import Member
+from rollout_fleet.gateway.whole_reply import whole_reply
 from rollout_fleet.protocol import http
 from rollout_fleet.protocol.demand import Demand
 from rollout_fleet.protocol.relay import DONE, read_events, relay
