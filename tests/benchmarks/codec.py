@@ -119,7 +119,9 @@ def run():
         "bytes_vs_full": samples.median("bytes") / (2 * elements),
         "encode_time_vs_xor_zstd": samples.ratio("encode_seconds", "xor_zstd_encode_seconds"),
         "decode_time_vs_xor_zstd": samples.ratio("decode_seconds", "xor_zstd_decode_seconds"),
-        "fold_time_vs_xor_zstd_decode": samples.ratio("fold_seconds", "xor_zstd_decode_seconds"),
+        "decode_and_fold_time_vs_xor_zstd": sum(
+            samples.ratio(f"{step}_seconds", "xor_zstd_decode_seconds") for step in ("decode", "fold")
+        ),
         "time_growth_at_10x": round_trip("_at_10x") / round_trip(""),
         "trainer_blocked_vs_copy": samples.ratio("publish_blocked_seconds", "copy_seconds"),
         "trainer_blocked_vs_copy_into_used_memory": samples.ratio(

@@ -50,11 +50,12 @@ METHOD = (
     "Both ways sample the same prompts to the same lengths, through a real gateway and agent, and publish a "
     "version under Keep after each batch, with no training time and no time in Kubernetes. A batch is as "
     "many samples as the engine has slots. The baseline waits for its batch and then for its sync. The "
-    f"stream has max_staleness {MAX_STALENESS}, and is timed after {WARM_BATCHES} batches. Only tokens that "
-    f"reach the trainer count. Real: vLLM on one thread in float32, {REAL}. {checkpoints.METHOD} Simulated: "
-    f"{STEP_SECONDS * 1000:g} ms for each step, {SIMULATED}. Occupancy is the engine's own count of "
-    "sampled tokens, over its steps and its slots. MFU is two operations for each parameter and token, against "
-    "one thread's best rate on large bfloat16 or float32 matrices."
+    f"stream has max_staleness {MAX_STALENESS}, or 1 where the figure says so, and is timed after "
+    f"{WARM_BATCHES} batches. Only tokens that reach the trainer count. Real: vLLM on one thread in float32, "
+    f"{REAL}. {checkpoints.METHOD} Simulated: {STEP_SECONDS * 1000:g} ms for each step, {SIMULATED}. "
+    "Occupancy is the engine's count of sampled tokens over its slots and its steps, which for the simulated "
+    "engine are all that the time allowed. MFU is two operations for each parameter and token, against one "
+    "thread's best rate on large bfloat16 or float32 matrices."
 )
 
 
@@ -75,14 +76,14 @@ async def in_batches(fleet, run, workload, versions):
     return tokens / (time.perf_counter() - started)
 
 
-async def in_a_stream(run, workload, versions, count):
+async def in_a_stream(run, workload, versions, count, max_staleness):
     async def to_its_length(episode):
         lengths = episode.metadata["lengths"]
         lengths.append(lengths.pop(0))
         await episode.generate(max_tokens=lengths[-1], ignore_eos=True)
 
     stream = run.rollouts(
-        workload.rows(), group_size=workload.group_size, max_staleness=MAX_STALENESS, episode=to_its_length
+        workload.rows(), group_size=workload.group_size, max_staleness=max_staleness, episode=to_its_length
     )
     async with stream:
         batches = stream.batches(workload.slots // workload.group_size)
@@ -103,7 +104,10 @@ async def compare(rig, workload, states, count, samples, suffix=""):
     run = await rig.begin(fleet, next(versions)[1])
     await fleet.generate([[1]] * workload.slots, max_tokens=4)
     samples[f"batches_tokens_per_second{suffix}"].append(await in_batches(fleet, run, workload, versions))
-    rate, occupancy, stats = await in_a_stream(run, workload, versions, count)
+    rate, occupancy, stats = await in_a_stream(run, workload, versions, count, MAX_STALENESS)
+    tight_rate, _, tight = await in_a_stream(run, workload, versions, count, 1)
+    samples[f"stream_at_staleness_1_tokens_per_second{suffix}"].append(tight_rate)
+    samples[f"stale_groups_at_staleness_1{suffix}"].append(tight.stale)
     samples[f"occupancy{suffix}"].append(occupancy)
     samples[f"stream_tokens_per_second{suffix}"].append(rate)
     samples[f"stale_group_share{suffix}"].append(stats.stale / (stats.stale + stats.delivered))
@@ -130,7 +134,7 @@ async def simulated(folder, samples):
         engine = (await rig.add_replica(slots=SIMULATED.slots, step_seconds=STEP_SECONDS)).simulated
 
         async def count():
-            return engine.generated, engine.steps
+            return engine.generated, time.perf_counter() / STEP_SECONDS
 
         await compare(rig, SIMULATED, map(toy_model, itertools.count()), count, samples, "_simulated")
 
@@ -162,6 +166,9 @@ def run():
         "speedup_vs_batches": samples.ratio("stream_tokens_per_second", "batches_tokens_per_second"),
         "speedup_vs_batches_simulated": samples.ratio(
             "stream_tokens_per_second_simulated", "batches_tokens_per_second_simulated"
+        ),
+        "speedup_vs_batches_at_staleness_1": samples.ratio(
+            "stream_at_staleness_1_tokens_per_second", "batches_tokens_per_second"
         ),
         "slot_occupancy": samples.median("occupancy"),
         "slot_occupancy_simulated": samples.median("occupancy_simulated"),

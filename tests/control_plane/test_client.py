@@ -161,7 +161,7 @@ fleet.begin(weights(1)).publish(weights(2), version=1)
 def test_a_sync_applies_while_paused_and_does_not_resume(simulated):
     fleet = simulated.start()
     with ThreadPoolExecutor() as pool:
-        running = pool.submit(fleet.generate, [1], group_size=4, max_tokens=100_000)
+        running = pool.submit(fleet.generate, [1], group_size=4, max_tokens=50_000)
         eventually(lambda: sum(len(engine.sequences) for engine in simulated.engines.values()) == 4)
         fleet.pause()
         assert {trajectory.finish_reason for trajectory in running.result(1)[0]} == {"abort"}

@@ -1,6 +1,7 @@
 """Every way from a trainer to the replicas, under the real operator. The engines are simulated."""
 
 import json
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -87,6 +88,13 @@ def test_wrong_credentials_are_named_on_either_side_and_never_shown(simulated, b
     message = simulated.kubectl.condition("ws", "policy-0-1", "Failed")["message"]
     assert "403" in message
     assert "a-wrong-secret" not in message + str(raised.value)
+
+
+@pytest.mark.parametrize("variable", ["AWS_ACCESS_KEY_ID", "AWS_ENDPOINT"])
+def test_a_stray_newline_in_a_variable_is_an_ordinary_error(bucket, monkeypatch, variable):
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="stray newline"):
+        patch.setenv(variable, os.environ[variable] + "\n")
+        open_store(s3.STORE).names()
 
 
 def test_pack_and_unpack_through_a_bucket(bucket, tmp_path):
@@ -183,4 +191,5 @@ def test_the_ranks_of_fsdp2_share_the_work_and_the_errors(kubectl, simulated, tm
     ]  # float64 masters, cast to the engine's float32
     assert all(rank["bytes"] < TOY_BYTES for rank in ranks)
     assert all("the same version" in rank["disagreement"] for rank in ranks)
+    assert all("neither sharded nor a parameter" in rank["gathered"] for rank in ranks)
     assert all("No space left" in rank["failure"] for rank in ranks)

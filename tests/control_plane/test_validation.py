@@ -43,6 +43,7 @@ REFUSED = [
     (fleet_manifest(hostCopy={"medium": "Memory"}), "Give modelSize"),
     (fleet_manifest(hostCopy={"modelSize": "16 GB"}), "as in 270M or 16Gi"),
     (store("file:///weights/../etc"), "without '..'"),
+    (sync_manifest(1, "s3://bucket/step\n"), "Remove the line break"),
     (store("file:///"), "Choose a path such as file:///weights"),
     (fleet_manifest(weightStore={"uri": "file:///weights"}), "needs claimName"),
     (fleet_manifest(syncDefaults={"maxPaused": 0}), "from 1% to 100%"),

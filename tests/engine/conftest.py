@@ -13,6 +13,12 @@ def vllm(tmp_path_factory):
         yield engine
 
 
+@pytest.fixture(scope="session")
+def two_ranks(tmp_path_factory):
+    with running_vllm(tmp_path_factory.mktemp("two-ranks"), 2, family="qwen2", ships_head=True) as engine:
+        yield engine
+
+
 @pytest.fixture
 async def rig(tmp_path):
     async with Rig(tmp_path, patience=240) as rig:

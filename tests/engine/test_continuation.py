@@ -16,7 +16,6 @@ GREEDY = {"temperature": 0, "repetition_penalty": 1.3}
 @pytest.fixture
 def lose_after(monkeypatch):
     """The gateway reads one event at a time, and finds that the stream ends after each count of them."""
-    monkeypatch.setattr("rollout_fleet.gateway.pool._SHUN_SECONDS", 0)
     counts, seen = [], [0]
 
     async def read_one_event(content):
@@ -85,6 +84,15 @@ async def test_a_chat_that_is_lost_after_its_opening_chunk_begins_again_unseen(r
     broken = await post(rig, path, body)
 
     assert (summary(broken)["tokens"], broken.count('"role"')) == (summary(unbroken)["tokens"], 1)
+
+
+async def test_a_chat_with_no_cap_goes_on_to_the_end_of_the_context(rig, fleet, lose_after):
+    body = streamed(path := "/v1/chat/completions", None) | {
+        "messages": [{"role": "user", "content": "a" * 4030}]
+    }
+    lose_after(7)
+
+    assert sum(summary(await post(rig, path, body))["usage"]) == 4096
 
 
 async def test_the_text_is_whole_when_the_break_falls_inside_a_character(rig, fleet, lose_after):

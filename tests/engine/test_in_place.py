@@ -1,7 +1,6 @@
 """Deltas, written in place into real vLLM."""
 
 import json
-from contextlib import ExitStack
 
 import pytest
 import torch
@@ -13,29 +12,46 @@ from tests.support.engine_contract import sample, start_generating
 from tests.support.tiny_llama import TOLERANCE, build_model, logprob_error, stepped
 
 
-@pytest.mark.parametrize(("family", "tensor"), [("llama", 1), ("qwen2", 2), ("qwen3", 1)])
-async def test_after_50_deltas_logprobs_are_a_cold_models(rig, request, tmp_path, family, tensor):
-    with ExitStack() as stack:
-        own = running_vllm(tmp_path, tensor, family=family)
-        vllm = request.getfixturevalue("vllm") if family == "llama" else stack.enter_context(own)
-        replica = await rig.add_replica(vllm.url, ranks=tensor)
-        fleet = await rig.add_gateway()
-        models = {WeightVersion(1, 0): (model := build_model(1, family))}
-        first = await rig.publish(replica, model, 0)
-        running = await start_generating(fleet, replica)
-        for number in range(1, 51):
-            models[WeightVersion(1, number)] = model = stepped(model)
-            swap = await rig.publish(replica, model, number)
-            assert (swap.method, swap.bytes < first.bytes / 20) == ("InPlace", True)
-        last = await sample(fleet, max_tokens=32)
-        await fleet.abort()
-        (throughout,) = await running
+async def fifty_deltas(rig, replica, fleet, family):
+    """Returns the models by version, and a trajectory that ran throughout."""
+    models = {WeightVersion(1, 0): (model := build_model(1, family))}
+    first = await rig.publish(replica, model, 0)
+    running = await start_generating(fleet, replica)
+    for number in range(1, 51):
+        models[WeightVersion(1, number)] = model = stepped(model)
+        swap = await rig.publish(replica, model, number)
+        assert (swap.method, swap.bytes < first.bytes / 20) == ("InPlace", True)
+    await fleet.abort()
+    (throughout,) = await running
+    assert (first.method, len(set(throughout.versions)) > 10) == ("Reload", True)
+    return models, throughout
 
-    assert first.method == "Reload"
+
+@pytest.mark.parametrize(("engine", "family", "ranks"), [("vllm", "llama", 1), ("two_ranks", "qwen2", 2)])
+async def test_after_50_deltas_logprobs_are_a_cold_models(rig, request, engine, family, ranks):
+    replica = await rig.add_replica(request.getfixturevalue(engine).url, ranks=ranks)
+    fleet = await rig.add_gateway()
+    models, throughout = await fifty_deltas(rig, replica, fleet, family)
+    last = await sample(fleet, max_tokens=32)
+
     assert logprob_error(last, models) < TOLERANCE
     assert logprob_error(last, {WeightVersion(1, 50): models[WeightVersion(1, 49)]}) > 10 * TOLERANCE
-    assert len(set(throughout.versions)) > 10
     assert logprob_error(throughout, models) < TOLERANCE
+
+
+async def test_after_50_deltas_in_bfloat16_logprobs_equal_a_cold_starts_exactly(rig, tmp_path):
+    with running_vllm(tmp_path, dtype="bfloat16", family="qwen3") as vllm:
+        replica, fleet = await rig.add_replica(vllm.url), await rig.add_gateway()
+        models, _ = await fifty_deltas(rig, replica, fleet, "qwen3")
+        warm = await sample(fleet, max_tokens=32, temperature=0)
+        await replica.server.stop()
+        models[WeightVersion(1, 50)].save_pretrained(vllm.model)
+        vllm.kill()
+        await rig.add_replica(vllm.url)
+        cold = await sample(await rig.add_gateway(), max_tokens=32, temperature=0)
+
+    assert (warm.versions[-1], cold.versions[-1]) == (WeightVersion(1, 50), WeightVersion(0, 0))
+    assert (warm.token_ids, warm.logprobs) == (cold.token_ids, cold.logprobs)
 
 
 async def test_the_audit_finds_parameters_that_changed_behind_its_back(rig, replica, fleet, monkeypatch):
@@ -79,6 +95,14 @@ async def test_permuted_weights_fail_their_probe_and_are_undone_in_place(rig, re
     assert logprob_error(trajectory, {WeightVersion(1, 1): first}) < TOLERANCE
     assert (await rig.publish(replica, second, 3, probe=probe_of(second))).method == "InPlace"
     assert logprob_error(await sample(fleet), {WeightVersion(1, 3): second}) < TOLERANCE
+
+
+async def test_a_probe_goes_ahead_of_the_requests_of_a_full_engine(rig, replica, fleet):
+    running, model = await start_generating(fleet, replica, [5], group_size=36), stepped(build_model(0))
+    await rig.publish(replica, model, 1, "Keep", probe_of(model))
+    await fleet.abort()
+
+    assert {trajectory.finish_reason for trajectory in await running} == {"abort"}
 
 
 async def test_a_probe_that_the_engine_cannot_run_fails_the_version_and_restarts_nothing(rig, replica):

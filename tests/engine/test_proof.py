@@ -67,21 +67,20 @@ async def test_a_load_that_breaks_off_is_never_served_and_the_next_one_works(rep
     assert logprob_error(await sample(fleet), SEEDS) < TOLERANCE
 
 
-async def test_two_ranks_each_prove_their_shard(rig, save_weights, tmp_path):
-    with running_vllm(tmp_path, tensor=2, ships_head=True) as vllm:
-        replica = await rig.add_replica(vllm.url, ranks=2)
-        layout, _ = await (await replica.engine()).describe()
-        assert layout.tied_head and "lm_head.weight" not in layout.required
-        fleet = await rig.add_gateway()
-        release = save_weights(5)
-        await replica.offer(release)
-        running = await start_generating(fleet, replica, max_tokens=200)
-        await replica.swap(release)
-        (trajectory,) = await running
+async def test_two_ranks_each_prove_their_shard(rig, two_ranks):
+    replica = await rig.add_replica(two_ranks.url, ranks=2)
+    layout, _ = await (await replica.engine()).describe()
+    fleet, models = await rig.add_gateway(), {WeightVersion(0, 0): build_model(0, "qwen2")}
+    release = await rig.write(models.setdefault(WeightVersion(1, 5), build_model(5, "qwen2")), 5)
+    await replica.offer(release)
+    running = await start_generating(fleet, replica, max_tokens=200)
+    await replica.swap(release)
+    (trajectory,) = await running
 
-    assert set(trajectory.versions) == {None, WeightVersion(0, 0), WeightVersion(1, 5)}
-    assert logprob_error(trajectory, SEEDS) < TOLERANCE
-    assert vllm.log.read_text().count("compares 14 parameters bit for bit, and checks that 0 more") == 2
+    assert layout.tied_head and "lm_head.weight" not in layout.required
+    assert set(trajectory.versions) == {None, *models}
+    assert logprob_error(trajectory, models) < TOLERANCE
+    assert two_ranks.log.read_text().count("compares 16 parameters bit for bit, and checks that 0 more") == 2
 
 
 async def test_float32_masters_are_cast_and_a_failed_proof_goes_back(rig, save_weights, tmp_path):

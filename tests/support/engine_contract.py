@@ -127,6 +127,14 @@ class EngineContract:
         assert set((await running)[0].versions) == {None, WeightVersion(0, 0), release.version}
         assert set((await waiting).versions) == {None, release.version}
 
+    async def test_a_completion_with_no_cap_stops_at_16_tokens_unless_the_client_sends_it(self, rig, fleet):
+        body = {"prompt": PROMPT, "max_tokens": None, "ignore_eos": True}
+        async with rig.session.post(rig.gateway.url + "/v1/completions", json=body) as response:
+            assert (await response.json())["usage"]["completion_tokens"] == 16
+        prompt = [5] * (await fleet._sampler.room_after([]) - 20)
+
+        assert len((await sample(fleet, prompt, max_tokens=None)).sampled_ids) == 20
+
     async def test_every_chunk_of_a_stream_is_labelled(self, rig, fleet):
         body = {"prompt": PROMPT, "max_tokens": 20, "ignore_eos": True, "stream": True}
         async with rig.session.post(rig.gateway.url + "/v1/completions", json=body) as response:

@@ -5,6 +5,7 @@ cache both show. `engine_contract.py` holds it to the real engine's behaviour.
 """
 
 import asyncio
+import contextlib
 import uuid
 import zlib
 from collections import deque
@@ -94,7 +95,7 @@ class SimulatedEngine:
         self._free_slots = asyncio.Semaphore(slots)
         self._step = None
         self.steps = 0
-        self.max_model_len = 2 * 10**6
+        self.max_model_len = 60_000
         self.requests = deque(maxlen=1000)
         self.cuts_off = lambda sequence: False
         """Asked after each chunk. If so, the stream just ends, with no last chunk."""
@@ -121,7 +122,7 @@ class SimulatedEngine:
         self.starts += 1
         self.identity = uuid.uuid4().hex
         self.weights, self.holds, self.label = fingerprint(toy_tensors(0)), protocol.BASE_DIGEST, "default"
-        self.paused = False
+        self.paused = self._is_preempted = False
         self.generated = 0
         self._cache = {}
         self._prepared = None
@@ -156,6 +157,7 @@ class SimulatedEngine:
         match request.path:
             case "/pause" | "/resume":
                 self.paused = request.path == "/pause"
+                self._is_preempted = False
             case "/abort_requests":
                 for sequence in self.sequences:
                     sequence.aborted = True
@@ -178,6 +180,7 @@ class SimulatedEngine:
             self.failed_resets = max(0, self.failed_resets - 1)
             return False
         self._cache.clear()
+        self._is_preempted = self.paused
         for sequence in self.sequences:
             sequence.context_weights = None
         return True
@@ -232,7 +235,7 @@ class SimulatedEngine:
         self.arrivals_while_paused += self.paused
         prompt = list(map(ord, body["prompt"])) if isinstance(body["prompt"], str) else body["prompt"]
         room = self.max_model_len - len(prompt)
-        if (budget := body.get("max_tokens", 16) or room) > room or room <= 0:
+        if (budget := body.get("max_tokens") or 16) > room:
             return web.json_response(
                 {"error": {"message": "The prompt is too long.", "code": 400}}, status=400
             )
@@ -264,7 +267,9 @@ class SimulatedEngine:
         return stream
 
     async def _run(self, sequence, budget, stream):
-        async with self._free_slots:
+        # After a reset vLLM fills its slots anew, and by priority.
+        goes_first = sequence.body.get("priority", 0) < 0 and self._is_preempted
+        async with contextlib.nullcontext() if goes_first else self._free_slots:
             while len(sequence.tokens) < budget and not (sequence.aborted or sequence.is_cut_off):
                 await self._next_step()
                 if self.paused or sequence.aborted:

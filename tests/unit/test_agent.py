@@ -270,7 +270,7 @@ async def test_a_replica_with_other_contents_under_the_targets_version_gives_the
 
 
 async def test_a_pause_does_not_wait_for_a_swap_to_drain(replica, fleet, save_weights):
-    running = await start_generating(fleet, replica, max_tokens=10**6)
+    running = await start_generating(fleet, replica, max_tokens=50_000)
     release = save_weights(1, "Drain")
     await replica.direct(candidate=release, permit=release.id)
     await replica.until(lambda report: report.swapping)

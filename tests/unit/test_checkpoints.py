@@ -178,6 +178,7 @@ async def test_any_flipped_byte_of_a_published_version_is_refused_or_harmless(st
             path.write_bytes(clean[:position] + bytes([clean[position] ^ 1]) + clean[position + 1 :])
             try:
                 assert (await stage(published)).digest == digest
+                assert path.suffix == ".safetensors"  # only its header has bytes that mean nothing
             except BadWeights:
                 refusals += 1
         path.write_bytes(clean)

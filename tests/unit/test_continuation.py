@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollout_fleet import WeightVersion
+from rollout_fleet import FleetError, WeightVersion
 from rollout_fleet.gateway.order import Order
 from rollout_fleet.gateway.seam import Seam
 from rollout_fleet.protocol.http import BadRequest
@@ -40,28 +40,25 @@ def cut_off_at(replicas, *positions):
         replica.simulated.cuts_off = cuts_off
 
 
-@pytest.fixture(autouse=True)
-def quick_second_tries(monkeypatch):
-    monkeypatch.setattr("rollout_fleet.gateway.pool._SHUN_SECONDS", 0)
-
-
-@pytest.mark.parametrize(("budget", "losses"), [(20, (7, 15)), (20, (20,)), (None, (7, 15)), (20, (1,))])
+@pytest.mark.parametrize(
+    ("budget", "losses"), [(20, (7, 15)), (20, (20,)), (None, (7, 15)), (None, (16,)), (20, (1,))]
+)
 async def test_a_stream_goes_on_within_its_first_budget(rig, replica, fleet, budget, losses):
-    replica.simulated.max_model_len = 22
+    length = budget or 16
     cut_off_at([replica], *losses)
     _, (*chunks, usage) = await post(rig, STREAM | {"max_tokens": budget, "min_tokens": 10})
     choices = [chunk["choices"][0] for chunk in chunks]
 
-    assert [token for choice in choices for token in choice["token_ids"]] == cold_tokens(0, 20)
-    assert "".join(choice["text"] for choice in choices) == text_of(cold_tokens(0, 20))
+    assert [token for choice in choices for token in choice["token_ids"]] == cold_tokens(0, length)
+    assert "".join(choice["text"] for choice in choices) == text_of(cold_tokens(0, length))
     assert [choice["finish_reason"] for choice in choices if choice["finish_reason"]] == ["length"]
-    assert choices[-1]["weight_versions"] == [{"version": "0", "epoch": 0, "start": 0, "end": 20}]
-    assert (usage["usage"]["prompt_tokens"], usage["usage"]["completion_tokens"]) == (2, 20)
+    assert choices[-1]["weight_versions"] == [{"version": "0", "epoch": 0, "start": 0, "end": length}]
+    assert (usage["usage"]["prompt_tokens"], usage["usage"]["completion_tokens"]) == (2, length)
     assert len({chunk["id"] for chunk in (*chunks, usage)}) == 1
-    assert replica.simulated.generated == 20
+    assert replica.simulated.generated == length
     assert [each["min_tokens"] for each in replica.simulated.requests] == [
         10,
-        *(max(0, 10 - n) for n in losses if n < 20),
+        *(max(0, 10 - n) for n in losses if n < length),
     ]
 
 
@@ -69,7 +66,6 @@ async def test_a_stream_goes_on_within_its_first_budget(rig, replica, fleet, bud
 async def test_a_whole_answer_keeps_its_tokens_and_true_labels_over_a_lost_replica(
     rig, replica, fleet, save_weights, monkeypatch, victim
 ):
-    monkeypatch.undo()  # a replica that fails is avoided, as usual
     monkeypatch.setattr("rollout_fleet.gateway.order.CHECKPOINT_TOKENS", 4)
     running = await start_generating(fleet, replica, [1], max_tokens=200, seed=5)
     newer = await rig.add_replica(serve=False)
@@ -125,6 +121,8 @@ async def test_a_request_that_breaks_every_replica_is_given_up(rig, replica, fle
     _, (*chunks, last) = await post(rig, STREAM | {"max_tokens": 20})
 
     assert (len(chunks), "5 replicas failed" in last["error"]["message"]) == (5, True)
+    with pytest.raises(FleetError, match="500: 5 replicas failed"):
+        await sample(fleet, max_tokens=200, timeout=2)
 
 
 async def test_a_request_for_a_minimum_version_is_held_and_holds_up_no_other(

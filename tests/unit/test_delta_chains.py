@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import msgspec
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -16,6 +17,8 @@ from rollout_fleet.protocol.replica import Release
 from rollout_fleet.weights.blocks import BLOCK_BYTES
 from rollout_fleet.weights.checkpoint import open_checkpoint
 from rollout_fleet.weights.errors import BadWeights
+from rollout_fleet.weights.manifest import encode_manifest
+from rollout_fleet.weights.store import reserve_epoch
 from rollout_fleet.weights.team import Team
 from tests.support.contents import contents_of, store_at
 from tests.support.toy_weights import load_staged, save_toy
@@ -137,11 +140,11 @@ def test_a_link_to_a_delta_finds_its_base(publish, store):
     assert len(open_checkpoint(store_at(store) / "latest").deltas) == 1
 
 
-def edit_manifest(change):
+def edit_manifest(change, encode=encode_manifest):
     def damage(folder):
         manifest = json.loads((folder / "rollout-fleet.json").read_text())
         change(manifest)
-        (folder / "rollout-fleet.json").write_text(json.dumps(manifest))
+        (folder / "rollout-fleet.json").write_bytes(encode(manifest))
 
     return damage
 
@@ -168,6 +171,7 @@ DAMAGE = {
         lambda manifest: manifest["base"].update(digest="../x")
     ),
     "not a name inside that folder": edit_manifest(lambda each: each["pieces"][0].update(file="/etc/x")),
+    "does not match its checksum": edit_manifest(lambda each: each.update(version=3), msgspec.json.encode),
     "only a delta, names its base": edit_manifest(lambda manifest: manifest.pop("base")),
 }
 
@@ -203,6 +207,7 @@ def saved(folder, step):
     save_toy(folder, tensors=weights(step))
     (folder / "config.json").write_text(json.dumps({"step": step}))
     (folder / "tokenizer.json").write_text("{}")
+    (folder / "wandb.json").symlink_to("nowhere")
     (folder / "optimizer.pt").write_text("not for the store")
     return folder
 
@@ -227,8 +232,11 @@ def test_the_commands_refuse_mistakes_and_lose_nothing(command, store, tmp_path)
     command("pack", source, 1)
     with pytest.raises(FileExistsError, match="new or empty folder"):
         command("unpack", source, 1)
-    with pytest.raises(BadWeights, match="no version 7 in epoch 0"):
+    with pytest.raises(BadWeights, match=r"no version 7 in epoch 0\. Its epochs are 0"):
         command("pack", source, 8, "--base=7")
+
+    with pytest.raises(BadWeights, match="is a trainer's"):
+        command("pack", source, 1, f"--epoch={reserve_epoch(store_at(store), 1)}")
 
     (source / "config.json").write_text("{}")
     with pytest.raises(BadWeights, match="already published with other contents"):

@@ -65,3 +65,12 @@ def test_a_probe_takes_tensors_and_judges_by_the_mean():
 def test_a_bad_probe_is_refused_at_once(arguments, cause):
     with pytest.raises(ValueError, match=cause):
         Probe(*arguments)
+
+
+async def test_a_probe_does_not_wait_for_a_slot_of_a_full_engine(rig):
+    replica = await rig.add_replica(slots=2)
+    running = await start_generating(await rig.add_gateway(), replica, group_size=2, max_tokens=50_000)
+
+    assert (await rig.publish(replica, model(1), 1, "Keep", probe_for(1))).pause_seconds < 5
+    assert not running.done()
+    running.cancel()

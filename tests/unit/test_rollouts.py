@@ -5,6 +5,7 @@ import itertools
 import json
 import logging
 import random
+import shutil
 import threading
 from collections import Counter
 
@@ -63,7 +64,11 @@ async def test_prompts_of_every_kind_come_out_as_whole_groups(run):
 
 
 @pytest.mark.parametrize("count", [0, 3])
-async def test_fewer_prompts_than_replicas_or_none(rig, run, count):
+async def test_fewer_prompts_than_replicas_or_none(rig, count):
+    for _ in range(4):
+        await rig.add_replica()
+    run = await rig.begin(await rig.add_gateway(), model(0))
+
     async def prompts():
         for _ in range(count):
             yield "Hi"
@@ -161,6 +166,10 @@ async def test_rewards_and_filters_run_beside_generation_and_cannot_starve_a_bat
     assert (stream.stats.filtered, threading.current_thread() in threads) == (16, kind == "async")
 
 
+async def cancelled(_):
+    raise asyncio.CancelledError
+
+
 def fail(_):
     raise KeyError("answer")
 
@@ -174,7 +183,8 @@ def fail(_):
         ({"reward": lambda _: None}, ValueError, "finite number, but it is None"),
         ({"reward": lambda _: float("nan")}, ValueError, "finite number"),
         ({"episode": lambda _: None}, TypeError, "must be an async function"),
-        ({"max_tokens": 10**7}, FleetError, "too long"),
+        ({"reward": cancelled}, RuntimeError, "CancelledError"),
+        ({"extra_body": {"max_tokens": 10**7}}, FleetError, "too long"),
     ],
 )
 async def test_an_error_reaches_the_trainer_and_its_prompt_is_not_lost(run, options, error, cause):
@@ -187,11 +197,11 @@ async def test_an_error_reaches_the_trainer_and_its_prompt_is_not_lost(run, opti
 
 
 async def test_the_stream_goes_on_after_a_bad_prompt(run):
-    stream = run.rollouts(["a", "", "c"], max_tokens=1)
+    batches = run.rollouts(["a", "", "c"], max_tokens=1).batches(3)
     with pytest.raises(ValueError, match="Prompt 1 must be"):
-        await anext(stream.batches(3))
+        await anext(batches)
 
-    assert sorted([group.index async for group in stream]) == [0, 2]
+    assert sorted(group.index for group in await anext(batches)) == [0, 2]
 
 
 @pytest.mark.parametrize(
@@ -244,10 +254,31 @@ async def test_a_stream_that_meets_a_later_epoch_is_fenced(run, replica, save_we
         await anext(run.rollouts(["Hi"], max_tokens=1))
 
 
-async def test_a_stream_waits_through_a_pause(run, replica):
-    await replica.direct(state=FleetState.PAUSED)
-    waiting = asyncio.create_task(anext(run.rollouts(["Hi"], max_tokens=1)))
-    await asyncio.sleep(0.1)
+async def test_a_stream_that_is_over_or_dropped_neither_hides_an_error_nor_goes_on_sampling(
+    rig, run, replica
+):
+    assert [len(group) async for group in run.rollouts(["Hi"], max_tokens=1)] == [1]
+    await anext(run.rollouts(itertools.repeat("Hi"), max_staleness=0, max_tokens=1).batches(2))
+    for version in range(1, 6):
+        await (await run.publish(model(version), version=version)).wait()
+    assert len(replica.simulated.requests) <= 5
+
+    shutil.rmtree(rig.store)
+    await run.publish(model(6), version=6)
+    with pytest.raises(FleetError, match="could not be written"):
+        await run.publish(model(7), version=7)
+
+
+@pytest.mark.parametrize("hindrance", ["Abort", "Keep", "slow sync"])
+async def test_a_samples_time_stands_still_through_a_pause_or_a_sync(run, replica, hindrance):
+    if hindrance == "slow sync":
+        replica.simulated.may_load.clear()
+        await run.publish(model(1), version=1)
+    else:
+        await replica.direct(state=FleetState.PAUSED, pause_policy=hindrance)
+    waiting = asyncio.create_task(anext(run.rollouts(["Hi"], max_tokens=1, max_staleness=0, timeout=0.4)))
+    await asyncio.sleep(0.55)
+    replica.simulated.may_load.set()
     await replica.direct(state=FleetState.SERVING)
 
     assert (await waiting)[0].finish_reason == "length"

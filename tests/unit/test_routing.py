@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from rollout_fleet import AsyncFleet, Fleet
+from tests.support.engine_contract import sample
 from tests.support.waiting import soon
 from tests.unit.test_continuation import post
 
@@ -21,7 +22,9 @@ async def connect(rig):
     fleet = await rig.add_gateway()
 
     async def knows_all():
-        return await fleet._gateway.slots() == sum(each.simulated.layout.slots for each in rig.replicas)
+        return (await fleet._gateway.capacity()).slots == sum(
+            each.simulated.layout.slots for each in rig.replicas
+        )
 
     await soon(knows_all)
     return fleet
@@ -110,6 +113,44 @@ async def test_requests_queue_in_order_up_to_a_bound_and_one_that_leaves_frees_i
         [5, 7, 8],
         [7, 5, 8],
     )
+
+
+async def test_a_request_that_names_a_version_takes_its_turn_among_the_others(rig, hold):
+    fleet = await fleet_of(rig, 1)
+
+    async def caller():
+        while True:
+            await sample(fleet, max_tokens=2)
+
+    for _ in range(6):
+        hold(caller())
+    await soon(lambda: len(rig.replicas[0].simulated.requests) > 6)
+
+    assert (await asyncio.wait_for(post(rig, {"prompt": [1], "max_tokens": 1}, X_Weight_Version="0"), 3))[
+        0
+    ] == 200
+
+
+async def test_a_small_call_does_not_queue_behind_a_large_one(rig, hold):
+    fleet = await fleet_of(rig, 2)
+    hold(fleet.generate([[1]] * 100, max_tokens=10))
+    await soon(lambda: loads(rig) == [3])
+    await sample(fleet, max_tokens=1)
+
+    assert len(rig.replicas[0].simulated.requests) < 15
+
+
+async def test_a_long_request_outlives_gateway_losses_that_are_far_apart(rig, replica, monkeypatch):
+    for name, seconds in {"_OUTAGE_SECONDS": 0.15, "_SERVED_SECONDS": 0.1}.items():
+        monkeypatch.setattr(f"rollout_fleet.client.gateway.{name}", seconds)
+    running = asyncio.create_task(sample(await connect(rig), max_tokens=200))
+    for tries in (1, 2):
+        await soon(lambda tries=tries: len(replica.simulated.requests) == tries)
+        await asyncio.sleep(0.2)
+        await rig.gateway.stop_listening()
+        await rig.gateway.listen()
+
+    assert (await running).finish_reason == "length"
 
 
 async def test_the_client_waits_out_a_full_queue(rig, monkeypatch):

@@ -143,14 +143,16 @@ class Engine:
         return ApplyMethod.IN_PLACE if all(reply.in_place for reply in replies) else ApplyMethod.RELOAD
 
     async def run_probe(self, probe: Probe, timeout: float) -> None:
-        """The engine must be decoding. It starts again if the request is aborted."""
-        body = {"prompt": probe.token_ids, "max_tokens": 1, "prompt_logprobs": 0}
+        """It is answered once the engine decodes, and is sent again if it is aborted."""
+        body = {"prompt": probe.token_ids, "max_tokens": 1, "prompt_logprobs": 0, "priority": -(2**31)}
         for _ in range(_PROBE_TRIES):
             salted = body | {"cache_salt": uuid.uuid4().hex}
             try:
                 answer = await self._call("POST", COMPLETIONS_PATH, body=salted, timeout=timeout)
-            except _Rejected as error:
-                raise ProbeFailed(str(error)) from error
+            except EngineError as error:
+                if isinstance(error, _Rejected) or isinstance(error.__cause__, TimeoutError):
+                    raise ProbeFailed(str(error)) from error
+                raise
             scores = _decode(answer, _Completion).choices[0].prompt_logprobs or []
             if len(scores) == len(probe.token_ids):
                 pairs = zip(probe.token_ids[1:], scores[1:], strict=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import uuid
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from rollout_fleet.agent.state import ReplicaState
 from rollout_fleet.agent.trial import Trial
 from rollout_fleet.protocol.replica import Push, Release, Report
 from rollout_fleet.protocol.signal import Signal
+
+log = logging.getLogger(__name__)
 
 
 class _Saved(msgspec.Struct, frozen=True):
@@ -57,8 +60,13 @@ class Replica:
 
         def write(text: bytes) -> None:
             draft = self._state_file.with_suffix(".draft")
-            draft.write_bytes(text)
-            draft.replace(self._state_file)
+            try:
+                draft.write_bytes(text)
+                draft.replace(self._state_file)
+            except OSError as error:
+                # An old state could bring back an old version, while with none the agent waits for orders.
+                log.warning("Could not save the agent's state: %s", error)
+                self._state_file.unlink(missing_ok=True)
 
         async with self._saving:
             await asyncio.to_thread(write, msgspec.json.encode(_Saved(self.state.push, self.state.proven)))

@@ -77,6 +77,9 @@ class Stager:
             return Failure("StagingFailed", f"Staging took over {release.timeout:g} s.", local=True)
         except OSError as error:
             return Failure("StagingFailed", f"Cannot copy the weights: {error}.", local=True)
+        except Exception as error:  # every agent gets the same release, so one that ended them would end all
+            log.exception("Staging broke off")
+            return Failure("StagingFailed", f"Staging broke off: {error!r}.", local=True)
         if staged:
             self._state.staged[release.id] = staged
         return None

@@ -15,6 +15,7 @@ from rollout_fleet.agent.staging import Staged
 from rollout_fleet.agent.swap import Swap, abort_running, let_decode
 from rollout_fleet.api.rollout_replica import FleetState, PausePolicy
 from rollout_fleet.api.weight_sync import InFlightPolicy
+from rollout_fleet.protocol.probe import Probe
 from rollout_fleet.protocol.replica import Failure, Release
 
 log = logging.getLogger(__name__)
@@ -132,6 +133,11 @@ class Supervisor:
             return
         # Nothing is known of a new engine's requests or cache.
         policy = release.policy if state.live else InFlightPolicy.RECOMPUTE
+        is_full = state.layout is not None and 0 < state.layout.slots <= gate.running
+        if policy is InFlightPolicy.KEEP and is_full and self._probe_for(release):
+            policy = (
+                InFlightPolicy.RECOMPUTE
+            )  # which frees the slots, so that the probe need not wait for one
         state.swapping = release
         state.kept_swaps += policy is InFlightPolicy.KEEP
         self._replica.changed()
@@ -167,12 +173,16 @@ class Supervisor:
         except ProofFailed as error:
             raise EngineError(f"Going back to version {previous.version} failed. {error}") from error
 
+    def _probe_for(self, release: Release) -> Probe | None:
+        """A goal has passed its probe somewhere."""
+        return None if release.id == self._state.goal.id else self._state.staged[release.id].probe
+
     async def _install(self, swap: Swap, release: Release, policy: InFlightPolicy) -> Release:
         staged = self._state.staged[release.id]
         held, self._state.engine_holds = self._state.engine_holds == staged.digest, None
         self._state.prepared = None
         await swap.install(release, staged, policy, held=held)
         self._state.engine_holds = staged.digest
-        if staged.probe and release.id != self._state.goal.id:  # a goal has passed its probe somewhere
-            await swap.probe(staged.probe, self._replica.trial, release.timeout)
+        if probe := self._probe_for(release):
+            await swap.probe(probe, self._replica.trial, release.timeout)
         return replace(release, digest=staged.digest)

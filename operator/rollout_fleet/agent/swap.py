@@ -20,6 +20,7 @@ DRAIN_SHARE = 1 / 3
 """The part of a sync's timeout for which Drain waits. The rest is for staging and loading."""
 RESET_SECONDS = 30
 _ABORT_ROUNDS = 10
+_PROBE_HEAD_START = 0.1
 _DECODE_SECONDS = 30
 
 
@@ -31,7 +32,6 @@ class Swap:
         self._gate = gate
         self._seconds: dict[str, float] = {}
         self._paused_at = 0.0
-        self._resumed_at: float | None = None
         self._method: ApplyMethod | None = None
 
     async def pause(
@@ -62,17 +62,21 @@ class Swap:
         """If it fails, the engine is paused again, and the requests that it had are sent elsewhere."""
         try:
             with trial.held(), self._step("probe"):
-                await self._engine.resume()
-                self._resumed_at = time.monotonic()
-                await self._engine.run_probe(probe, timeout)
+                answered = asyncio.create_task(self._engine.run_probe(probe, timeout))
+                try:
+                    if self._gate.running:  # it must be in line before they take the slots back
+                        await asyncio.wait([answered], timeout=_PROBE_HEAD_START)
+                    await self._engine.resume()
+                    await answered
+                finally:
+                    answered.cancel()
         except ProbeFailed:
             await self._engine.freeze()
             await self._engine.abort_all()
             raise
 
     def record(self, release: Release, staged: Staged) -> SwapRecord:
-        steps = {"stage": staged.seconds, **self._seconds}
-        pause = (self._resumed_at or time.monotonic()) - self._paused_at
+        steps, pause = {"stage": staged.seconds, **self._seconds}, time.monotonic() - self._paused_at
         return SwapRecord(release.id, staged.store_bytes, steps, pause, self._method, staged.peer_bytes)
 
     async def _reset_cache(self) -> None:

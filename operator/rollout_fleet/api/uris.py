@@ -23,6 +23,7 @@ def uri_rules(*other_schemes: str) -> tuple[tuple[str, str], ...]:
             "file:///weights.",
         ),
         ("!self.matches('/[.][.](/|$)')", "Write the path without '..'."),
+        ("!self.matches('[[:cntrl:]]')", "Remove the line break or other control character from the URI."),
     )
 
 

@@ -114,7 +114,7 @@ class WeightSyncStatus(Status):
     step_seconds: dict[str, float] | None = None
     """The time of each step, on the replica where it took longest."""
     longest_pause_seconds: float | None = None
-    """The longest time that an engine did not decode."""
+    """The longest time that an engine gave no tokens."""
     completion_time: datetime | None = None
     """When the sync finished, in any way."""
 

@@ -77,8 +77,8 @@ class Rollouts:
 
     def batches(self, size: int) -> Iterator[list[Group]]:
         """Lists of `size` groups. The last may be shorter."""
-        while groups := run_blocking(self._inner._take(size)):
-            yield groups
+        # Unlike a generator, this can be read on after an error.
+        return iter(lambda: run_blocking(self._inner._take(size)), [])
 
     state_dict = _on_loop(AsyncRollouts.state_dict)
     load_state_dict = _on_loop(AsyncRollouts.load_state_dict)

@@ -20,6 +20,8 @@ _FIRST_OPEN_REQUESTS = 128
 """So many fit under any usual limit on open files."""
 _FIRST_CONTACT_SECONDS = 5
 _OUTAGE_SECONDS = 300
+_SERVED_SECONDS = 5
+"""A request that a gateway had for so long before it was lost ends any earlier outage."""
 _FIRST_RETRY_SECONDS = 0.05
 _LAST_RETRY_SECONDS = 1
 
@@ -80,9 +82,8 @@ class GatewayClient:
         async with self._turns:
             return await self._retry(_Call("POST", path, msgspec.json.encode(body), headers=headers))
 
-    async def slots(self) -> int:
-        """How many sequences the replicas in rotation decode at once. It is 0 while there are none."""
-        return msgspec.json.decode(await self.call("GET", http.SLOTS_PATH), type=http.Capacity).slots
+    async def capacity(self) -> http.Capacity:
+        return msgspec.json.decode(await self.call("GET", http.SLOTS_PATH), type=http.Capacity)
 
     async def post(self, path: str, body: Mapping[str, object]) -> bytes:
         return await self.call("POST", path, msgspec.json.encode(body))
@@ -102,6 +103,7 @@ class GatewayClient:
     async def _retry(self, call: _Call) -> bytes:
         loop, failing_since, pause = asyncio.get_running_loop(), None, _FIRST_RETRY_SECONDS
         while True:
+            sent = loop.time()
             try:
                 return await self._send_with_token(call)
             except _Busy:
@@ -109,6 +111,9 @@ class GatewayClient:
             except (_Transient, aiohttp.ClientError) as error:
                 if isinstance(error, aiohttp.ClientConnectorDNSError) and await self._forwarded(error.host):
                     continue
+                was_served = not isinstance(error, _Transient | aiohttp.ClientConnectorError | TimeoutError)
+                if was_served and loop.time() - sent > _SERVED_SECONDS:
+                    failing_since = None
                 failing_since = failing_since or loop.time()
                 if not self._has_answered and loop.time() - failing_since > _FIRST_CONTACT_SECONDS:
                     raise Unavailable(f"Cannot reach the gateway at {self.url}: {error}") from error

@@ -22,6 +22,8 @@ class AsyncPublication:
         self._resources = resources
         self._posted = posted
         self._awaited = False
+        self._was_raised = False
+        """By a stream, so that the next publish need not raise its error."""
         self._finished: asyncio.Task[WeightSyncStatus] | None = None
 
     async def wait(self, timeout: float | None = None) -> WeightSyncStatus:

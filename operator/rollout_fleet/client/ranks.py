@@ -35,18 +35,21 @@ class Ranks(Team):
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
 
     def each(self, work: Callable[[], T], kind: Any = None) -> list[T]:
+        """If several ranks fail, all raise the lowest one's error, so that they all react alike."""
+        failure = None
         try:
             outcome = _Outcome(msgspec.Raw(msgspec.msgpack.encode(work())))
         except Exception as error:
-            known = (place for place, each in enumerate(_ERRORS) if isinstance(error, each))
-            place = next(known, None)
+            failure = error
+            place = next((place for place, each in enumerate(_ERRORS) if isinstance(error, each)), None)
             told = (_ERRORS.index(FleetError), repr(error)) if place is None else (place, str(error))
-            self._gather(_Outcome(msgspec.Raw(msgspec.msgpack.encode(None)), told))
-            raise
+            outcome = _Outcome(msgspec.Raw(msgspec.msgpack.encode(None)), told)
         outcomes = self._gather(outcome)
         for rank, each in enumerate(outcomes):
+            if failure and rank == self.rank:
+                raise failure
             if each.error:
-                raise _ERRORS[each.error[0]](f"On rank {rank}: {each.error[1]}")
+                raise _ERRORS[each.error[0]](f"On rank {rank}: {each.error[1]}") from failure
         return [msgspec.msgpack.decode(each.result, type=kind) for each in outcomes]
 
     def second_line(self) -> "Ranks":

@@ -223,7 +223,8 @@ class AsyncRun:
         if last := self._last:
             await asyncio.wait([last._posted])
             self._last, error = None, last._posted.exception()
-            return None if last._awaited else error
+            is_seen, last._awaited = last._awaited or last._was_raised, last._awaited or error is not None
+            return None if is_seen else error
         return None
 
     async def _close(self) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sized
 
 import msgspec
 
@@ -10,6 +10,8 @@ from rollout_fleet.client.gateway import GatewayClient
 from rollout_fleet.client.sampling import Sampling, as_prompts, build_request, check_sampling, read_trajectory
 from rollout_fleet.protocol import http
 from rollout_fleet.trajectories.trajectory import Group, Prompt, Trajectory
+
+_FEW_SAMPLES = 8
 
 
 class _Tokenized(msgspec.Struct):
@@ -28,16 +30,19 @@ class Sampler:
         check_sampling(sampling, group_size)
         listed = as_prompts(prompts)
 
+        async def sample(prompt: Prompt, number: int, headers: Mapping[str, str]) -> Trajectory:
+            async with turns:
+                return await self.sample(prompt, number, sampling, headers)
+
         async def sample_group(index: int, prompt: Prompt) -> Group:
             encoded = await self.encode(prompt, sampling) if isinstance(prompt[0], Mapping) else prompt
             headers = new_session() if group_size > 1 else {}
-            samples = [
-                tasks.create_task(self.sample(encoded, i, sampling, headers)) for i in range(group_size)
-            ]
+            samples = [tasks.create_task(sample(encoded, i, headers)) for i in range(group_size)]
             return Group(prompt=prompt, trajectories=await asyncio.gather(*samples), index=index)
 
         try:
             async with asyncio.timeout(timeout), asyncio.TaskGroup() as tasks:
+                turns = asyncio.Semaphore(await self._share(len(listed) * group_size))
                 groups = [tasks.create_task(sample_group(*each)) for each in enumerate(listed)]
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from errors.exceptions[0].__cause__
@@ -49,6 +54,10 @@ class Sampler:
         self, prompt: Prompt, number: int, sampling: Sampling, headers: Mapping[str, str]
     ) -> Trajectory:
         """`number` is added to the seed."""
+        if sampling.get("max_tokens") is None and not isinstance(prompt[0], Mapping):
+            # With no cap, a completion would stop at 16 tokens.
+            tokens = await self._tokenize({"prompt": prompt}) if isinstance(prompt, str) else prompt
+            sampling = sampling | {"max_tokens": max(1, await self.room_after(tokens))}
         return read_trajectory(await self.gateway.generate(*build_request(prompt, number, sampling), headers))
 
     async def encode(self, prompt: Prompt, sampling: Sampling) -> Prompt:
@@ -65,11 +74,16 @@ class Sampler:
     async def encode_fragment(self, text: str) -> list[int]:
         return await self._tokenize({"prompt": text, "add_special_tokens": False})
 
-    async def room_after(self, tokens: Sequence[int]) -> int:
+    async def room_after(self, tokens: Sized) -> int:
         """How many more tokens the model's context takes."""
         if self._max_model_len is None:
             await self.encode_fragment(" ")
         return (self._max_model_len or 0) - len(tokens)
+
+    async def _share(self, samples: int) -> int:
+        """One call keeps the fleet full and no more, so that no other caller queues behind it."""
+        slots = (await self.gateway.capacity()).slots if samples > _FEW_SAMPLES else 0
+        return slots + http.backlog_for(slots) if slots else max(1, samples)
 
     async def _tokenize(self, body: Mapping[str, object]) -> list[int]:
         answer = msgspec.json.decode(await self.gateway.generate(http.TOKENIZE_PATH, body), type=_Tokenized)

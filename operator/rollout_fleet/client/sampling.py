@@ -113,7 +113,7 @@ def check_sampling(sampling: Sampling, group_size: int = 1) -> None:
 
 def build_request(prompt: Prompt, sample: int, sampling: Sampling) -> tuple[str, dict[str, object]]:
     """The path and body for one sample of a prompt."""
-    body: dict[str, object] = {"max_tokens": None, **sampling, **sampling.get("extra_body", {})}
+    body: dict[str, object] = {**sampling, **sampling.get("extra_body", {})}
     body.pop("extra_body", None)
     if isinstance(seed := body.get("seed"), int):
         body["seed"] = seed + sample  # with one seed, a group's samples would all be the same

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     import torch
 
 _CASTABLE = ("F64", "F32", "F16", "BF16")
+_SMALL_BYTES = 2**20
 
 
 class WeightsCopy:
@@ -56,7 +57,9 @@ class WeightsCopy:
                 raise ValueError(
                     "The ranks of a collective run publish tensors. A folder takes a run of its own."
                 )
-            state = plain_names(source.pairs)
+            state = plain_names(
+                (name, _lasting(name, each) if source.is_lazy else each) for name, each in source.pairs
+            )
             return state, {name: self._form(name, tensor) for name, tensor in state.items()}
 
         state, forms = team.settle(describe)
@@ -129,6 +132,20 @@ class WeightsCopy:
         self._arrays = {name: array for name, array in self._arrays.items() if name in forms}
         own = {name: RawTensor.from_array(forms[name], array) for name, array in self._arrays.items()}
         return replace(Tensors.of(own), forms=forms)
+
+
+def _lasting(name: str, tensor: Any) -> Any:
+    """Ranks must see all names before they share out the tensors, and a generator may reuse its memory."""
+    import torch
+
+    if is_sharded(tensor) or isinstance(tensor, torch.nn.Parameter) or not isinstance(tensor, torch.Tensor):
+        return tensor
+    if tensor.nbytes > _SMALL_BYTES:
+        raise ValueError(
+            f"Tensor {name} is neither sharded nor a parameter, so every rank would have to keep it. In "
+            "a collective run, give the module or its state dict."
+        )
+    return tensor.clone()
 
 
 def _whole(tensor: Any, form: Form) -> Any:

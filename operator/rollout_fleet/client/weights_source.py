@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -39,6 +39,8 @@ class Source:
             any(is_sharded(tensor) for _, tensor in seen) if collective is None else collective
         )
         self.pairs: Iterable[tuple[str, Tensor]] = itertools.chain(seen, pairs)
+        self.is_lazy = isinstance(state, Iterator)
+        """If so, a tensor may be good only until the next is asked for."""
         describe = getattr(getattr(model, "config", None), "to_json_string", None)
         self.side_files = {"config.json": describe().encode()} if describe else {}
 

@@ -42,6 +42,7 @@ def build_engine_args(name: str, spec: RolloutReplicaSpec, port: int = ENGINE_PO
         *("--served-model-name", name, spec.model),
         "--host=127.0.0.1",
         f"--port={port}",
+        "--scheduling-policy=priority",  # so that a probe goes first; equal requests keep their order
         "--enable-scale-out",
         "--enable-prompt-tokens-details",
         "--worker-extension-cls=rollout_fleet.plugin.worker.FleetWorker",

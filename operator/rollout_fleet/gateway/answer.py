@@ -10,8 +10,9 @@ import msgspec
 
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.gateway.chunks import Chunk, as_chat_choice, joined_spans
+from rollout_fleet.gateway.lookups import Lookups
 from rollout_fleet.gateway.order import Order
-from rollout_fleet.gateway.seam import Detokenize, Seam
+from rollout_fleet.gateway.seam import Seam
 from rollout_fleet.protocol.http import CHAT_PATH, TOKENS_PATH
 
 _IDENTITY = ("id", "request_id", "object", "created", "model")
@@ -81,17 +82,22 @@ class Answer:
         spans = self._spans()
         return WeightVersion(spans[-1]["epoch"], int(spans[-1]["version"])) if spans else None
 
-    async def next_request(self, detokenize: Detokenize) -> tuple[str, bytes]:
+    async def next_request(self, lookups: Lookups) -> tuple[str, bytes]:
         if not self.has_begun:
             return self._order.path, self._order.first_request()
         self._earlier = len(self._tokens), self._characters, self._spans()
         if self._order.path != TOKENS_PATH:
-            self._seam = await Seam.find([*self._prompt, *self._tokens], len(self._tokens), detokenize)
+            self._seam = await Seam.find(
+                [*self._prompt, *self._tokens], len(self._tokens), lookups.detokenize
+            )
+        if self._order.path == CHAT_PATH and self._order.budget is None:
+            # A chat with no cap may fill the context, which a completion does only if it is told to.
+            self._order.budget = await lookups.max_model_len() - len(self._prompt)
         return self._order.next_request(self._prompt, self._tokens)
 
     @property
-    def has_tokens(self) -> bool:
-        return bool(self._tokens)
+    def length(self) -> int:
+        return len(self._tokens)
 
     async def take(self, data: bytes) -> bytes:
         """Returns the event as the caller is to see it."""

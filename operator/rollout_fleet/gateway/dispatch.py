@@ -1,10 +1,11 @@
 """Gives each request its turn at a replica, and holds it in a bounded queue until then."""
 
 import asyncio
+import itertools
 from collections import OrderedDict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rollout_fleet.gateway.pool import Member, Pool
 from rollout_fleet.gateway.routing import Router
@@ -33,6 +34,7 @@ class Ticket:
     slots: int = 1
     """How many sequences it makes the engine decode."""
     nbytes: int = 0
+    arrival: int = field(default_factory=itertools.count().__next__)
     had_a_turn: bool = False
     """If so it goes to the front, and is never refused for a full queue."""
     found_a_slot: bool = False
@@ -74,19 +76,23 @@ class Dispatcher:
         self._call_up()
 
     def _call_up(self) -> None:
-        for line in list(self._lines.values()):
-            while line:
-                ticket, called = next(iter(line.items()))
-                if not called.done():
-                    try:
-                        self._check_version(ticket.demand)
-                    except NoTurn as error:
-                        called.set_exception(error)
-                    else:
-                        if not (member := self._seat(ticket)):
-                            break
-                        called.set_result(member)
-                self._leave(ticket)
+        """Each demand has a line of its own, so that one which no replica can meet holds up no other."""
+        stuck: set[Demand] = set()
+        while heads := [
+            next(iter(line.items())) for demand, line in self._lines.items() if demand not in stuck
+        ]:
+            ticket, called = min(heads, key=lambda head: (not head[0].had_a_turn, head[0].arrival))
+            if not called.done():
+                try:
+                    self._check_version(ticket.demand)
+                except NoTurn as error:
+                    called.set_exception(error)
+                else:
+                    if not (member := self._seat(ticket)):
+                        stuck.add(ticket.demand)
+                        continue
+                    called.set_result(member)
+            self._leave(ticket)
 
     async def _wait(self, ticket: Ticket) -> Member:
         self._check_version(ticket.demand)
@@ -100,7 +106,7 @@ class Dispatcher:
         self._queued, self._queued_bytes = self._queued + 1, self._queued_bytes + ticket.nbytes
         try:
             self._call_up()
-            await self._until_called(called, ticket.demand)
+            await self._until_called(called, ticket)
         except BaseException:
             self._leave(ticket)
             if called.done() and not called.exception():
@@ -108,11 +114,16 @@ class Dispatcher:
             raise
         return called.result()
 
-    async def _until_called(self, called: "asyncio.Future[Member]", demand: Demand) -> None:
-        unserved = 0.0
+    async def _until_called(self, called: "asyncio.Future[Member]", ticket: Ticket) -> None:
+        demand, unserved = ticket.demand, 0.0
         while not called.done() and not (await asyncio.wait([called], timeout=WAIT_SECONDS))[0]:
             unserved = 0 if self._able(demand) else unserved + WAIT_SECONDS
-            if not self._pool.in_rotation():
+            # An answer that has begun is worth the wait for a replica that is catching up.
+            if not (
+                self._pool.reachable()
+                if ticket.had_a_turn and demand != ANY_VERSION
+                else self._pool.in_rotation()
+            ):
                 raise NoTurn(
                     503, http.UNAVAILABLE, "No replica can take the request. See `rollout-fleet status`."
                 )

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 
 import aiohttp
 import msgspec
@@ -11,7 +10,8 @@ from aiohttp import web
 
 from rollout_fleet.gateway.answer import Answer, Failed
 from rollout_fleet.gateway.dispatch import Dispatcher, NoTurn, Ticket
-from rollout_fleet.gateway.order import Order
+from rollout_fleet.gateway.lookups import Lookups
+from rollout_fleet.gateway.order import CHECKPOINT_TOKENS, Order
 from rollout_fleet.gateway.pool import Member
 from rollout_fleet.gateway.whole_reply import whole_reply
 from rollout_fleet.protocol import http
@@ -22,10 +22,6 @@ MAX_ATTEMPTS = 5
 """A request may itself be what breaks engines, so it is not sent to every one in turn."""
 _MAX_BOUNCES = 4
 """After so many replicas that other gateways have filled, a request waits in the next one's engine."""
-
-
-class _Text(msgspec.Struct):
-    prompt: str
 
 
 @dataclass(frozen=True)
@@ -49,18 +45,18 @@ class Generation:
         self._answer = Answer(order) if order else None
         self._stream: web.StreamResponse | None = None
         self._events: list[bytes] = []
-        self._bounces = 0
+        self._bounces = self._refusals = self._losses = 0
 
     async def run(self, ticket: Ticket) -> web.StreamResponse:
         try:
-            attempts = 0
-            while attempts - self._bounces < MAX_ATTEMPTS:
+            while self._refusals + self._losses < MAX_ATTEMPTS:
                 async with self._upstream.dispatcher.turn(ticket) as member:
                     response = await self._attempt(member, ticket)
                 if response is not None or (response := await self._after_loss(ticket)) is not None:
                     return response
-                attempts += 1
-            raise NoTurn(503, http.UNAVAILABLE, f"{MAX_ATTEMPTS} replicas failed to answer the request.")
+            # If every replica broke on it, the fault is the request's, and a second try would do no better.
+            status, kind = (503, http.UNAVAILABLE) if self._refusals else (500, "InternalServerError")
+            raise NoTurn(status, kind, f"{MAX_ATTEMPTS} replicas failed to answer the request.")
         except NoTurn as refusal:
             return await self._fail(refusal.status, refusal.kind, str(refusal))
         except ConnectionResetError:
@@ -73,10 +69,13 @@ class Generation:
         headers, seen = self._upstream.headers | ticket.demand.headers(), member.report
         if ticket.slots and ticket.found_a_slot and self._bounces < _MAX_BOUNCES:
             headers[http.IF_FREE_HEADER] = "1"
+        was_taken, length = False, self._answer.length if self._answer else 0
         try:
             path, body = self._request.path, self._body
             if self._answer:
-                path, body = await self._answer.next_request(partial(self._detokenize, member))
+                path, body = await self._answer.next_request(
+                    Lookups(self._upstream.session, member.url, self._upstream.headers)
+                )
             async with self._upstream.session.request(
                 self._request.method, member.url + path, data=body, headers=headers
             ) as reply:
@@ -86,13 +85,20 @@ class Generation:
                     member.found_full()
                     return None
                 if refusal != http.UNAVAILABLE and reply.status != 401:
+                    was_taken = True
                     response = await self._pass_on(reply)
                     member.freed_a_slot()
                     return response
         except (aiohttp.ClientError, msgspec.DecodeError):
             if self._request.transport is None or self._request.transport.is_closing():
                 raise ConnectionResetError from None
-        member.failed(seen)
+        if not was_taken:
+            self._refusals += 1
+            member.failed(seen)
+        elif self._answer and self._answer.length >= length + CHECKPOINT_TOKENS:
+            self._refusals = self._losses = 0  # a long answer may outlive any number of replicas
+        else:
+            self._losses += 1
         return None
 
     async def _pass_on(self, reply: aiohttp.ClientResponse) -> web.StreamResponse:
@@ -137,7 +143,7 @@ class Generation:
     async def _deliver(self, events: Sequence[bytes], end: bytes = b"") -> None:
         """A chat's opening chunk waits for the first token, so that until then the answer can begin again."""
         self._events += events
-        if self._order and self._order.streams and self._answer and (self._answer.has_tokens or end):
+        if self._order and self._order.streams and self._answer and (self._answer.length or end):
             events, self._events = self._events, []
             if self._stream is None:
                 self._stream = web.StreamResponse(headers={"Content-Type": http.EVENT_STREAM})
@@ -165,12 +171,3 @@ class Generation:
         if status == 429:
             response.headers["Retry-After"] = "1"
         return response
-
-    async def _detokenize(self, member: Member, tokens: Sequence[int]) -> str:
-        async with self._upstream.session.post(
-            member.url + http.DETOKENIZE_PATH,
-            json={"tokens": tokens},
-            headers=self._upstream.headers,
-            raise_for_status=True,
-        ) as reply:
-            return msgspec.json.decode(await reply.read(), type=_Text).prompt

@@ -65,11 +65,11 @@ class Order:
             (_read(self._fields, "stream_options", dict[str, Any]) or {}).get("include_usage")
         )
         self.top_logprobs: int = _read(self._fields, "top_logprobs", int) or 0
-        self.budget: int | None = _read(self._sampling, "max_completion_tokens", int) or _read(
-            self._sampling, "max_tokens", int
-        )
-        if path == COMPLETIONS_PATH and "max_tokens" not in self._fields:
-            self.budget = 16  # vLLM's default
+        self.budget: int | None = _read(self._sampling, "max_tokens", int)
+        if path == CHAT_PATH:
+            self.budget = _read(self._fields, "max_completion_tokens", int) or self.budget
+        elif path == COMPLETIONS_PATH and self.budget is None:
+            self.budget = 16  # vLLM's default, which it also takes for a null
 
     @property
     def slots(self) -> int:
@@ -106,7 +106,6 @@ class Order:
         if self.path == CHAT_PATH:
             fields["logprobs"] = self.top_logprobs if _read(self._fields, "logprobs", bool) else None
             fields = {name: each for name, each in fields.items() if name not in _CHAT_SPELLINGS}
-            sampling["max_tokens"] = None
         if self.budget is not None:
             sampling["max_tokens"] = self.budget - len(tokens)
         sampling["min_tokens"] = max(0, (_read(self._sampling, "min_tokens", int) or 0) - len(tokens))

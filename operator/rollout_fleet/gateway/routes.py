@@ -7,7 +7,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from rollout_fleet.api.rollout_replica import GatewayAuth
+from rollout_fleet.api.rollout_replica import FleetState, GatewayAuth
 from rollout_fleet.gateway.dispatch import Dispatcher, Ticket
 from rollout_fleet.gateway.generation import Generation, Upstream
 from rollout_fleet.gateway.order import Order
@@ -110,7 +110,9 @@ class GatewayRoutes:
 
     async def _slots(self, _: web.Request) -> web.Response:
         await self._pool.changes.until(self._pool.in_rotation, _FIRST_REPORT_SECONDS)
-        capacity = http.Capacity(sum(member.slots for member in self._pool.in_rotation()))
+        members = self._pool.in_rotation()
+        paused = any(each.report and each.report.directive.state is FleetState.PAUSED for each in members)
+        capacity = http.Capacity(sum(member.slots for member in members), paused)
         return web.Response(body=msgspec.json.encode(capacity), content_type="application/json")
 
     async def _health(self, _: web.Request) -> web.Response:

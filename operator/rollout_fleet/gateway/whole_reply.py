@@ -50,4 +50,4 @@ def _spliced(values: Sequence[Raw]) -> Raw:
         return _NULL
     first = memoryview(values[0])
     insides = (memoryview(value)[1:-1] for value in values if len(value) > 2)
-    return Raw(b"".join((first[:1], (b"," if first[:1] == b"[" else b"").join(insides), first[-1:])))
+    return Raw(b"".join((first[:1], (b"," if first[0] == ord("[") else b"").join(insides), first[-1:])))

@@ -53,6 +53,7 @@ class Capacity(msgspec.Struct, frozen=True):
 
     slots: int
     """How many sequences the replicas in rotation decode at once."""
+    paused: bool = False
 
 
 def backlog_for(slots: int) -> int:

@@ -12,6 +12,7 @@ from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import from_url
 
 from rollout_fleet.weights.blocks import NETWORK_THREADS
+from rollout_fleet.weights.errors import BadWeights
 from rollout_fleet.weights.folder import Folder, Write
 
 if TYPE_CHECKING:
@@ -108,8 +109,14 @@ class BucketFolder(Folder):
 def _as_os_error(where: object) -> Iterator[None]:
     try:
         yield
-    except (FileNotFoundError, InterruptedError):
-        raise
-    except (BaseError, OSError) as error:
+    except BaseException as error:
+        # A variable that is no valid header or URL makes obstore's Rust panic, which is no Exception.
+        if type(error).__name__ == "PanicException":
+            raise OSError(
+                f"{where}: a credential or an endpoint is malformed. Look for a stray newline."
+            ) from None
+        is_storages = isinstance(error, BaseError | OSError | ValueError)
+        if not is_storages or isinstance(error, FileNotFoundError | InterruptedError | BadWeights):
+            raise
         cause = _QUERY.sub("", str(error).partition("\n\nDebug source")[0])
         raise OSError(f"{where}: {' '.join(cause.split())[:500]}") from None

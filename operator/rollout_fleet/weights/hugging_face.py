@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import msgspec
 
 from rollout_fleet.weights.errors import BadWeights, IncompleteWeights
-from rollout_fleet.weights.folder import Folder
+from rollout_fleet.weights.folder import MAX_SMALL_BYTES, Folder
 
 SINGLE_NAME = "model.safetensors"
 _INDEX_NAME = "model.safetensors.index.json"
@@ -20,6 +20,15 @@ _NOT_THE_MODEL = (
     "training_args",
 )
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+_THE_MODELS = (
+    "config",
+    "generation_config",
+    "tokenizer",
+    "vocab",
+    "merges",
+    "special_tokens",
+    "chat_template",
+)
 _SIDE_SUFFIXES = (".json", ".jinja", ".model", ".py", ".tiktoken", ".txt")
 
 
@@ -55,7 +64,13 @@ def find_weight_files(folder: Folder) -> Iterable[str]:
 def find_side_files(folder: Folder) -> list[str]:
     """The configuration, the tokenizer and whatever else it takes to load the weights as a model."""
     names = _names_ending(folder, _SIDE_SUFFIXES)
-    return [name for name in names if not name.endswith(".index.json") and not (folder / name).names()]
+    files = [name for name in names if not name.endswith(".index.json") and not (folder / name).names()]
+    # A large log or a dead link lies in many a run's folder, and only the model's own files are missed.
+    return [name for name in files if name.startswith(_THE_MODELS) or _is_small(folder.find(name))]
+
+
+def _is_small(size: int | None) -> bool:
+    return size is not None and size <= MAX_SMALL_BYTES
 
 
 def _names_ending(folder: Folder, suffixes: tuple[str, ...]) -> list[str]:

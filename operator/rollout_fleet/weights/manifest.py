@@ -85,11 +85,23 @@ def digest_of(records: Mapping[str, TensorRecord]) -> str:
     return xxhash.xxh3_128_hexdigest(msgspec.json.encode(rows))
 
 
+def encode_manifest(manifest: object) -> bytes:
+    fields = msgspec.json.decode(msgspec.json.encode(manifest))
+    return msgspec.json.encode(fields | {"checksum": _checksum(fields)})
+
+
+def _checksum(fields: Mapping[str, object]) -> str:
+    """Of every other field, known or not, however the JSON is laid out."""
+    others = {name: value for name, value in fields.items() if name != "checksum"}
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode(others, order="sorted"))
+
+
 def decode_manifest(text: bytes, where: object) -> VersionManifest:
     try:
         stamp = msgspec.json.decode(text, type=_Stamp)
         known = stamp.format == FORMAT and stamp.codec in (FULL_CODEC, DELTA_CODEC)
         manifest = msgspec.json.decode(text, type=VersionManifest) if known else None
+        fields = msgspec.json.decode(text)
     except (ValueError, RecursionError) as error:
         raise BadWeights(f"{where} is damaged: {error}.") from error
     if manifest is None:
@@ -97,6 +109,8 @@ def decode_manifest(text: bytes, where: object) -> VersionManifest:
             f"{where} has format {stamp.format} and codec {stamp.codec[:32]}, which this release "
             "cannot read. Upgrade Rollout Fleet."
         )
+    if fields.get("checksum") != _checksum(fields):
+        raise BadWeights(f"{where} is damaged: it does not match its checksum.")
     if digest_of(manifest.tensors) != manifest.digest:
         raise BadWeights(f"{where} is damaged: its digest does not match its list of tensors.")
     if (manifest.codec == DELTA_CODEC) != (manifest.base is not None):

@@ -15,8 +15,8 @@ from rollout_fleet.weights.errors import BadWeights
 from rollout_fleet.weights.folder import Folder
 from rollout_fleet.weights.hugging_face import SINGLE_NAME
 from rollout_fleet.weights.manifest import MANIFEST_NAME, VersionManifest, record_tensors
-from rollout_fleet.weights.places import snapshot_folder, version_folder
-from rollout_fleet.weights.store import Contents, Published, write_version
+from rollout_fleet.weights.places import epoch_folder, snapshot_folder, version_folder
+from rollout_fleet.weights.store import CLAIM_NAME, Contents, Published, write_version
 from rollout_fleet.weights.tensor_file import build_header, write_blocks
 
 Progress = Callable[[str, int], Callable[[int], None]]
@@ -39,6 +39,10 @@ def pack(
     source: Path, store: Folder, version: WeightVersion, base: WeightVersion | None, progress: Progress
 ) -> VersionManifest:
     folder = version_folder(store, version)
+    if epoch_folder(store, version.epoch).has(CLAIM_NAME):
+        raise BadWeights(
+            f"Epoch {version.epoch} is a trainer's, which deletes its old versions. Use another."
+        )
     with ExitStack() as stack:
         contents, earlier = stack.enter_context(read_folder(source, f"Packing {version}", progress)), None
         if base:
@@ -77,7 +81,11 @@ def _open_version(store: Folder, version: WeightVersion) -> tuple[Checkpoint, Ve
     folder = version_folder(store, version)
     checkpoint = open_checkpoint(folder) if folder.has(MANIFEST_NAME) else None
     if checkpoint is None or checkpoint.manifest is None:
-        raise BadWeights(f"The store {store} has no version {version.version} in epoch {version.epoch}.")
+        epochs = [name.removeprefix("epoch-") for name in store.names() if name.startswith("epoch-")]
+        there = f"Its epochs are {', '.join(epochs[-20:])}." if epochs else "It is empty, or does not exist."
+        raise BadWeights(
+            f"The store {store} has no version {version.version} in epoch {version.epoch}. {there}"
+        )
     return checkpoint, checkpoint.manifest
 
 

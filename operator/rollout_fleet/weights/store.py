@@ -27,6 +27,7 @@ from rollout_fleet.weights.manifest import (
     VersionRecord,
     decode_manifest,
     digest_of,
+    encode_manifest,
     record_tensors,
     side_file_name,
 )
@@ -34,6 +35,7 @@ from rollout_fleet.weights.places import epoch_folder
 from rollout_fleet.weights.team import Team
 from rollout_fleet.weights.tensor_file import build_header
 
+CLAIM_NAME = "claimed"
 PIECE_BYTES = 8 * 2**20
 _SMALLEST_SHARD, _LARGEST_SHARD = 64 * 2**20, 4 * 2**30
 _ALONE = Team()
@@ -65,7 +67,7 @@ def reserve_epoch(store: Folder, at_least: int) -> int:
     """Takes an epoch whose folder nobody has, so that a new fleet never writes among an old one's files."""
     matches = (re.fullmatch(r"epoch-([0-9]{1,9})", name) for name in store.names())
     epoch = max([at_least, *(int(match[1]) + 1 for match in matches if match)])
-    while epoch_folder(store, epoch).create_once("claimed", b"") is not None:
+    while epoch_folder(store, epoch).create_once(CLAIM_NAME, b"") is not None:
         epoch += 1
     return epoch
 
@@ -91,15 +93,28 @@ def write_version(
         raise
 
     # If this fails the manifest may be there all the same, so the files stay.
-    text = msgspec.json.encode(manifest)
-    earlier_text = team.lead(lambda: folder.create_once(MANIFEST_NAME, text), bytes)
-    if earlier_text is None or earlier_text == text:
+    earlier = team.lead(lambda: _commit(folder, manifest), VersionManifest)
+    if earlier is None:
         return Published(manifest, contents)
     draft.discard()
-    earlier = decode_manifest(earlier_text, f"{folder}/{MANIFEST_NAME}")
-    if any(getattr(earlier, part) != getattr(manifest, part) for part in ("digest", "side_files", "probe")):
-        raise BadWeights(f"Version {version} is already published with other contents. Use a higher one.")
+    team.lead(lambda: _check_same(earlier, manifest))
     return Published(earlier, contents)
+
+
+def _commit(folder: Destination, manifest: VersionManifest) -> VersionManifest | None:
+    """Returns the manifest that was there first. A write that was retried may have met its own."""
+    text = encode_manifest(manifest)
+    earlier = folder.create_once(MANIFEST_NAME, text)
+    return (
+        None if earlier is None or earlier == text else decode_manifest(earlier, f"{folder}/{MANIFEST_NAME}")
+    )
+
+
+def _check_same(earlier: VersionManifest, manifest: VersionManifest) -> None:
+    if any(getattr(earlier, part) != getattr(manifest, part) for part in ("digest", "side_files", "probe")):
+        raise BadWeights(
+            f"Version {manifest.name} is already published with other contents. Use a higher one."
+        )
 
 
 class _Draft:

@@ -236,6 +236,8 @@ spec:
                       rule: self.matches('^((file):///|(s3|gs|az)://[A-Za-z0-9._-]+(/|$))')
                     - message: Write the path without '..'.
                       rule: '!self.matches(''/[.][.](/|$)'')'
+                    - message: Remove the line break or other control character from the URI.
+                      rule: '!self.matches(''[[:cntrl:]]'')'
                     - message: The claim is mounted at this path, where it would hide files that the pod needs.
                         Choose a path such as file:///weights.
                       rule: '!self.matches(''^file:///+((bin|dev|etc|home|lib|opt|proc|sys|tmp|usr|var)/*)?$'')

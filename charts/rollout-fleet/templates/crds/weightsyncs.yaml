@@ -96,6 +96,8 @@ spec:
                       rule: self.matches('^((file|upload):///|(s3|gs|az)://[A-Za-z0-9._-]+(/|$))')
                     - message: Write the path without '..'.
                       rule: '!self.matches(''/[.][.](/|$)'')'
+                    - message: Remove the line break or other control character from the URI.
+                      rule: '!self.matches(''[[:cntrl:]]'')'
                   digest:
                     maxLength: 64
                     type: string
@@ -223,7 +225,7 @@ spec:
                   type: number
               longestPauseSeconds:
                 type: number
-                description: The longest time that an engine did not decode.
+                description: The longest time that an engine gave no tokens.
               completionTime:
                 format: date-time
                 type: string

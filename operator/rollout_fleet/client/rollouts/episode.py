@@ -1,5 +1,6 @@
 """One trajectory in the making: a prompt, and then turns of the policy and of its tools."""
 
+import math
 import operator
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import replace
@@ -49,12 +50,11 @@ class Episode:
         self._check_turn(needs_tokens=bool(self._turns))
         self._is_busy = True
         try:
-            if self._turns and (room := await self._sampler.room_after(self._tokens)) < (
-                sampling.get("max_tokens") or 1
-            ):
-                sampling["max_tokens"] = room
-                sampling["min_tokens"] = min(room, sampling.get("min_tokens", 0))
-            if self._turns and room <= 0:
+            room = math.inf if self._unencoded else await self._sampler.room_after(self._tokens)
+            if 0 < room < (sampling.get("max_tokens") or 0):
+                sampling["max_tokens"] = int(room)
+                sampling["min_tokens"] = min(int(room), sampling.get("min_tokens", 0))
+            if self._turns and room <= 0:  # a prompt that is too long by itself is an error
                 whole = _unsampled(self._tokens, "length")
             else:
                 whole = await self._take_turn(self._unencoded or self._tokens, len(self._turns), sampling)

@@ -31,7 +31,7 @@ EpisodeFunction = Callable[[Episode], Awaitable[float | None]]
 TIMEOUT = "timeout"
 SAMPLE_SECONDS = 3600
 _CALLBACK_THREADS = 32
-_PAUSED_SECONDS = 0.5
+_PAUSED_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,23 @@ class Recipe:
             raise ValueError(f"timeout must be above 0, or None, but it is {self.timeout}.")
 
 
+@dataclass(eq=False)
+class _Clock:
+    """A sample's time, which does not run while it waits for a slot, its version or the end of a pause."""
+
+    lowest: int
+    seconds: float = 0
+    is_in_line: bool = False
+    was_running: bool = False
+
+
 class GroupMaker:
     def __init__(self, recipe: Recipe, sampler: Sampler, turnstile: Turnstile) -> None:
         self._recipe = recipe
         self._sampler = sampler
         self._turnstile = turnstile
         self._threads = ThreadPoolExecutor(_CALLBACK_THREADS, "rollout-fleet-reward")
+        self._clocks: dict[_Clock, asyncio.Timeout] = {}
         self.under_way = 0
         """Samples that have begun and have no reward yet."""
 
@@ -73,7 +84,7 @@ class GroupMaker:
         try:
             async with asyncio.TaskGroup() as tasks:
                 samples = [
-                    tasks.create_task(self._sample(row, encoded, sample, sampling, headers))
+                    tasks.create_task(self._sample(row, encoded, sample, sampling, headers, lowest.version))
                     for sample in range(self._recipe.group_size)
                 ]
                 self.under_way += len(samples)
@@ -88,6 +99,16 @@ class GroupMaker:
         )
         return group, self._recipe.keep is None or bool(await self._call(self._recipe.keep, group))
 
+    def age(self, seconds: float, served: int | None) -> None:
+        """Ends the samples whose time is up. `served` is None while the fleet makes no tokens."""
+        for clock, deadline in list(self._clocks.items()):
+            is_running = served is not None and clock.lowest <= served and not clock.is_in_line
+            clock.seconds += seconds * (is_running and clock.was_running)
+            clock.was_running = is_running
+            if self._recipe.timeout and clock.seconds >= self._recipe.timeout:
+                del self._clocks[clock]
+                deadline.reschedule(0)
+
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
@@ -96,26 +117,26 @@ class GroupMaker:
         on_change()
 
     async def _sample(
-        self, row: Row, encoded: Prompt, sample: int, sampling: Sampling, headers: dict[str, str]
+        self, row: Row, encoded: Prompt, sample: int, sampling: Sampling, headers: dict[str, str], lowest: int
     ) -> Trajectory:
-        recipe, loop = self._recipe, asyncio.get_running_loop()
+        recipe, clock = self._recipe, _Clock(lowest)
 
         async def take_turn(prompt: Prompt, turn: int, sampling: Sampling) -> Trajectory:
-            # No two requests of a seeded stream share a seed.
-            number = row.index * recipe.group_size + sample + (turn << 40)
-            if not turn:
-                deadline.reschedule(None)  # the wait for a first turn does not count
+            if (seed := sampling.get("seed")) is not None:
+                sampling = sampling | {"seed": hash((seed, row.index, sample, turn))}
+            clock.is_in_line = True
             async with self._turnstile.turn():
-                if not turn and recipe.timeout:
-                    deadline.reschedule(loop.time() + recipe.timeout)
-                return await self._unpaused(
-                    partial(self._sampler.sample, prompt, number, sampling, headers), deadline
-                )
+                clock.is_in_line = False
+                return await _unpaused(partial(self._sampler.sample, prompt, 0, sampling, headers))
 
         episode, reward = Episode(row.prompt, encoded, row.metadata, sampling, self._sampler, take_turn), None
         try:
-            async with asyncio.timeout(recipe.timeout) as deadline:
-                reward = await _play(recipe.episode, episode)
+            async with asyncio.timeout(None) as deadline:
+                self._clocks[clock] = deadline
+                try:
+                    reward = await _play(recipe.episode, episode)
+                finally:
+                    self._clocks.pop(clock, None)
         except TimeoutError:
             if not deadline.expired():
                 raise
@@ -128,22 +149,12 @@ class GroupMaker:
             trajectory = replace(trajectory, reward=_as_reward(await self._call(recipe.reward, trajectory)))
         return trajectory
 
-    async def _unpaused(self, request: Callable[[], Awaitable[T]], deadline: asyncio.Timeout) -> T:
-        """A fleet that refuses requests is waited for, and that time does not count either."""
-        while True:
-            try:
-                return await request()
-            except Paused:
-                if (when := deadline.when()) is not None and not deadline.expired():
-                    deadline.reschedule(when + _PAUSED_SECONDS)
-                await asyncio.sleep(_PAUSED_SECONDS)
-
     async def _call(self, function: Callable[[T], Any], argument: T) -> Any:
         """A plain function runs on a thread, so that it holds up no request."""
         if inspect.iscoroutinefunction(function):
-            return await function(argument)
+            return await _guarded_async(function(argument))
         result = await asyncio.get_running_loop().run_in_executor(self._threads, _guarded, function, argument)
-        return await result if inspect.isawaitable(result) else result
+        return await _guarded_async(result) if inspect.isawaitable(result) else result
 
 
 async def _play(function: EpisodeFunction | None, episode: Episode) -> float | None:
@@ -153,7 +164,25 @@ async def _play(function: EpisodeFunction | None, episode: Episode) -> float | N
     playing = function(episode)
     if not inspect.isawaitable(playing):
         raise TypeError("episode must be an async function.")
-    return await playing
+    return await _guarded_async(playing)
+
+
+async def _unpaused(request: Callable[[], Awaitable[T]]) -> T:
+    while True:
+        try:
+            return await request()
+        except Paused:
+            await asyncio.sleep(_PAUSED_SECONDS)
+
+
+async def _guarded_async(call: Awaitable[T]) -> T:
+    """A cancellation that is not this task's own would otherwise drop the group unseen."""
+    try:
+        return await call
+    except (asyncio.CancelledError, SystemExit) as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise RuntimeError(f"A reward, keep or episode function raised {error!r}.") from error
 
 
 def _guarded(function: Callable[[T], Any], argument: T) -> Any:

@@ -23,10 +23,13 @@ class Pacing:
     """What it took between its last two publishes."""
     stride: int = 1
     """How far apart the numbers of those two were."""
+    is_idle: bool = False
+    """Whether a whole version has passed with nothing taken, as for a stream that was dropped unclosed."""
 
     def publish(self, number: int) -> None:
         if number > self.published:
             self.stride = number - self.published
+        self.is_idle = not self.taken
         self.published, self.seats, self.taken = number, self.taken or self.seats, 0
 
     def start_under(self, outstanding: int, unpaced: int) -> int | None:
@@ -34,6 +37,8 @@ class Pacing:
 
         Until the trainer's pace shows, `unpaced` groups may be out.
         """
+        if self.is_idle and not (self.wanted or self.taken):
+            return None
         for version in (min(self.served, self.published), self.published):
             seats = self._seats_for(version)
             if not self.is_stale(version) and outstanding < (unpaced if seats is None else seats):

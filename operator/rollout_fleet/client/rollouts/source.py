@@ -26,7 +26,9 @@ class Row:
 
 class PromptSource:
     def __init__(self, prompts: Prompts, cursor: Cursor) -> None:
-        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable | AsyncIterable):
+        if isinstance(prompts, str | bytes | Mapping) or not (
+            isinstance(prompts, Iterable | AsyncIterable) or hasattr(prompts, "__getitem__")
+        ):
             raise TypeError(
                 f"Give an iterable of prompts, not a {type(prompts).__name__}. Put one prompt in a list."
             )

@@ -4,8 +4,9 @@ import asyncio
 import logging
 import math
 from collections import deque
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 from rollout_fleet.api.version import WeightVersion
@@ -25,7 +26,7 @@ log = logging.getLogger("rollout_fleet")
 
 READY_BATCHES = 4
 """Generation stops when this many batches are waiting for the trainer."""
-SLOTS_SECONDS = 5
+LOOK_SECONDS = 5
 _SAMPLES_PER_SLOT = 4
 """Samples that wait for a tool or a reward hold no slot, so more than one for each slot may be under way."""
 _STARTING = 16
@@ -82,6 +83,8 @@ class AsyncRollouts:
         self._running: set[_Flight] = set()
         self._ready: list[_Flight] = []
         self._errors: deque[BaseException] = deque()
+        self._failed: dict[BaseException, tuple[AsyncPublication, bool]] = {}
+        """The errors that are those of a publish, and whether the trainer was waiting here at the time."""
         self._tasks: list[asyncio.Task[None]] = []
         self._taking = asyncio.Lock()
         self._is_exhausted = self._is_closed = False
@@ -95,14 +98,11 @@ class AsyncRollouts:
         return self
 
     async def __anext__(self) -> Group:
-        if groups := await self._take(1):
-            return groups[0]
-        raise StopAsyncIteration
+        return (await anext(self.batches(1)))[0]
 
-    async def batches(self, size: int) -> AsyncIterator[list[Group]]:
+    def batches(self, size: int) -> AsyncIterator[list[Group]]:
         """Lists of `size` groups. The last may be shorter."""
-        while groups := await self._take(size):
-            yield groups
+        return _Batches(partial(self._take, size))
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data, which says which prompts have been handed over. Save it after training on them."""
@@ -138,18 +138,27 @@ class AsyncRollouts:
         async with self._taking:
             self._pacing.wanted, self._pacing.batch = size, max(size, self._pacing.batch)
             if not self._tasks and not self._is_closed:
-                self._tasks = [asyncio.create_task(self._feed()), asyncio.create_task(self._follow_slots())]
+                self._tasks = [asyncio.create_task(self._feed()), asyncio.create_task(self._watch_fleet())]
+            self._drop_seen_failures()
             self._changes.notify()
             try:
                 await self._changes.until(lambda: self._errors or self._is_over or self._choose(size))
             finally:
                 chosen, self._pacing.wanted = self._choose(size), 0
             if self._errors:
+                if failed := self._failed.pop(self._errors[0], None):
+                    failed[0]._was_raised = True
                 raise self._errors.popleft()
             groups = [] if self._is_closed else self._hand_over(chosen or self._ready[:size])
             if not groups:
                 await self.close()
             return groups
+
+    def _drop_seen_failures(self) -> None:
+        for error, (publication, was_waiting) in list(self._failed.items()):
+            if publication._awaited and not was_waiting:
+                del self._failed[error]
+                self._errors.remove(error)
 
     @property
     def _is_over(self) -> bool:
@@ -286,29 +295,47 @@ class AsyncRollouts:
     def _note_ending(self, publication: AsyncPublication, error: BaseException | None, served: int) -> None:
         pacing, number = self._pacing, publication.version.version
         pacing.served = served
-        if error and self._tasks and (pacing.wanted or not publication._awaited):
-            publication._awaited = True  # so the next publish does not raise it again
+        if error and self._tasks and not self._is_closed:
             self._errors.append(error)
+            self._failed[error] = publication, pacing.wanted > 0
         if error and number == pacing.published:
             pacing.published = served
             for flight in [flight for flight in self._running if flight.oldest > served]:
                 self._recall(flight)
         self._changes.notify()
 
-    async def _follow_slots(self) -> None:
+    async def _watch_fleet(self) -> None:
         """While no replica is in rotation the last size holds, and the gateway holds the requests."""
+        loop, pause = asyncio.get_running_loop(), min(LOOK_SECONDS, (self._recipe.timeout or math.inf) / 8)
         while True:
+            looked = loop.time()
+            await asyncio.sleep(pause if self._turnstile.size else 0)
             try:
-                slots = math.ceil(await self._sampler.gateway.slots() / self._world_size)
-                self._turnstile.resize(slots + backlog_for(slots) if slots else self._turnstile.size or 1)
+                capacity = await self._sampler.gateway.capacity()
             except FleetError as error:
-                self._note_outage(error)
-            await asyncio.sleep(SLOTS_SECONDS)
+                self._errors += () if self._errors else (error,)
+                self._changes.notify()
+                await asyncio.sleep(pause)
+                continue
+            slots = math.ceil(capacity.slots / self._world_size)
+            self._turnstile.resize(slots + backlog_for(slots) if slots else self._turnstile.size or 1)
+            is_serving = slots and not capacity.paused
+            self._maker.age(min(loop.time() - looked, 2 * pause), self._pacing.served if is_serving else None)
 
-    def _note_outage(self, error: FleetError) -> None:
-        if not self._errors:
-            self._errors.append(error)
-        self._changes.notify()
+
+class _Batches:
+    """Unlike a generator, it can be read on after an error."""
+
+    def __init__(self, take: Callable[[], Awaitable[list[Group]]]) -> None:
+        self._take = take
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Group]:
+        if groups := await self._take():
+            return groups
+        raise StopAsyncIteration
 
 
 def _sampled_tokens(group: Group) -> int:
