@@ -48,6 +48,16 @@ def group_loss(model: torch.nn.Module, group: Group) -> torch.Tensor:
     return -gain[batch["loss_mask"][:, start:]].sum() / (GROUP_SIZE * MAX_TOKENS)
 
 
+def loosen(model: torch.nn.Module) -> None:
+    """A checkpoint's weights lie exactly on bfloat16 values, from where a short run's steps are rounded away.
+
+    This spreads each over the range that rounds to the same value, as a long run's masters are.
+    """
+    for weight in model.parameters():
+        bits = weight.data.view(torch.int32)
+        bits += torch.randint_like(bits, 1 - 2**15, 2**15) * (weight != 0)
+
+
 def rounded(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """A step changes few weights in bfloat16. For a bfloat16 engine, `publish(model)` rounds by itself."""
     return ((name, weight.bfloat16()) for name, weight in model.named_parameters())
@@ -62,6 +72,8 @@ def main() -> None:
 
     model = AutoModelForCausalLM.from_pretrained(flags.model, dtype=torch.float32)
     model.to("cuda" if torch.cuda.is_available() else "cpu")
+    torch.manual_seed(0)
+    loosen(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5, weight_decay=0, fused=True)
 
     print("Waiting for the fleet to load and serve these weights...", flush=True)

@@ -1,5 +1,6 @@
 """The first steps of `make demo`, and the example with a tool."""
 
+import statistics
 import sys
 
 from tests.support.processes import ROOT
@@ -21,5 +22,5 @@ def test_reward_rises_and_steps_land_in_place_while_the_stream_runs(kubectl):
 
     assert (len(steps), set(staleness)) == (5, {"0", "1"})
     assert "InPlace" in methods
-    assert max(map(float, rewards[2:])) > float(rewards[0]) + 0.15
+    assert max(map(float, rewards[2:])) > statistics.mean(map(float, rewards[:2])) + 0.15
     assert (len(episodes), any("= 777." in each or "= 912." in each for each in episodes)) == (8, True)
