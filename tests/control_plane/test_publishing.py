@@ -57,8 +57,9 @@ def test_a_bucket_is_read_once_and_old_versions_go_but_not_a_kept_one(simulated,
         assert 0 < status.bytes == status.peer_bytes / 5 < TOY_BYTES / 3
     assert all_hold(simulated, model(7))
 
-    left = ["claimed", "snapshot-6", "version-0", "version-1", "version-6", "version-7"]
-    eventually(lambda: (bucket / "epoch-1").names() == left)
+    # This server goes on listing a folder for a while after it has been emptied.
+    epoch, left = bucket / "epoch-1", ["snapshot-6", "version-0", "version-1", "version-6", "version-7"]
+    eventually(lambda: [name for name in epoch.names() if (epoch / name).names()] == left)
     with pytest.raises(FleetError, match="Nothing was changed"):
         fleet.rollback(3)
     assert fleet.rollback(1) == WeightVersion(2, 1)

@@ -38,7 +38,7 @@ def test_a_sync_lands_and_is_reported(kubectl, simulated):
 
     status = kubectl.get("ws", name)["status"]
     assert (status["phase"], status["replicas"], status["updatedReplicas"]) == ("Complete", 3, 3)
-    assert status["bytes"] > 3 * 52 * 4
+    assert (status["bytes"], status["peerBytes"]) == (52 * 4, 2 * 52 * 4)
     assert status["stepSeconds"].keys() == {"stage", "pause", "load", "reset", "label"}
     assert (status["longestPauseSeconds"] > 0, status["applyMethod"]) == (True, "InPlace")
     assert fleet.status().current == fleet.status().target == WeightVersion(0, 1)

@@ -6,6 +6,14 @@ from tests.support.rig import Rig
 from tests.support.toy_weights import save_toy
 
 
+@pytest.fixture(autouse=True)
+def short_polls(monkeypatch):
+    """Much of this tier's time would go to waiting for the next look at an engine or at DNS."""
+    monkeypatch.setattr("rollout_fleet.agent.engine._HEALTH_INTERVAL", 0.1)
+    monkeypatch.setattr("rollout_fleet.gateway.pool._DISCOVERY_SECONDS", 0.05)
+    monkeypatch.setattr("rollout_fleet.protocol.feed._RETRY_SECONDS", 0.05)
+
+
 @pytest.fixture
 async def rig(tmp_path):
     async with Rig(tmp_path) as rig:

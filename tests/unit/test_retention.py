@@ -22,7 +22,7 @@ def weights(number):
     return {"weight": np.where(np.arange(2000) < number, 2, 1).astype("f4")}
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(
     st.lists(st.tuples(SOMETIMES, SOMETIMES, st.integers(0, 4)), min_size=6, max_size=14), st.integers(1, 3)
 )

@@ -10,7 +10,8 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 from rollout_fleet.client.fleet import AsyncFleet
 from rollout_fleet.client.loop_thread import run_blocking
 from rollout_fleet.client.publication import AsyncPublication
-from rollout_fleet.client.rollouts.stream import AsyncRollouts, RolloutStats
+from rollout_fleet.client.rollouts.flights import RolloutStats
+from rollout_fleet.client.rollouts.stream import AsyncRollouts
 from rollout_fleet.client.run import AsyncRun, Order
 from rollout_fleet.client.syncing import SyncOptions
 from rollout_fleet.client.weights_source import Source, Weights
