@@ -8,7 +8,7 @@ from rollout_fleet.api.meta import Model, rules
 
 _OWNED_FLAGS = (
     "host|port|uds|root-path|api-key|ssl-.+|config|model|served-model-name|seed|headless"
-    "|worker-extension-cls|api-server-count|disable-log-stats"
+    "|worker-extension-cls|api-server-count|disable-log-stats|scheduling-policy"
 )
 _UNSUPPORTED_FLAGS = "pipeline-parallel-size|pp|data-parallel-.+|dp|nnodes|enable-lora|lora-modules"
 _FLAGS_WITH_FIELDS = (

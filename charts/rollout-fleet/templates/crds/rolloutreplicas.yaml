@@ -205,7 +205,7 @@ spec:
                       type: string
                       x-kubernetes-validations:
                       - message: The fleet sets this flag itself. Remove it from extraArgs.
-                        rule: '!self.matches(''^--?(host|port|uds|root[-_]path|api[-_]key|ssl[-_].+|config|model|served[-_]model[-_]name|seed|headless|worker[-_]extension[-_]cls|api[-_]server[-_]count|disable[-_]log[-_]stats)(=|$)'')'
+                        rule: '!self.matches(''^--?(host|port|uds|root[-_]path|api[-_]key|ssl[-_].+|config|model|served[-_]model[-_]name|seed|headless|worker[-_]extension[-_]cls|api[-_]server[-_]count|disable[-_]log[-_]stats|scheduling[-_]policy)(=|$)'')'
                       - message: This flag has a field of its own under spec.engine or spec.parallelism. Set that
                           instead.
                         rule: '!self.matches(''^--?(tensor[-_]parallel[-_]size|tp|dtype|max[-_]model[-_]len|max[-_]num[-_]seqs|gpu[-_]memory[-_]utilization|enforce[-_]eager|(no[-_])?enable[-_]prefix[-_]caching|revision|trust[-_]remote[-_]code|logprobs[-_]mode)(=|$)'')'
