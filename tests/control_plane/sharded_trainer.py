@@ -59,6 +59,8 @@ def train(rank, fleet):
         raise OSError("No space left on device")
 
     WeightsCopy._room = measured_room
+    stream = fleet.begin(build_model(), collective=True).rollouts([[1]] * 5, max_tokens=1)
+    seen["prompts"] = sorted(group.index for group in stream)
     run = fleet.begin(model)
     step(model)
     seen["bytes"] = run.publish(model, version=1).wait().bytes
