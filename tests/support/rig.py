@@ -125,6 +125,7 @@ class Rig:
         self.store_uri = store_uri or f"file://{self.store}"
         self.publisher = Publisher(StoreOutlet(open_store(self.store_uri)), Team())
         self._folder = folder
+        self._stages = itertools.count()
         self._cleanup = AsyncExitStack()
 
     async def __aenter__(self):
@@ -142,12 +143,12 @@ class Rig:
         simulated = None if engine_url else SimulatedEngine(**simulation)
         if simulated:
             engine_url = (await self.serve(simulated.build_app())).url
-        stage = self._folder / f"stage-{len(self.replicas)}"
+        stage = self._folder / f"stage-{next(self._stages)}"
         stage.mkdir()
         replica = RigReplica(self, engine_url, ranks, stage)
         replica.simulated = simulated
-        self.replicas.append(replica)
         await replica.start_agent()
+        self.replicas.append(replica)  # Only now does it have an address for a gateway to discover.
         self._cleanup.push_async_callback(replica.server.stop)
         if serve:
             await replica.direct()
