@@ -1,6 +1,7 @@
 """One fleet of two real vLLM replicas, used as a trainer and its admin would."""
 
 import json
+import threading
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import pytest
 from rollout_fleet import Fleet, Unavailable, WeightVersion
 from tests.support.engine_contract import PROMPT
 from tests.support.kubectl import sync_manifest
-from tests.support.tiny_llama import TOLERANCE, build_model, logprob_error, save_model
+from tests.support.tiny_llama import TOLERANCE, build_model, logprob_error, save_model, with_adapter
 from tests.support.waiting import eventually
 
 
@@ -158,3 +159,48 @@ def test_with_the_operator_down_engines_restart_on_their_version_with_their_own_
     finally:
         kubectl.run(*operator, "--replicas=1")
     eventually(lambda: fleet.status().ready_replicas == 2 and fleet.begin(build_model(6)), 120)
+
+
+def test_after_a_sleep_that_drops_the_weights_the_newest_version_serves(fleet):
+    run = fleet.begin(build_model(7))
+    fleet.sleep(level=2)
+    publication = run.publish(build_model(8), version=1)
+    fleet.wake()
+
+    assert publication.wait().updated_replicas == 2
+    assert_serves(generate(fleet), publication.version, 8)
+
+
+def test_a_rolling_update_and_a_scale_down_lose_no_request_and_then_an_adapter_lands(fleet, kubectl):
+    def keep_asking():
+        """Plain HTTP, which tries nothing again."""
+        body, endings = json.dumps({"prompt": PROMPT, "max_tokens": 200, "ignore_eos": True}).encode(), []
+        while not done.wait(0.5):
+            reply = json.load(urllib.request.urlopen(f"{fleet.url}/v1/completions", body, timeout=120))
+            endings.append((reply["choices"][0]["finish_reason"], reply["usage"]["completion_tokens"]))
+        return endings
+
+    def is_updated():
+        status = fleet.status()
+        assert status.ready_replicas
+        return status.updated_replicas == status.ready_replicas == 2 and uids().isdisjoint(before)
+
+    def uids():
+        return {pod["metadata"]["uid"] for pod in kubectl.list("pods", fleet.status().selector)}
+
+    before, done = uids(), threading.Event()
+    with ThreadPoolExecutor() as pool:
+        load = [pool.submit(keep_asking) for _ in range(3)]
+        try:
+            kubectl.patch("rr", "tiny", {"spec": {"engine": {"lora": {"maxRank": 8}}}})
+            eventually(is_updated, 500, 1)
+            fleet.scale(1)
+            eventually(lambda: len(uids()) == 1, interval=1)
+        finally:
+            done.set()
+    assert {ending for client in load for ending in client.result()} == {("length", 200)}
+
+    first, second = (with_adapter(build_model(0), seed) for seed in (1, 2))
+    publication = fleet.begin(first, adapter=True).publish(second, version=1, adapter=True)
+    assert publication.wait().apply_method == "Adapter"
+    assert_serves(generate(fleet), publication.version, second)

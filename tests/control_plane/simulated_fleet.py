@@ -48,6 +48,7 @@ class SimulatedFleet:
         """Applies the fleet `policy`, and returns a client once it is ready."""
         spec = {"weightStore": {"uri": f"file://{self.store}", "claimName": "weights"}} | spec
         self._store_uri = spec["weightStore"] and spec["weightStore"]["uri"]
+        self._nodes = spec.get("parallelism", {}).get("nodes", 1)
         self.kubectl.apply(fleet_manifest(replicas=replicas, gateway={"replicas": 1}, **spec))
         secret = eventually(lambda: self.kubectl.get("secret", "policy-token"))
         self.token = base64.b64decode(secret["data"]["token"]).decode()
@@ -76,8 +77,9 @@ class SimulatedFleet:
             metadata = pod["metadata"]
             if metadata["uid"] not in self._started:
                 self._started.add(metadata["uid"])
-                is_replica = metadata["labels"]["app.kubernetes.io/component"] == "replica"
-                status = {"podIP": self._run_replica(metadata)} if is_replica else {}
+                index = metadata["labels"].get("apps.kubernetes.io/pod-index")
+                is_leader = index is not None and int(index) % self._nodes == 0
+                status = {"podIP": self._run_replica(metadata)} if is_leader else {}
                 status |= {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
                 self.kubectl.patch("pod", metadata["name"], {"status": status}, "--subresource=status")
 

@@ -34,7 +34,18 @@ REFUSED = [
     (flags("--port", "9000"), "Remove it from extraArgs"),
     (flags("--worker_extension_cls=mine.Worker"), "Remove it from extraArgs"),
     (flags("-tp", "2"), "has a field of its own"),
-    (flags("--data-parallel-size=2"), "use spec.parallelism.tensor"),
+    (flags("--data-parallel-size=2"), "Set that instead"),
+    (flags("--data-parallel-rank=1"), "The fleet sets this flag itself"),
+    (flags("--enable-eplb"), "weights that move between ranks"),
+    (fleet_manifest(parallelism={"tensor": 4, "nodes": 3}), "nodes that divides that product"),
+    (fleet_manifest(parallelism={"tensor": 2, "data": 3, "nodes": 2}), "whole copies of the model"),
+    (fleet_manifest(engine={"lora": {"maxRank": 12}}), "spec.engine.lora.maxRank: Unsupported value"),
+    (fleet_manifest(state="Asleep", engine={"sleepMode": False}), "Set engine.sleepMode to true"),
+    (fleet_manifest(hybrid={"trainer": {"command": ["train"]}}), "trainer.image: Required"),
+    (
+        sync_manifest(1, source={"baseModel": True, "transfer": {"group": "0" * 32, "replicas": 1}}),
+        "or transfer",
+    ),
     (flags("--block-size 32"), "two list items"),
     (store("s3://bucket/run"), "secretName for a bucket"),
     (store("https://bucket.example.test/run"), "Give a bucket, as in s3://"),
@@ -96,11 +107,13 @@ def test_every_example_is_taken(kubectl, path):
 def test_the_model_and_a_sync_cannot_change(kubectl):
     kubectl.apply(fleet_manifest("fixed", replicas=0))
     kubectl.apply(sync_manifest(1, fleet="fixed"))
+    spread = {"spec": {"parallelism": {"tensor": 2, "nodes": 2}}}
 
     assert (
         "Create another RolloutReplica"
         in kubectl.apply(fleet_manifest("fixed", model="gpt2"), check=False).stderr
     )
+    assert "nodes cannot change" in kubectl.patch("rr", "fixed", spread, check=False).stderr
     assert (
         "with a higher version"
         in kubectl.patch("ws", "fixed-0-1", {"spec": {"version": 2}}, check=False).stderr

@@ -15,7 +15,7 @@ SEEDS = {WeightVersion(0, 0): 0, WeightVersion(1, 5): 5, WeightVersion(1, 6): 6,
 
 
 async def test_the_engine_asks_for_exactly_the_models_tensors(replica):
-    layout, _ = await (await replica.engine()).describe()
+    layout, *_ = await (await replica.engine()).describe()
 
     expected = {name: tuple(tensor.shape) for name, tensor in build_model(0).named_parameters()}
     assert (layout.shapes, layout.required, layout.tied_head) == (expected, expected.keys(), True)
@@ -69,7 +69,7 @@ async def test_a_load_that_breaks_off_is_never_served_and_the_next_one_works(rep
 
 async def test_two_ranks_each_prove_their_shard(rig, two_ranks):
     replica = await rig.add_replica(two_ranks.url, ranks=2)
-    layout, _ = await (await replica.engine()).describe()
+    layout, *_ = await (await replica.engine()).describe()
     fleet, models = await rig.add_gateway(), {WeightVersion(0, 0): build_model(0, "qwen2")}
     release = await rig.write(models.setdefault(WeightVersion(1, 5), build_model(5, "qwen2")), 5)
     await replica.offer(release)

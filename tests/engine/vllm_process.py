@@ -1,9 +1,11 @@
 """Runs vLLM as the kubelet would: with the plugin that the init step copies, and again whenever it exits."""
 
+import shutil
 import subprocess
 import sys
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 
 from rollout_fleet.api.rollout_replica import RolloutReplicaSpec
 from rollout_fleet.controller.engine_command import build_engine_args, build_engine_environment
@@ -11,21 +13,33 @@ from tests.support.processes import Process, free_port, hack_output
 from tests.support.tiny_llama import save_model
 
 
+def _install_gloo_backend(folder):
+    shutil.copy(Path(__file__).with_name("gloo_backend.py"), folder)
+    (package := folder / "gloo_backend-0.dist-info").mkdir(exist_ok=True)
+    (package / "METADATA").write_text("Name: gloo-backend\nVersion: 0\n")
+    (package / "entry_points.txt").write_text("[vllm.general_plugins]\ngloo = gloo_backend:register\n")
+
+
 @contextmanager
-def running_vllm(folder, tensor=1, dtype="float32", model=None, cache="64M", **tiny_model):
+def running_vllm(
+    folder, tensor=1, dtype="float32", model=None, cache="64M", spread=None, lora=None, **tiny_model
+):
     engine = {
         "device": "cpu",
         "dtype": dtype,
         "maxNumSeqs": 32,
         "maxModelLen": 1024 if model else None,
         "extraArgs": [f"--kv-cache-memory-bytes={cache}"],
+        "weightTransfer": "gloo",
+        "lora": lora,
     }
     spec = RolloutReplicaSpec(
         model=str(model or save_model(folder / "base", 0, **tiny_model)),
         engine=engine,
-        parallelism={"tensor": tensor},
+        parallelism={"tensor": tensor} | (spread or {}),
     )
     subprocess.run([sys.executable, "-m", "rollout_fleet.plugin", folder / "plugin"], check=True)
+    _install_gloo_backend(folder / "plugin")
     environment = build_engine_environment(spec) | {
         "PYTHONPATH": str(folder / "plugin"),
         "HF_HUB_OFFLINE": "1",

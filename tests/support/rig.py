@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from rollout_fleet import AsyncFleet, WeightVersion
 from rollout_fleet.agent.app import build_agent
 from rollout_fleet.agent.engine import Engine
-from rollout_fleet.api.rollout_replica import GatewayAuth
+from rollout_fleet.api.rollout_replica import KV_CACHE, WEIGHTS, FleetState, GatewayAuth
 from rollout_fleet.api.weight_sync import InFlightPolicy
 from rollout_fleet.client.outlets import StoreOutlet
 from rollout_fleet.client.publisher import Publisher
@@ -55,9 +55,10 @@ class Server:
 
 
 class RigReplica:
-    def __init__(self, rig, engine_url, ranks, stage):
+    def __init__(self, rig, engine_url, ranks, stage, followers):
         self._rig = rig
         self._settings = {"engine_url": engine_url, "ranks": ranks, "stage": stage, "store": rig.store_uri}
+        self._settings["followers"] = followers
         self._sequence = itertools.count(1)
         self.stage = stage
         self.server = Server()
@@ -70,6 +71,14 @@ class RigReplica:
     async def restart_agent(self):
         await self.server.stop()
         await self.start_agent(self.server.port)
+
+    async def sleep(self, level=2, asleep=(WEIGHTS, KV_CACHE), **changes):
+        await self.direct(state=FleetState.ASLEEP, asleep=asleep, sleep_level=level, **changes)
+        return await self.until(lambda report: report.state is FleetState.ASLEEP)
+
+    async def wake(self, **changes):
+        await self.direct(state=FleetState.SERVING, asleep=(), **changes)
+        return await self.until(lambda report: report.state is FleetState.SERVING and not report.swapping)
 
     async def engine(self):
         """A driver of the test's own, beside the agent's."""
@@ -138,14 +147,14 @@ class Rig:
         await asyncio.to_thread(self.publisher.close)
         await self._cleanup.aclose()
 
-    async def add_replica(self, engine_url=None, ranks=1, serve=True, **simulation):
+    async def add_replica(self, engine_url=None, ranks=1, serve=True, followers=(), **simulation):
         """Without `engine_url`, its engine is simulated."""
         simulated = None if engine_url else SimulatedEngine(**simulation)
         if simulated:
             engine_url = (await self.serve(simulated.build_app())).url
         stage = self._folder / f"stage-{next(self._stages)}"
         stage.mkdir()
-        replica = RigReplica(self, engine_url, ranks, stage)
+        replica = RigReplica(self, engine_url, ranks, stage, followers)
         replica.simulated = simulated
         await replica.start_agent()
         self.replicas.append(replica)  # Only now does it have an address for a gateway to discover.
@@ -171,11 +180,11 @@ class Rig:
         fleet._kubernetes = StandInOperator(self.store_uri, self.replicas)
         return await fleet.begin(model, **options)
 
-    async def write(self, model, number, policy="Recompute", probe=None):
+    async def write(self, model, number, policy="Recompute", probe=None, adapter=False):
         """As a trainer would. Returns the release that the operator would make of it."""
 
         def write():
-            contents = self.publisher.copy(Source(model), probe)
+            contents = self.publisher.copy(Source(model, adapter=adapter), probe)
             source = self.publisher.write(WeightVersion(1, number), contents)
             self.publisher.tidy()
             return source
@@ -183,9 +192,9 @@ class Rig:
         source = await asyncio.to_thread(write)
         return self.release(number, policy, uri=source.uri, digest=source.digest)
 
-    async def publish(self, replica, model, number, policy="Recompute", probe=None):
+    async def publish(self, replica, model, number, policy="Recompute", probe=None, adapter=False):
         """Returns the record of the swap."""
-        report = await replica.swap(await self.write(model, number, policy, probe))
+        report = await replica.swap(await self.write(model, number, policy, probe, adapter))
         assert report.serving == WeightVersion(1, number), report.failures
         return report.last_swap
 

@@ -125,7 +125,8 @@ class SimulatedEngine:
         self.paused = self._is_preempted = False
         self.generated = 0
         self._cache = {}
-        self._prepared = None
+        self._prepared = self.joined = None
+        self.asleep, self._may_be_asleep = set(), False
 
     def build_app(self, admits_all=False):
         self._admits_all = admits_all
@@ -156,8 +157,18 @@ class SimulatedEngine:
     async def _control(self, request):
         match request.path:
             case "/pause" | "/resume":
+                assert request.path == "/pause" or not self.asleep, "A GPU engine would crash."
                 self.paused = request.path == "/pause"
                 self._is_preempted = False
+            case "/sleep" if "weights" not in self.asleep:
+                self.asleep, self.paused = {"weights", "kv_cache"}, True
+                self.weights = -1 if request.query["level"] == "2" else self.weights
+                self._reset(recompute_running=True)
+            case "/sleep":
+                pass
+            case "/wake_up":
+                self.asleep.discard(request.query["tags"])
+                self.paused = bool(self.asleep)
             case "/abort_requests":
                 for sequence in self.sequences:
                     sequence.aborted = True
@@ -187,14 +198,33 @@ class SimulatedEngine:
 
     async def _call_rank(self, request):
         call = await request.json()
-        call_id, *arguments = call["args"]
-        outcome = {"layout": self.layout}
-        if call["method"] == "fleet_prepare":
-            outcome = self._prepare(*arguments)
-        if call["method"] == "fleet_load":
-            outcome = await asyncio.shield(self._load(*arguments))
+        call_id, method, *arguments = call["args"]
+        outcome = {}
+        match method:
+            case "describe":
+                outcome = {"layout": self.layout, "may_be_asleep": self._may_be_asleep}
+            case "prepare":
+                outcome = self._prepare(*arguments)
+            case "load":
+                outcome = await asyncio.shield(self._load(*arguments))
+            case "rest":
+                self._may_be_asleep = arguments != ["0"]
+                self.holds = None if arguments == ["2"] else self.holds
+            case "join":
+                self.joined = msgspec.json.decode(arguments[0])
+            case "receive":
+                outcome = await self._receive(msgspec.json.decode(arguments[0]))
+            case "finish":
+                self.holds = arguments[0]
         reply = protocol.RankReply(call_id, self.holds, **outcome)
         return web.Response(body=msgspec.json.encode({"results": [reply]}))
+
+    async def _receive(self, update_info):
+        """In place of a broadcast, the call names the seed of the toy weights."""
+        self.weights, self.holds = -1, None
+        await self.may_load.wait()
+        self.weights = fingerprint(toy_tensors(update_info["seed"]))
+        return {}
 
     def _prepare(self, job, digest, path):
         if not self.may_prepare:
@@ -205,6 +235,7 @@ class SimulatedEngine:
         return {"mismatch": "parameter model.norm.weight differs from the checkpoint"} if has_drifted else {}
 
     async def _load(self, digest, path):
+        assert "weights" not in self.asleep, "A GPU engine would crash."
         self.loads += 1
         self.weights, self.holds, identity = -1, None, self.identity
         await self.may_load.wait()

@@ -2,6 +2,8 @@
 
 import asyncio
 
+from msgspec.structs import replace
+
 from rollout_fleet import WeightVersion
 from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.weight_sync import InFlightPolicy, WeightSync
@@ -34,6 +36,7 @@ class StandInOperator:
 
     async def post_sync(self, _, spec):
         name = f"policy-{spec.epoch}-{spec.version}"
+        name += "-again" * (name in self._syncs and bool(spec.source.transfer))
         self._syncs[name] = asyncio.create_task(self._roll_out(name, spec))
         return await asyncio.sleep(self._api_seconds, name)
 
@@ -46,6 +49,8 @@ class StandInOperator:
             spec.in_flight_policy or InFlightPolicy.RECOMPUTE,
         )
         release = Release(name, version, spec.source.uri, spec.source.digest, policy)
+        if transfer := spec.source.transfer:
+            release = replace(release, uri=f"transfer:///{transfer.group}", digest=f"transfer-{name}")
         async with self._one_at_a_time:
             reports = await asyncio.gather(*(replica.swap(release) for replica in self._replicas))
         status = {"phase": "Complete"}

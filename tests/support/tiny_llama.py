@@ -32,6 +32,11 @@ def build_model(seed, family="llama"):
         tie_word_embeddings=True,
         bos_token_id=0,
         eos_token_id=1,
+        **(
+            {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+            if "moe" in family
+            else {}
+        ),
     )
     torch.manual_seed(seed)
     return AutoModelForCausalLM.from_config(config).eval()
@@ -44,6 +49,19 @@ def stepped(model):
         for parameter in model.parameters():
             parameter += 0.1 * torch.randn_like(parameter) * (torch.rand_like(parameter) < 0.01)
     return model
+
+
+def with_adapter(model, seed, **settings):
+    """A copy under a LoRA adapter that is large enough to change every token."""
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(seed)
+    config = LoraConfig(**{"r": 4, "lora_alpha": 12, "target_modules": "all-linear"} | settings)
+    adapted = get_peft_model(copy.deepcopy(model), config).eval()
+    for name, parameter in adapted.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(std=0.1)
+    return adapted
 
 
 def save_model(folder, seed, ships_head=False, family="llama"):

@@ -15,6 +15,7 @@ LAYOUT = Layout(
     floating=frozenset(SHAPES),
     tied_head=True,
     in_place=True,
+    takes_transfers=True,
     dtypes=dict.fromkeys(SHAPES, "F32"),
 )
 

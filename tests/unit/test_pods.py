@@ -35,6 +35,8 @@ def engine(**spec):
         ({"gpuMemoryUtilization": 0.8}, "--gpu-memory-utilization=0.8"),
         ({"enforceEager": True}, "--enforce-eager"),
         ({"prefixCaching": False}, "--no-enable-prefix-caching"),
+        ({"lora": {"maxRank": 64}}, "--max-lora-rank=64"),
+        ({"weightTransfer": "nccl"}, '--weight-transfer-config={"backend": "nccl"}'),
         ({"revision": "v2"}, "--revision=v2"),
         ({"trustRemoteCode": True}, "--trust-remote-code"),
         ({"logprobsMode": "raw_logprobs"}, "--logprobs-mode=raw_logprobs"),
@@ -58,6 +60,36 @@ def test_a_pod_asks_for_one_accelerator_for_each_rank(settings, limits):
     assert engine(engine=settings, parallelism={"tensor": 4})["resources"]["limits"] == limits
 
 
+@pytest.mark.parametrize(
+    ("settings", "has_flag"),
+    [
+        ({}, True),
+        ({"sleepMode": False}, False),
+        ({"device": "cpu"}, False),
+        ({"acceleratorResource": "amd.com/gpu"}, False),
+        ({"acceleratorResource": "amd.com/gpu", "sleepMode": True}, True),
+    ],
+)
+def test_sleep_mode_is_on_only_where_vllm_is_known_to_have_it(settings, has_flag):
+    assert ("--enable-sleep-mode" in engine(engine=settings)["args"]) is has_flag
+
+
+def test_only_a_hybrid_pods_trainer_has_kubernetes_credentials():
+    trainer = {"image": "trainer:1", "name": "other", "env": [{"name": "MASTER_PORT", "value": "1"}]}
+    spec = pod(replicas=3, parallelism={"tensor": 8, "nodes": 2}, hybrid={"trainer": trainer})["spec"]
+    containers = spec["initContainers"] + spec["containers"]
+    (trusted,) = [each for each in containers if "trainer-credentials" in str(each)]
+    variables = {each["name"]: each.get("value") for each in trusted["env"]}
+
+    assert (trusted["name"], spec["automountServiceAccountToken"]) == ("trainer", False)
+    assert [variables[name] for name in ("PET_NNODES", "PET_NPROC_PER_NODE", "MASTER_PORT")] == [
+        "6",
+        "4",
+        "1",
+    ]
+    assert [each["resources"].get("limits") for each in spec["containers"]] == [{}, None]
+
+
 def test_a_users_variable_replaces_the_default_whole():
     own = {"name": "HOME", "valueFrom": {"configMapKeyRef": {"name": "paths", "key": "home"}}}
 
@@ -65,9 +97,15 @@ def test_a_users_variable_replaces_the_default_whole():
 
 
 def test_a_users_toleration_joins_the_one_for_gpu_nodes():
-    tolerations = pod(podTemplate={"spec": {"tolerations": [{"key": "spot"}]}})["spec"]["tolerations"]
+    own = [{"key": "spot"}, {"key": "node.kubernetes.io/not-ready", "tolerationSeconds": 600}]
+    tolerations = pod(podTemplate={"spec": {"tolerations": own}})["spec"]["tolerations"]
 
-    assert [toleration["key"] for toleration in tolerations] == ["spot", "nvidia.com/gpu"]
+    assert [(each["key"].rpartition("/")[2], each.get("tolerationSeconds")) for each in tolerations] == [
+        ("spot", None),
+        ("not-ready", 600),
+        ("unreachable", 60),
+        ("gpu", None),
+    ]
 
 
 def test_a_pod_template_merges_by_name():

@@ -27,6 +27,13 @@ rules:
   - apiGroups: [""]
     resources: [services, configmaps]
     verbs: [get, list, watch, create, patch]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [get, list, watch, create, patch]
+  # The GPUs that a hybrid fleet's engine and trainer share.
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaimtemplates]
+    verbs: [get, create]
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch, delete]

@@ -1,9 +1,12 @@
 """`python -m rollout_fleet.agent`"""
 
 import argparse
+import os
 from pathlib import Path
 
 from rollout_fleet.agent.app import build_agent
+from rollout_fleet.agent.follower import build_follower
+from rollout_fleet.protocol.crew import POD_NAME_VARIABLE, Seat
 from rollout_fleet.protocol.engine import ENGINE_PORT
 from rollout_fleet.protocol.process import configure_logging, serve, token_from_environment
 from rollout_fleet.protocol.replica import AGENT_PORT
@@ -16,11 +19,23 @@ if __name__ == "__main__":
     parser.add_argument("--ranks", type=int, required=True, help="how many ranks must prove each version")
     parser.add_argument("--stage", type=Path, required=True, help="a folder that the engine also sees")
     parser.add_argument("--store", help="the weight store's URI")
+    parser.add_argument("--nodes", type=int, default=1, help="how many pods the replica has")
+    parser.add_argument("--domain", help="under which each of those pods has its name")
     flags = parser.parse_args()
 
     configure_logging()
     token = token_from_environment()
-    app = build_agent(
-        engine_url=flags.engine_url, ranks=flags.ranks, stage=flags.stage, store=flags.store, token=token
-    )
+    seat = Seat.of(os.environ[POD_NAME_VARIABLE], flags.nodes) if flags.nodes > 1 else None
+    crew = [f"http://{pod}.{flags.domain}:{flags.port}" for pod in seat.pods] if seat else []
+    if seat and seat.rank:
+        app = build_follower(leader=crew[0], stage=flags.stage, store=flags.store, token=token)
+    else:
+        app = build_agent(
+            engine_url=flags.engine_url,
+            ranks=flags.ranks,
+            stage=flags.stage,
+            store=flags.store,
+            token=token,
+            followers=crew[1:],
+        )
     serve(app, flags.host, flags.port, shutdown_seconds=0.5)

@@ -1,10 +1,12 @@
 """Puts an agent together."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
 from aiohttp import web
 
+from rollout_fleet.agent.crew import Crew
+from rollout_fleet.agent.direct_routes import DirectRoutes
 from rollout_fleet.agent.replica import Replica
 from rollout_fleet.agent.routes import AgentRoutes
 from rollout_fleet.agent.stager import Stager
@@ -16,9 +18,10 @@ from rollout_fleet.protocol.relay import open_session
 
 
 def build_agent(
-    *, engine_url: str, ranks: int, stage: Path, store: str | None, token: str
+    *, engine_url: str, ranks: int, stage: Path, store: str | None, token: str, followers: Sequence[str] = ()
 ) -> web.Application:
     replica = Replica(stage / "state.json")
+    replica.state.has_followers = bool(followers)
     area = StagingArea(stage, store, token)
 
     async def run_loops(_: web.Application) -> AsyncIterator[None]:
@@ -26,10 +29,12 @@ def build_agent(
             open_session() as session,
             essential_task(Stager(replica, area).run()),
             essential_task(Supervisor(replica, session, engine_url, ranks).run()),
+            essential_task(Crew(replica, session, followers, token).run()),
         ):
             yield
 
     app = AgentRoutes(replica, token).build_app()
     TransferRoutes(replica, area).add_to(app)
+    DirectRoutes(replica).add_to(app)
     app.cleanup_ctx.append(run_loops)
     return app

@@ -15,6 +15,7 @@ import aiohttp
 import msgspec
 
 from rollout_fleet.agent.labels import engine_label
+from rollout_fleet.api.rollout_replica import KV_CACHE
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.api.weight_sync import ApplyMethod
 from rollout_fleet.protocol.engine import (
@@ -35,6 +36,7 @@ T = TypeVar("T")
 CALL_SECONDS = 120
 """The deadline of a call that moves no weights. It may have to wait for a long prefill step."""
 SURVEY_SECONDS = 1800
+SLEEP_SECONDS = 600
 _HEALTH_INTERVAL = 0.5
 _PROBE_TRIES = 12
 _GENERATED = re.compile(rb"^vllm:generation_tokens_total\S* (\S+)$", re.MULTILINE)
@@ -83,7 +85,7 @@ class Engine:
         self._session = session
         self._url = url
         self._headers = {IDENTITY_HEADER: identity, "Content-Type": "application/json"}
-        self._ranks = ranks
+        self.ranks = ranks
 
     @classmethod
     async def await_start(cls, session: aiohttp.ClientSession, url: str, ranks: int) -> "Engine":
@@ -109,23 +111,15 @@ class Engine:
     ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         return self._session.request(method, self._url + path, data=body or None, headers=self._headers)
 
-    async def describe(self) -> tuple[Layout, str | None]:
-        """The checkpoint that the ranks expect together, and the digest that all of them hold."""
-        replies = await self._on_all_ranks("fleet_describe", timeout=SURVEY_SECONDS)
-        layouts = [reply.layout for reply in replies if reply.layout]
-        layout = msgspec.structs.replace(
-            layouts[0],
-            in_place=all(layout.in_place for layout in layouts),
-            required=frozenset().union(*(layout.required for layout in layouts)),
-            dtypes={name: dtype for layout in layouts for name, dtype in layout.dtypes.items()},
-            unprovable=next((layout.unprovable for layout in layouts if layout.unprovable), None),
-        )
-        held = {reply.holds for reply in replies}
-        return layout, held.pop() if len(held) == 1 else None
+    async def describe(self) -> tuple[Layout, str | None, bool]:
+        """The checkpoint that the ranks expect, the digest that all hold, and whether they may be asleep."""
+        replies = await self._on_all_ranks("describe", timeout=SURVEY_SECONDS)
+        layout = Layout.of_all([reply.layout for reply in replies if reply.layout])
+        return layout, _held_by_all(replies), any(reply.may_be_asleep for reply in replies)
 
     async def prepare(self, job: str, digest: str, path: Path | None) -> bool:
         """Has the ranks compare their parameters with these weights. Returns whether `job` is done."""
-        replies = await self._on_all_ranks("fleet_prepare", job, digest, str(path), timeout=CALL_SECONDS)
+        replies = await self._on_all_ranks("prepare", job, digest, str(path), timeout=CALL_SECONDS)
         for rank, reply in enumerate(replies):
             if reply.mismatch:
                 raise EngineError(f"The live weights have drifted. On rank {rank}, {reply.mismatch}.")
@@ -136,11 +130,37 @@ class Engine:
 
     async def load(self, digest: str, path: Path | None, timeout: float) -> ApplyMethod:
         """Returns once every rank has proven that it holds the weights."""
-        replies = await self._on_all_ranks("fleet_load", digest, str(path or ""), timeout=timeout)
-        for rank, reply in enumerate(replies):
-            if reply.holds != digest:
-                raise ProofFailed(f"On rank {rank}, {reply.mismatch}.")
+        replies = await self._prove("load", digest, str(path or ""), timeout=timeout)
         return ApplyMethod.IN_PLACE if all(reply.in_place for reply in replies) else ApplyMethod.RELOAD
+
+    async def adapt(self, digest: str, path: Path | None, timeout: float, *, check_base: bool) -> ApplyMethod:
+        """As `load`, for an adapter. Other weights than spec.model's are replaced, or else refused."""
+        base = "check" if check_base else "restore"
+        replies = await self._prove("adapt", digest, str(path), base, timeout=timeout)
+        return ApplyMethod.ADAPTER if all(reply.adapter for reply in replies) else ApplyMethod.RELOAD
+
+    async def join(self, init_info: object, timeout: float) -> str | None:
+        """Joins a trainer's group. Returns why a rank would not, if one would not."""
+        replies = await self._on_all_ranks("join", msgspec.json.encode(init_info).decode(), timeout=timeout)
+        return next((reply.mismatch for reply in replies if reply.mismatch), None)
+
+    async def receive(self, update_info: bytes, timeout: float) -> None:
+        await self._on_all_ranks("receive", update_info.decode(), timeout=timeout)
+
+    async def finish_receiving(self, digest: str, timeout: float) -> None:
+        await self._prove("finish", digest, timeout=timeout)
+
+    async def sleep(self, level: int) -> str | None:
+        """Running requests stay, and lose their KV. Returns the digest that the ranks still hold."""
+        replies = await self._on_all_ranks("rest", str(level), timeout=CALL_SECONDS)
+        await self._call("POST", "/sleep", query={"level": str(level), "mode": "keep"}, timeout=SLEEP_SECONDS)
+        return _held_by_all(replies)
+
+    async def wake(self, tag: str) -> None:
+        """Once the cache is awake too, the engine decodes without being resumed."""
+        await self._call("POST", "/wake_up", query={"tags": tag}, timeout=SLEEP_SECONDS)
+        if tag == KV_CACHE:
+            await self._on_all_ranks("rest", "0", timeout=CALL_SECONDS)
 
     async def run_probe(self, probe: Probe, timeout: float) -> None:
         """It is answered once the engine decodes, and is sent again if it is aborted."""
@@ -191,17 +211,26 @@ class Engine:
             return not isinstance(error.__cause__, TimeoutError)
         return False
 
+    async def _prove(self, method: str, digest: str, *arguments: str, timeout: float) -> list[RankReply]:
+        replies = await self._on_all_ranks(method, digest, *arguments, timeout=timeout)
+        for rank, reply in enumerate(replies):
+            if reply.holds != digest:
+                raise ProofFailed(f"On rank {rank}, {reply.mismatch}.")
+        return replies
+
     async def _on_all_ranks(self, method: str, *arguments: str, timeout: float) -> list[RankReply]:
         call_id = uuid.uuid4().hex
-        body = {"method": method, "args": [call_id, *arguments]}
+        body = {"method": "fleet_call", "args": [call_id, method, *arguments]}
         replies = _decode(
             await self._call("POST", "/collective_rpc", body=body, timeout=timeout), _Results
         ).results
-        if [reply.call_id for reply in replies] != [call_id] * self._ranks:
-            raise EngineError(f"{method} did not get one answer from each of the {self._ranks} ranks.")
+        if [reply.call_id for reply in replies] != [call_id] * self.ranks:
+            raise EngineError(
+                f"The call {method} did not get one answer from each of the {self.ranks} ranks."
+            )
         for rank, reply in enumerate(replies):
             if reply.error:
-                raise EngineError(f"{method} failed on rank {rank}: {reply.error}")
+                raise EngineError(f"The call {method} failed on rank {rank}: {reply.error}")
         return replies
 
     async def _call(
@@ -228,6 +257,11 @@ class Engine:
             kind = _Rejected if response.status == 400 else EngineError
             raise kind(f"The engine answered {path} with {response.status}: {detail}")
         return answer
+
+
+def _held_by_all(replies: list[RankReply]) -> str | None:
+    held = {reply.holds for reply in replies}
+    return held.pop() if len(held) == 1 else None
 
 
 def _decode(answer: bytes, kind: type[T]) -> T:

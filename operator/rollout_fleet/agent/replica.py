@@ -10,6 +10,7 @@ import msgspec
 
 from rollout_fleet.agent.engine import Engine
 from rollout_fleet.agent.gate import Gate
+from rollout_fleet.agent.intake import Intake
 from rollout_fleet.agent.state import ReplicaState
 from rollout_fleet.agent.trial import Trial
 from rollout_fleet.protocol.replica import Push, Release, Report
@@ -36,6 +37,7 @@ class Replica:
         self.changes = Signal()
         self.gate = Gate(self.changes)
         self.trial = Trial()
+        self.intake = Intake(self.changes)
         self.engine: Engine | None = None
         self.engine_stuck = False
         """The engine was told to end and has not, so only its liveness probe can end it."""
@@ -45,7 +47,7 @@ class Replica:
         self.changed()
 
     def changed(self) -> None:
-        self.gate.set_mode(self.state.refusal(), frozen=self.state.frozen)
+        self.gate.set_mode(self.state.refusal(), frozen=self.state.frozen or bool(self.state.asleep))
         self.changes.notify()
 
     def report(self) -> Report:

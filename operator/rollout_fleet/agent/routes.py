@@ -6,10 +6,11 @@ from collections.abc import Callable
 import aiohttp
 import msgspec
 from aiohttp import web
-from aiohttp.typedefs import Handler
+from aiohttp.typedefs import Handler, Middleware
 
 from rollout_fleet.agent.engine import Engine, EngineError
 from rollout_fleet.agent.gate import Refused
+from rollout_fleet.agent.intake import BrokenOff
 from rollout_fleet.agent.labels import has_other_label, publish_labels, with_context_label
 from rollout_fleet.agent.replica import Replica
 from rollout_fleet.agent.request_body import prepare_request
@@ -17,10 +18,33 @@ from rollout_fleet.agent.swap import abort_running
 from rollout_fleet.protocol import http
 from rollout_fleet.protocol import replica as paths
 from rollout_fleet.protocol.demand import Demand
+from rollout_fleet.protocol.direct import BROKEN_OFF
 from rollout_fleet.protocol.engine import WRONG_ENGINE
 from rollout_fleet.protocol.relay import Mixed, relay
 
 _OPEN_PATHS = (paths.READY_PATH, paths.ENGINE_LIVE_PATH, paths.AGENT_LIVE_PATH)
+
+
+def build_guard(token: str) -> Middleware:
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        own_pre_stop = request.path == paths.DRAIN_PATH and request.remote == "127.0.0.1"
+        if not (request.path in _OPEN_PATHS or own_pre_stop or http.has_token(request, token)):
+            return http.unauthorized()
+        try:
+            return await handler(request)
+        except (http.BadRequest, msgspec.DecodeError) as error:
+            return http.error_response(400, "BadRequestError", str(error))
+        except Mixed as error:
+            return http.error_response(http.VERSION_GONE, "VersionGone", str(error))
+        except BrokenOff as error:
+            return http.error_response(BROKEN_OFF, "TransferFailed", str(error))
+        except Refused as error:
+            return http.refusal(error.kind, str(error))
+        except (EngineError, aiohttp.ClientError) as error:
+            return http.refusal(http.UNAVAILABLE, f"This replica's engine is not answering: {error}")
+
+    return guard
 
 
 class AgentRoutes:
@@ -29,7 +53,7 @@ class AgentRoutes:
         self._token = token
 
     def build_app(self) -> web.Application:
-        app = web.Application(client_max_size=http.MAX_REQUEST_BYTES, middlewares=[self._guard])
+        app = web.Application(client_max_size=http.MAX_REQUEST_BYTES, middlewares=[build_guard(self._token)])
         app.add_routes(
             [
                 *(web.post(path, self._generate) for path in http.GENERATION_PATHS),
@@ -43,22 +67,6 @@ class AgentRoutes:
             ]
         )
         return app
-
-    @web.middleware
-    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        own_pre_stop = request.path == paths.DRAIN_PATH and request.remote == "127.0.0.1"
-        if not (request.path in _OPEN_PATHS or own_pre_stop or http.has_token(request, self._token)):
-            return http.unauthorized()
-        try:
-            return await handler(request)
-        except (http.BadRequest, msgspec.DecodeError) as error:
-            return http.error_response(400, "BadRequestError", str(error))
-        except Mixed as error:
-            return http.error_response(http.VERSION_GONE, "VersionGone", str(error))
-        except Refused as error:
-            return http.refusal(error.kind, str(error))
-        except (EngineError, aiohttp.ClientError) as error:
-            return http.refusal(http.UNAVAILABLE, f"This replica's engine is not answering: {error}")
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         body, state, gate = await request.read(), self._replica.state, self._replica.gate
@@ -127,10 +135,12 @@ class AgentRoutes:
     async def _drain(self, _: web.Request) -> web.Response:
         """The engine's preStop hook. vLLM would abort its running requests at SIGTERM."""
         state = self._replica.state
-        if state.live:
+        if state.live or state.asleep:
             state.draining = True
             self._replica.changed()
-            await self._replica.changes.until(lambda: not self._replica.gate.running or state.frozen)
+            await self._replica.changes.until(
+                lambda: not self._replica.gate.running or state.frozen or state.asleep
+            )
         return web.Response(status=204)
 
     async def _probe(self, request: web.Request) -> web.Response:

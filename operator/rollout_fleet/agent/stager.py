@@ -32,13 +32,17 @@ class Stager:
         return bool(self._state.next_to_stage() or self._unwanted())
 
     def _unwanted(self) -> set[str]:
-        known = self._state.staged.keys() | self._state.failures.keys()
-        return known - {release.id for release in self._state.wanted()}
+        state = self._state
+        # A direct transfer is staged only for as long as the engine holds it, or can still receive it.
+        lost = (each.id for each in state.wanted() if not state.swapping and state.unreceivable(each))
+        known = state.staged.keys() | state.failures.keys()
+        return known - {release.id for release in state.wanted()} | state.staged.keys() & lost
 
     async def _drop_unwanted(self) -> None:
         if unwanted := self._unwanted():
             for release_id in unwanted:
                 self._state.staged.pop(release_id, None)
+            for release_id in unwanted - {release.id for release in self._state.wanted()}:
                 self._state.failures.pop(release_id, None)
             self._replica.changed()
             await self._tidy()
@@ -64,7 +68,7 @@ class Stager:
         self._note("")
 
     async def _try_to_stage(self, release: Release) -> Failure | None:
-        if failure := self._state.unprovable(release):
+        if failure := self._state.unprovable(release) or self._state.unreceivable(release):
             return failure
         try:
             async with asyncio.timeout(release.timeout):

@@ -17,6 +17,7 @@ from rollout_fleet.agent.shelf import Shelf
 from rollout_fleet.agent.uploads import Uploads
 from rollout_fleet.api.uris import UPLOAD_SCHEME, scheme_of
 from rollout_fleet.api.version import WeightVersion
+from rollout_fleet.protocol.adapters import is_adapter
 from rollout_fleet.protocol.engine import BASE_DIGEST, Layout
 from rollout_fleet.protocol.host_copy import CopyRecord
 from rollout_fleet.protocol.probe import Probe
@@ -40,11 +41,12 @@ _MAX_FETCHES = 16
 class Staged:
     digest: str
     path: Path | None
-    """None for the base model, which the engine reads itself."""
+    """None for the base model, which the engine reads itself, and for a direct transfer."""
     probe: Probe | None = None
     store_bytes: int = 0
     peer_bytes: int = 0
     seconds: float = 0
+    is_adapter: bool = False
 
 
 @dataclass
@@ -88,8 +90,8 @@ class StagingArea:
         self._fetching = ThreadPoolExecutor(_MAX_FETCHES, "staging")
 
     async def stage(self, job: Job, on_wait: Callable[[str], None]) -> Staged:
-        if job.release.uri is None:
-            return Staged(BASE_DIGEST, None)
+        if job.release.uri is None or job.release.group:
+            return Staged(job.release.digest or BASE_DIGEST, None)
         self.job, started = job, time.monotonic()
         try:
             digest, record = await self._fetch_when_whole(job, on_wait)
@@ -98,8 +100,9 @@ class StagingArea:
         # Only here, so that a thread which was given up adds nothing.
         if record:
             await asyncio.to_thread(self.copies.add, digest, record)
-        seconds = time.monotonic() - started
-        return Staged(digest, self.copies.path(digest), job.probe, job.store_bytes, job.peer_bytes, seconds)
+        seconds, path = time.monotonic() - started, self.copies.path(digest)
+        adapts = is_adapter(self.copies.held[digest].record.tensors)
+        return Staged(digest, path, job.probe, job.store_bytes, job.peer_bytes, seconds, adapts)
 
     async def tidy(self, digests: Collection[str | None], proven: WeightVersion | None) -> None:
         def remove_the_rest() -> None:

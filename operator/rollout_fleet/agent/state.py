@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from rollout_fleet.agent.staging import Staged
-from rollout_fleet.api.rollout_replica import FleetState, PausePolicy
+from rollout_fleet.api.rollout_replica import WEIGHTS, FleetState, PausePolicy
 from rollout_fleet.protocol.engine import Layout
 from rollout_fleet.protocol.http import PAUSED, UNAVAILABLE
-from rollout_fleet.protocol.replica import Directive, Failure, Push, Release, Report, SwapRecord
+from rollout_fleet.protocol.replica import NOT_IN_GROUP, Directive, Failure, Push, Release, Report, SwapRecord
+
+Orders = tuple[FleetState, PausePolicy, tuple[str, ...]]
 
 
 @dataclass
@@ -24,37 +26,48 @@ class ReplicaState:
     uploads: tuple[str, ...] = ()
     staging_note: str = ""
     engine_note: str = ""
+    has_followers: bool = False
 
     # These describe the present engine process, and go back to their defaults with it.
     layout: Layout | None = None
+    ranks: int = 0
     engine_holds: str | None = None
     live: bool = False
     """Whether the engine has proven `proven` and carries its label."""
     swapping: Release | None = None
-    followed: tuple[FleetState, PausePolicy] | None = None
+    followed: Orders | None = None
     """The state that the engine and its running requests were last brought to."""
     prepared: str | None = None
     """The digest that the live parameters have been compared with since they were last written."""
     draining: bool = False
+    asleep: tuple[str, ...] = ()
+    """The tags of the memory that the engine has given up. It is live again only after a swap."""
+    shared: set[str] = field(default_factory=set)
+    """The digests that every follower has a copy of."""
+    group: str | None = None
+    """The group that the engine has joined for direct transfers."""
 
     @property
     def directive(self) -> Directive:
         return self.push.directive if self.push else Directive()
 
     @property
-    def ordered(self) -> tuple[FleetState, PausePolicy]:
-        return self.directive.state, self.directive.pause_policy
+    def ordered(self) -> Orders:
+        return self.directive.state, self.directive.pause_policy, self.directive.asleep
+
+    @property
+    def stopping_by(self) -> PausePolicy | None:
+        """What is to become of running requests, unless the fleet is serving."""
+        return None if self.directive.state is FleetState.SERVING else self.directive.pause_policy
 
     @property
     def frozen(self) -> bool:
-        return self.ordered == (FleetState.PAUSED, PausePolicy.KEEP)
+        return self.stopping_by is PausePolicy.KEEP
 
     @property
     def halted(self) -> bool:
         """Whether running requests are to make no more tokens."""
-        return (
-            self.directive.state is FleetState.PAUSED and self.directive.pause_policy is not PausePolicy.DRAIN
-        )
+        return self.stopping_by in (PausePolicy.ABORT, PausePolicy.KEEP)
 
     @property
     def goal(self) -> Release:
@@ -75,7 +88,8 @@ class ReplicaState:
 
     @property
     def in_rotation(self) -> bool:
-        if not self.live or self.draining or self.proven is None or self._contradicts_target:
+        """A replica stays in it while it sleeps, and its gate lets nothing through until it is live."""
+        if not (self.live or self.asleep) or self.draining or self.proven is None or self._contradicts_target:
             return False
         return self.proven.version >= self.directive.floor and self.goal.id not in self.failures
 
@@ -92,6 +106,7 @@ class ReplicaState:
     def forget_engine(self, why: str) -> None:
         self.layout = self.engine_holds = self.swapping = self.followed = self.prepared = None
         self.live = self.draining = False
+        self.ranks, self.asleep, self.shared, self.group = 0, (), set(), None
         self.engine_note = why
         # The fault may lie in a staged file, so each is verified again before a new engine loads it.
         self.staged.clear()
@@ -105,8 +120,26 @@ class ReplicaState:
         return release.version > self.goal.version and release.id not in {each.id for each in self.wanted()}
 
     def is_staged(self, release: Release) -> bool:
+        """In every pod of the replica."""
+        return self._is_here(release) and self._is_shared(self.staged[release.id])
+
+    def _is_here(self, release: Release) -> bool:
         staged = self.staged.get(release.id)
         return staged is not None and release.digest in (None, staged.digest)
+
+    def _is_shared(self, staged: Staged) -> bool:
+        return not self.has_followers or staged.path is None or staged.digest in self.shared
+
+    def unreceivable(self, release: Release) -> Failure | None:
+        """A direct transfer is sent once, to the engines of one group."""
+        if release.group is None or release.digest == self.engine_holds:
+            return None
+        if release.version <= self.goal.version:
+            message = "It came by a direct transfer, and no copy exists. The trainer's next version will do."
+            return Failure("MissingWeights", message, local=True)
+        if release.group != self.group:
+            return Failure(NOT_IN_GROUP, "This replica has not joined the trainer.", local=True)
+        return None
 
     def unprovable(self, release: Release) -> Failure | None:
         """The base model needs no proof beyond vLLM's own cold start."""
@@ -118,21 +151,47 @@ class ReplicaState:
         if self.push is None:
             return None
         candidate = self.directive.candidate if self.layout else None
-        for release in (self.goal, candidate):
-            if release and not self.is_staged(release) and release.id not in self.failures:
-                return release
-        return None
+        goal = self.goal if self.layout or self.goal.group is None else None
+        missing = (each for each in (goal, candidate) if each and not self._is_here(each))
+        return next((each for each in missing if each.id not in self.failures), None)
+
+    def next_to_share(self) -> Release | None:
+        """Only a running engine shows that the followers are the ones that will load it."""
+        here = (each for each in self.wanted() if self.layout and self._is_here(each))
+        return next((each for each in here if not self.is_staged(each)), None)
+
+    def must_wake_weights(self) -> bool:
+        return self.push is not None and WEIGHTS in self.asleep and WEIGHTS not in self.directive.asleep
+
+    def must_follow(self) -> bool:
+        return self.live and self.followed != self.ordered
+
+    def must_sleep(self, *, idle: bool) -> bool:
+        """A new engine first loads its version, if it can, so that the replica is ready while it sleeps."""
+        if {*self.directive.asleep} <= {*self.asleep} or self.draining:
+            return False
+        is_draining = self.stopping_by is PausePolicy.DRAIN and self.live and not self.asleep and not idle
+        return bool(self.live or self.asleep or self.goal.id in self.failures) and not is_draining
 
     def next_to_swap(self) -> Release | None:
-        if self.push is None or self.draining:
+        if self.push is None or self.draining or WEIGHTS in self.asleep:
             return None
         goal, candidate, permit = self.goal, self.directive.candidate, self.directive.permit
         allowed = []
         if candidate and permit == candidate.id and candidate.version > goal.version:
-            allowed.append(candidate)
+            allowed += [candidate] if self._can_try(candidate) else []
         if not self.live or (goal != self.proven and (permit == goal.id or not self.in_rotation)):
             allowed.append(goal)
-        return next((each for each in allowed if self.is_staged(each) and each.id not in self.failures), None)
+        usable = (each for each in allowed if self.is_staged(each) and not self.unreceivable(each))
+        return next((each for each in usable if each.id not in self.failures), None)
+
+    def _can_try(self, candidate: Release) -> bool:
+        """A probe needs the cache. An adapter is checked against the weights that its run has published."""
+        staged, goal = self.staged.get(candidate.id), self.staged.get(self.goal.id)
+        if staged is None or (staged.probe and self.asleep and self.directive.asleep):
+            return False
+        needs_goal = staged.is_adapter and not (goal and goal.is_adapter)
+        return self.live or not needs_goal or self.goal.id in self.failures
 
     def next_to_prepare(self) -> Staged | None:
         """The weights of the swap that is likely to come next, so that no permit has to wait for this."""
@@ -149,12 +208,13 @@ class ReplicaState:
         return staged if staged and self._can_compare(staged) else None
 
     def _can_compare(self, staged: Staged) -> bool:
-        return bool(self.in_rotation and self.layout and self.layout.in_place and staged.path)
+        has_weights = self.engine_holds and WEIGHTS not in self.asleep
+        return bool(self.in_rotation and has_weights and self.layout and self.layout.in_place and staged.path)
 
     def refusal(self) -> tuple[str, str] | None:
         """Why new requests are turned away, if they are."""
-        if self.directive.state is FleetState.PAUSED and not self.frozen:
-            return PAUSED, "The fleet is paused."
+        if self.stopping_by and not self.frozen:
+            return PAUSED, f"The fleet is {self.directive.state.lower()}."
         if not self.in_rotation:
             return UNAVAILABLE, f"This replica is out of rotation. {self.activity()}"
         return None
@@ -172,16 +232,27 @@ class ReplicaState:
             return f"Waiting for the engine to start. {self.engine_note}".strip()
         return self.staging_note
 
+    def _has_followed(self, *, idle: bool) -> bool:
+        if self.directive.asleep:
+            is_settled = self.live or WEIGHTS in self.asleep or self.goal.id in self.failures
+            return self.asleep == self.directive.asleep and is_settled
+        if self.asleep:
+            return WEIGHTS not in self.asleep and self.goal.id in self.failures  # it is as awake as it can be
+        return self.followed == self.ordered and (idle or self.frozen or not self.stopping_by)
+
     def report(self, *, idle: bool) -> Report:
-        emptying = self.directive.state is FleetState.PAUSED and not self.frozen and not idle
         return Report(
             push=self.push,
             proven=self.proven,
             in_rotation=self.in_rotation,
             slots=self.layout.slots if self.layout else 0,
             swapping=self.swapping.id if self.swapping else None,
-            state=self.directive.state if self.followed == self.ordered and not emptying else None,
-            staged={release_id: staged.digest for release_id, staged in self.staged.items()},
+            state=self.directive.state if self._has_followed(idle=idle) else None,
+            asleep=self.asleep,
+            ranks=self.ranks,
+            group=self.group,
+            returns_experts=bool(self.layout and self.layout.returns_experts),
+            staged={name: staged.digest for name, staged in self.staged.items() if self._is_shared(staged)},
             uploads=self.uploads,
             failures=dict(self.failures),
             last_swap=self.last_swap,

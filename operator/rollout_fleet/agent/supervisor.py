@@ -7,16 +7,15 @@ import uuid
 from collections.abc import Callable
 
 import aiohttp
-from msgspec.structs import replace
 
-from rollout_fleet.agent.engine import Engine, EngineError, ProbeFailed, ProofFailed
+from rollout_fleet.agent.engine import Engine, EngineError
+from rollout_fleet.agent.installer import Installer
 from rollout_fleet.agent.replica import Replica
 from rollout_fleet.agent.staging import Staged
-from rollout_fleet.agent.swap import Swap, abort_running, let_decode
-from rollout_fleet.api.rollout_replica import FleetState, PausePolicy
-from rollout_fleet.api.weight_sync import InFlightPolicy
-from rollout_fleet.protocol.probe import Probe
-from rollout_fleet.protocol.replica import Failure, Release
+from rollout_fleet.agent.steering import Steering
+from rollout_fleet.agent.swap import let_decode
+from rollout_fleet.api.rollout_replica import KV_CACHE, WEIGHTS
+from rollout_fleet.protocol.replica import Failure
 
 log = logging.getLogger(__name__)
 
@@ -59,32 +58,42 @@ class Supervisor:
         log.error("Restarting the engine: %s", error)
         release = self._state.swapping
         if release and release.id != self._state.goal.id:
-            self._state.failures.setdefault(release.id, Failure("EngineFailed", str(error), local=True))
+            reason = "TransferFailed" if release.group else "EngineFailed"
+            self._state.failures.setdefault(release.id, Failure(reason, str(error), local=True))
         self._state.forget_engine(str(error))
         self._replica.engine = None
         self._replica.changed()
 
     async def _converge(self, engine: Engine) -> None:
-        state = self._state
-        state.layout, state.engine_holds = await engine.describe()
+        state, steering = self._state, Steering(self._replica, engine)
+        layout, state.engine_holds, may_be_asleep = await engine.describe()
+        state.layout, state.ranks = layout, self._ranks
+        # Waking what is awake does no harm, so a restarted agent need not know how far the last one came.
+        state.asleep = (WEIGHTS, KV_CACHE) if may_be_asleep else ()
         audited = time.monotonic()
         while True:
             self._replica.changed()
             audit_due = audited + AUDIT_SECONDS
             await self._replica.changes.until(self._has_work, audit_due - time.monotonic())
-            if self._must_follow():
-                await self._follow_state(engine)
+            if state.must_wake_weights():
+                await steering.wake_weights()
+                # Weights that come back from host memory have not been compared since.
+                audited -= AUDIT_SECONDS if state.engine_holds else 0
+            elif state.must_follow():
+                await steering.follow_state()
+            elif state.must_sleep(idle=self._is_idle):
+                await steering.fall_asleep()
             elif staged := state.next_to_prepare():
                 await self._prepare(engine, staged)
             elif release := state.next_to_swap():
-                await self._swap(engine, release)
-                if not state.frozen:
+                await Installer(self._replica, engine, steering).swap_to(release)
+                if not (state.frozen or state.asleep):
                     await let_decode(engine, self._replica.gate)
             elif time.monotonic() >= audit_due and await self._audit(engine):
                 audited = time.monotonic()
 
     def _has_work(self) -> bool:
-        return bool(self._must_follow() or self._state.next_to_prepare() or self._state.next_to_swap())
+        return bool(self._has_orders() or self._state.next_to_prepare() or self._state.next_to_swap())
 
     async def _prepare(self, engine: Engine, staged: Staged) -> None:
         try:
@@ -109,80 +118,14 @@ class Supervisor:
         while not await engine.prepare(job, staged.digest, staged.path):
             # Each call holds up decoding for a moment, so a long comparison is asked about less often.
             pause = max(_POLL_SECONDS, (time.monotonic() - started) / 20)
-            if await self._replica.changes.until(
-                lambda: self._must_follow() or wanted() is not staged, pause
-            ):
+            if await self._replica.changes.until(lambda: self._has_orders() or wanted() is not staged, pause):
                 return False
         return True
 
-    def _must_follow(self) -> bool:
-        return self._state.live and self._state.followed != self._state.ordered
+    def _has_orders(self) -> bool:
+        state = self._state
+        return state.must_wake_weights() or state.must_follow() or state.must_sleep(idle=self._is_idle)
 
-    async def _follow_state(self, engine: Engine) -> None:
-        """The gate has followed already. This deals with the requests that are past it."""
-        ordered = self._state.ordered
-        if ordered == (FleetState.PAUSED, PausePolicy.ABORT):
-            await abort_running(engine, self._replica.gate)
-        await (engine.freeze() if ordered == (FleetState.PAUSED, PausePolicy.KEEP) else engine.resume())
-        self._state.followed = ordered
-
-    async def _swap(self, engine: Engine, release: Release) -> None:
-        state, gate = self._state, self._replica.gate
-        if failure := state.unprovable(release):
-            state.failures[release.id] = failure  # it was staged before the engine had started
-            return
-        # Nothing is known of a new engine's requests or cache.
-        policy = release.policy if state.live else InFlightPolicy.RECOMPUTE
-        is_full = state.layout is not None and 0 < state.layout.slots <= gate.running
-        if policy is InFlightPolicy.KEEP and is_full and self._probe_for(release):
-            policy = (
-                InFlightPolicy.RECOMPUTE
-            )  # which frees the slots, so that the probe need not wait for one
-        state.swapping = release
-        state.kept_swaps += policy is InFlightPolicy.KEEP
-        self._replica.changed()
-        with gate.held():
-            swap = Swap(engine, gate)
-            await swap.pause(release, policy, stop_draining=lambda: state.halted)
-            installed = await self._install_or_go_back(swap, release, policy)
-            state.proven, state.live = installed, True
-            self._replica.changed()
-            await self._replica.save()
-            await self._follow_state(engine)
-        if installed.id == release.id:
-            state.last_swap = swap.record(release, state.staged[release.id])
-            log.info(
-                "Serving version %s after a pause of %.3f s", release.version, state.last_swap.pause_seconds
-            )
-        state.swapping = None
-        self._replica.changed()
-
-    async def _install_or_go_back(self, swap: Swap, release: Release, policy: InFlightPolicy) -> Release:
-        """Returns what the engine has proven: `release`, or else what it served before."""
-        try:
-            return await self._install(swap, release, policy)
-        except ProofFailed as error:
-            log.error("Version %s failed its proof: %s", release.version, error)
-            reason = "ProbeFailed" if isinstance(error, ProbeFailed) else "ProofFailed"
-            self._state.failures[release.id] = Failure(reason, str(error))
-            previous = self._state.proven
-            if not (previous and self._state.live and self._state.is_staged(previous)):
-                raise EngineError(f"Version {release.version} failed its proof. {error}") from error
-        try:
-            return await self._install(swap, previous, InFlightPolicy.RECOMPUTE)
-        except ProofFailed as error:
-            raise EngineError(f"Going back to version {previous.version} failed. {error}") from error
-
-    def _probe_for(self, release: Release) -> Probe | None:
-        """A goal has passed its probe somewhere."""
-        return None if release.id == self._state.goal.id else self._state.staged[release.id].probe
-
-    async def _install(self, swap: Swap, release: Release, policy: InFlightPolicy) -> Release:
-        staged = self._state.staged[release.id]
-        held, self._state.engine_holds = self._state.engine_holds == staged.digest, None
-        self._state.prepared = None
-        await swap.install(release, staged, policy, held=held)
-        self._state.engine_holds = staged.digest
-        if probe := self._probe_for(release):
-            await swap.probe(probe, self._replica.trial, release.timeout)
-        return replace(release, digest=staged.digest)
+    @property
+    def _is_idle(self) -> bool:
+        return not self._replica.gate.running

@@ -5,7 +5,7 @@ It is safe to run again from any point, so it also serves for a new engine and f
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 
 from rollout_fleet.agent.engine import Engine, EngineError, ProbeFailed
@@ -25,7 +25,7 @@ _DECODE_SECONDS = 30
 
 
 class Swap:
-    """The caller holds the gate, and resumes the engine when `install` has returned."""
+    """The caller holds the gate, and resumes the engine when `settle` has returned."""
 
     def __init__(self, engine: Engine, gate: Gate) -> None:
         self._engine = engine
@@ -46,11 +46,12 @@ class Swap:
             if policy is InFlightPolicy.ABORT:
                 await self._engine.abort_all()
 
-    async def install(self, release: Release, staged: Staged, policy: InFlightPolicy, *, held: bool) -> None:
-        """`held` says that every rank has already proven these very weights."""
-        if not held:
-            with self._step("load"):
-                self._method = await self._engine.load(staged.digest, staged.path, release.timeout)
+    async def load(self, loading: Awaitable[ApplyMethod]) -> None:
+        with self._step("load"):
+            self._method = await loading
+
+    async def settle(self, release: Release, policy: InFlightPolicy) -> None:
+        """Once every rank has proven the release."""
         if policy is not InFlightPolicy.KEEP:
             with self._step("reset"):
                 await self._reset_cache()
@@ -58,7 +59,9 @@ class Swap:
             self._gate.renew_salt()
             await self._engine.label(release.version)
 
-    async def probe(self, probe: Probe, trial: Trial, timeout: float) -> None:
+    async def probe(
+        self, probe: Probe, trial: Trial, timeout: float, resume: Callable[[], Awaitable[None]]
+    ) -> None:
         """If it fails, the engine is paused again, and the requests that it had are sent elsewhere."""
         try:
             with trial.held(), self._step("probe"):
@@ -66,7 +69,7 @@ class Swap:
                 try:
                     if self._gate.running:  # it must be in line before they take the slots back
                         await asyncio.wait([answered], timeout=_PROBE_HEAD_START)
-                    await self._engine.resume()
+                    await resume()
                     await answered
                 finally:
                     answered.cancel()

@@ -14,6 +14,7 @@ from rollout_fleet.agent.staging import StagingArea
 from rollout_fleet.api.uris import upload_uri
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.protocol import http
+from rollout_fleet.protocol.experts import fused_name
 from rollout_fleet.protocol.http import BadRequest
 from rollout_fleet.protocol.transfer import REPLICA_GONE, UploadRequest, UploadSlot
 from rollout_fleet.weights.blocks import BLOCK_BYTES
@@ -45,7 +46,8 @@ class TransferRoutes:
     async def _dtypes(self, _: web.Request) -> web.Response:
         if self._state.layout is None:
             raise Refused(http.UNAVAILABLE, "This replica's engine has not started.")
-        return _json(self._state.layout.dtypes)
+        dtypes = self._state.layout.dtypes
+        return http.json_response({fused_name(name): dtype for name, dtype in dtypes.items()} | dtypes)
 
     async def _begin_upload(self, request: web.Request) -> web.Response:
         upload = msgspec.json.decode(await request.read(), type=UploadRequest)
@@ -56,7 +58,7 @@ class TransferRoutes:
         self._replica.changed()
         # Any other copy than the goal's may be gone by the time that the upload is staged.
         goal = self._state.staged.get(self._state.goal.id)
-        return _json(UploadSlot(has_base=goal is not None and goal.digest == upload.base))
+        return http.json_response(UploadSlot(has_base=goal is not None and goal.digest == upload.base))
 
     async def _take_upload(self, request: web.Request) -> web.Response:
         query, data = request.query, await request.read()
@@ -71,7 +73,7 @@ class TransferRoutes:
             return http.error_response(REPLICA_GONE, "ReplicaLost", "This replica has no such upload.")
         except OSError as error:
             return http.error_response(507, "StorageError", f"The replica cannot save the upload: {error}")
-        return _json({})
+        return http.json_response({})
 
     async def _offer(self, request: web.Request) -> web.Response:
         wish = msgspec.json.decode(await request.read(), type=Wish)
@@ -79,10 +81,10 @@ class TransferRoutes:
             lambda: self._offer_for(wish) or self._is_hopeless(wish), peers.HOLD_SECONDS
         )
         if offer := self._offer_for(wish):
-            return _json(offer)
+            return http.json_response(offer)
         if self._is_hopeless(wish):
             return web.Response(status=404, text="it is not getting that version")
-        return _json(Offer(self._area.job.progress if self._area.job else ""))
+        return http.json_response(Offer(self._area.job.progress if self._area.job else ""))
 
     def _offer_for(self, wish: Wish) -> Offer | None:
         """Deltas are passed on once their pieces are verified, and a full copy once all of it is."""
@@ -110,7 +112,3 @@ class TransferRoutes:
         if copy is None:
             return web.Response(status=404, text="it has moved on from that version")
         return web.Response(body=await asyncio.to_thread(lambda: copy.read(start, start + size).tobytes()))
-
-
-def _json(value: object) -> web.Response:
-    return web.Response(body=msgspec.json.encode(value), content_type="application/json")

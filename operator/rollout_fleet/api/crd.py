@@ -130,7 +130,11 @@ def _reference_rows(schema: Manifest, prefix: str) -> Iterator[str]:
     for name, field in schema.get("properties", {}).items():
         if "description" not in field:
             continue
-        kind = ", ".join(field["enum"]) if "enum" in field else field.get("type", "count or percentage")
+        kind = (
+            ", ".join(map(str, field["enum"]))
+            if "enum" in field
+            else field.get("type", "count or percentage")
+        )
         default = "required" if name in schema.get("required", ()) else field.get("default", "")
         shown = "" if default == {} else str(default).lower() if isinstance(default, bool) else default
         yield f"| `{prefix}{name}` | {kind} | {shown} | {field['description']} |"

@@ -9,12 +9,21 @@ from rollout_fleet.api.meta import Model, rules
 _OWNED_FLAGS = (
     "host|port|uds|root-path|api-key|ssl-.+|config|model|served-model-name|seed|headless"
     "|worker-extension-cls|api-server-count|disable-log-stats|scheduling-policy"
+    "|node-rank|r|master-addr|data-parallel-.+|dp[a-z]|lora-modules|default-mm-loras|max-loras"
 )
-_UNSUPPORTED_FLAGS = "pipeline-parallel-size|pp|data-parallel-.+|dp|nnodes|enable-lora|lora-modules"
+_UNSUPPORTED_FLAGS = "enable-eplb|enable-elastic-ep"
 _FLAGS_WITH_FIELDS = (
     "tensor-parallel-size|tp|dtype|max-model-len|max-num-seqs|gpu-memory-utilization|enforce-eager"
     "|(no-)?enable-prefix-caching|revision|trust-remote-code|logprobs-mode"
+    "|pipeline-parallel-size|pp|data-parallel-size|dp|enable-expert-parallel|ep|nnodes|n"
+    "|enable-lora|max-lora-rank|enable-sleep-mode|weight-transfer-config([.].+)?"
 )
+NVIDIA_GPU = "nvidia.com/gpu"
+CAN_SLEEP = (
+    "self.engine.device == 'cpu' || (has(self.engine.sleepMode) ? self.engine.sleepMode : "
+    f"!has(self.engine.acceleratorResource) || self.engine.acceleratorResource == '{NVIDIA_GPU}')"
+)
+"""`EngineSpec.can_sleep`, as a CEL expression on the fleet's spec."""
 
 
 def _none_of(flags: str) -> str:
@@ -27,15 +36,17 @@ ExtraArg = Annotated[
     Field(
         max_length=2048,
         json_schema_extra=rules(
-            (_none_of(_OWNED_FLAGS), "The fleet sets this flag itself. Remove it from extraArgs."),
+            (
+                f"{_none_of(_OWNED_FLAGS)} || !({_none_of(_FLAGS_WITH_FIELDS)})",
+                "The fleet sets this flag itself. Remove it from extraArgs.",
+            ),
             (
                 _none_of(_FLAGS_WITH_FIELDS),
                 "This flag has a field of its own under spec.engine or spec.parallelism. Set that instead.",
             ),
             (
                 _none_of(_UNSUPPORTED_FLAGS),
-                "The fleet cannot prove weights under LoRA or under pipeline, data or multi-node "
-                "parallelism. Remove this flag, and use spec.parallelism.tensor for more GPUs.",
+                "The fleet cannot prove weights that move between ranks. Remove this flag.",
             ),
             (
                 "!self.matches('^--[a-z0-9_.-]+ ')",
@@ -61,6 +72,11 @@ class EnvVar(Model):
     name: str = Field(min_length=1, max_length=253)
     value: str | None = None
     value_from: dict[str, JsonValue] | None = None
+
+
+class LoraSpec(Model):
+    max_rank: Literal[1, 8, 16, 32, 64, 128, 256, 320, 512] = 16
+    """The highest rank that an adapter may have."""
 
 
 class EngineSpec(Model):
@@ -109,7 +125,23 @@ class EngineSpec(Model):
     """Lets the engine run Python code that ships with the model."""
     logprobs_mode: Literal["processed_logprobs", "raw_logprobs"] = "processed_logprobs"
     """processed_logprobs are those of the distribution that was sampled; raw_logprobs are the model's."""
+    lora: LoraSpec | None = None
+    """Lets a version be a LoRA adapter for spec.model."""
+    sleep_mode: bool | None = None
+    """Starts vLLM so that it can free its GPU memory. The default is true for nvidia.com/gpu alone."""
+    weight_transfer: str | None = Field(default=None, pattern="^[a-z][a-z0-9_]{0,62}$")
+    """vLLM's backend for direct transfers, such as nccl or ipc."""
     env: list[EnvVar] = Field(default_factory=list, max_length=128)
     """Environment variables for the engine, as in a container."""
     extra_args: list[ExtraArg] = Field(default_factory=list, max_length=64)
     """Any other flags of `vllm serve`, one word to an item."""
+
+    @property
+    def accelerator(self) -> str:
+        return self.accelerator_resource or NVIDIA_GPU
+
+    @property
+    def can_sleep(self) -> bool:
+        """A cpu engine goes through the same steps, but frees nothing."""
+        by_default = self.accelerator == NVIDIA_GPU
+        return self.device == "cpu" or (by_default if self.sleep_mode is None else self.sleep_mode)

@@ -18,6 +18,10 @@ def replica_service(fleet: str) -> str:
     return f"{fleet}-replicas"
 
 
+def gpu_claim_template(fleet: str, contents_hash: str) -> str:
+    return f"{fleet}-gpus-{contents_hash}"
+
+
 def gateway_deployment(fleet: str) -> str:
     return f"{fleet}-gateway"
 

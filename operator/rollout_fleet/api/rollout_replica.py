@@ -3,10 +3,12 @@
 from enum import StrEnum
 from typing import Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
-from rollout_fleet.api.engine import EngineSpec
+from rollout_fleet.api.engine import CAN_SLEEP, EngineSpec
+from rollout_fleet.api.hybrid import HybridSpec
 from rollout_fleet.api.meta import EPOCH_ANNOTATION, CountOrPercent, Metadata, Model, Status, rules
+from rollout_fleet.api.parallelism import Parallelism
 from rollout_fleet.api.pod_template import PodTemplate
 from rollout_fleet.api.storage import HostCopySpec, WeightStore
 from rollout_fleet.api.version import WeightVersion
@@ -16,6 +18,15 @@ from rollout_fleet.api.weight_sync import InFlightPolicy, TimeoutSeconds
 class FleetState(StrEnum):
     SERVING = "Serving"
     PAUSED = "Paused"
+    ASLEEP = "Asleep"
+
+
+WEIGHTS, KV_CACHE = "weights", "kv_cache"
+"""vLLM's tags for the two kinds of memory that a sleeping engine gives up."""
+
+ObservedState = Literal[
+    "Serving", "Pausing", "Paused", "Resuming", "FallingAsleep", "Asleep", "WeightsAwake", "Waking"
+]
 
 
 class PausePolicy(StrEnum):
@@ -28,11 +39,6 @@ class GatewayAuth(StrEnum):
     CONTROL = "Control"
     ALL = "All"
     DISABLED = "Disabled"
-
-
-class Parallelism(Model):
-    tensor: int = Field(default=1, ge=1, le=64)
-    """Ranks that share each layer. A cuda pod asks for this many GPUs."""
 
 
 class SyncDefaults(Model):
@@ -59,6 +65,15 @@ class GatewaySpec(Model):
 
 
 class RolloutReplicaSpec(Model):
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            (
+                f"self.state != 'Asleep' || {CAN_SLEEP}",
+                "These engines were started without sleep mode. Set engine.sleepMode to true first.",
+            )
+        )
+    )
+
     model: str = Field(
         max_length=1024,
         json_schema_extra=rules(
@@ -71,13 +86,17 @@ class RolloutReplicaSpec(Model):
     )
     """A hub id or a mounted folder. These weights are version 0 of epoch 0."""
     replicas: int = Field(default=1, ge=0)
-    """Engines, each in a pod of its own."""
+    """Engines, each with its own pods."""
     parallelism: Parallelism = Parallelism()
     """How one replica spreads over GPUs."""
     state: FleetState = FleetState.SERVING
     """Whether the fleet takes requests. The SDK and CLI write it, so leave it out of Git."""
     pause_policy: PausePolicy = PausePolicy.ABORT
-    """What Paused does to running requests."""
+    """What Paused and Asleep do to running requests."""
+    sleep_level: int = Field(default=1, ge=1, le=2)
+    """How an engine falls asleep: 1 moves its weights to host memory, and 2 drops them."""
+    weights_awake: bool = False
+    """While Asleep, keeps the weights on the GPU, so that syncs land. Only the KV cache stays freed."""
     engine: EngineSpec = EngineSpec()
     """How vLLM runs."""
     weight_store: WeightStore | None = None
@@ -90,18 +109,31 @@ class RolloutReplicaSpec(Model):
     """How pods are replaced after a change to the spec."""
     gateway: GatewaySpec = GatewaySpec()
     """The fleet's one address."""
+    hybrid: HybridSpec | None = None
+    """Puts a trainer in each pod, on the engine's GPUs."""
     pod_template: PodTemplate | None = None
     """Merged by name over the generated pod, whose containers are engine and agent."""
+
+    @property
+    def pods(self) -> int:
+        return self.replicas * self.parallelism.nodes
+
+    @property
+    def asleep(self) -> tuple[str, ...]:
+        """The tags of the memory that engines are to give up."""
+        if self.state is not FleetState.ASLEEP:
+            return ()
+        return (KV_CACHE,) if self.weights_awake else (WEIGHTS, KV_CACHE)
 
 
 class RolloutReplicaStatus(Status):
     replicas: int = 0
-    """Pods that exist."""
+    """Replicas that exist."""
     ready_replicas: int = 0
     """Replicas in rotation."""
     updated_replicas: int = 0
-    """Pods that were made from the present spec."""
-    state: Literal["Serving", "Pausing", "Paused", "Resuming"] | None = None
+    """Replicas that were made from the present spec."""
+    state: ObservedState | None = None
     """How far the replicas have followed spec.state."""
     selector: str | None = None
     """The label selector of the replicas' pods."""

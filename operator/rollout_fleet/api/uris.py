@@ -10,6 +10,8 @@ from rollout_fleet.api.version import WeightVersion
 BUCKET_SCHEMES = ("s3", "gs", "az")
 UPLOAD_SCHEME = "upload"
 """Of a version that was sent through the gateway, and that only the replicas hold."""
+TRANSFER_SCHEME = "transfer"
+"""Of a version that went straight to the engines, so that no file holds it. The path names their group."""
 
 Uri = Annotated[str, Field(max_length=1024)]
 

@@ -23,6 +23,8 @@ class InFlightPolicy(StrEnum):
 class ApplyMethod(StrEnum):
     IN_PLACE = "InPlace"
     RELOAD = "Reload"
+    ADAPTER = "Adapter"
+    TRANSFER = "Transfer"
 
 
 class SyncPhase(StrEnum):
@@ -42,19 +44,27 @@ class FleetRef(Model):
     name: str = Field(min_length=1, max_length=63)
 
 
+class TransferSource(Model):
+    group: str = Field(pattern="^[0-9a-f]{32}$")
+    """Names the replicas that have joined the trainer, as the gateway answered when they did."""
+    replicas: int = Field(ge=1)
+    """How many joined. A transfer begins only if all of them are there."""
+
+
 class SyncSource(Model):
     model_config = ConfigDict(
         json_schema_extra=rules(
             (
-                "has(self.uri) != (has(self.baseModel) && self.baseModel)",
-                "Give either uri, a folder in the fleet's weight store, or baseModel: true.",
+                "[has(self.uri), has(self.transfer), has(self.baseModel) && self.baseModel]"
+                ".exists_one(given, given)",
+                "Give either uri, a folder in the fleet's weight store, or transfer, or baseModel: true.",
             ),
             ("!has(self.digest) || has(self.uri)", "A digest goes with a uri. Remove it."),
         )
     )
 
     uri: Uri | None = Field(default=None, json_schema_extra=rules(*uri_rules(UPLOAD_SCHEME)))
-    """A published version or a Hugging Face folder of safetensors files, inside the weight store."""
+    """A published version, a Hugging Face folder of safetensors files or a PEFT adapter, inside the store."""
     digest: str | None = Field(
         default=None,
         max_length=64,
@@ -65,6 +75,8 @@ class SyncSource(Model):
     """If given, weights with any other digest are refused."""
     base_model: bool | None = None
     """Goes back to the weights of the fleet's spec.model."""
+    transfer: TransferSource | None = None
+    """The trainer sends the weights straight to the engines, while all of them are paused."""
 
 
 class WeightSyncSpec(Model):
@@ -110,7 +122,7 @@ class WeightSyncStatus(Status):
     peer_bytes: int | None = None
     """Bytes that all replicas together copied from each other."""
     apply_method: ApplyMethod | None = None
-    """InPlace if the replicas wrote only the changed elements, and Reload if any ran vLLM's reload."""
+    """How the weights reached the engines' parameters. It is Reload if any replica ran vLLM's reload."""
     step_seconds: dict[str, float] | None = None
     """The time of each step, on the replica where it took longest."""
     longest_pause_seconds: float | None = None

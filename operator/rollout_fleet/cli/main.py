@@ -11,7 +11,7 @@ from typing import Annotated, TypeVar
 import typer
 from rich.console import Console
 
-from rollout_fleet.api.rollout_replica import PausePolicy, RolloutReplica
+from rollout_fleet.api.rollout_replica import WEIGHTS, PausePolicy, RolloutReplica
 from rollout_fleet.api.weight_sync import WeightSync
 from rollout_fleet.cli import weights
 from rollout_fleet.cli.progress import progress_bars
@@ -35,6 +35,8 @@ Name = Annotated[str, typer.Argument(help="The RolloutReplica.")]
 Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="The default is the context's.")]
 Context = Annotated[str | None, typer.Option(help="The kubeconfig context.")]
 Output = Annotated[Format, typer.Option("--output", "-o")]
+Policy = Annotated[PausePolicy | None, typer.Option(case_sensitive=False, help="For running requests.")]
+Epoch = Annotated[int | None, typer.Option(min=0, help="The default is the latest that had it.")]
 Url = Annotated[str | None, typer.Option(help="The gateway's address, if not its Service.")]
 
 app = typer.Typer(
@@ -89,7 +91,7 @@ def status(
 @app.command()
 def publish(
     name: Name,
-    folder: Annotated[Path, typer.Argument(help="A Hugging Face checkpoint.")],
+    folder: Annotated[Path, typer.Argument(help="A Hugging Face checkpoint, or a PEFT adapter.")],
     version: Annotated[int, typer.Option(min=0, help="The number that it is to be served as.")] = 0,
     namespace: Namespace = None,
     context: Context = None,
@@ -106,9 +108,7 @@ def publish(
 @app.command()
 def pause(
     name: Name,
-    policy: Annotated[
-        PausePolicy | None, typer.Option(case_sensitive=False, help="For running requests.")
-    ] = None,
+    policy: Policy = None,
     namespace: Namespace = None,
     context: Context = None,
     output: Output = Format.TEXT,
@@ -125,6 +125,35 @@ def resume(
     """Serve again after `pause`."""
     _on_fleet(AsyncFleet.resume, name, namespace, context)
     _done(output, name, "resumed")
+
+
+@app.command()
+def sleep(
+    name: Name,
+    level: Annotated[
+        int | None, typer.Option(min=1, max=2, help="1 moves the weights to host memory, and 2 drops them.")
+    ] = None,
+    policy: Policy = None,
+    namespace: Namespace = None,
+    context: Context = None,
+    output: Output = Format.TEXT,
+) -> None:
+    """Free the engines' GPU memory until `wake`."""
+    _on_fleet(lambda fleet: fleet.sleep(level, policy=policy), name, namespace, context)
+    _done(output, name, "is asleep")
+
+
+@app.command()
+def wake(
+    name: Name,
+    weights_only: Annotated[bool, typer.Option("--weights-only", help="Leave the KV cache freed.")] = False,
+    namespace: Namespace = None,
+    context: Context = None,
+    output: Output = Format.TEXT,
+) -> None:
+    """Serve the target again after `sleep`."""
+    _on_fleet(lambda fleet: fleet.wake([WEIGHTS] if weights_only else None), name, namespace, context)
+    _done(output, name, "has its weights back" if weights_only else "is awake")
 
 
 @app.command()
@@ -157,13 +186,27 @@ def reset_cache(
 def rollback(
     name: Name,
     version: Annotated[int, typer.Option(min=0, help="The version to serve again.")],
-    epoch: Annotated[int | None, typer.Option(min=0, help="The default is the latest that had it.")] = None,
+    epoch: Epoch = None,
     namespace: Namespace = None,
     context: Context = None,
     output: Output = Format.TEXT,
 ) -> None:
     """Serve an earlier version again, in a new epoch. This shuts out the running trainer."""
     served = _on_fleet(lambda fleet: fleet.rollback(version, epoch=epoch), name, namespace, context)
+    _done(output, name, f"serves {served}", epoch=served.epoch, version=served.version)
+
+
+@app.command()
+def pin(
+    name: Name,
+    version: Annotated[int, typer.Option(min=0, help="A version in the fleet's store.")],
+    epoch: Epoch = None,
+    namespace: Namespace = None,
+    context: Context = None,
+    output: Output = Format.TEXT,
+) -> None:
+    """Serve a version that another fleet's trainer has kept in the same store."""
+    served = _on_fleet(lambda fleet: fleet.pin(version, epoch=epoch), name, namespace, context)
     _done(output, name, f"serves {served}", epoch=served.epoch, version=served.version)
 
 

@@ -50,7 +50,8 @@ def unpack(
     """Rebuild a version as a Hugging Face folder."""
     with progress_bars() as progress:
         manifest = packing.unpack(_open(store), WeightVersion(epoch, version), folder, progress)
-    note = "" if "config.json" in manifest.side_files else " It was published with no config.json."
+    has_config = not manifest.side_files.keys().isdisjoint(("config.json", "adapter_config.json"))
+    note = "" if has_config else " It was published with no config.json."
     print(f"Unpacked {manifest.name} into {folder}.{note}")
 
 

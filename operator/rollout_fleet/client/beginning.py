@@ -6,7 +6,7 @@ from functools import partial
 
 import msgspec
 
-from rollout_fleet.api.rollout_replica import RolloutReplica
+from rollout_fleet.api.rollout_replica import WEIGHTS, RolloutReplica
 from rollout_fleet.client.errors import FleetError
 from rollout_fleet.client.gateway import GatewayClient
 from rollout_fleet.client.loop_thread import wait_on
@@ -71,6 +71,10 @@ class Beginning:
         if isinstance(found, Exception):
             raise found
         order.check(found)
+        if WEIGHTS in found.spec.asleep:
+            raise FleetError(
+                f"Fleet {found.metadata.name} is asleep, so it can take no weights. Call wake() first."
+            )
         try:
             return found, open_store(found.spec.weight_store.uri) if found.spec.weight_store else None
         except OSError as error:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
+from rollout_fleet.client.adapter_source import Adapter
 from rollout_fleet.client.fleet import AsyncFleet
 from rollout_fleet.client.loop_thread import run_blocking
 from rollout_fleet.client.publication import AsyncPublication
@@ -118,11 +119,14 @@ class Run:
         *,
         keep: bool = False,
         probe: Probe | None = None,
+        adapter: Adapter = False,
         **options: Unpack[SyncOptions],
     ) -> Publication:
         """Returns once the weights are copied. They are written and served in the background."""
         # On the caller's thread, so that the copy is ordered after the work on its CUDA stream.
-        return Publication(self._inner._publish(model, Order(version, keep, probe, options)))
+        return Publication(self._inner._publish(model, Order(version, keep, probe, options, adapter)))
+
+    direct_transfer = _on_loop(AsyncRun.direct_transfer)
 
 
 class Fleet:
@@ -138,9 +142,12 @@ class Fleet:
     generate = _blocking(AsyncFleet.generate)
     pause = _blocking(AsyncFleet.pause)
     resume = _blocking(AsyncFleet.resume)
+    sleep = _blocking(AsyncFleet.sleep)
+    wake = _blocking(AsyncFleet.wake)
     abort = _blocking(AsyncFleet.abort)
     reset_prefix_cache = _blocking(AsyncFleet.reset_prefix_cache)
     rollback = _blocking(AsyncFleet.rollback)
+    pin = _blocking(AsyncFleet.pin)
     scale = _blocking(AsyncFleet.scale)
     status = _blocking(AsyncFleet.status)
 
@@ -157,10 +164,11 @@ class Fleet:
         collective: bool | None = None,
         keep: bool = False,
         probe: Probe | None = None,
+        adapter: Adapter = False,
         **options: Unpack[SyncOptions],
     ) -> Run:
         """Claims a new epoch, which shuts out any earlier run, and returns once the fleet serves `model`."""
-        source, order = Source(model, collective), Order(version, keep, probe, options)
+        source, order = Source(model, collective, adapter), Order(version, keep, probe, options)
         start = run_blocking(self._inner._await_start(order))
         run = run_blocking(self._inner._adopt(*start(source, order)))
         # The last publish must not be lost at exit. When plain `atexit` hooks run, thread pools take no work.

@@ -8,22 +8,32 @@ from functools import partial
 from typing import Self, Unpack
 
 from rollout_fleet.api import names
-from rollout_fleet.api.rollout_replica import FleetState, PausePolicy, RolloutReplica, RolloutReplicaStatus
+from rollout_fleet.api.rollout_replica import (
+    KV_CACHE,
+    WEIGHTS,
+    FleetState,
+    PausePolicy,
+    RolloutReplica,
+    RolloutReplicaStatus,
+)
 from rollout_fleet.api.version import WeightVersion
+from rollout_fleet.api.weight_sync import SyncSource
+from rollout_fleet.client.adapter_source import Adapter
 from rollout_fleet.client.beginning import Beginning
 from rollout_fleet.client.errors import FleetError
 from rollout_fleet.client.gateway import GatewayClient
 from rollout_fleet.client.manifest_file import ManifestSource, load_manifest
 from rollout_fleet.client.publication import AsyncPublication
-from rollout_fleet.client.readiness import START_SECONDS, is_ready
+from rollout_fleet.client.readiness import START_SECONDS, can_take_weights, is_ready
 from rollout_fleet.client.resources import FleetResources
-from rollout_fleet.client.rollback import check_present, find_source
+from rollout_fleet.client.rollback import check_present, find_source, find_stored
 from rollout_fleet.client.run import AsyncRun, Order
 from rollout_fleet.client.sampler import Sampler
 from rollout_fleet.client.sampling import Sampling
 from rollout_fleet.client.syncing import SyncOptions, await_sync, build_sync_spec, check_sync
 from rollout_fleet.client.weights_source import Source, Weights
 from rollout_fleet.protocol import http
+from rollout_fleet.protocol.hybrid import NAME_VARIABLE, URL_VARIABLE
 from rollout_fleet.protocol.probe import Probe
 from rollout_fleet.trajectories.trajectory import Group, Prompt
 from rollout_fleet.weights.store import Contents
@@ -44,6 +54,7 @@ class AsyncFleet:
         forward = resources.forward_gateway if resources and may_forward else None
         self._gateway = GatewayClient(url, token, resources.token if resources else None, forward)
         self._sampler = Sampler(self._gateway)
+        self._run: AsyncRun | None = None
         self._cleanup = AsyncExitStack()
         self._cleanup.push_async_callback(self._gateway.close)
         if resources:
@@ -60,6 +71,8 @@ class AsyncFleet:
         token: str | None = None,
     ) -> Self:
         """Finds the fleet `name` through Kubernetes. With only `url`, it can generate, abort and reset."""
+        if not name and url is None:  # a hybrid fleet's trainer is told both
+            name, url = os.environ.get(NAME_VARIABLE), os.environ.get(URL_VARIABLE)
         if url is not None and not url.startswith(("http://", "https://")):
             raise ValueError(f"The URL must start with http:// or https://, but it is {url!r}.")
         if not name:
@@ -119,11 +132,12 @@ class AsyncFleet:
         collective: bool | None = None,
         keep: bool = False,
         probe: Probe | None = None,
+        adapter: Adapter = False,
         **options: Unpack[SyncOptions],
     ) -> AsyncRun:
         """Claims a new epoch, which shuts out any earlier run, and returns once the fleet serves `model`."""
         return await self._begin(
-            await asyncio.to_thread(Source, model, collective), Order(version, keep, probe, options)
+            await asyncio.to_thread(Source, model, collective, adapter), Order(version, keep, probe, options)
         )
 
     async def _begin(self, model: Source | Contents, order: Order) -> AsyncRun:
@@ -137,6 +151,7 @@ class AsyncFleet:
 
     async def _adopt(self, run: AsyncRun, first: AsyncPublication) -> AsyncRun:
         self._cleanup.push_async_callback(run._close)
+        self._run = run
         await first.wait()
         return run
 
@@ -153,16 +168,46 @@ class AsyncFleet:
 
     async def pause(self, policy: str | None = None, *, timeout: float | None = CONTROL_SECONDS) -> None:
         """Returns once running requests are aborted, drained or frozen. A `policy` becomes the fleet's."""
-        if policy not in (None, *PausePolicy):
-            raise ValueError(f"The policy must be one of {', '.join(PausePolicy)}, but it is {policy!r}.")
-        await self._resources.patch_spec(
-            state=FleetState.PAUSED, **({"pausePolicy": policy} if policy else {})
-        )
-        await self._resources.until(lambda fleet: fleet.status.state == fleet.spec.state, timeout)
+        await self._change_state(timeout, state=FleetState.PAUSED, **_pause_policy(policy))
 
     async def resume(self, *, timeout: float | None = CONTROL_SECONDS) -> None:
-        await self._resources.patch_spec(state=FleetState.SERVING)
-        await self._resources.until(lambda fleet: fleet.status.state == fleet.spec.state, timeout)
+        await self._change_state(timeout, state=FleetState.SERVING)
+
+    async def sleep(
+        self, level: int | None = None, *, policy: str | None = None, timeout: float | None = CONTROL_SECONDS
+    ) -> None:
+        """Returns once every engine has freed its GPU memory. A `level` or a `policy` becomes the fleet's."""
+        if level not in (None, 1, 2):
+            raise ValueError(
+                f"The level is 1, which keeps the weights in host memory, or 2, but it is {level!r}."
+            )
+        fields = _pause_policy(policy) | ({"sleepLevel": int(level)} if level else {})
+        await self._change_state(timeout, state=FleetState.ASLEEP, **fields)
+
+    async def wake(
+        self, tags: Iterable[str] | None = None, *, timeout: float | None = CONTROL_SECONDS
+    ) -> None:
+        """Returns once the engines have proven the target. With `tags=["weights"]`, the cache stays freed."""
+        woken = {WEIGHTS, KV_CACHE} if tags is None else {tags} if isinstance(tags, str) else set(tags)
+        if not woken or not woken <= {WEIGHTS, KV_CACHE}:
+            raise ValueError(f"The tags are {WEIGHTS!r} and {KV_CACHE!r}, but these are {sorted(woken)}.")
+        if self._run:
+            await self._run._await_posting()  # so that the engines need not load the version before it
+        spec = (await self._resources.read()).spec
+        left = {*spec.asleep} - woken
+        if WEIGHTS in left:
+            raise ValueError(f"The cache is of no use without the weights. Wake {WEIGHTS!r} first, or both.")
+        state = spec.state if left or not spec.asleep else FleetState.SERVING
+        await self._change_state(timeout, state=state, weightsAwake=bool(left))
+
+    async def _change_state(self, timeout: float | None, **fields: object) -> None:
+        def has_followed(fleet: RolloutReplica) -> bool:
+            return fleet.status.state == (
+                "WeightsAwake" if fleet.spec.asleep == (KV_CACHE,) else fleet.spec.state
+            )
+
+        await self._resources.patch_spec(**{"weightsAwake": False, **fields})
+        await self._resources.until(has_followed, timeout)
 
     async def abort(self) -> None:
         """Ends every running request with its partial tokens. New requests are still served."""
@@ -177,8 +222,23 @@ class AsyncFleet:
     ) -> WeightVersion:
         """Serves an earlier version again, in a new epoch that fences the trainer. Returns its new name."""
         check_sync(version, options)
-        resources, fleet = self._resources, await self._resources.read()
-        source = find_source(await resources.ledger(), fleet.spec.weight_store, version, epoch)
+        fleet = await self._resources.read()
+        source = find_source(await self._resources.ledger(), fleet.spec.weight_store, version, epoch)
+        return await self._serve_again(fleet, source, version, options)
+
+    async def pin(
+        self, version: int, *, epoch: int | None = None, **options: Unpack[SyncOptions]
+    ) -> WeightVersion:
+        """Serves a version that any fleet's run left in the store. Returns its name here, in a new epoch."""
+        check_sync(version, options)
+        fleet = await self._resources.until(can_take_weights, START_SECONDS)
+        source = await asyncio.to_thread(find_stored, fleet.spec.weight_store, version, epoch)
+        return await self._serve_again(fleet, source, version, options)
+
+    async def _serve_again(
+        self, fleet: RolloutReplica, source: SyncSource, version: int, options: SyncOptions
+    ) -> WeightVersion:
+        resources = self._resources
         await asyncio.to_thread(check_present, source, fleet.spec.weight_store)
         renamed = WeightVersion(await resources.claim_epoch(), version)
         spec = build_sync_spec(resources.name, renamed, source, options)
@@ -213,3 +273,9 @@ class AsyncFleet:
         if self._kubernetes is None:
             raise FleetError("This call goes through Kubernetes. Give connect() the fleet's name as well.")
         return self._kubernetes
+
+
+def _pause_policy(policy: str | None) -> dict[str, object]:
+    if policy not in (None, *PausePolicy):
+        raise ValueError(f"The policy must be one of {', '.join(PausePolicy)}, but it is {policy!r}.")
+    return {"pausePolicy": policy} if policy else {}

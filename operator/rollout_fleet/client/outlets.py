@@ -1,17 +1,21 @@
 """Where a run's versions go: into the fleet's store, or through its gateway. Methods block."""
 
+import os
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from rollout_fleet.api.uris import upload_uri
+from rollout_fleet.api.uris import upload_uri, uri_path
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.client.errors import FleetError, ReplicaGone
 from rollout_fleet.client.gateway import GatewayClient, GatewayRefusal
 from rollout_fleet.protocol.http import UPLOAD_PATH, UPLOAD_PIECE_PATH
+from rollout_fleet.protocol.hybrid import POD_IP_VARIABLE, UPLOADS_VARIABLE
 from rollout_fleet.protocol.transfer import PIECE_BYTES, REPLICA_GONE, UploadRequest, UploadSlot
+from rollout_fleet.weights.disk import DiskFolder
 from rollout_fleet.weights.folder import Destination, Folder, Write
 from rollout_fleet.weights.manifest import MANIFEST_NAME
 from rollout_fleet.weights.places import snapshot_folder, version_folder
@@ -69,7 +73,10 @@ class StoreOutlet:
 
 
 class GatewayOutlet:
-    """One replica takes the files, and the others copy the version from it."""
+    """One replica takes the files, and the others copy the version from it.
+
+    A trainer in that replica's own pod writes them into the memory that it shares with the agent.
+    """
 
     def __init__(self, gateway: GatewayClient, wait_for: Await) -> None:
         self._gateway = gateway
@@ -78,7 +85,8 @@ class GatewayOutlet:
     def write(
         self, version: WeightVersion, contents: Contents, base: Published | None, team: Team, *, keep: bool
     ) -> tuple[str, Published]:
-        request = msgspec.json.encode(UploadRequest(version, base.manifest.digest if base else None))
+        pod, uploads = os.environ.get(POD_IP_VARIABLE), Path(os.environ.get(UPLOADS_VARIABLE, ""))
+        request = msgspec.json.encode(UploadRequest(version, base.manifest.digest if base else None, pod))
 
         def begin() -> UploadSlot:
             return msgspec.json.decode(self._post(UPLOAD_PATH, request, {}), type=UploadSlot)
@@ -86,7 +94,9 @@ class GatewayOutlet:
         for _ in range(_UPLOAD_TRIES):
             slot = team.lead(begin, UploadSlot)
             address = {"replica": slot.replica, "epoch": str(version.epoch), "version": str(version.version)}
-            upload = _Upload(self._post, address)
+            upload: Destination = _Upload(self._post, address)
+            if pod and slot.host == pod and uploads.is_absolute():
+                upload = DiskFolder(uploads, within=uploads) / uri_path(upload_uri(version)).name
             try:
                 published = write_version(upload, version, contents, base if slot.has_base else None, team)
             except ReplicaGone:

@@ -1,9 +1,9 @@
-"""Finds the weights that a rollback goes back to."""
+"""Finds the weights that a rollback goes back to, or that a fleet is pinned to."""
 
 import logging
 
 from rollout_fleet.api.storage import WeightStore
-from rollout_fleet.api.uris import UPLOAD_SCHEME, scheme_of
+from rollout_fleet.api.uris import TRANSFER_SCHEME, UPLOAD_SCHEME, scheme_of
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.api.weight_sync import SyncSource
 from rollout_fleet.client.errors import FleetError
@@ -11,7 +11,8 @@ from rollout_fleet.protocol.ledger import HISTORY, Ledger
 from rollout_fleet.protocol.replica import BASE_RELEASE
 from rollout_fleet.weights.checkpoint import open_checkpoint
 from rollout_fleet.weights.errors import BadWeights
-from rollout_fleet.weights.places import folder_at, open_store, version_folder
+from rollout_fleet.weights.manifest import MANIFEST_NAME
+from rollout_fleet.weights.places import folder_at, open_store, stored_epochs, version_folder
 
 log = logging.getLogger("rollout_fleet")
 
@@ -38,9 +39,28 @@ def find_source(ledger: Ledger, store: WeightStore | None, version: int, epoch: 
     return SyncSource(uri=version_folder(open_store(store.uri), WeightVersion(epoch, version)).uri)
 
 
+def find_stored(store: WeightStore | None, version: int, epoch: int | None) -> SyncSource:
+    """Without `epoch`, the latest one that has that number, which takes access to the store."""
+    if store is None:
+        raise FleetError(
+            "This fleet has no store. Give it the spec.weightStore of the fleet that is trained."
+        )
+    folder = open_store(store.uri)
+    if epoch is None:
+        try:
+            names = (WeightVersion(each, version) for each in reversed(stored_epochs(folder)))
+            epoch = next(name.epoch for name in names if version_folder(folder, name).has(MANIFEST_NAME))
+        except (StopIteration, OSError) as error:
+            raise FleetError(
+                f"No version {version} was found in {store.uri}. Publish it with keep=True, and give its "
+                f"epoch if the store cannot be read from here. {error}".strip()
+            ) from None
+    return SyncSource(uri=version_folder(folder, WeightVersion(epoch, version)).uri)
+
+
 def check_present(source: SyncSource, store: WeightStore | None) -> None:
     """A rollback fences the trainer even if it then fails, so it looks first if it can read the store."""
-    if source.uri and (store is None or scheme_of(source.uri) == UPLOAD_SCHEME):
+    if source.uri and (store is None or scheme_of(source.uri) in (UPLOAD_SCHEME, TRANSFER_SCHEME)):
         raise FleetError(
             "Nothing was changed, since that version was never in a weight store. Publish it again from a "
             "checkpoint, and set spec.weightStore to be able to roll back."

@@ -13,7 +13,9 @@ from typing import Unpack
 
 from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.version import WeightVersion
-from rollout_fleet.api.weight_sync import SyncPhase, WeightSyncStatus
+from rollout_fleet.api.weight_sync import SyncPhase, SyncSource, WeightSyncStatus
+from rollout_fleet.client.adapter_source import Adapter
+from rollout_fleet.client.direct import DirectTransfer
 from rollout_fleet.client.errors import Fenced, FleetError, Unavailable
 from rollout_fleet.client.loop_thread import wait_on
 from rollout_fleet.client.publication import AsyncPublication
@@ -40,6 +42,7 @@ class Order:
     keep: bool
     probe: Probe | None
     options: SyncOptions
+    adapter: Adapter = False
 
     def check(self, fleet: RolloutReplica | None = None) -> None:
         check_sync(self.number, self.options)
@@ -80,7 +83,7 @@ class AsyncRun:
         self._streams: list[AsyncRollouts] = []
         self._newest: AsyncPublication | None = None
         """The last one published, unless it has failed."""
-        self._served = first_version
+        self._served = self._highest = first_version
 
     def rollouts(
         self,
@@ -123,10 +126,28 @@ class AsyncRun:
         *,
         keep: bool = False,
         probe: Probe | None = None,
+        adapter: Adapter = False,
         **options: Unpack[SyncOptions],
     ) -> AsyncPublication:
         """Returns once the weights are copied. They are written and served in the background."""
-        return await asyncio.to_thread(self._publish, model, Order(version, keep, probe, options))
+        return await asyncio.to_thread(self._publish, model, Order(version, keep, probe, options, adapter))
+
+    def direct_transfer(self, **options: Unpack[SyncOptions]) -> DirectTransfer:
+        """For weights that go straight to the engines. Call its methods off the event loop."""
+        check_sync(0, options)
+        if self._team.size > 1:
+            raise ValueError("One rank makes a direct transfer's calls. Begin its run with collective=False.")
+        return DirectTransfer(self._sampler.gateway, self._loop, partial(self._announce_transfer, options))
+
+    async def _announce_transfer(
+        self, options: SyncOptions, number: int | None, source: SyncSource
+    ) -> AsyncPublication:
+        if self._is_closed:
+            raise FleetError("The connection to the fleet was closed.")
+        version = WeightVersion(self.epoch, self._highest + 1 if number is None else operator.index(number))
+        spec = build_sync_spec(self._resources.name, version, source, options)
+        _unless(await self._flush() or await self._find_fence())
+        return self._announce(version, asyncio.create_task(self._resources.post_sync(self._fleet, spec)))
 
     def _publish(self, model: Weights, order: Order) -> AsyncPublication:
         """Memory holds the last version and this one at most, however far the trainer outruns the store."""
@@ -136,7 +157,7 @@ class AsyncRun:
             unseen = wait_on(self._loop, self._flush())
             # Rank 0 speaks for all, so that an error which it has handled is not raised again.
             _unless(unseen if is_leader else None)
-            return Source(model)
+            return Source(model, adapter=order.adapter)
 
         if self._is_closed:
             raise FleetError("The connection to the fleet was closed.")
@@ -173,7 +194,10 @@ class AsyncRun:
             in_doubt, self._chain_in_doubt = self._chain_in_doubt, False
             return await asyncio.to_thread(self._write_and_post, contents, version, order, in_doubt)
 
-        posted = asyncio.create_task(write_and_post())
+        return self._announce(version, asyncio.create_task(write_and_post()))
+
+    def _announce(self, version: WeightVersion, posted: "asyncio.Task[str]") -> AsyncPublication:
+        self._highest = max(self._highest, version.version)
         self._last = publication = AsyncPublication(version, self._resources, posted)
         self._newest = publication
         for stream in self._streams:
@@ -226,6 +250,11 @@ class AsyncRun:
             is_seen, last._awaited = last._awaited or last._was_raised, last._awaited or error is not None
             return None if is_seen else error
         return None
+
+    async def _await_posting(self) -> None:
+        """Unless it waits for an earlier sync, which in turn may be waiting for the fleet to wake."""
+        if self._last and self._unfinished <= {self._last._finished}:
+            await asyncio.wait([self._last._posted])
 
     async def _close(self) -> None:
         if self._is_closed:

@@ -11,7 +11,6 @@ import numpy as np
 from rollout_fleet.client.weights_source import Source, is_sharded
 from rollout_fleet.protocol.dtypes import ITEM_BYTES, TORCH_NAMES, Bits, name_of
 from rollout_fleet.weights.blocks import Block, Tensors, in_parallel, plan_runs
-from rollout_fleet.weights.names import plain_names
 from rollout_fleet.weights.packing import read_folder
 from rollout_fleet.weights.store import Contents
 from rollout_fleet.weights.team import Team
@@ -40,11 +39,11 @@ class WeightsCopy:
             with read_folder(source.folder) as contents:
                 return replace(contents, tensors=self._tensors(self._fill_from_files(contents.tensors)))
         else:
-            forms = plain_names((name, self._fill_alone(name, tensor)) for name, tensor in source.pairs)
+            forms = source.plain((name, self._fill_alone(source, name, each)) for name, each in source.pairs)
         return Contents(self._tensors(forms), source.side_files)
 
-    def _fill_alone(self, wrapped: str, tensor: "torch.Tensor") -> Form:
-        (name,) = plain_names([(wrapped, tensor)])
+    def _fill_alone(self, source: Source, wrapped: str, tensor: "torch.Tensor") -> Form:
+        (name,) = source.plain([(wrapped, tensor)])
         form = self._form(name, tensor)
         if is_sharded(tensor) and tensor.device_mesh.size() > 1:  # type: ignore[attr-defined]
             raise ValueError(f"Tensor {name} is sharded. Call begin() on all ranks, with the sharded model.")
@@ -57,7 +56,7 @@ class WeightsCopy:
                 raise ValueError(
                     "The ranks of a collective run publish tensors. A folder takes a run of its own."
                 )
-            state = plain_names(
+            state = source.plain(
                 (name, _lasting(name, each) if source.is_lazy else each) for name, each in source.pairs
             )
             return state, {name: self._form(name, tensor) for name, tensor in state.items()}

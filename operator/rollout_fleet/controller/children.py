@@ -1,14 +1,13 @@
 """Builds the objects that belong to a fleet. They go with it by owner reference, not by finalizer."""
 
 import base64
-import hashlib
-import json
 from dataclasses import dataclass
 
 from rollout_fleet.api import names
-from rollout_fleet.api.meta import FLEET_LABEL, GATEWAY, GROUP, REPLICA, Manifest
+from rollout_fleet.api.meta import FLEET_LABEL, GATEWAY, GROUP, REPLICA, Manifest, resolve_count
 from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.controller import pod_parts as parts
+from rollout_fleet.controller.hybrid_pod import build_gpu_claim
 from rollout_fleet.controller.merge import merge
 from rollout_fleet.controller.replica_pod import build_replica_pod
 from rollout_fleet.controller.settings import Settings
@@ -33,9 +32,11 @@ class Child:
 
 def spec_hash(fleet: RolloutReplica, token: str) -> str:
     """Changes when pods must be replaced. It omits the chart's images, so an upgrade restarts no engine."""
-    fields = {"model", "parallelism", "engine", "weight_store", "host_copy", "pod_template"}
+    fields = {"model", "parallelism", "engine", "weight_store", "host_copy", "hybrid", "pod_template"}
+    if fleet.spec.hybrid:
+        fields.add("replicas")  # each trainer is told how many there are
     trainers_own = {"weight_store": {"keep_versions"}}
-    return _hash(
+    return parts.short_hash(
         [
             fleet.spec.model_dump(mode="json", include=fields, exclude=trainers_own, exclude_defaults=True),
             token,
@@ -58,7 +59,7 @@ def build_stateful_set(fleet: RolloutReplica, token: str, engine_image: str, set
     name = fleet.metadata.name
     stamp = {"metadata": {"annotations": {SPEC_HASH_ANNOTATION: spec_hash(fleet, token)}}}
     spec = {
-        "replicas": fleet.spec.replicas,
+        "replicas": fleet.spec.pods,
         "serviceName": names.replica_service(name),
         "podManagementPolicy": "Parallel",
         "updateStrategy": {"type": "OnDelete"},
@@ -92,7 +93,7 @@ def build_gateway(fleet: RolloutReplica, token: str, settings: Settings) -> Chil
     name, labels = fleet.metadata.name, parts.selector(fleet.metadata.name, GATEWAY)
     args = [
         f"--fleet={name}",
-        f"--agents={names.replica_service(name)}.{fleet.metadata.namespace}.svc",
+        f"--agents={parts.pod_domain(fleet)}",
         f"--auth={fleet.spec.gateway.auth}",
         f"--shutdown-seconds={_GATEWAY_GRACE_SECONDS}",
     ]
@@ -119,11 +120,38 @@ def build_gateway(fleet: RolloutReplica, token: str, settings: Settings) -> Chil
         "replicas": fleet.spec.gateway.replicas,
         "selector": {"matchLabels": labels},
         "template": {
-            "metadata": {"labels": labels, "annotations": {SPEC_HASH_ANNOTATION: _hash(token)}},
+            "metadata": {"labels": labels, "annotations": {SPEC_HASH_ANNOTATION: parts.short_hash(token)}},
             "spec": pod,
         },
     }
     return _child(fleet, kinds.DEPLOYMENT, names.gateway_deployment(name), spec=spec)
+
+
+def build_budgets(fleet: RolloutReplica) -> list[Child]:
+    """A replica's pods are ready as one. Once one is evicted the rest may follow, and no other's."""
+    name, spec = fleet.metadata.name, fleet.spec
+    limits = {
+        (name, REPLICA): resolve_count(spec.update_strategy.max_unavailable, spec.replicas),
+        (names.gateway_deployment(name), GATEWAY): 1,
+    }
+    return [
+        _child(
+            fleet,
+            kinds.DISRUPTION_BUDGET,
+            own_name,
+            spec={
+                "maxUnavailable": limit,
+                "unhealthyPodEvictionPolicy": "AlwaysAllow",
+                "selector": {"matchLabels": parts.selector(name, component)},
+            },
+        )
+        for (own_name, component), limit in limits.items()
+    ]
+
+
+def build_claim_template(fleet: RolloutReplica) -> Child | None:
+    claim = build_gpu_claim(fleet)
+    return _child(fleet, kinds.CLAIM_TEMPLATE, claim[0], spec=claim[1]) if claim else None
 
 
 def _child(fleet: RolloutReplica, kind: kinds.Kind, name: str, **body: object) -> Child:
@@ -134,7 +162,3 @@ def _child(fleet: RolloutReplica, kind: kinds.Kind, name: str, **body: object) -
         "ownerReferences": [{**owner, "controller": True}],
     }
     return Child(kind, {"metadata": metadata, **body})
-
-
-def _hash(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

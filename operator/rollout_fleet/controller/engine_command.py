@@ -1,5 +1,7 @@
 """The command line and environment of a fleet's vLLM."""
 
+import json
+
 from rollout_fleet.api.rollout_replica import RolloutReplicaSpec
 from rollout_fleet.protocol.engine import ENGINE_PORT
 
@@ -10,23 +12,30 @@ _CPU_ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     # Even an eager engine would compile its sampler, and hold up the first request for half a minute.
     "TORCH_COMPILE_DISABLE": "1",
+    # Unless this is set, to anything, each data-parallel rank needs a NUMA node of its own.
+    "VLLM_CPU_SIM_MULTI_NUMA": "0",
 }
 
 
 def build_engine_args(name: str, spec: RolloutReplicaSpec, port: int = ENGINE_PORT) -> list[str]:
     """What follows `vllm serve`. The last of two flags wins, so defaults go first."""
-    engine = spec.engine
+    engine, parallelism = spec.engine, spec.parallelism
     optional = {
         "max-model-len": engine.max_model_len,
         "max-num-seqs": engine.max_num_seqs,
         "gpu-memory-utilization": engine.gpu_memory_utilization,
         "revision": engine.revision,
+        "max-lora-rank": engine.lora and engine.lora.max_rank,
+        "weight-transfer-config": engine.weight_transfer and json.dumps({"backend": engine.weight_transfer}),
     }
     switches = {
         "enforce-eager": engine.enforce_eager or engine.device == "cpu",
         "trust-remote-code": engine.trust_remote_code,
         "enable-prefix-caching": engine.prefix_caching,
         "no-enable-prefix-caching": not engine.prefix_caching,
+        "enable-expert-parallel": parallelism.expert,
+        "enable-lora": engine.lora is not None,
+        "enable-sleep-mode": engine.device == "cuda" and engine.can_sleep,
     }
     return [
         spec.model,
@@ -38,7 +47,10 @@ def build_engine_args(name: str, spec: RolloutReplicaSpec, port: int = ENGINE_PO
         *(f"--{flag}" for flag, on in switches.items() if on),
         f"--dtype={engine.dtype}",
         f"--logprobs-mode={engine.logprobs_mode}",
-        f"--tensor-parallel-size={spec.parallelism.tensor}",
+        f"--tensor-parallel-size={parallelism.tensor}",
+        f"--pipeline-parallel-size={parallelism.pipeline}",
+        f"--data-parallel-size={parallelism.data}",
+        "--api-server-count=1",  # the agent is bound to one process
         *("--served-model-name", name, spec.model),
         "--host=127.0.0.1",
         f"--port={port}",
@@ -48,21 +60,22 @@ def build_engine_args(name: str, spec: RolloutReplicaSpec, port: int = ENGINE_PO
         "--worker-extension-cls=rollout_fleet.plugin.worker.FleetWorker",
         "--middleware=rollout_fleet.plugin.quick_pause.QuickPause",
         "--middleware=rollout_fleet.plugin.early_spans.EarlySpans",
+        "--middleware=rollout_fleet.plugin.all_ranks.AllRanks",
+        *(("--middleware=rollout_fleet.plugin.adapted.AdaptedRequests",) if engine.lora else ()),
         # The last middleware is the outermost, so this one guards all others.
         "--middleware=rollout_fleet.plugin.identity.EngineIdentity",
     ]
 
 
 def build_engine_environment(spec: RolloutReplicaSpec) -> dict[str, str]:
-    environment = {
-        "VLLM_SERVER_DEV_MODE": "1",
-        "VLLM_NO_USAGE_STATS": "1",
-        # All ranks are in one pod, and what they exchange includes pickle.
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
+    environment = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1"}
+    if spec.parallelism.nodes == 1:
+        # What ranks exchange includes pickle, so it leaves the pod only if it must.
+        environment |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    else:
+        environment["GLOO_SOCKET_IFNAME"] = "eth0"
     if spec.engine.device == "cpu":
         environment |= _CPU_ENVIRONMENT
-        if spec.parallelism.tensor == 1:
+        if spec.parallelism.ranks == 1:
             environment["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # saves a process and its memory
     return environment

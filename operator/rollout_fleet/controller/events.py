@@ -34,14 +34,19 @@ class Event:
         }
 
 
+_ARRIVALS = {
+    "Paused": Event("Paused", "Every replica has paused."),
+    "Asleep": Event("Asleep", "Every replica has fallen asleep."),
+    "Serving": Event("Resumed", "Every replica takes requests again."),
+}
+
+
 def fleet_events(before: RolloutReplicaStatus, after: RolloutReplicaStatus) -> Iterator[Event]:
     was, now = before.condition("Ready"), after.condition("Ready")
     if now and (was is None or was.reason != now.reason):
         yield Event(now.reason, now.message, warning=now.reason not in _ORDINARY_REASONS)
-    if before.state not in (None, after.state) and after.state == "Paused":
-        yield Event("Paused", "Every replica has paused.")
-    if before.state not in (None, after.state) and after.state == "Serving":
-        yield Event("Resumed", "Every replica takes requests again.")
+    if before.state not in (None, after.state) and after.state in _ARRIVALS:
+        yield _ARRIVALS[after.state]
     if before.target and after.target and before.target.epoch != after.target.epoch:
         yield Event("NewEpoch", f"The target went from version {before.target} to {after.target}.")
 

@@ -1,15 +1,15 @@
 """Builds a RolloutReplica's status."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 from rollout_fleet.api import names
-from rollout_fleet.api.meta import REPLICA
-from rollout_fleet.api.rollout_replica import FleetState, RolloutReplica, RolloutReplicaStatus
+from rollout_fleet.api.meta import REPLICA, Condition
+from rollout_fleet.api.rollout_replica import FleetState, ObservedState, RolloutReplica, RolloutReplicaStatus
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.controller.conditions import build_condition
 from rollout_fleet.controller.pod_parts import selector
 from rollout_fleet.controller.views import PodView, Problem, ReplicaView
+from rollout_fleet.protocol.crew import CREW_LOST
 
 
 def build_fleet_status(
@@ -24,21 +24,21 @@ def build_fleet_status(
 ) -> RolloutReplicaStatus:
     """`problem` is one that the operator met itself. It comes before any that the pods show."""
     metadata = fleet.metadata
-    live = [replica for replica in replicas if not replica.pod.terminating]
+    live = [replica for replica in replicas if not replica.terminating]
     serving = [replica for replica in live if replica.in_rotation]
     versions = [replica.report.serving for replica in serving if replica.report and replica.report.serving]
-    problem = problem or _replica_problem(fleet, live) or _gateway_problem(gateways)
+    problem = problem or _replica_problem(fleet, live) or _gateway_problem(gateways) or _trainer_problem(live)
     why = problem or Problem("Ready", f"{len(serving)} of {fleet.spec.replicas} replicas are in rotation.")
     ready = build_condition(
         fleet.status, "Ready", not problem, why.reason, why.message, metadata.generation, now
     )
     return RolloutReplicaStatus(
         observed_generation=metadata.generation,
-        conditions=[ready],
+        conditions=[ready, _asleep(fleet, now)],
         replicas=len(live),
         ready_replicas=len(serving),
-        updated_replicas=sum(replica.pod.spec_hash == spec_hash for replica in live),
-        state=_state(fleet, serving),
+        updated_replicas=sum(replica.is_from(spec_hash) for replica in live),
+        state=_state(fleet, live),
         selector=",".join(f"{key}={value}" for key, value in selector(metadata.name, REPLICA).items()),
         endpoint=names.endpoint(metadata.name, metadata.namespace),
         target=target,
@@ -58,8 +58,9 @@ def _replica_problem(fleet: RolloutReplica, replicas: Sequence[ReplicaView]) -> 
         report = replica.report
         if report and report.directive.target.id in report.failures:
             return Problem("Lagging", f"{count} {replica.pod.name}: {report.activity}")
-        if replica.pod.problem:
-            return replica.pod.problem
+        if problems := [pod.problem for pod in replica.pods if pod.problem]:
+            # When one pod's engine fails, the others only say that they were left alone.
+            return min(problems, key=lambda problem: CREW_LOST in problem.message)
     notes = (f"{replica.pod.name}: {replica.report.activity}" for replica in waiting if replica.report)
     return Problem("Starting", f"{count} {next(notes, '')}".strip())
 
@@ -70,16 +71,33 @@ def _gateway_problem(gateways: Sequence[PodView]) -> Problem | None:
     return next((pod.problem for pod in gateways if pod.problem), Problem("Starting", "No gateway is ready."))
 
 
-def _state(
-    fleet: RolloutReplica, serving: Sequence[ReplicaView]
-) -> Literal["Serving", "Pausing", "Paused", "Resuming"]:
+def _trainer_problem(replicas: Sequence[ReplicaView]) -> Problem | None:
+    problems = (pod.problem for replica in replicas if replica.in_rotation for pod in replica.pods)
+    return next((each for each in problems if each and "Container trainer " in each.message), None)
+
+
+def _asleep(fleet: RolloutReplica, now: float) -> Condition:
+    """Its last transition tells when the fleet woke, from which on the time of a waiting sync runs."""
     spec = fleet.spec
+    holds, message = spec.state is FleetState.ASLEEP, f"spec.state is {spec.state}."
+    return build_condition(fleet.status, "Asleep", holds, spec.state, message, fleet.metadata.generation, now)
+
+
+def _state(fleet: RolloutReplica, replicas: Sequence[ReplicaView]) -> ObservedState:
+    """An engine that is out of rotation takes no request, but it still holds its GPUs."""
+    spec, before = fleet.spec, fleet.status.state
     followed = all(
-        replica.report
-        and replica.report.state is spec.state
-        and replica.report.directive.pause_policy is spec.pause_policy
-        for replica in serving
+        (report := replica.report)
+        and report.state is spec.state
+        and (report.directive.pause_policy, report.directive.asleep) == (spec.pause_policy, spec.asleep)
+        for replica in replicas
+        if replica.in_rotation or (replica.report and (spec.asleep or replica.report.asleep))
     )
+    is_waking = before in ("Asleep", "WeightsAwake", "Waking")
+    if spec.state is FleetState.ASLEEP and spec.weights_awake:
+        return "WeightsAwake" if followed else "Waking" if is_waking else "FallingAsleep"
+    if spec.state is FleetState.ASLEEP:
+        return "Asleep" if followed else "FallingAsleep"
     if spec.state is FleetState.PAUSED:
         return "Paused" if followed else "Pausing"
-    return "Serving" if followed or fleet.status.state in (None, "Serving") else "Resuming"
+    return "Serving" if followed or before in (None, "Serving") else "Waking" if is_waking else "Resuming"

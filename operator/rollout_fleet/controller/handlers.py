@@ -18,7 +18,7 @@ from rollout_fleet.controller.views import ChildView, Observation
 from rollout_fleet.controller.workers import FleetKey, Workers
 from rollout_fleet.kube import kinds
 
-_CHILDREN = (kinds.STATEFUL_SET, kinds.DEPLOYMENT, kinds.SERVICE, kinds.CONFIG_MAP)
+_CHILDREN = (kinds.STATEFUL_SET, kinds.DEPLOYMENT, kinds.SERVICE, kinds.CONFIG_MAP, kinds.DISRUPTION_BUDGET)
 _WATCH_SECONDS = 300
 
 

@@ -50,6 +50,7 @@ class Keeper:
         self._applied: dict[tuple[str, str], tuple[Manifest, ChildView]] = {}
         self._token = ""
         self._token_read_at = 0.0
+        self._claim_template = "", 0.0
 
     async def token(self, fleet: RolloutReplica, now: float) -> str:
         """The operator may not watch Secrets, so it looks again now and then. A deleted one comes back."""
@@ -90,6 +91,22 @@ class Keeper:
         with _refusals_shown(child.kind):
             result = await self._kube.apply(child.kind, self._namespace, child.manifest)
         self._applied[child.key] = child.manifest, ChildView.of(result)
+
+    async def keep_claim_template(self, child: Child, now: float) -> None:
+        """Older clusters have no such kind to watch, so it is looked for now and then."""
+        name, looked_at = self._claim_template
+        if name == child.key[1] and now < looked_at + _RECHECK_SECONDS:
+            return
+        try:
+            with _refusals_shown(child.kind):
+                if await self._read_own(child.kind, child.key[1]) is None:
+                    await self._kube.create(child.kind, self._namespace, child.manifest)
+        except KubeError as error:
+            if error.status != 404:
+                raise
+            advice = "Sharing GPUs with a trainer takes ResourceClaims, from Kubernetes 1.34 on."
+            raise Blocked("InvalidSpec", f"{advice} This cluster has no {child.kind.api_version}.") from error
+        self._claim_template = child.key[1], now
 
     async def pod_creation_problem(self, stateful_set: ChildView) -> Problem | None:
         """A quota or an admission rule that keeps pods from being made shows only in an Event."""

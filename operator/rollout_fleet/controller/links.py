@@ -42,12 +42,12 @@ class _Link:
             self._desired = directive
             self.changes.notify()
 
-    def view(self, pod: PodView) -> ReplicaView:
+    def view(self, pod: PodView, followers: tuple[PodView, ...]) -> ReplicaView:
         last, lost_at = self._lost
         last = last if self.report is None and time.monotonic() < lost_at + _SILENCE_SECONDS else None
         pushes = (self._sent, report.push if (report := self.report or last) else None)
         directives = filter(None, (self._desired, *(push.directive for push in pushes if push)))
-        return ReplicaView(pod, self.report, tuple(directives), last)
+        return ReplicaView(pod, self.report, tuple(directives), last, followers)
 
     def close(self) -> None:
         for task in self._tasks:
@@ -94,8 +94,10 @@ class AgentLinks:
         self._wake = wake
         self._links: dict[str, _Link] = {}
 
-    async def observe(self, pods: Sequence[PodView], token: str) -> list[ReplicaView]:
-        """Links up with these pods. A ready one gets a moment to answer, so that no plan is made blind."""
+    async def observe(self, crews: Sequence[Sequence[PodView]], token: str) -> list[ReplicaView]:
+        """Links up with each leader. A ready one gets a moment to answer, so that no plan is made blind."""
+        followers = {crew[0].uid: tuple(crew[1:]) for crew in crews}
+        pods = [crew[0] for crew in crews]
         urls = {pod.uid: url for pod in pods if (url := pod.agent_url)}
         for uid in [uid for uid, link in self._links.items() if link.address != (urls.get(uid), token)]:
             self._links.pop(uid).close()
@@ -107,7 +109,9 @@ class AgentLinks:
         self._links |= new
         await asyncio.gather(*(_first_contact(new[pod.uid]) for pod in pods if pod.ready and pod.uid in new))
         return [
-            link.view(pod) if (link := self._links.get(pod.uid)) else ReplicaView(pod)
+            link.view(pod, followers[pod.uid])
+            if (link := self._links.get(pod.uid))
+            else ReplicaView(pod, followers=followers[pod.uid])
             for pod in sorted(pods, key=lambda pod: pod.name)
         ]
 

@@ -1,11 +1,18 @@
-"""What the replica's pod and the gateway's pod have in common."""
+"""What the fleet's pods and containers have in common."""
+
+import hashlib
+import json
 
 from rollout_fleet.api import names
 from rollout_fleet.api.meta import COMPONENT_LABEL, FLEET_LABEL, Manifest
+from rollout_fleet.api.rollout_replica import RolloutReplica, RolloutReplicaSpec
 from rollout_fleet.controller.settings import Settings
 from rollout_fleet.protocol.http import TOKEN_VARIABLE
 
 _USER_ID = 65532
+
+STAGE, HOME = "/rollout-fleet/stage", "/rollout-fleet/home"
+POD_INDEX = "metadata.labels['apps.kubernetes.io/pod-index']"
 
 RESTRICTED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 
@@ -51,6 +58,29 @@ def build_own_container(name: str, args: list[str], settings: Settings) -> Manif
 def build_token_variable(fleet: str) -> Manifest:
     reference = {"name": names.token_secret(fleet), "key": names.TOKEN_KEY}
     return {"name": TOKEN_VARIABLE, "valueFrom": {"secretKeyRef": reference}}
+
+
+def build_field_variable(name: str, field: str) -> Manifest:
+    return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}}
+
+
+def build_store_mounts(spec: RolloutReplicaSpec, *, read_only: bool = True) -> list[Manifest]:
+    path = spec.weight_store and spec.weight_store.mount_path
+    return [{"name": "store", "mountPath": str(path), "readOnly": read_only}] if path else []
+
+
+def build_store_credentials(spec: RolloutReplicaSpec) -> Manifest:
+    secret = spec.weight_store and spec.weight_store.secret_name
+    return {"envFrom": [{"secretRef": {"name": secret}}]} if secret else {}
+
+
+def pod_domain(fleet: RolloutReplica) -> str:
+    """It has an address for each of the replicas' pods, and each pod has a name under it."""
+    return f"{names.replica_service(fleet.metadata.name)}.{fleet.metadata.namespace}.svc"
+
+
+def short_hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def build_probe(path: str, port: int, *, period: int, failures: int) -> Manifest:

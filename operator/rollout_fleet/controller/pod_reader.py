@@ -1,6 +1,7 @@
 """Reads a pod, and says in words why it is not running."""
 
 import re
+from datetime import datetime
 
 from rollout_fleet.api.meta import COMPONENT_LABEL, REPLICA, Manifest
 from rollout_fleet.controller.children import SPEC_HASH_ANNOTATION
@@ -10,6 +11,7 @@ _ORDINARY_WAITS = ("PodInitializing", "ContainerCreating", "CrashLoopBackOff")
 _ERROR_LINE = re.compile(r"\b(\w+(Error|Exception)|error): .*")
 _PYDANTIC_CAUSE = re.compile(r"(Value error|Assertion failed), (.*?)( \[type=.*)?$", re.MULTILINE)
 _MAX_CHARACTERS = 600
+_FAILURES = {"engine": "EngineFailed", "trainer": "TrainerFailed"}
 
 
 def read_pod(pod: Manifest) -> PodView:
@@ -25,7 +27,14 @@ def read_pod(pod: Manifest) -> PodView:
         terminating="deletionTimestamp" in metadata,
         spec_hash=metadata.get("annotations", {}).get(SPEC_HASH_ANNOTATION, ""),
         problem=None if ready else _find_problem(metadata["name"], status, conditions),
+        revision=metadata["labels"].get("controller-revision-hash", ""),
+        created=_seconds(metadata.get("creationTimestamp")) or 0,
+        due=_seconds(metadata.get("deletionTimestamp")),
     )
+
+
+def _seconds(timestamp: str | None) -> float | None:
+    return datetime.fromisoformat(timestamp).timestamp() if timestamp else None
 
 
 def _find_problem(name: str, status: Manifest, conditions: dict[str, Manifest]) -> Problem | None:
@@ -41,7 +50,7 @@ def _find_problem(name: str, status: Manifest, conditions: dict[str, Manifest]) 
             "terminated"
         )
         if ended and ended.get("exitCode") and not container.get("ready"):
-            reason = "EngineFailed" if container["name"] == "engine" else "ContainerFailed"
+            reason = _FAILURES.get(container["name"], "ContainerFailed")
             return Problem(reason, f"{where} exited with code {ended['exitCode']}: {_cause(ended)}")
     return None
 

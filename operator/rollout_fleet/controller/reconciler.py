@@ -17,8 +17,8 @@ from rollout_fleet.controller.settings import Settings
 from rollout_fleet.controller.status_writer import StatusWriter
 from rollout_fleet.controller.sync_plan import FleetFacts, Verdict, judge_without_fleet, plan_syncs
 from rollout_fleet.controller.sync_status import build_sync_status, has_outlived_ttl
-from rollout_fleet.controller.update_plan import plan_replacements
-from rollout_fleet.controller.views import Observation, Problem, ReplicaView
+from rollout_fleet.controller.update_plan import find_stuck, plan_replacements
+from rollout_fleet.controller.views import Observation, PodView, Problem, ReplicaView
 from rollout_fleet.kube import kinds
 from rollout_fleet.kube.client import Kube
 from rollout_fleet.protocol.ledger import Ledger
@@ -34,6 +34,7 @@ class Reconciler:
         self._writer = StatusWriter(kube)
         self._keeper: Keeper | None = None
         self._ledger: Ledger | None = None
+        self._deleted: set[tuple[str, bool]] = set()
 
     def close(self) -> None:
         self._links.close()
@@ -41,6 +42,7 @@ class Reconciler:
     async def reconcile(self, seen: Observation) -> None:
         seen, now = self._writer.freshen(seen), time.time()
         fleet = seen.fleet
+        self._deleted &= {(pod.uid, pod.terminating) for pod in seen.pods}
         if fleet is None or fleet.metadata.deletion_timestamp:
             self._links.close()
             await self._report_blocked_syncs(seen, None, now)
@@ -50,7 +52,7 @@ class Reconciler:
             try:
                 await self._reconcile_fleet(self._keeper, fleet, seen, now)
             except Blocked as blocked:
-                replicas = [ReplicaView(pod) for pod in seen.pods if pod.is_replica]
+                replicas = [ReplicaView(crew[0], followers=tuple(crew[1:])) for crew in seen.crews]
                 await self._report_fleet(fleet, seen, replicas, "", blocked.problem, now)
                 await self._report_blocked_syncs(seen, blocked.problem, now)
         for expired in (sync.metadata for sync in seen.syncs if has_outlived_ttl(sync, now)):
@@ -61,7 +63,7 @@ class Reconciler:
     ) -> None:
         token = await keeper.token(fleet, now)
         self._ledger = self._ledger or await keeper.read_ledger()
-        replicas = await self._links.observe([pod for pod in seen.pods if pod.is_replica], token)
+        replicas = await self._links.observe(seen.crews, token)
 
         ledger = adopt_proven(self._ledger, replicas, now)
         floor = find_floor(ledger, replicas, now)
@@ -97,19 +99,40 @@ class Reconciler:
         stateful_set = children.build_stateful_set(fleet, token, image, self._settings)
         gateway = children.build_gateway(fleet, token, self._settings)
         try:
-            for child in (*children.build_services(fleet), stateful_set, gateway):
+            if claim_template := children.build_claim_template(fleet):
+                await keeper.keep_claim_template(claim_template, now)
+            for child in (
+                *children.build_services(fleet),
+                stateful_set,
+                gateway,
+                *children.build_budgets(fleet),
+            ):
                 await keeper.keep(child, seen.children)
         except Blocked as blocked:
             return blocked.problem
 
         if keeper.is_settled(stateful_set, seen.children):
             for pod in plan_replacements(fleet.spec, children.spec_hash(fleet, token), replicas):
-                await self._kube.delete(kinds.POD, fleet.metadata.namespace, pod.name, pod.uid)
                 event = Event("Replacing", f"Pod {pod.name} was made from an earlier spec.")
-                await self._writer.post(kinds.ROLLOUT_REPLICA, fleet.metadata, [event], now)
-        if len(replicas) < fleet.spec.replicas and stateful_set.key in seen.children:
+                await self._delete_pod(fleet, pod, event, now)
+        for pod in find_stuck(replicas, now):
+            message = f"The node of pod {pod.name} did not remove it, and is taken to be dead."
+            await self._delete_pod(fleet, pod, Event("NodeLost", message, warning=True), now)
+        if (
+            sum(len(replica.pods) for replica in replicas) < fleet.spec.pods
+            and stateful_set.key in seen.children
+        ):
             return await keeper.pod_creation_problem(seen.children[stateful_set.key])
         return None
+
+    async def _delete_pod(self, fleet: RolloutReplica, pod: PodView, why: Event, now: float) -> None:
+        """A finalizer may hold a pod for any time, and one try is all that helps."""
+        if (pod.uid, pod.terminating) not in self._deleted:
+            await self._kube.delete(
+                kinds.POD, fleet.metadata.namespace, pod.name, pod.uid, force=pod.terminating
+            )
+            self._deleted.add((pod.uid, pod.terminating))
+            await self._writer.post(kinds.ROLLOUT_REPLICA, fleet.metadata, [why], now)
 
     async def _report_fleet(
         self,

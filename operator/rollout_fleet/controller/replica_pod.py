@@ -5,13 +5,19 @@ from rollout_fleet.api.rollout_replica import RolloutReplica, RolloutReplicaSpec
 from rollout_fleet.api.storage import Medium
 from rollout_fleet.controller import pod_parts as parts
 from rollout_fleet.controller.engine_command import build_engine_args, build_engine_environment
+from rollout_fleet.controller.hybrid_pod import build_hybrid_additions
 from rollout_fleet.controller.merge import merge
 from rollout_fleet.controller.settings import Settings
 from rollout_fleet.protocol import replica as agent
+from rollout_fleet.protocol.crew import POD_NAME_VARIABLE
 from rollout_fleet.protocol.engine import FAILURE_FILE_VARIABLE
 
-_PLUGIN, _STAGE, _HOME = (f"/rollout-fleet/{name}" for name in ("plugin", "stage", "home"))
+_PLUGIN = "/rollout-fleet/plugin"
 _GRACE_SECONDS = 120
+_DEAD_NODE_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+_DEAD_NODE_SECONDS = 60
+"""How long a pod stays on a node that has stopped answering. Kubernetes would leave it for 300."""
+_POD_NAME = parts.build_field_variable(POD_NAME_VARIABLE, "metadata.name")
 # An httpGet hook would come from the node, and the agent takes a drain only from inside its pod.
 _DRAIN = (
     "import http.client as h; "
@@ -34,15 +40,26 @@ def build_replica_pod(fleet: RolloutReplica, engine_image: str, settings: Settin
             "volumes": _build_volumes(spec),
         }
     }
+    if spec.hybrid:
+        pod = merge(pod, {"spec": build_hybrid_additions(fleet, spec.hybrid)})
     if spec.pod_template:
         pod = merge(pod, spec.pod_template.model_dump(mode="json", by_alias=True, exclude_unset=True))
-    if spec.engine.device == "cuda":
-        toleration = {"key": _accelerator(spec), "operator": "Exists", "effect": "NoSchedule"}
-        pod["spec"]["tolerations"] = [*pod["spec"].get("tolerations", ()), toleration]
+    pod["spec"]["tolerations"] = _with_own_tolerations(spec, pod["spec"].get("tolerations", []))
     # The agent is a native sidecar, but users override it under `containers`, where they would look for it.
     pod["spec"]["initContainers"].append(pod["spec"]["containers"].pop(1))
     merged: Manifest = merge(pod, {"metadata": {"labels": parts.selector(fleet.metadata.name, REPLICA)}})
     return merged
+
+
+def _with_own_tolerations(spec: RolloutReplicaSpec, given: list[Manifest]) -> list[Manifest]:
+    own: list[Manifest] = [
+        {"key": taint, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _DEAD_NODE_SECONDS}
+        for taint in _DEAD_NODE_TAINTS
+        if not any(isinstance(each, dict) and each.get("key") == taint for each in given)
+    ]
+    if spec.engine.device == "cuda":
+        own.append({"key": spec.engine.accelerator, "operator": "Exists", "effect": "NoSchedule"})
+    return [*given, *own]
 
 
 def _build_engine(fleet: RolloutReplica, image: str) -> Manifest:
@@ -50,31 +67,35 @@ def _build_engine(fleet: RolloutReplica, image: str) -> Manifest:
     environment = build_engine_environment(spec) | {
         "PYTHONPATH": _PLUGIN,
         # The image has no home or passwd entry for the pod's user, and torch's caches need both.
-        "HOME": _HOME,
+        "HOME": parts.HOME,
         "USER": "engine",
         FAILURE_FILE_VARIABLE: "/dev/termination-log",
     }
-    index = {"fieldRef": {"fieldPath": "metadata.labels['apps.kubernetes.io/pod-index']"}}
     variables: list[Manifest] = [{"name": name, "value": value} for name, value in environment.items()]
-    variables.append({"name": "REPLICA_INDEX", "valueFrom": index})
-    gpus = {_accelerator(spec): spec.parallelism.tensor} if spec.engine.device == "cuda" else {}
+    command = ["vllm", "serve"]
+    args = [parts.literal(argument) for argument in build_engine_args(fleet.metadata.name, spec)]
+    if spec.parallelism.nodes == 1:
+        # With one seed for all, replicas would give the same samples for the same prompt.
+        args.append("--seed=$(REPLICA_INDEX)")
+        variables.append(parts.build_field_variable("REPLICA_INDEX", parts.POD_INDEX))
+    else:
+        command = ["python3", "-m", "rollout_fleet.plugin.launch", *_crew_flags(fleet), "--", *command]
+        variables += [_POD_NAME, parts.build_field_variable("VLLM_HOST_IP", "status.podIP")]
+    asks_for_gpus = spec.engine.device == "cuda" and spec.hybrid is None
+    gpus = {spec.engine.accelerator: spec.parallelism.ranks_per_pod} if asks_for_gpus else {}
     return {
         "name": "engine",
         "image": image,
-        "command": ["vllm", "serve"],
-        # With one seed for all, replicas would give the same samples for the same prompt.
-        "args": [
-            *map(parts.literal, build_engine_args(fleet.metadata.name, spec)),
-            "--seed=$(REPLICA_INDEX)",
-        ],
+        "command": command,
+        "args": args,
         "env": merge(variables, [variable.to_manifest() for variable in spec.engine.env], "env"),
         "resources": {"limits": gpus},
         "volumeMounts": [
             {"name": "plugin", "mountPath": _PLUGIN, "readOnly": True},
-            {"name": "stage", "mountPath": _STAGE, "readOnly": True},
-            {"name": "home", "mountPath": _HOME},
+            {"name": "stage", "mountPath": parts.STAGE, "readOnly": True},
+            {"name": "home", "mountPath": parts.HOME},
             {"name": "shm", "mountPath": "/dev/shm"},
-            *_store_mounts(spec),
+            *parts.build_store_mounts(spec),
         ],
         "readinessProbe": parts.build_probe(agent.READY_PATH, agent.AGENT_PORT, period=2, failures=2),
         # This passes while the model loads, however long that takes, and outlasts a restart of the agent.
@@ -87,19 +108,22 @@ def _build_engine(fleet: RolloutReplica, image: str) -> Manifest:
 
 def _build_agent(fleet: RolloutReplica, settings: Settings) -> Manifest:
     spec = fleet.spec
-    args = [f"--ranks={spec.parallelism.tensor}", f"--stage={_STAGE}"]
+    args = [f"--ranks={spec.parallelism.ranks}", f"--stage={parts.STAGE}"]
+    variables = [parts.build_token_variable(fleet.metadata.name)]
+    if spec.parallelism.nodes > 1:
+        args += _crew_flags(fleet)
+        variables.append(_POD_NAME)
     store, room = spec.weight_store, spec.host_copy.room(has_store=spec.weight_store is not None)
     if store:
         args.append(f"--store={store.uri}")
     container: Manifest = parts.build_own_container("agent", args, settings) | {
         "restartPolicy": "Always",
-        "env": [parts.build_token_variable(fleet.metadata.name)],
+        **parts.build_store_credentials(spec),
+        "env": variables,
         "ports": [{"name": "agent", "containerPort": agent.AGENT_PORT}],
-        "volumeMounts": [{"name": "stage", "mountPath": _STAGE}, *_store_mounts(spec)],
+        "volumeMounts": [{"name": "stage", "mountPath": parts.STAGE}, *parts.build_store_mounts(spec)],
         "livenessProbe": parts.build_probe(agent.AGENT_LIVE_PATH, agent.AGENT_PORT, period=10, failures=6),
     }
-    if store and store.secret_name:
-        container["envFrom"] = [{"secretRef": {"name": store.secret_name}}]
     if room:
         # Files in memory count against the container that writes them.
         resource = "memory" if spec.host_copy.medium is Medium.MEMORY else "ephemeral-storage"
@@ -120,10 +144,5 @@ def _build_volumes(spec: RolloutReplicaSpec) -> list[Manifest]:
     return volumes
 
 
-def _store_mounts(spec: RolloutReplicaSpec) -> list[Manifest]:
-    path = spec.weight_store and spec.weight_store.mount_path
-    return [{"name": "store", "mountPath": str(path), "readOnly": True}] if path else []
-
-
-def _accelerator(spec: RolloutReplicaSpec) -> str:
-    return spec.engine.accelerator_resource or "nvidia.com/gpu"
+def _crew_flags(fleet: RolloutReplica) -> list[str]:
+    return [f"--nodes={fleet.spec.parallelism.nodes}", f"--domain={parts.pod_domain(fleet)}"]

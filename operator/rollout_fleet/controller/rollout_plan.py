@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from rollout_fleet.api.meta import resolve_count
-from rollout_fleet.api.rollout_replica import RolloutReplicaSpec
+from rollout_fleet.api.rollout_replica import WEIGHTS, RolloutReplicaSpec
 from rollout_fleet.api.version import BASE_VERSION, WeightVersion
 from rollout_fleet.controller.peer_plan import plan_peers
 from rollout_fleet.controller.views import ReplicaView
@@ -40,7 +42,23 @@ def plan_directives(
     floor: WeightVersion,
     replicas: Sequence[ReplicaView],
 ) -> dict[str, Directive]:
-    """By pod uid. Replicas that lack the target go first, so that new candidates cannot starve them."""
+    """By pod uid."""
+    target = ledger.target
+    permits = {} if WEIGHTS in spec.asleep else _plan_permits(spec, ledger, candidate, replicas)
+    peers = plan_peers(replicas, target, candidate)
+    shared = Directive(
+        target, candidate, None, floor, spec.state, spec.pause_policy, (), spec.asleep, spec.sleep_level
+    )
+    return {
+        uid: replace(shared, permit=permits.get(uid), peers=peers.get(uid, ()))
+        for uid in (replica.pod.uid for replica in replicas)
+    }
+
+
+def _plan_permits(
+    spec: RolloutReplicaSpec, ledger: Ledger, candidate: Release | None, replicas: Sequence[ReplicaView]
+) -> dict[str, str]:
+    """Replicas that lack the target go first, so that new candidates cannot starve them."""
     target = ledger.target
     permits = _kept_permits(replicas, [release for release in (candidate, target) if release])
     busy = sum(replica.in_rotation and bool(replica.open_swaps) for replica in replicas)
@@ -50,21 +68,18 @@ def plan_directives(
         permits[replica.pod.uid] = target.id
         busy += 1
 
-    has_room = candidate and busy < resolve_count(candidate.max_paused, spec.replicas)
     # One proof at a time, even of a sync that was deleted: two could give one version two contents.
     proven = {BASE_RELEASE.id, *(entry.release.id for entry in ledger.entries)}
-    if candidate and has_room and not any(replica.open_swaps - proven for replica in replicas):
-        free = (replica for replica in _able(replicas, candidate) if replica.pod.uid not in permits)
-        if prover := next((replica for replica in free if replica.can_prove(target)), None):
-            permits[prover.pod.uid] = candidate.id
-
-    peers = plan_peers(replicas, target, candidate)
-    return {
-        uid: Directive(
-            target, candidate, permits.get(uid), floor, spec.state, spec.pause_policy, peers.get(uid, ())
-        )
-        for uid in (replica.pod.uid for replica in replicas)
-    }
+    if candidate is None or any(replica.open_swaps - proven for replica in replicas):
+        return permits
+    free = [replica for replica in _able(replicas, candidate) if replica.pod.uid not in permits]
+    if candidate.group:
+        provers = free if len(free) == candidate.receivers else []  # a broadcast takes all or none
+    elif busy < resolve_count(candidate.max_paused, spec.replicas):
+        provers = [replica for replica in free if replica.can_prove(target)][:1]
+    else:
+        provers = []
+    return permits | {prover.pod.uid: candidate.id for prover in provers}
 
 
 def _kept_permits(replicas: Sequence[ReplicaView], releases: Sequence[Release]) -> dict[str, str]:

@@ -1,16 +1,18 @@
 """Decides what becomes of each open WeightSync, and which one the replicas should prove next."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from rollout_fleet.api.rollout_replica import RolloutReplica, SyncDefaults
-from rollout_fleet.api.uris import UPLOAD_SCHEME, parts_inside, scheme_of
+from msgspec.structs import replace
+
+from rollout_fleet.api.rollout_replica import WEIGHTS, RolloutReplica, SyncDefaults
+from rollout_fleet.api.uris import TRANSFER_SCHEME, UPLOAD_SCHEME, parts_inside, scheme_of
 from rollout_fleet.api.version import WeightVersion
-from rollout_fleet.api.weight_sync import SyncPhase, WeightSync
+from rollout_fleet.api.weight_sync import SyncPhase, TransferSource, WeightSync
 from rollout_fleet.controller.views import ReplicaView
 from rollout_fleet.protocol.engine import BASE_DIGEST
 from rollout_fleet.protocol.ledger import Ledger
-from rollout_fleet.protocol.replica import Release
+from rollout_fleet.protocol.replica import NOT_IN_GROUP, Failure, Release, Report
 
 _ENGINE_FAILURES = 2
 """One engine may break by chance. Weights that break two are not tried on a third."""
@@ -75,8 +77,8 @@ def judge_without_fleet(sync: WeightSync, now: float) -> Verdict:
 
 
 def _release_of(sync: WeightSync, defaults: SyncDefaults) -> Release:
-    spec = sync.spec
-    return Release(
+    spec, transfer = sync.spec, sync.spec.source.transfer
+    release = Release(
         id=sync.metadata.uid,
         version=sync.version,
         uri=spec.source.uri,
@@ -85,6 +87,11 @@ def _release_of(sync: WeightSync, defaults: SyncDefaults) -> Release:
         max_paused=spec.max_paused or defaults.max_paused,
         timeout=spec.timeout_seconds or defaults.timeout_seconds,
     )
+    if transfer is None:
+        return release
+    # Nobody reads these weights whole, so all that names them is the sync that brought them.
+    uri, digest = f"{TRANSFER_SCHEME}:///{transfer.group}", f"{TRANSFER_SCHEME}-{release.id}"
+    return replace(release, uri=uri, digest=digest, receivers=transfer.replicas)
 
 
 def _as_target(sync: WeightSync, facts: FleetFacts) -> Verdict | None:
@@ -148,7 +155,12 @@ def _outside_store(sync: WeightSync, fleet: RolloutReplica) -> Verdict | None:
 
 
 def _timeout(sync: WeightSync, facts: FleetFacts) -> Verdict | None:
-    if not _has_expired(sync, facts.fleet.spec.sync_defaults, facts.now):
+    """The time of a sync does not run while the fleet sleeps."""
+    fleet, slept = facts.fleet, facts.fleet.status.condition("Asleep")
+    if fleet.spec.asleep or fleet.status.holds("Asleep"):
+        return None
+    woke = slept.last_transition_time.timestamp() if slept else 0
+    if not _has_expired(sync, fleet.spec.sync_defaults, facts.now, woke):
         return None
     return Verdict(SyncPhase.FAILED, "Timeout", f"No replica proved it in time. {_progress(facts)}")
 
@@ -157,7 +169,11 @@ def _failure(sync: WeightSync, facts: FleetFacts) -> Verdict | None:
     uid = sync.metadata.uid
     reports = {replica.pod.name: replica.report for replica in facts.replicas if replica.report}
     failures = {name: report.failures[uid] for name, report in reports.items() if uid in report.failures}
-    if not failures or _is_swapping(sync, facts):
+    if _is_swapping(sync, facts):
+        return None
+    if transfer := sync.spec.source.transfer:
+        return _transfer_failure(transfer, reports, failures)
+    if not failures:
         return None
     name, failure = min(failures.items(), key=lambda item: item[1].local)
     broken_engines = sum(failure.reason == "EngineFailed" for failure in failures.values())
@@ -168,14 +184,32 @@ def _failure(sync: WeightSync, facts: FleetFacts) -> Verdict | None:
     return Verdict(SyncPhase.FAILED, failure.reason, f"{failure.message} (Seen on {name}.)")
 
 
+def _transfer_failure(
+    transfer: TransferSource, reports: Mapping[str, Report], failures: Mapping[str, Failure]
+) -> Verdict | None:
+    """It has one try, since the trainer sends it once. Replicas outside the group have no say."""
+    for name, failure in failures.items():
+        if failure.reason != NOT_IN_GROUP:
+            return Verdict(SyncPhase.FAILED, failure.reason, f"{failure.message} (Seen on {name}.)")
+    # A replica that has just joined says so a moment later, so each counts until it has said otherwise.
+    joined = sum(report.group == transfer.group for report in reports.values())
+    possible = sum(bool(report.ranks) for name, report in reports.items() if name not in failures)
+    if possible >= transfer.replicas:
+        return None
+    message = (
+        f"Only {joined} of the {transfer.replicas} replicas that joined the trainer are left. Join again."
+    )
+    return Verdict(SyncPhase.FAILED, "GroupBroken", message)
+
+
 def _superseded(by: WeightVersion) -> Verdict:
     return Verdict(SyncPhase.SUPERSEDED, "Superseded", f"Version {by} overtook it.")
 
 
-def _has_expired(sync: WeightSync, defaults: SyncDefaults, now: float) -> bool:
+def _has_expired(sync: WeightSync, defaults: SyncDefaults, now: float, woke: float = 0) -> bool:
     # Kubernetes rounds the time of creation down to a whole second.
     timeout = (sync.spec.timeout_seconds or defaults.timeout_seconds) + 1
-    return now > sync.metadata.creation_timestamp.timestamp() + timeout
+    return now > max(woke, sync.metadata.creation_timestamp.timestamp()) + timeout
 
 
 def _is_swapping(sync: WeightSync, facts: FleetFacts) -> bool:
@@ -183,13 +217,16 @@ def _is_swapping(sync: WeightSync, facts: FleetFacts) -> bool:
 
 
 def _is_under_way(sync: WeightSync, facts: FleetFacts) -> bool:
-    """While no replica is in rotation nothing is being staged, so the newest sync may as well take over."""
-    serving = (replica for replica in facts.replicas if replica.in_rotation or replica.open_swaps)
+    """While no replica is in rotation and awake none can prove it, so the newest may as well take over."""
+    is_awake = WEIGHTS not in facts.fleet.spec.asleep
+    serving = (each for each in facts.replicas if (each.in_rotation and is_awake) or each.open_swaps)
     candidates = (directive.candidate for replica in serving for directive in replica.directives[:1])
     return any(candidate and candidate.id == sync.metadata.uid for candidate in candidates)
 
 
 def _progress(facts: FleetFacts) -> str:
+    if WEIGHTS in facts.fleet.spec.asleep:
+        return "The fleet is asleep. It stages this version, and swaps to it when it wakes."
     reports = [(replica.pod.name, replica.report) for replica in facts.replicas if replica.report]
     if not any(report.in_rotation for _, report in reports):
         return "No replica is ready to prove it."

@@ -41,9 +41,7 @@ def build_sync_status(
         updated_replicas=sum(report.serving == sync.version for report in reports) if proven else 0,
         bytes=max(sync.status.bytes or 0, sum(swap.bytes for swap in swaps)) or None,
         peer_bytes=max(sync.status.peer_bytes or 0, sum(swap.peer_bytes for swap in swaps)) or None,
-        apply_method=next(
-            (each for each in (ApplyMethod.RELOAD, ApplyMethod.IN_PLACE) if each in methods), None
-        ),
+        apply_method=next((each for each in (ApplyMethod.RELOAD, *ApplyMethod) if each in methods), None),
         step_seconds=steps or None,
         longest_pause_seconds=pause if steps else None,
         completion_time=timestamp(now) if phase.is_final else None,

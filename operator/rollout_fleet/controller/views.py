@@ -1,12 +1,13 @@
 """What the plans see of a fleet."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from yarl import URL
 
 from rollout_fleet.api.meta import Manifest
 from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.weight_sync import WeightSync
+from rollout_fleet.protocol.crew import Seat
 from rollout_fleet.protocol.replica import AGENT_PORT, Directive, Release, Report
 
 
@@ -28,6 +29,11 @@ class PodView:
     terminating: bool = False
     spec_hash: str = ""
     problem: Problem | None = None
+    revision: str = ""
+    """Differs between pods of different templates, as before and after an upgrade of the chart."""
+    created: float = 0
+    due: float | None = None
+    """When the grace period of a deleted pod ends."""
 
     @property
     def agent_url(self) -> str | None:
@@ -56,12 +62,25 @@ class ChildView:
 @dataclass(frozen=True)
 class ReplicaView:
     pod: PodView
+    """Its leader's."""
     report: Report | None = None
     """None while the agent does not answer."""
     directives: tuple[Directive, ...] = ()
     """Every directive that the agent has or may be about to get, the newest first."""
     last_report: Report | None = None
     """From an agent that stopped answering a moment ago, and may well be carrying on."""
+    followers: tuple[PodView, ...] = ()
+
+    @property
+    def pods(self) -> tuple[PodView, ...]:
+        return self.pod, *self.followers
+
+    @property
+    def terminating(self) -> bool:
+        return any(pod.terminating for pod in self.pods)
+
+    def is_from(self, spec_hash: str) -> bool:
+        return all(pod.spec_hash == spec_hash for pod in self.pods)
 
     @property
     def in_rotation(self) -> bool:
@@ -81,7 +100,7 @@ class ReplicaView:
     def can_prove(self, target: Release) -> bool:
         """One that cannot get the target may go straight on, or a target with no files would block all."""
         stuck = self.report is not None and target.id in self.report.failures
-        return self.report is not None and (self.in_rotation or stuck) and not self.pod.terminating
+        return self.report is not None and (self.in_rotation or stuck) and not self.terminating
 
 
 @dataclass(frozen=True)
@@ -95,3 +114,19 @@ class Observation:
     @property
     def open_syncs(self) -> list[WeightSync]:
         return [sync for sync in self.syncs if not sync.finished]
+
+    @property
+    def crews(self) -> list[list[PodView]]:
+        """Each replica's pods, by rank. For a missing leader the next stands in, with no agent to ask."""
+        nodes = self.fleet.spec.parallelism.nodes if self.fleet else 1
+        pods = [pod for pod in self.pods if pod.is_replica]
+        if nodes == 1:
+            return [[pod] for pod in pods]
+        crews: dict[int, dict[int, PodView]] = {}
+        for pod in (pod for pod in pods if pod.name.rpartition("-")[2].isdecimal()):
+            seat = Seat.of(pod.name, nodes)
+            crews.setdefault(seat.replica, {})[seat.rank] = pod
+        return [
+            [pod if 0 in crew else replace(pod, ip=None, ready=False) for _, pod in sorted(crew.items())]
+            for crew in crews.values()
+        ]

@@ -50,6 +50,14 @@ class Dispatcher:
         self._queued_bytes = 0
         pool.on_change = self._call_up
 
+    @property
+    def running(self) -> int:
+        return sum(member.running for member in self._pool.reachable())
+
+    @property
+    def queued(self) -> int:
+        return sum(ticket.slots for line in self._lines.values() for ticket in line)
+
     @asynccontextmanager
     async def turn(self, ticket: Ticket) -> AsyncIterator[Member]:
         is_next = ticket.demand not in self._lines or ticket.had_a_turn or not ticket.slots

@@ -69,6 +69,8 @@ class Generation:
         headers, seen = self._upstream.headers | ticket.demand.headers(), member.report
         if ticket.slots and ticket.found_a_slot and self._bounces < _MAX_BOUNCES:
             headers[http.IF_FREE_HEADER] = "1"
+        if seen and seen.returns_experts and self._answer and not self._answer.has_begun:
+            self._answer = None  # they come only with a whole answer, and from the engine that made all of it
         was_taken, length = False, self._answer.length if self._answer else 0
         try:
             path, body = self._request.path, self._body

@@ -6,20 +6,22 @@ import aiohttp
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from rollout_fleet.api.rollout_replica import FleetState, GatewayAuth
 from rollout_fleet.gateway.dispatch import Dispatcher, Ticket
 from rollout_fleet.gateway.generation import Generation, Upstream
+from rollout_fleet.gateway.metrics import DemandMetrics
 from rollout_fleet.gateway.order import Order
 from rollout_fleet.gateway.pool import Member, Pool
 from rollout_fleet.gateway.routing import session_key
-from rollout_fleet.protocol import http
+from rollout_fleet.protocol import direct, http
 from rollout_fleet.protocol.demand import Demand
 
 _FIRST_REPORT_SECONDS = 3
 """A gateway that has just started knows of no replica yet."""
 _CONTROL_PATHS = (http.ABORT_PATH, http.RESET_CACHE_PATH)
-_UPLOAD_PATHS = (http.UPLOAD_PATH, http.UPLOAD_PIECE_PATH)
+_WEIGHT_PATHS = (http.UPLOAD_PATH, http.UPLOAD_PIECE_PATH, direct.JOIN_PATH, *direct.CALL_PATHS)
 _CONTROL_TIMEOUT = aiohttp.ClientTimeout(total=150, sock_connect=5)
 
 
@@ -29,6 +31,7 @@ class GatewayRoutes:
     ) -> None:
         self._pool = pool
         self._upstream = Upstream(session, http.bearer(token), Dispatcher(pool), fleet)
+        self._demand = DemandMetrics(pool, self._upstream.dispatcher, fleet)
         self._session = session
         self._token = token
         self._auth = auth
@@ -43,6 +46,7 @@ class GatewayRoutes:
                 *(web.post(path, self._broadcast) for path in _CONTROL_PATHS),
                 web.get(http.SLOTS_PATH, self._slots),
                 web.get(http.HEALTH_PATH, self._health),
+                web.get(http.METRICS_PATH, self._metrics),
             ]
         )
 
@@ -64,7 +68,7 @@ class GatewayRoutes:
     def _needs_token(self, path: str) -> bool:
         if self._auth is GatewayAuth.ALL:
             return path != http.HEALTH_PATH
-        return self._auth is GatewayAuth.CONTROL and path in (*_CONTROL_PATHS, *_UPLOAD_PATHS)
+        return self._auth is GatewayAuth.CONTROL and path in (*_CONTROL_PATHS, *_WEIGHT_PATHS)
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         order, headers = Order(request.path, await request.read()), request.headers
@@ -108,12 +112,21 @@ class GatewayRoutes:
             )
         return web.json_response({"success": True, "replicas": len(done)})
 
-    async def _slots(self, _: web.Request) -> web.Response:
+    async def _slots(self, request: web.Request) -> web.Response:
+        if request.query:
+            try:
+                self._demand.note(msgspec.convert(dict(request.query), http.Withheld, strict=False))
+            except msgspec.ValidationError as error:
+                raise http.BadRequest(f"The query is not that of a stream: {error}.") from error
         await self._pool.changes.until(self._pool.in_rotation, _FIRST_REPORT_SECONDS)
         members = self._pool.in_rotation()
-        paused = any(each.report and each.report.directive.state is FleetState.PAUSED for each in members)
-        capacity = http.Capacity(sum(member.slots for member in members), paused)
-        return web.Response(body=msgspec.json.encode(capacity), content_type="application/json")
+        paused = any(
+            each.report and each.report.directive.state is not FleetState.SERVING for each in members
+        )
+        return http.json_response(http.Capacity(sum(member.slots for member in members), paused))
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(self._demand), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response()

@@ -7,11 +7,12 @@ from contextlib import suppress
 import aiohttp
 import msgspec
 from aiohttp import web
+from yarl import URL
 
 from rollout_fleet.gateway.pool import Member, Pool
 from rollout_fleet.protocol import http
 from rollout_fleet.protocol.relay import relay
-from rollout_fleet.protocol.transfer import REPLICA_GONE, UploadSlot
+from rollout_fleet.protocol.transfer import REPLICA_GONE, UploadRequest, UploadSlot
 
 _FIND_SECONDS = 3
 """Another gateway may have heard of a replica a moment sooner."""
@@ -40,19 +41,27 @@ class WeightRoutes:
 
     async def _begin(self, request: web.Request) -> web.Response:
         """Takes the same replica each time, since that has the versions which a delta builds on."""
-        member = min(self._pool.in_rotation() or self._pool.reachable(), key=_name_of, default=None)
+        body = await request.read()
+        try:
+            near = msgspec.json.decode(body, type=UploadRequest).near
+        except (ValueError, RecursionError) as error:
+            raise http.BadRequest(f"The body is not that of an upload: {error}.") from error
+        own = [member for member in self._pool.reachable() if URL(member.url).host == near]
+        member = min(own or self._pool.in_rotation() or self._pool.reachable(), key=_name_of, default=None)
         if member is None:
             return http.refusal(http.UNAVAILABLE, "No replica can take the weights.")
         try:
             async with self._session.post(
-                member.url + request.path, data=await request.read(), headers=self._headers
+                member.url + request.path, data=body, headers=self._headers
             ) as upstream:
                 answer = await upstream.read()
         except aiohttp.ClientError:
             return http.refusal(http.UNAVAILABLE, "The replica that takes the weights did not answer.")
         if upstream.ok:
             slot = msgspec.json.decode(answer, type=UploadSlot)
-            answer = msgspec.json.encode(msgspec.structs.replace(slot, replica=_name_of(member)))
+            answer = msgspec.json.encode(
+                UploadSlot(slot.has_base, _name_of(member), URL(member.url).host or "")
+            )
         return web.Response(status=upstream.status, body=answer, content_type="application/json")
 
     async def _pass_piece(self, request: web.Request) -> web.StreamResponse:

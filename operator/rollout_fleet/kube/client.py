@@ -68,10 +68,11 @@ class Kube:
             "PATCH", kind.path(namespace, name), {}, patch, "application/merge-patch+json"
         )
 
-    async def delete(self, kind: Kind, namespace: str, name: str, uid: str) -> None:
+    async def delete(self, kind: Kind, namespace: str, name: str, uid: str, *, force: bool = False) -> None:
         """Does nothing if that object is gone, even if another has taken its name."""
+        options: Manifest = {"preconditions": {"uid": uid}} | ({"gracePeriodSeconds": 0} if force else {})
         try:
-            await self._call("DELETE", kind.path(namespace, name), {}, {"preconditions": {"uid": uid}})
+            await self._call("DELETE", kind.path(namespace, name), {}, options)
         except KubeError as error:
             if error.status not in (404, 409):
                 raise

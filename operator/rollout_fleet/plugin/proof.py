@@ -167,10 +167,10 @@ def reload_and_prove(
             return f"parameter {min(skipped)} was not rewritten"
     else:
         reload(weights())
-    return _compare(model, known, weights()) if known.compared else None
+    return compare(model, known, weights()) if known.compared else None
 
 
-def _compare(model: torch.nn.Module, known: Survey, weights: Weights) -> str | None:
+def compare(model: torch.nn.Module, known: Survey, weights: Weights) -> str | None:
     comparison = _Comparison(model)
     with comparison:
         _run_loader(model, weights)

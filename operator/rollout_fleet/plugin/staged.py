@@ -1,11 +1,12 @@
 """The agent's host copy, as torch tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import torch
 
-from rollout_fleet.protocol.dtypes import TORCH_NAMES, Bits
+from rollout_fleet.protocol.dtypes import ITEM_BYTES, TORCH_NAMES, Bits
+from rollout_fleet.protocol.experts import find_recipes
 from rollout_fleet.protocol.host_copy import HostCopy
 
 
@@ -15,6 +16,21 @@ class StagedWeights:
         overlays = self._copy.record.overlays
         self.parent = overlays[-1].parent if overlays else None
         """The digest of the weights that `changes` starts from."""
+        self.shapes = {name: seat.shape for name, seat in self._copy.record.tensors.items()}
+
+    def as_expected(self, names: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
+        """Sorted names keep each layer's tensors together, so that vLLM buffers one layer at a time."""
+        recipes = find_recipes(names, self.shapes)
+        for name in sorted(names):
+            if recipe := recipes.get(name):
+                yield name, torch.cat([self._cut(*cut) for cut in recipe.cuts]).view(recipe.shape)
+            else:
+                yield name, self.tensor(name)
+
+    def _cut(self, name: str, start: int, end: int) -> torch.Tensor:
+        seat = self._copy.record.tensors[name]
+        width = ITEM_BYTES[seat.dtype]
+        return _as_tensor(self._copy.read(seat.start + start * width, seat.start + end * width), seat.dtype)
 
     def tensor(self, name: str) -> torch.Tensor:
         seat = self._copy.record.tensors[name]

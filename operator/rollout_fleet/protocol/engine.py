@@ -1,6 +1,8 @@
 """What the agent and the plugin say to each other. This module is imported inside the stock vLLM image."""
 
-from msgspec import Struct
+from collections.abc import Sequence
+
+from msgspec import Struct, structs
 
 ENGINE_PORT = 8001
 IDENTITY_HEADER = "x-fleet-engine"
@@ -34,6 +36,28 @@ class Layout(Struct, frozen=True):
     """What the engine casts a tensor to, for each one that it uses as loaded."""
     slots: int = 0
     """The most requests that it decodes at once."""
+    max_rank: int = 0
+    """Of a LoRA adapter. It is 0 if the engine takes none."""
+    adaptable: frozenset[str] = frozenset()
+    """The modules that an adapter may change, as the checkpoint names them."""
+    takes_transfers: bool = False
+    returns_experts: bool = False
+
+    @classmethod
+    def of_all(cls, ranks: Sequence["Layout"]) -> "Layout":
+        """A pipeline stage reads only its own layers, and under expert parallelism a rank its own experts."""
+        return structs.replace(
+            ranks[0],
+            shapes={name: shape for rank in ranks for name, shape in rank.shapes.items()},
+            required=frozenset().union(*(rank.required for rank in ranks)),
+            floating=frozenset().union(*(rank.floating for rank in ranks)),
+            tied_head=all(rank.tied_head for rank in ranks),
+            unprovable=next((rank.unprovable for rank in ranks if rank.unprovable), None),
+            in_place=all(rank.in_place for rank in ranks),
+            dtypes={name: dtype for rank in ranks for name, dtype in rank.dtypes.items()},
+            slots=sum(rank.slots for rank in ranks),
+            adaptable=frozenset().union(*(rank.adaptable for rank in ranks)),
+        )
 
 
 class RankReply(Struct, frozen=True):
@@ -43,11 +67,14 @@ class RankReply(Struct, frozen=True):
     holds: str | None = None
     """The digest of the weights that this rank has proven."""
     layout: Layout | None = None
+    may_be_asleep: bool = False
     preparing: bool = False
     unchecked: str | None = None
     """Why the parameters could not be compared."""
     in_place: bool = False
     """The load wrote only the changed elements."""
+    adapter: bool = False
+    """The load wrote only an adapter."""
     mismatch: str | None = None
     """The call ran through, but the parameters are not what they should be."""
     error: str | None = None

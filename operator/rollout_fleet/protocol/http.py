@@ -1,6 +1,7 @@
 """The HTTP conventions that the client, the gateway and the agent share."""
 
 import hmac
+from typing import Annotated
 
 import msgspec
 from aiohttp import web
@@ -17,6 +18,7 @@ UPLOAD_PATH = "/fleet/upload"
 UPLOAD_PIECE_PATH = "/fleet/upload/piece"
 SLOTS_PATH = "/fleet/slots"
 HEALTH_PATH = "/health"
+METRICS_PATH = "/metrics"
 ABORT_PATH = "/abort_requests"
 RESET_CACHE_PATH = "/reset_prefix_cache"
 
@@ -44,6 +46,9 @@ UNAVAILABLE = "unavailable"
 REPLICA_LOST = "The replica was lost before the answer was complete."
 
 
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
+
+
 class BadRequest(ValueError):
     """The message tells the caller what to change."""
 
@@ -54,6 +59,14 @@ class Capacity(msgspec.Struct, frozen=True):
     slots: int
     """How many sequences the replicas in rotation decode at once."""
     paused: bool = False
+
+
+class Withheld(msgspec.Struct, frozen=True):
+    """The query at `SLOTS_PATH`: the sequences that one stream would ask for, but for these two reasons."""
+
+    stream: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{1,32}\Z")]
+    slots: _Count
+    staleness: _Count
 
 
 def backlog_for(slots: int) -> int:
@@ -93,6 +106,10 @@ def error_response(status: int, kind: str, message: str) -> web.Response:
     return web.Response(
         status=status, body=_error_body(status, kind, message), content_type="application/json"
     )
+
+
+def json_response(value: object) -> web.Response:
+    return web.Response(body=msgspec.json.encode(value), content_type="application/json")
 
 
 def unauthorized() -> web.Response:

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from rollout_fleet.api.rollout_replica import FleetState, PausePolicy
+from rollout_fleet.api.uris import TRANSFER_SCHEME, scheme_of, uri_path
 from rollout_fleet.api.version import BASE_VERSION, WeightVersion
 from rollout_fleet.api.weight_sync import ApplyMethod, InFlightPolicy
 from rollout_fleet.protocol.engine import BASE_DIGEST
@@ -31,6 +32,13 @@ class Release(Struct, frozen=True):
     policy: InFlightPolicy = InFlightPolicy.RECOMPUTE
     max_paused: int | str = "100%"
     timeout: float = 600
+    receivers: int = 0
+    """For a direct transfer, how many replicas must take it together."""
+
+    @property
+    def group(self) -> str | None:
+        """Of the replicas that take it by a direct transfer, if they do."""
+        return uri_path(self.uri).name if self.uri and scheme_of(self.uri) == TRANSFER_SCHEME else None
 
 
 BASE_RELEASE = Release(id="base", version=BASE_VERSION, uri=None, digest=BASE_DIGEST)
@@ -50,6 +58,9 @@ class Directive(Struct, frozen=True):
     pause_policy: PausePolicy = PausePolicy.ABORT
     peers: tuple[str, ...] = ()
     """The URLs of the agents to copy weights from, in order. The store comes after them."""
+    asleep: tuple[str, ...] = ()
+    """The tags of the memory that the engine is to give up."""
+    sleep_level: int = 1
 
 
 class Push(Struct, frozen=True):
@@ -57,6 +68,10 @@ class Push(Struct, frozen=True):
 
     sequence: int
     directive: Directive
+
+
+NOT_IN_GROUP = "NotInGroup"
+"""The reason of a replica that a direct transfer is not meant for."""
 
 
 class Failure(Struct, frozen=True):
@@ -89,7 +104,15 @@ class Report(Struct, frozen=True):
     """The most requests that its engine decodes at once, or 0 while that is not known."""
     swapping: str | None = None
     state: FleetState | None = None
-    """None while running requests have yet to follow a pause."""
+    """None while the engine or its running requests have yet to follow the directive."""
+    asleep: tuple[str, ...] = ()
+    """The tags of the memory that the engine has given up."""
+    ranks: int = 0
+    """Of its engine, once that has started."""
+    group: str | None = None
+    """The group that its engine has joined for direct transfers."""
+    returns_experts: bool = False
+    """Whether its answers say which experts each token was routed to."""
     staged: dict[str, str] = {}
     """The digest of each staged release."""
     uploads: tuple[str, ...] = ()

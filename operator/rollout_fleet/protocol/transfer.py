@@ -13,9 +13,13 @@ class UploadRequest(Struct, frozen=True):
     version: WeightVersion
     base: str | None = None
     """The digest that the publisher would like to send a delta from."""
+    near: str | None = None
+    """The address of the publisher's pod, if a replica runs in it too."""
 
 
 class UploadSlot(Struct, frozen=True):
     has_base: bool
     replica: str = ""
     """Added by the gateway, and named in each piece so that all reach one replica."""
+    host: str = ""
+    """That replica's address, also from the gateway."""

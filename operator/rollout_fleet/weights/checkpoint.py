@@ -8,10 +8,12 @@ from tempfile import TemporaryDirectory
 
 import xxhash
 
+from rollout_fleet.protocol.adapters import is_adapter
+from rollout_fleet.weights import peft
 from rollout_fleet.weights.blocks import Tensors
 from rollout_fleet.weights.errors import BadWeights
 from rollout_fleet.weights.folder import Folder
-from rollout_fleet.weights.hugging_face import find_side_files, find_weight_files
+from rollout_fleet.weights.hugging_face import find_side_files, find_weight_files, holds_only_an_adapter
 from rollout_fleet.weights.manifest import (
     MANIFEST_NAME,
     TensorRecord,
@@ -71,7 +73,8 @@ class Checkpoint:
     def read_side_files(self) -> dict[str, bytes]:
         own = self.folders[0]
         if self.manifest is None:
-            return {name: own.read(name) for name in find_side_files(own)}
+            config = [peft.CONFIG_NAME] if is_adapter(self.start.forms) else []
+            return {name: own.read(name) for name in (*find_side_files(own), *config)}
         files = {}
         for name, expected in self.manifest.side_files.items():
             stored = side_file_name(expected)
@@ -87,6 +90,8 @@ def open_checkpoint(folder: Folder, held: Mapping[str, Tensors] | None = None) -
     manifest = read_manifest(folder)
     if manifest is None:
         folder.check()
+        if holds_only_an_adapter(folder):
+            return _open_adapter(folder)
         return _open_files(folder, find_weight_files(folder), None)
     checkpoint = _open_version(folder, manifest, held or {}, MAX_CHAIN)
     if any(bare_forms(delta.manifest.tensors) != checkpoint.start.forms for delta in checkpoint.deltas):
@@ -101,10 +106,24 @@ def read_manifest(folder: Folder) -> VersionManifest | None:
 
 
 def _open_files(folder: Folder, files: Iterable[str], manifest: VersionManifest | None) -> Checkpoint:
-    tensors = plain_names(item for file in files for item in read_tensors(folder, file).items())
+    stored = (item for file in files for item in read_tensors(folder, file).items())
+    tensors = plain_names(stored, of_adapter=manifest is not None and is_adapter(manifest.tensors))
     if not tensors:
         raise BadWeights(f"{folder} holds no tensors.")
     return Checkpoint(str(folder), Tensors.of(tensors, folder.threads), manifest=manifest, folders=(folder,))
+
+
+def _open_adapter(folder: Folder) -> Checkpoint:
+    if folder.has("adapter_model.bin") and not folder.has(peft.WEIGHTS_NAME):
+        raise BadWeights(
+            f"{folder}/adapter_model.bin is a pickle file, which is never loaded. Save it as safetensors."
+        )
+    config = peft.AdapterConfig.read(folder.read_text(peft.CONFIG_NAME), f"{folder}/{peft.CONFIG_NAME}")
+    stored = read_tensors(folder, peft.WEIGHTS_NAME)
+    if others := [name for name in stored if ".lora_" not in name]:
+        raise BadWeights(f"{folder} also holds tensor {others[0]}, which is no part of a LoRA adapter.")
+    tensors = peft.with_scales(peft.adapter_tensors(stored.items()), config)
+    return Checkpoint(str(folder), Tensors.of(tensors, folder.threads), folders=(folder,))
 
 
 def _open_version(

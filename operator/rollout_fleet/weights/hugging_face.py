@@ -36,6 +36,12 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
+def holds_only_an_adapter(folder: Folder) -> bool:
+    """A whole model beside an adapter is what the folder stands for."""
+    has_model = folder.has(_INDEX_NAME) or _names_ending(folder, (".safetensors",))
+    return not has_model and any(name.startswith("adapter_") for name in folder.names())
+
+
 def find_weight_files(folder: Folder) -> Iterable[str]:
     # transformers also prefers the single file, when a folder has both.
     if folder.has(SINGLE_NAME):
@@ -51,8 +57,6 @@ def find_weight_files(folder: Folder) -> Iterable[str]:
         if any("-of-" in name for name in shards):
             raise IncompleteWeights(f"{folder} has numbered shards but no {_INDEX_NAME}.")
         return shards
-    if folder.has("adapter_config.json"):
-        raise BadWeights(f"{folder} holds a LoRA adapter. Merge the adapter into the model.")
     if pickles := _names_ending(folder, _PICKLE_SUFFIXES):
         raise BadWeights(
             f"{folder}/{pickles[0]} is a pickle file, which is never loaded. Save the model as "

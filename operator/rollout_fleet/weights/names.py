@@ -12,13 +12,16 @@ _LEADING_WRAPPERS = re.compile(r"^(module\.|base_model\.model\.)+")
 _INNER_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 
-def plain_names(tensors: Iterable[tuple[str, T]]) -> dict[str, T]:
+def plain_names(tensors: Iterable[tuple[str, T]], *, of_adapter: bool = False) -> dict[str, T]:
     """Drops what torch.compile, DDP, FSDP, activation checkpointing and PEFT add to names."""
     plain: dict[str, T] = {}
     for wrapped, tensor in tensors:
         name = _LEADING_WRAPPERS.sub("", _INNER_WRAPPERS.sub("", wrapped))
-        if ".lora_" in name:
-            raise BadWeights(f"Tensor {wrapped} belongs to a LoRA adapter. Merge the adapter into the model.")
+        if ".lora_" in name and not of_adapter:
+            raise BadWeights(
+                f"Tensor {wrapped} belongs to a LoRA adapter. Merge the adapter into the model, or publish "
+                "it alone with adapter=True."
+            )
         if name in plain:
             raise BadWeights(f"Two tensors stand for {name}; one is {wrapped}. Keep only one of them.")
         plain[name] = tensor

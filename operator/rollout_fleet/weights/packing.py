@@ -7,7 +7,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from rollout_fleet.api.version import WeightVersion
-from rollout_fleet.weights import retention
+from rollout_fleet.protocol.adapters import SCALE, is_adapter
+from rollout_fleet.weights import peft, retention
 from rollout_fleet.weights.blocks import Tensors
 from rollout_fleet.weights.checkpoint import Checkpoint, open_checkpoint
 from rollout_fleet.weights.disk import DiskFolder
@@ -15,9 +16,9 @@ from rollout_fleet.weights.errors import BadWeights
 from rollout_fleet.weights.folder import Folder
 from rollout_fleet.weights.hugging_face import SINGLE_NAME
 from rollout_fleet.weights.manifest import MANIFEST_NAME, VersionManifest, record_tensors
-from rollout_fleet.weights.places import epoch_folder, snapshot_folder, version_folder
+from rollout_fleet.weights.places import epoch_folder, snapshot_folder, stored_epochs, version_folder
 from rollout_fleet.weights.store import CLAIM_NAME, Contents, Published, write_version
-from rollout_fleet.weights.tensor_file import build_header, write_blocks
+from rollout_fleet.weights.tensor_file import build_header, read_tensors, write_blocks
 
 Progress = Callable[[str, int], Callable[[int], None]]
 """Told of a step and its bytes, it returns what to call as bytes are done. That may be on any thread."""
@@ -70,6 +71,8 @@ def unpack(store: Folder, version: WeightVersion, destination: Path, progress: P
             metered = _metered(tensors, f"Unpacking {version}", progress)
             hashes = write_blocks(draft / SINGLE_NAME, metered, build_header(tensors.forms, tensors.runs))
         checkpoint.verify(record_tensors(tensors.forms, hashes))
+        if is_adapter(hashes):
+            _rewrite_for_peft(draft)
         for path in draft.iterdir():
             path.rename(destination / path.name)
     finally:
@@ -77,11 +80,20 @@ def unpack(store: Folder, version: WeightVersion, destination: Path, progress: P
     return manifest
 
 
+def _rewrite_for_peft(folder: Path) -> None:
+    stored = read_tensors(DiskFolder(folder), SINGLE_NAME)
+    tensors = Tensors.of(
+        {peft.PREFIX + name: each for name, each in stored.items() if not name.endswith(SCALE)}
+    )
+    write_blocks(folder / peft.WEIGHTS_NAME, tensors, build_header(tensors.forms, tensors.runs))
+    (folder / SINGLE_NAME).unlink()
+
+
 def _open_version(store: Folder, version: WeightVersion) -> tuple[Checkpoint, VersionManifest]:
     folder = version_folder(store, version)
     checkpoint = open_checkpoint(folder) if folder.has(MANIFEST_NAME) else None
     if checkpoint is None or checkpoint.manifest is None:
-        epochs = [name.removeprefix("epoch-") for name in store.names() if name.startswith("epoch-")]
+        epochs = list(map(str, stored_epochs(store)))
         there = f"Its epochs are {', '.join(epochs[-20:])}." if epochs else "It is empty, or does not exist."
         raise BadWeights(
             f"The store {store} has no version {version.version} in epoch {version.epoch}. {there}"

@@ -1,5 +1,6 @@
 """Where a store is, and where a version lies in it."""
 
+import re
 from functools import reduce
 from pathlib import Path
 
@@ -26,6 +27,11 @@ def folder_at(store: Folder, uri: str) -> Folder:
     if parts is None:
         raise BadWeights(f"{uri} is outside the weight store {store.uri}.")
     return reduce(lambda folder, name: folder / name, parts, store)
+
+
+def stored_epochs(store: Folder) -> list[int]:
+    matches = (re.fullmatch(r"epoch-([0-9]{1,9})", name) for name in store.names())
+    return sorted(int(match[1]) for match in matches if match)
 
 
 def epoch_folder(store: Folder, epoch: int) -> Folder:

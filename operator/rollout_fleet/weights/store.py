@@ -1,7 +1,6 @@
 """Writes a version: its files first, under names that no other writer has, and then its manifest."""
 
 import contextlib
-import re
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -31,7 +30,7 @@ from rollout_fleet.weights.manifest import (
     record_tensors,
     side_file_name,
 )
-from rollout_fleet.weights.places import epoch_folder
+from rollout_fleet.weights.places import epoch_folder, stored_epochs
 from rollout_fleet.weights.team import Team
 from rollout_fleet.weights.tensor_file import build_header
 
@@ -65,8 +64,7 @@ class _Share(msgspec.Struct):
 
 def reserve_epoch(store: Folder, at_least: int) -> int:
     """Takes an epoch whose folder nobody has, so that a new fleet never writes among an old one's files."""
-    matches = (re.fullmatch(r"epoch-([0-9]{1,9})", name) for name in store.names())
-    epoch = max([at_least, *(int(match[1]) + 1 for match in matches if match)])
+    epoch = max([at_least, *(taken + 1 for taken in stored_epochs(store))])
     while epoch_folder(store, epoch).create_once(CLAIM_NAME, b"") is not None:
         epoch += 1
     return epoch

@@ -78,24 +78,61 @@ spec:
                   rule: self.startsWith('/') || self.matches('^[A-Za-z0-9][A-Za-z0-9._-]*(/[A-Za-z0-9._-]+)?$')
               replicas:
                 default: 1
-                description: Engines, each in a pod of its own.
+                description: Engines, each with its own pods.
                 minimum: 0
                 type: integer
               parallelism:
                 properties:
                   tensor:
                     default: 1
-                    description: Ranks that share each layer. A cuda pod asks for this many GPUs.
+                    description: Ranks that share each layer.
                     maximum: 64
                     minimum: 1
                     type: integer
+                  pipeline:
+                    default: 1
+                    description: Stages that share out the layers.
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                  data:
+                    default: 1
+                    description: Copies of the model within one replica. For a dense model, more replicas do the
+                      same and fail apart.
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                  expert:
+                    default: false
+                    description: Gives each rank whole experts of a MoE model, in place of a slice of every expert.
+                    type: boolean
+                  nodes:
+                    default: 1
+                    description: Pods in each replica. Each asks for tensor * pipeline * data / nodes GPUs. It cannot
+                      change.
+                    maximum: 256
+                    minimum: 1
+                    type: integer
+                    x-kubernetes-validations:
+                    - message: The number of nodes cannot change. Create another RolloutReplica for it.
+                      rule: self == oldSelf
                 type: object
+                x-kubernetes-validations:
+                - message: A replica has tensor * pipeline * data ranks, and each pod gets as many of them. Give
+                    a number of nodes that divides that product.
+                  rule: ((self.tensor * self.pipeline) * self.data) % self.nodes == 0
+                - message: A pod holds whole copies of the model, or a part of one. Choose nodes so that it divides
+                    data, or is a multiple of it.
+                  rule: '!(((self.tensor * self.pipeline) * self.data) % self.nodes == 0) || (self.tensor * self.pipeline)
+                    % (((self.tensor * self.pipeline) * self.data) / self.nodes) == 0 || (((self.tensor * self.pipeline)
+                    * self.data) / self.nodes) % (self.tensor * self.pipeline) == 0'
                 default: {}
                 description: How one replica spreads over GPUs.
               state:
                 enum:
                 - Serving
                 - Paused
+                - Asleep
                 type: string
                 default: Serving
                 description: Whether the fleet takes requests. The SDK and CLI write it, so leave it out of Git.
@@ -106,7 +143,18 @@ spec:
                 - Keep
                 type: string
                 default: Abort
-                description: What Paused does to running requests.
+                description: What Paused and Asleep do to running requests.
+              sleepLevel:
+                default: 1
+                description: 'How an engine falls asleep: 1 moves its weights to host memory, and 2 drops them.'
+                maximum: 2
+                minimum: 1
+                type: integer
+              weightsAwake:
+                default: false
+                description: While Asleep, keeps the weights on the GPU, so that syncs land. Only the KV cache stays
+                  freed.
+                type: boolean
               engine:
                 properties:
                   device:
@@ -174,6 +222,32 @@ spec:
                     - processed_logprobs
                     - raw_logprobs
                     type: string
+                  lora:
+                    properties:
+                      maxRank:
+                        default: 16
+                        description: The highest rank that an adapter may have.
+                        enum:
+                        - 1
+                        - 8
+                        - 16
+                        - 32
+                        - 64
+                        - 128
+                        - 256
+                        - 320
+                        - 512
+                        type: integer
+                    type: object
+                    description: Lets a version be a LoRA adapter for spec.model.
+                  sleepMode:
+                    type: boolean
+                    description: Starts vLLM so that it can free its GPU memory. The default is true for nvidia.com/gpu
+                      alone.
+                  weightTransfer:
+                    pattern: ^[a-z][a-z0-9_]{0,62}$
+                    type: string
+                    description: vLLM's backend for direct transfers, such as nccl or ipc.
                   env:
                     description: Environment variables for the engine, as in a container.
                     items:
@@ -205,13 +279,13 @@ spec:
                       type: string
                       x-kubernetes-validations:
                       - message: The fleet sets this flag itself. Remove it from extraArgs.
-                        rule: '!self.matches(''^--?(host|port|uds|root[-_]path|api[-_]key|ssl[-_].+|config|model|served[-_]model[-_]name|seed|headless|worker[-_]extension[-_]cls|api[-_]server[-_]count|disable[-_]log[-_]stats|scheduling[-_]policy)(=|$)'')'
+                        rule: '!self.matches(''^--?(host|port|uds|root[-_]path|api[-_]key|ssl[-_].+|config|model|served[-_]model[-_]name|seed|headless|worker[-_]extension[-_]cls|api[-_]server[-_]count|disable[-_]log[-_]stats|scheduling[-_]policy|node[-_]rank|r|master[-_]addr|data[-_]parallel[-_].+|dp[a[-_]z]|lora[-_]modules|default[-_]mm[-_]loras|max[-_]loras)(=|$)'')
+                          || !(!self.matches(''^--?(tensor[-_]parallel[-_]size|tp|dtype|max[-_]model[-_]len|max[-_]num[-_]seqs|gpu[-_]memory[-_]utilization|enforce[-_]eager|(no[-_])?enable[-_]prefix[-_]caching|revision|trust[-_]remote[-_]code|logprobs[-_]mode|pipeline[-_]parallel[-_]size|pp|data[-_]parallel[-_]size|dp|enable[-_]expert[-_]parallel|ep|nnodes|n|enable[-_]lora|max[-_]lora[-_]rank|enable[-_]sleep[-_]mode|weight[-_]transfer[-_]config([.].+)?)(=|$)''))'
                       - message: This flag has a field of its own under spec.engine or spec.parallelism. Set that
                           instead.
-                        rule: '!self.matches(''^--?(tensor[-_]parallel[-_]size|tp|dtype|max[-_]model[-_]len|max[-_]num[-_]seqs|gpu[-_]memory[-_]utilization|enforce[-_]eager|(no[-_])?enable[-_]prefix[-_]caching|revision|trust[-_]remote[-_]code|logprobs[-_]mode)(=|$)'')'
-                      - message: The fleet cannot prove weights under LoRA or under pipeline, data or multi-node
-                          parallelism. Remove this flag, and use spec.parallelism.tensor for more GPUs.
-                        rule: '!self.matches(''^--?(pipeline[-_]parallel[-_]size|pp|data[-_]parallel[-_].+|dp|nnodes|enable[-_]lora|lora[-_]modules)(=|$)'')'
+                        rule: '!self.matches(''^--?(tensor[-_]parallel[-_]size|tp|dtype|max[-_]model[-_]len|max[-_]num[-_]seqs|gpu[-_]memory[-_]utilization|enforce[-_]eager|(no[-_])?enable[-_]prefix[-_]caching|revision|trust[-_]remote[-_]code|logprobs[-_]mode|pipeline[-_]parallel[-_]size|pp|data[-_]parallel[-_]size|dp|enable[-_]expert[-_]parallel|ep|nnodes|n|enable[-_]lora|max[-_]lora[-_]rank|enable[-_]sleep[-_]mode|weight[-_]transfer[-_]config([.].+)?)(=|$)'')'
+                      - message: The fleet cannot prove weights that move between ranks. Remove this flag.
+                        rule: '!self.matches(''^--?(enable[-_]eplb|enable[-_]elastic[-_]ep)(=|$)'')'
                       - message: Give a flag and its value as two list items, or join them with '='.
                         rule: '!self.matches(''^--[a-z0-9_.-]+ '')'
                     maxItems: 64
@@ -361,6 +435,34 @@ spec:
                 type: object
                 default: {}
                 description: The fleet's one address.
+              hybrid:
+                properties:
+                  trainer:
+                    properties:
+                      image:
+                        minLength: 1
+                        type: string
+                    required:
+                    - image
+                    type: object
+                    description: A container, as in a pod. It is named trainer, and gets torchrun's variables and
+                      the fleet's.
+                    x-kubernetes-preserve-unknown-fields: true
+                  serviceAccountName:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: The account that the trainer publishes as. No other container gets its credentials.
+                  deviceClassName:
+                    default: gpu.nvidia.com
+                    description: The DeviceClass of the GPUs that engine and trainer share.
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                required:
+                - trainer
+                type: object
+                description: Puts a trainer in each pod, on the engine's GPUs.
               podTemplate:
                 properties:
                   metadata:
@@ -417,6 +519,11 @@ spec:
             required:
             - model
             type: object
+            x-kubernetes-validations:
+            - message: These engines were started without sleep mode. Set engine.sleepMode to true first.
+              rule: 'self.state != ''Asleep'' || self.engine.device == ''cpu'' || (has(self.engine.sleepMode) ?
+                self.engine.sleepMode : !has(self.engine.acceleratorResource) || self.engine.acceleratorResource
+                == ''nvidia.com/gpu'')'
           status:
             properties:
               observedGeneration:
@@ -455,7 +562,7 @@ spec:
                 x-kubernetes-list-type: map
               replicas:
                 default: 0
-                description: Pods that exist.
+                description: Replicas that exist.
                 type: integer
               readyReplicas:
                 default: 0
@@ -463,7 +570,7 @@ spec:
                 type: integer
               updatedReplicas:
                 default: 0
-                description: Pods that were made from the present spec.
+                description: Replicas that were made from the present spec.
                 type: integer
               state:
                 enum:
@@ -471,6 +578,10 @@ spec:
                 - Pausing
                 - Paused
                 - Resuming
+                - FallingAsleep
+                - Asleep
+                - WeightsAwake
+                - Waking
                 type: string
                 description: How far the replicas have followed spec.state.
               selector:

@@ -88,8 +88,8 @@ spec:
                   uri:
                     maxLength: 1024
                     type: string
-                    description: A published version or a Hugging Face folder of safetensors files, inside the weight
-                      store.
+                    description: A published version, a Hugging Face folder of safetensors files or a PEFT adapter,
+                      inside the store.
                     x-kubernetes-validations:
                     - message: Give a bucket, as in s3://bucket/run-7 (or gs, or az), or file:// and an absolute
                         path, as in file:///weights.
@@ -108,10 +108,27 @@ spec:
                   baseModel:
                     type: boolean
                     description: Goes back to the weights of the fleet's spec.model.
+                  transfer:
+                    properties:
+                      group:
+                        description: Names the replicas that have joined the trainer, as the gateway answered when
+                          they did.
+                        pattern: ^[0-9a-f]{32}$
+                        type: string
+                      replicas:
+                        description: How many joined. A transfer begins only if all of them are there.
+                        minimum: 1
+                        type: integer
+                    required:
+                    - group
+                    - replicas
+                    type: object
+                    description: The trainer sends the weights straight to the engines, while all of them are paused.
                 type: object
                 x-kubernetes-validations:
-                - message: 'Give either uri, a folder in the fleet''s weight store, or baseModel: true.'
-                  rule: has(self.uri) != (has(self.baseModel) && self.baseModel)
+                - message: 'Give either uri, a folder in the fleet''s weight store, or transfer, or baseModel: true.'
+                  rule: '[has(self.uri), has(self.transfer), has(self.baseModel) && self.baseModel].exists_one(given,
+                    given)'
                 - message: A digest goes with a uri. Remove it.
                   rule: '!has(self.digest) || has(self.uri)'
                 description: Where the weights are.
@@ -215,8 +232,10 @@ spec:
                 enum:
                 - InPlace
                 - Reload
+                - Adapter
+                - Transfer
                 type: string
-                description: InPlace if the replicas wrote only the changed elements, and Reload if any ran vLLM's
+                description: How the weights reached the engines' parameters. It is Reload if any replica ran vLLM's
                   reload.
               stepSeconds:
                 type: object

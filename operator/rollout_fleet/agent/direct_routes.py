@@ -1,0 +1,71 @@
+"""The routes by which a trainer's direct transfer reaches this replica. All need the fleet's token."""
+
+import asyncio
+
+import msgspec
+from aiohttp import web
+
+from rollout_fleet.agent.engine import Engine, EngineError
+from rollout_fleet.agent.intake import BrokenOff
+from rollout_fleet.agent.replica import Replica
+from rollout_fleet.protocol import direct, http
+
+_HOLD_SECONDS = 1
+
+
+class DirectRoutes:
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._state = replica.state
+        self._first_rank = 0
+
+    def add_to(self, app: web.Application) -> None:
+        app.router.add_post(direct.JOIN_PATH, self._join)
+        app.router.add_post(direct.START_PATH, self._start)
+        app.router.add_post(direct.UPDATE_PATH, self._pass_on)
+        app.router.add_post(direct.FINISH_PATH, self._pass_on)
+
+    async def _join(self, request: web.Request) -> web.Response:
+        join = msgspec.json.decode(await request.read(), type=direct.Join)
+        engine, layout = self._replica.engine, self._state.layout
+        if engine is None or layout is None or self._replica.intake.version:
+            raise BrokenOff("This replica's engine is starting, or is in the middle of a transfer.")
+        if not layout.takes_transfers:
+            raise BrokenOff("Set spec.engine.weightTransfer on the fleet, as to nccl.")
+        self._state.group, self._first_rank = None, join.first_rank
+        # The ranks go on waiting for the trainer whether or not anyone waits for them.
+        if fault := await asyncio.shield(self._await_ranks(engine, join)):
+            raise BrokenOff(fault)
+        return http.json_response(direct.Progress(done=True))
+
+    async def _await_ranks(self, engine: Engine, join: direct.Join) -> str | None:
+        try:
+            fault = await engine.join(join.init_info, direct.JOIN_SECONDS)
+        except EngineError as error:
+            await engine.end()
+            return str(error)
+        if fault is None and self._replica.engine is engine:
+            self._state.group = join.group
+        self._replica.changed()
+        return fault
+
+    async def _start(self, request: web.Request) -> web.Response:
+        call, intake = msgspec.json.decode(await request.read(), type=direct.Call), self._replica.intake
+        if is_paused := await self._replica.changes.until(
+            lambda: intake.version == call.version, _HOLD_SECONDS
+        ):
+            intake.keep_waiting()
+        return http.json_response(direct.Progress(done=is_paused))
+
+    async def _pass_on(self, request: web.Request) -> web.Response:
+        call = msgspec.json.decode(await request.read(), type=direct.Call)
+        update_info = self._own_part(bytes(call.update_info)) if request.path == direct.UPDATE_PATH else None
+        await self._replica.intake.submit(call, update_info)
+        return http.json_response(direct.Progress(done=True))
+
+    def _own_part(self, update_info: bytes) -> bytes:
+        """A list has an item for each rank of the whole group."""
+        if not update_info.startswith(b"["):
+            return update_info
+        items = msgspec.json.decode(update_info, type=list[msgspec.Raw])
+        return msgspec.json.encode(items[self._first_rank : self._first_rank + self._state.ranks])

@@ -1,0 +1,52 @@
+"""What a gateway tells Prometheus of the demand for its fleet."""
+
+import time
+from collections.abc import Iterator
+
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from rollout_fleet.gateway.dispatch import Dispatcher
+from rollout_fleet.gateway.pool import Pool
+from rollout_fleet.protocol.http import Withheld
+
+MAX_STREAMS = 4096
+FORGET_SECONDS = 30
+"""A stream speaks every 5 s, but each time to any one of the gateways."""
+
+
+class DemandMetrics(Collector):
+    """A stream sends only what the fleet can use now, so a gateway's queue alone never shows a need."""
+
+    def __init__(self, pool: Pool, dispatcher: Dispatcher, fleet: str) -> None:
+        self._pool = pool
+        self._dispatcher = dispatcher
+        self._fleet = fleet
+        self._streams: dict[str, tuple[Withheld, float]] = {}
+        """The one that was heard longest ago is first."""
+
+    def note(self, withheld: Withheld) -> None:
+        self._streams.pop(withheld.stream, None)
+        self._streams[withheld.stream] = withheld, time.monotonic()
+        if len(self._streams) > MAX_STREAMS:
+            del self._streams[next(iter(self._streams))]
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        slots = GaugeMetricFamily(
+            "rollout_fleet_slots", "Sequences that the replicas in rotation decode at once.", labels=["fleet"]
+        )
+        slots.add_metric([self._fleet], sum(member.slots for member in self._pool.in_rotation()))
+        yield slots
+
+        demand = GaugeMetricFamily(
+            "rollout_fleet_demand_sequences",
+            "Sequences that are running, queued, or withheld by a stream for slots or for staleness.",
+            labels=["fleet", "state", "stream"],
+        )
+        demand.add_metric([self._fleet, "running", ""], self._dispatcher.running)
+        demand.add_metric([self._fleet, "queued", ""], self._dispatcher.queued)
+        for withheld, heard_at in self._streams.values():
+            if time.monotonic() < heard_at + FORGET_SECONDS:
+                demand.add_metric([self._fleet, "slots", withheld.stream], withheld.slots)
+                demand.add_metric([self._fleet, "staleness", withheld.stream], withheld.staleness)
+        yield demand

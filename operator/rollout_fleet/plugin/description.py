@@ -1,0 +1,39 @@
+"""What a rank tells the agent of its model."""
+
+from collections.abc import Collection
+from typing import Any
+
+from rollout_fleet.plugin.proof import Survey
+from rollout_fleet.protocol.dtypes import name_of
+from rollout_fleet.protocol.engine import HEAD, Layout
+
+_IN_PLACE_MODELS = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+"""Known to derive nothing from their parameters, which a write in place would leave stale."""
+
+
+def describe_layout(worker: Any, known: Survey, adaptable: Collection[str]) -> Layout:
+    model, config = worker.get_model(), worker.vllm_config
+    # Such a kernel keeps a packed copy of its own, which a reload reports as done and never touches.
+    emptied = [
+        name for name, weight in model.named_parameters() if name.endswith("weight") and not weight.numel()
+    ]
+    # vLLM clears this flag if the base checkpoint ships a head, and then still ties the parameters.
+    is_tied = bool(getattr(worker.model_config.hf_text_config, "tie_word_embeddings", False))
+    is_plain = type(model).__name__ in _IN_PLACE_MODELS and worker.model_config.quantization is None
+    # A tied head is never read, but it must be cast as the embeddings are to stay equal to them.
+    dtypes = ({HEAD: worker.model_config.dtype} if is_tied and known.dtypes else {}) | known.dtypes
+    return Layout(
+        shapes=known.shapes,
+        required=known.required,
+        floating=known.floating,
+        tied_head=is_tied or (HEAD in known.shapes and HEAD not in known.required),
+        unprovable=f"its kernels keep {emptied[0]} outside the model's parameters" if emptied else None,
+        in_place=is_plain and bool(known.placements) and not emptied and config.lora_config is None,
+        dtypes={name: spelled for name, dtype in dtypes.items() if (spelled := name_of(dtype))},
+        # Each copy of the model decodes requests of its own, and its first rank speaks for it.
+        slots=0 if worker.rank else worker.scheduler_config.max_num_seqs,
+        max_rank=config.lora_config.max_lora_rank if config.lora_config else 0,
+        adaptable=frozenset(adaptable),
+        takes_transfers=config.weight_transfer_config is not None,
+        returns_experts=config.aux_output_config.enable_return_routed_experts,
+    )

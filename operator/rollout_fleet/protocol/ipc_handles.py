@@ -1,0 +1,47 @@
+"""CUDA IPC handles as JSON. They hold a few of torch's types, which vLLM's own client pickles."""
+
+import base64
+from collections.abc import Mapping
+from functools import cache
+from operator import attrgetter
+from typing import Any
+
+_BYTES, _TORCH = "$bytes", "$torch"
+_CLASSES = ("Tensor", "nn.Parameter", "storage.TypedStorage", "storage.UntypedStorage")
+
+
+def to_json(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: to_json(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_json(each) for each in value]
+    if isinstance(value, bytes):
+        return {_BYTES: base64.b64encode(value).decode()}
+    if value is None or isinstance(value, str | int | float):
+        return value
+    for name, known in _torch_values().items():
+        if value is known:
+            return {_TORCH: name}
+    raise TypeError(f"A transfer's arguments cannot hold a {type(value).__name__}.")
+
+
+def from_json(value: Any) -> Any:
+    if isinstance(value, list):
+        return [from_json(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {_BYTES}:
+        return base64.b64decode(value[_BYTES], validate=True)
+    if value.keys() == {_TORCH}:
+        return _torch_values()[value[_TORCH]]
+    if any(key.endswith("_pickled") and each is not None for key, each in value.items()):
+        raise ValueError("Pickled arguments are never loaded. Send them through run.direct_transfer().")
+    return {key: from_json(each) for key, each in value.items()}
+
+
+@cache
+def _torch_values() -> dict[str, object]:
+    import torch
+
+    dtypes = {name: each for name, each in vars(torch).items() if isinstance(each, torch.dtype)}
+    return dtypes | {name: attrgetter(name)(torch) for name in _CLASSES}
