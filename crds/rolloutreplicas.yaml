@@ -125,7 +125,12 @@ spec:
                   rule: '!(((self.tensor * self.pipeline) * self.data) % self.nodes == 0) || (self.tensor * self.pipeline)
                     % (((self.tensor * self.pipeline) * self.data) / self.nodes) == 0 || (((self.tensor * self.pipeline)
                     * self.data) / self.nodes) % (self.tensor * self.pipeline) == 0'
-                default: {}
+                default:
+                  tensor: 1
+                  pipeline: 1
+                  data: 1
+                  expert: false
+                  nodes: 1
                 description: How one replica spreads over GPUs.
               state:
                 enum:
@@ -294,7 +299,13 @@ spec:
                 - message: A cpu engine has no accelerator. Remove acceleratorResource and gpuMemoryUtilization,
                     or set device to cuda.
                   rule: self.device != 'cpu' || !(has(self.acceleratorResource) || has(self.gpuMemoryUtilization))
-                default: {}
+                default:
+                  device: cuda
+                  dtype: auto
+                  enforceEager: false
+                  prefixCaching: true
+                  trustRemoteCode: false
+                  logprobsMode: processed_logprobs
                 description: How vLLM runs.
               weightStore:
                 properties:
@@ -365,7 +376,8 @@ spec:
                 x-kubernetes-validations:
                 - message: Give modelSize, so that the pod can ask for the memory that its copies take.
                   rule: has(self.modelSize) || !has(self.medium) || self.medium != 'Memory'
-                default: {}
+                default:
+                  medium: Disk
                 description: Where each pod keeps its own copy of the weights.
               syncDefaults:
                 properties:
@@ -393,7 +405,10 @@ spec:
                     minimum: 1
                     type: integer
                 type: object
-                default: {}
+                default:
+                  inFlightPolicy: Recompute
+                  maxPaused: 100%
+                  timeoutSeconds: 600
                 description: What a WeightSync takes for the fields that it leaves out.
               updateStrategy:
                 properties:
@@ -406,7 +421,8 @@ spec:
                     - message: Give a number of replicas from 1 up, or a percentage from 1% to 100%.
                       rule: 'type(self) == int ? self >= 1 : self.matches(''^(100|[1-9][0-9]?)%$'')'
                 type: object
-                default: {}
+                default:
+                  maxUnavailable: 1
                 description: How pods are replaced after a change to the spec.
               gateway:
                 properties:
@@ -432,7 +448,10 @@ spec:
                     - LoadBalancer
                     type: string
                 type: object
-                default: {}
+                default:
+                  replicas: 2
+                  auth: Control
+                  serviceType: ClusterIP
                 description: The fleet's one address.
               hybrid:
                 properties:

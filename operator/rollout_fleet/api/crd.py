@@ -116,7 +116,9 @@ def _structural(node: Manifest, definitions: Manifest) -> Manifest:
         fields = node["properties"]
         node["properties"] = {name: _structural(field, definitions) for name, field in fields.items()}
         if "default" in node:
-            node["default"] = {}  # the API server fills in each field's own default
+            # The API server checks a default against the rules before it fills in each field's own.
+            own = node["properties"].items()
+            node["default"] = {name: field["default"] for name, field in own if "default" in field}
     if "items" in node:
         node["items"] = _structural(node["items"], definitions)
     if "additionalProperties" in node:
@@ -136,7 +138,13 @@ def _reference_rows(schema: Manifest, prefix: str) -> Iterator[str]:
             else field.get("type", "count or percentage")
         )
         default = "required" if name in schema.get("required", ()) else field.get("default", "")
-        shown = "" if default == {} else str(default).lower() if isinstance(default, bool) else default
+        shown = (
+            ""
+            if isinstance(default, dict)
+            else str(default).lower()
+            if isinstance(default, bool)
+            else default
+        )
         yield f"| `{prefix}{name}` | {kind} | {shown} | {field['description']} |"
         yield from _reference_rows(field, f"{prefix}{name}.")
 
