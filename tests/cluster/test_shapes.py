@@ -24,7 +24,7 @@ def test_a_moe_across_two_nodes_syncs_and_restarts_as_one_when_its_follower_is_k
     manifest = tiny_fleet_manifest(
         "wide",
         save_model(volume / "moe", 0, family="qwen3_moe"),
-        parallelism={"tensor": 2, "nodes": 2},
+        parallelism={"tensor": 2, "nodes": 2, "expert": True},
         gateway={"replicas": 1},
         podTemplate={
             "metadata": {"labels": {"gang": "wide"}},

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rollout_fleet.plugin.proof import reload_and_prove, survey
+from rollout_fleet.plugin.proof import fingerprints, reload_and_prove, survey
 
 
 class Rank(torch.nn.Module):
@@ -62,6 +62,16 @@ def test_a_true_reload_is_proven(shuffles):
     rank = Rank(shuffles)
 
     assert prove(rank, rank.reload) is None
+
+
+def test_a_reload_that_leaves_out_the_shuffle_differs_from_the_cold_start():
+    rank = Rank(shuffles=True)
+    cold = fingerprints(rank, survey(rank, checkpoint(0)).transformed)
+    rank.reload(checkpoint(0))
+    assert fingerprints(rank, cold) == cold != {}
+
+    rank.load_weights(checkpoint(0))
+    assert fingerprints(rank, cold) != cold
 
 
 def test_a_reload_that_did_nothing_is_caught():

@@ -7,7 +7,7 @@ write with what is there.
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from rollout_fleet.plugin.in_place import Placement, as_bits
 
 log = logging.getLogger("vllm.rollout_fleet")
+
+_FINGERPRINT_ELEMENTS = 2**22
 
 Weights = Iterable[tuple[str, torch.Tensor]]
 
@@ -168,6 +170,19 @@ def reload_and_prove(
     else:
         reload(weights())
     return compare(model, known, weights()) if known.compared else None
+
+
+@torch.no_grad()
+def fingerprints(model: torch.nn.Module, names: Collection[str]) -> dict[str, list[int]]:
+    """They depend on where each value lies, and are taken on the parameter's own device."""
+    found = {}
+    for name, tensor in (*model.named_buffers(), *model.named_parameters()):
+        if name in names:
+            chunks = as_bits(tensor.detach().reshape(-1)).split(_FINGERPRINT_ELEMENTS)
+            places = torch.arange(1, len(chunks[0]) + 1, device=tensor.device)
+            weights = (places * places * 0x9E3779B1) | 1
+            found[name] = [int((chunk * weights[: len(chunk)]).sum()) for chunk in chunks]
+    return found
 
 
 def compare(model: torch.nn.Module, known: Survey, weights: Weights) -> str | None:

@@ -1,6 +1,7 @@
 """One rank's parameters: what they hold, and each way in which they come to hold something else."""
 
 import logging
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,10 +9,11 @@ import msgspec
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader import get_model_loader
 
+from rollout_fleet.plugin.cpu_engine import repack_experts_at_next_load
 from rollout_fleet.plugin.description import describe_layout
 from rollout_fleet.plugin.in_place import Edit, apply_edits
 from rollout_fleet.plugin.jobs import Audit, Job, Preparation
-from rollout_fleet.plugin.proof import Weights, compare, reload_and_prove, survey
+from rollout_fleet.plugin.proof import Weights, compare, fingerprints, reload_and_prove, survey
 from rollout_fleet.plugin.receipt import Receipt
 from rollout_fleet.plugin.staged import StagedWeights
 from rollout_fleet.protocol.engine import BASE_DIGEST, RankReply
@@ -35,6 +37,8 @@ class Rank:
             len(self._known.compared),
             len(self._known.transformed),
         )
+        self._cold = fingerprints(self._model, self._known.transformed)
+        """Until a reload has been seen to give the same."""
         self.holds: str | None = BASE_DIGEST
         self._parameters: str | None = BASE_DIGEST
         """The digest of the parameters alone, which differs from `holds` under an adapter."""
@@ -132,6 +136,8 @@ class Rank:
         if self._receipt is None:
             self._end_job()
             self._forget()
+            self._rehearse()
+            repack_experts_at_next_load(self._worker)
             self._receipt = Receipt(self._model)
             self._worker.start_weight_update()
         self._worker.update_weights(from_json(msgspec.json.decode(update_info)))
@@ -156,7 +162,22 @@ class Rank:
         def staged_weights() -> Weights:
             return StagedWeights(path).as_expected(self._known.required)
 
-        weights = self._base_weights if digest == BASE_DIGEST else staged_weights
+        self._rehearse()
+        return self._reload_from(self._base_weights if digest == BASE_DIGEST else staged_weights)
+
+    def _rehearse(self) -> None:
+        """Values that vLLM packs cannot be compared, so its reload must once match its own cold start."""
+        if self._cold:
+            self._reload_from(self._base_weights)
+            warm = fingerprints(self._model, self._cold)
+            if name := next((name for name in self._cold if warm.get(name) != self._cold[name]), None):
+                raise RuntimeError(
+                    f"This vLLM reloads {name} otherwise than it loads it, so no sync can be trusted."
+                )
+            self._cold = {}
+
+    def _reload_from(self, weights: Callable[[], Weights]) -> str | None:
+        repack_experts_at_next_load(self._worker)
         with set_current_vllm_config(self._worker.vllm_config):
             return reload_and_prove(self._model, self._known, weights, self._worker.reload_weights)
 

@@ -3,10 +3,10 @@
 import logging
 import os
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
+from rollout_fleet.plugin.cpu_engine import allocate_stage_input
 from rollout_fleet.plugin.rank import Rank
 from rollout_fleet.plugin.startup_failure import StartupFailureHandler
 from rollout_fleet.protocol.engine import FAILURE_FILE_VARIABLE, RankReply
@@ -28,7 +28,7 @@ class FleetWorker:
         try:
             if self._fleet_rank is None:
                 _startup.started()
-                _allocate_stage_input(self)
+                allocate_stage_input(self)
                 self._fleet_rank = Rank(self)
             reply = getattr(self._fleet_rank, method)(*arguments)
             reply = msgspec.structs.replace(reply, call_id=call_id, holds=self._fleet_rank.holds)
@@ -36,13 +36,3 @@ class FleetWorker:
             log.exception("A call from the agent failed")
             reply = RankReply(call_id, error=f"{type(error).__name__}: {error}")
         return msgspec.to_builtins(reply)
-
-
-def _allocate_stage_input(worker: Any) -> None:
-    """vLLM does so in its warm-up, which an eager CPU engine skips. Its first request would then end it."""
-    runner, parallel = worker.model_runner, worker.parallel_config
-    is_later_stage = worker.rank >= parallel.world_size // parallel.pipeline_parallel_size
-    if is_later_stage and worker.device.type == "cpu" and getattr(runner, "intermediate_tensors", 0) is None:
-        runner.intermediate_tensors = worker.get_model().make_empty_intermediate_tensors(
-            batch_size=runner.max_num_tokens, dtype=worker.model_config.dtype, device=worker.device
-        )
