@@ -8,8 +8,8 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 # Without .pyc files every start of the engine takes 20 s longer.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo demo-model test lint test-unit test-engine test-control-plane test-cluster test-gpu bench generate \
-	cluster-up cluster-down image clear-cache .venv
+.PHONY: help demo demo-model test lint test-unit test-engine test-pipeline test-control-plane test-cluster test-gpu \
+	bench generate cluster-up cluster-down image clear-cache .venv
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[.a-z-]+:.*## / { printf "  %-20s %s\n", $$1, $$2 }' Makefile
@@ -35,10 +35,14 @@ lint: .venv ## Check style, types, import layers and shell scripts
 test-unit: .venv ## Run the unit tests; every tier passes ARGS to pytest
 	$(BIN)/pytest tests/unit $(ARGS)
 
-# The next two build first, so that progress shows and the build counts against no test's timeout.
+# The next three build first, so that progress shows and the build counts against no test's timeout.
 test-engine: .venv ## Test against real vLLM on the CPU
 	@hack/preflight engine && hack/engine >/dev/null
 	$(BIN)/pytest tests/engine $(ARGS)
+
+test-pipeline: .venv ## Test the queue, with real Ray, TransferQueue, TorchRL and vLLM
+	@hack/preflight pipeline && hack/engine >/dev/null
+	hack/sealed $(BIN)/pytest tests/pipeline $(ARGS)
 
 test-control-plane: .venv ## Test against a real API server
 	@hack/preflight control-plane && hack/tools >/dev/null && hack/tools seaweedfs >/dev/null

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from rollout_fleet.client.rollouts.stream import AsyncRollouts
     from rollout_fleet.client.run import AsyncRun
     from rollout_fleet.protocol.probe import Probe
+    from rollout_fleet.trajectories.queue.batch import Batch
+    from rollout_fleet.trajectories.queue.errors import LeaseLost, QueueError, RowsLost
+    from rollout_fleet.trajectories.queue.handle import TrajectoryQueue
+    from rollout_fleet.trajectories.queue.samplers import Balanced, WholeGroups
     from rollout_fleet.trajectories.tensors import to_tensors
     from rollout_fleet.trajectories.trajectory import Group, Trajectory
 
@@ -25,19 +29,26 @@ __all__ = [
     "AsyncPublication",
     "AsyncRollouts",
     "AsyncRun",
+    "Balanced",
+    "Batch",
     "Episode",
     "Fenced",
     "Fleet",
     "FleetError",
     "Group",
+    "LeaseLost",
     "Probe",
     "Publication",
+    "QueueError",
     "Rollouts",
+    "RowsLost",
     "Run",
     "SyncFailed",
     "Trajectory",
+    "TrajectoryQueue",
     "Unavailable",
     "WeightVersion",
+    "WholeGroups",
     "to_tensors",
 ]
 
@@ -52,6 +63,10 @@ _MODULES = {
     "trajectories.tensors": ("to_tensors",),
     "client.run": ("AsyncRun",),
     "protocol.probe": ("Probe",),
+    "trajectories.queue.batch": ("Batch",),
+    "trajectories.queue.errors": ("LeaseLost", "QueueError", "RowsLost"),
+    "trajectories.queue.handle": ("TrajectoryQueue",),
+    "trajectories.queue.samplers": ("Balanced", "WholeGroups"),
     "trajectories.trajectory": ("Group", "Trajectory"),
 }
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.support.processes import ROOT
 
-BENCHMARKS = ("codec", "swap", "fanout", "rollouts", "gateway")
+BENCHMARKS = ("codec", "swap", "fanout", "rollouts", "gateway", "queue")
 
 
 def describe_hardware():

@@ -61,7 +61,7 @@ class Publication:
 
 
 class Rollouts:
-    """Made by `Run.rollouts`. It starts when it is first read."""
+    """Made by `Run.rollouts`. It starts when it is first read, or at once if it has a queue."""
 
     def __init__(self, inner: AsyncRollouts) -> None:
         self._inner = inner
@@ -83,6 +83,7 @@ class Rollouts:
 
     state_dict = _on_loop(AsyncRollouts.state_dict)
     load_state_dict = _on_loop(AsyncRollouts.load_state_dict)
+    wait = _blocking(AsyncRollouts.wait)
     close = _blocking(AsyncRollouts.close)
 
     def __enter__(self) -> Self:

@@ -22,12 +22,13 @@ from rollout_fleet.client.resources import FleetResources
 from rollout_fleet.client.rollouts.groups import SAMPLE_SECONDS, EpisodeFunction, Keep, Recipe, Reward
 from rollout_fleet.client.rollouts.pacing import Pacing
 from rollout_fleet.client.rollouts.source import Prompts
-from rollout_fleet.client.rollouts.stream import AsyncRollouts
+from rollout_fleet.client.rollouts.stream import AsyncRollouts, State
 from rollout_fleet.client.sampler import Sampler
 from rollout_fleet.client.sampling import Sampling
 from rollout_fleet.client.syncing import SyncOptions, build_sync_spec, check_sync
 from rollout_fleet.client.weights_source import Source, Weights
 from rollout_fleet.protocol.probe import Probe
+from rollout_fleet.trajectories.queue.handle import TrajectoryQueue
 from rollout_fleet.weights.store import Contents
 from rollout_fleet.weights.team import Team
 
@@ -94,6 +95,8 @@ class AsyncRun:
         timeout: float | None = SAMPLE_SECONDS,
         rank: int | None = None,
         world_size: int | None = None,
+        queue: TrajectoryQueue | None = None,
+        state: State | None = None,
         **sampling: Unpack[Sampling],
     ) -> AsyncRollouts:
         """A stream of groups, one for each prompt, which keeps the fleet's slots full while versions land."""
@@ -110,6 +113,8 @@ class AsyncRun:
             epoch=self.epoch,
             rank=self._team.rank if rank is None else rank,
             world_size=self._team.size if world_size is None else world_size,
+            state=state,
+            queue=queue,
         )
         self._streams = [*(each for each in self._streams if not each._is_closed), stream]
         if self._newest:

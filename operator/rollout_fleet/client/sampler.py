@@ -2,14 +2,24 @@
 
 import asyncio
 import uuid
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence, Sized
+from typing import TypeVar
 
 import msgspec
 
 from rollout_fleet.client.gateway import GatewayClient
-from rollout_fleet.client.sampling import Sampling, as_prompts, build_request, check_sampling, read_trajectory
+from rollout_fleet.client.sampling import (
+    Sampling,
+    as_prompts,
+    build_request,
+    check_sampling,
+    read_scores,
+    read_trajectory,
+)
 from rollout_fleet.protocol import http
 from rollout_fleet.trajectories.trajectory import Group, Prompt, Trajectory
+
+T = TypeVar("T")
 
 _FEW_SAMPLES = 8
 
@@ -60,6 +70,25 @@ class Sampler:
             sampling = sampling | {"max_tokens": max(1, await self.room_after(tokens))}
         return read_trajectory(await self.gateway.generate(*build_request(prompt, number, sampling), headers))
 
+    async def sample_each(self, prompts: Sequence[Prompt], call: int, sampling: Sampling) -> list[Trajectory]:
+        """One sample of each. With a seed, each gets its own, derived from that, `call` and its place."""
+
+        async def sample_one(place: int, prompt: Prompt) -> Trajectory:
+            seed = sampling.get("seed")
+            own = sampling if seed is None else sampling | {"seed": hash((seed, call, place))}
+            return await self.sample(prompt, 0, own, {})
+
+        return await self._for_each(prompts, sample_one)
+
+    async def score(self, sequences: Sequence[Sequence[int]]) -> list[list[float]]:
+        """The model's logprob of each token, given those before it. A sequence's first token has 0."""
+
+        async def score_one(_: int, tokens: Prompt) -> list[float]:
+            body = {"prompt": tokens, "max_tokens": 1, "prompt_logprobs": 0}
+            return read_scores(await self.gateway.generate(http.COMPLETIONS_PATH, body), tokens)
+
+        return await self._for_each(sequences, score_one)
+
     async def encode(self, prompt: Prompt, sampling: Sampling) -> Prompt:
         """As token ids, which the gateway can continue from. What may need more than those stays as it is."""
         if isinstance(prompt, str):
@@ -79,6 +108,21 @@ class Sampler:
         if self._max_model_len is None:
             await self.encode_fragment(" ")
         return (self._max_model_len or 0) - len(tokens)
+
+    async def _for_each(
+        self, prompts: Sequence[Prompt], request: Callable[[int, Prompt], Awaitable[T]]
+    ) -> list[T]:
+        async def in_turn(place: int, prompt: Prompt) -> T:
+            async with turns:
+                return await request(place, prompt)
+
+        listed, turns = as_prompts(prompts), asyncio.Semaphore(await self._share(len(prompts)))
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                results = [tasks.create_task(in_turn(*each)) for each in enumerate(listed)]
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from errors.exceptions[0].__cause__
+        return [each.result() for each in results]
 
     async def _share(self, samples: int) -> int:
         """One call keeps the fleet full and no more, so that no other caller queues behind it."""

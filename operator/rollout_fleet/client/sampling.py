@@ -78,6 +78,14 @@ class _Reply(msgspec.Struct):
     prompt_token_ids: list[int] | None = None
 
 
+class _Scored(msgspec.Struct):
+    prompt_logprobs: list[dict[int, _ChatLogprob] | None]
+
+
+class _ScoredReply(msgspec.Struct):
+    choices: tuple[_Scored]
+
+
 def as_prompts(prompts: Prompt | Iterable[Prompt]) -> list[Prompt]:
     """One prompt stands for a list of one. Tensors and arrays of token ids become lists."""
     items: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(_plain(prompts))
@@ -153,3 +161,12 @@ def read_trajectory(answer: bytes) -> Trajectory:
         metadata={"cached_tokens": details.cached_tokens or 0},
         oldest_version=min((version for version, _ in spans), default=None),
     )
+
+
+def read_scores(answer: bytes, tokens: Sequence[Any]) -> list[float]:
+    try:
+        (choice,) = msgspec.json.decode(answer, type=_ScoredReply).choices
+        places = zip(choice.prompt_logprobs, tokens, strict=True)
+        return [top[token].logprob if top else 0.0 for top, token in places]
+    except (ValueError, KeyError) as error:
+        raise FleetError(f"The answer lacks the logprobs of the prompt's tokens: {error}.") from error

@@ -60,6 +60,9 @@ class Cursor:
     def finish(self, index: int) -> None:
         self._pending.discard(index)
 
+    def reopen(self, index: int) -> None:
+        self._pending.add(index)
+
     def end(self) -> None:
         if self._earlier:
             read = max(share.read for share in self._earlier)

@@ -15,11 +15,13 @@ from rollout_fleet.client.rollouts.cursor import Cursor
 from rollout_fleet.client.rollouts.flights import Flight, Flights, RolloutStats
 from rollout_fleet.client.rollouts.groups import GroupMaker, Recipe
 from rollout_fleet.client.rollouts.pacing import Pacing
+from rollout_fleet.client.rollouts.sink import QueueSink
 from rollout_fleet.client.rollouts.source import Prompts, PromptSource, Row
 from rollout_fleet.client.rollouts.turnstile import Turnstile
 from rollout_fleet.client.sampler import Sampler
 from rollout_fleet.protocol.http import backlog_for
 from rollout_fleet.protocol.signal import Signal
+from rollout_fleet.trajectories.queue.handle import TrajectoryQueue
 from rollout_fleet.trajectories.trajectory import Group
 
 READY_BATCHES = 4
@@ -30,9 +32,11 @@ _SAMPLES_PER_SLOT = 4
 _STARTING = 16
 """Groups whose prompts are being encoded at once."""
 
+State = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+
 
 class AsyncRollouts:
-    """Made by `AsyncRun.rollouts`. It starts when it is first read."""
+    """Made by `AsyncRun.rollouts`. It starts when it is first read, or at once if it has a queue."""
 
     def __init__(
         self,
@@ -44,6 +48,8 @@ class AsyncRollouts:
         epoch: int,
         rank: int,
         world_size: int,
+        state: State | None = None,
+        queue: TrajectoryQueue | None = None,
     ) -> None:
         self._recipe, self._pacing, self._sampler = recipe, pacing, sampler
         self._epoch, self._world_size = epoch, world_size
@@ -59,6 +65,9 @@ class AsyncRollouts:
         self._taking = asyncio.Lock()
         self._is_exhausted = self._is_closed = False
         self._flights = Flights(pacing, self._cursor, epoch)
+        if state is not None:
+            self._cursor.load(state)
+        self._sink = None if queue is None else QueueSink(queue, self._borrow, self._settle, rank, world_size)
 
     @property
     def stats(self) -> RolloutStats:
@@ -78,14 +87,29 @@ class AsyncRollouts:
         """Plain data, which says which prompts have been handed over. Save it after training on them."""
         return self._cursor.state_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+    def load_state_dict(self, state: State) -> None:
         """Takes this rank's state, or a list of all ranks' if their number has changed."""
+        if self._sink:
+            raise ValueError(
+                "A stream with a queue starts at once, so give the state to rollouts(state=...)."
+            )
         if self._tasks:
             raise ValueError("Load the state before the first group is asked for.")
         self._cursor.load(state)
 
+    async def wait(self) -> None:
+        """Returns once every group is in the queue. After an error, call it again to go on."""
+        if not self._sink:
+            raise ValueError("Only a stream with a queue can be waited for. Iterate over this one.")
+        await self._sink.wait()
+
     async def close(self) -> None:
         """Ends its requests. The state stays as it is, so their prompts are not lost."""
+        await self._stop()
+        if self._sink:
+            await self._sink.close()
+
+    async def _stop(self) -> None:
         self._is_closed = True
         tasks = [*self._tasks, *(flight.task for flight in self._flights.running if flight.task)]
         for task in tasks:
@@ -102,6 +126,22 @@ class AsyncRollouts:
         await self.close()
 
     async def _take(self, size: int) -> list[Group]:
+        if self._sink:
+            raise ValueError("This stream writes into a queue. Read its groups from there.")
+        return await self._hand_over(size)
+
+    async def _borrow(self, size: int) -> list[Group]:
+        """Their prompts stay unfinished in the state until they are settled."""
+        groups = await self._hand_over(size)
+        for group in groups:
+            self._cursor.reopen(group.index)
+        return groups
+
+    def _settle(self, groups: list[Group]) -> None:
+        for group in groups:
+            self._cursor.finish(group.index)
+
+    async def _hand_over(self, size: int) -> list[Group]:
         """Nothing leaves the stream until the whole batch does, so an error or a cancellation loses none."""
         if size < 1:
             raise ValueError(f"A batch has 1 or more groups, but the size is {size}.")
@@ -122,7 +162,7 @@ class AsyncRollouts:
             groups = [] if self._is_closed else self._flights.hand_over(chosen or self._flights.ready[:size])
             self._changes.notify()
             if not groups:
-                await self.close()
+                await self._stop()
             return groups
 
     def _drop_seen_failures(self) -> None:
@@ -207,6 +247,13 @@ class AsyncRollouts:
 
     def _note_publish(self, publication: AsyncPublication) -> None:
         self._flights.note_publish(publication.version.version)
+        self._changes.notify()
+
+    def _note_versions(self, published: int, served: int) -> None:
+        """For a stream in another process than its run, which hears of no publication."""
+        if published > self._pacing.published:
+            self._flights.note_publish(published)
+        self._pacing.served = max(self._pacing.served, served)
         self._changes.notify()
 
     def _note_ending(self, publication: AsyncPublication, error: BaseException | None, served: int) -> None:

@@ -1,0 +1,1 @@
+"""Ray, TransferQueue and TorchRL. Each is an extra, and nothing else in the package imports them."""

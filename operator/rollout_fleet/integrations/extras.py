@@ -1,0 +1,11 @@
+"""Says what to install when an integration's library is absent."""
+
+from importlib.util import find_spec
+
+
+def require(module: str, extra: str) -> None:
+    if find_spec(module) is None:
+        raise ModuleNotFoundError(
+            f"rollout_fleet.integrations.{extra} needs {module}: pip install 'rollout-fleet[{extra}]'",
+            name=module,
+        )

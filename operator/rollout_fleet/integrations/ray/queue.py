@@ -1,0 +1,30 @@
+"""`shared_queue`: a `TrajectoryQueue` whose ledger is in a Ray actor."""
+
+import os
+from collections.abc import Iterable
+
+from rollout_fleet.integrations.ray.actor_desk import ActorDesk
+from rollout_fleet.integrations.ray.queue_actor import QueueActor
+from rollout_fleet.trajectories.queue import arguments
+from rollout_fleet.trajectories.queue.connection import LEASE_SECONDS, Connection
+from rollout_fleet.trajectories.queue.handle import TrajectoryQueue
+from rollout_fleet.trajectories.queue.ledger import partitions
+from rollout_fleet.trajectories.queue.stores import Store
+
+
+def shared_queue(
+    name: str,
+    folder: str | os.PathLike[str] | None = None,
+    *,
+    max_rows: int | None = None,
+    max_bytes: int | None = None,
+    free_after: str | Iterable[str] | None = None,
+    lease_seconds: float = LEASE_SECONDS,
+    payloads: Store | None = None,
+) -> TrajectoryQueue:
+    """The cluster's queue of that name. If there is none, it starts on this machine, over `folder`."""
+    settings = arguments.build_settings(payloads, max_rows, max_bytes, free_after)
+    lease_seconds = arguments.lease_seconds(lease_seconds)
+    desk = ActorDesk.find("queue/" + arguments.name("A queue's name", name), QueueActor, folder)
+    desk.run(partitions.configure, settings)
+    return TrajectoryQueue._over(Connection(desk, payloads, lease_seconds))

@@ -1,0 +1,57 @@
+"""The actor that has a shared queue's folder open. All that it knows is in that folder."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import ray
+from numpy.typing import NDArray
+
+from rollout_fleet.protocol.signal import Signal
+from rollout_fleet.trajectories.queue.desk import FolderDesk
+from rollout_fleet.trajectories.queue.ledger import leases
+from rollout_fleet.trajectories.queue.stores import Span
+
+Bytes = NDArray[np.uint8]
+"""Ray passes an array through shared memory, and would copy `bytes` twice more."""
+
+
+class QueueActor:
+    """The ledger's operations run on the event loop, files on threads, and a wait costs one sleeping task."""
+
+    def __init__(self, folder: str) -> None:
+        self._desk = FolderDesk(folder)
+        self._desk.run(leases.renew_all)
+        self._changes = self._desk.changes()
+        self._signal = Signal()
+
+    async def place(self) -> tuple[str, str]:
+        """Its node and its folder."""
+        return ray.get_runtime_context().get_node_id(), str(self._desk.folder)
+
+    async def run(self, operation: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        result = self._desk.run(operation, *args, **kwargs)
+        self._wake_waiters()
+        return result
+
+    async def wait(self, changes: int, seconds: float) -> None:
+        await self._signal.until(lambda: self._changes != changes, seconds)
+
+    async def write(self, chunks: Mapping[str, Bytes]) -> None:
+        await asyncio.to_thread(self._desk.store.write, {name: data.data for name, data in chunks.items()})
+
+    async def read(self, spans: Sequence[Span]) -> list[Bytes | None]:
+        found = await asyncio.to_thread(self._desk.store.read, spans)
+        return [None if data is None else np.frombuffer(data, np.uint8) for data in found]
+
+    async def delete(self, chunks: Sequence[str]) -> None:
+        await asyncio.to_thread(self._desk.store.delete, chunks)
+
+    async def end(self) -> None:
+        self._desk.close(delete=True)
+
+    def _wake_waiters(self) -> None:
+        if (changes := self._desk.changes()) != self._changes:
+            self._changes = changes
+            self._signal.notify()

@@ -1,0 +1,66 @@
+"""Tensors and arrays as raw bytes and a short description. torch is loaded only to make a tensor."""
+
+import sys
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+Buffer = bytes | bytearray | memoryview
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) or is_tensor(value)
+
+
+def describe(array: Any, skip: int = 0) -> str:
+    """As in `torch.float32 8,1024` or `<i8 17`, without the first `skip` dimensions."""
+    dtype = array.dtype.str if isinstance(array, np.ndarray) else str(array.dtype)
+    return f"{dtype} {','.join(map(str, array.shape[skip:]))}"
+
+
+def to_bytes(array: Any) -> memoryview:
+    """Without a copy, where it is contiguous and on the host."""
+    if isinstance(array, np.ndarray):
+        if array.dtype.hasobject or array.dtype.names is not None or isinstance(array, np.ma.MaskedArray):
+            raise TypeError(f"it is a masked, structured or object array ({array.dtype}). Use a list")
+        return (
+            np.ascontiguousarray(array).reshape(-1).view(np.uint8).data if array.nbytes else memoryview(b"")
+        )
+    import torch
+
+    if array.layout != torch.strided or array.is_nested or array.is_quantized or array.is_meta:
+        raise TypeError("it is a sparse, quantized, nested or meta tensor. Use plain tensors")
+    if not array.numel():
+        return memoryview(b"")
+    flat = array.detach().cpu().resolve_conj().resolve_neg().contiguous().as_strided((array.numel(),), (1,))
+    return memoryview(flat.view(torch.uint8).numpy())
+
+
+def from_bytes(description: str, data: bytearray, rows: int | None = None) -> Any:
+    """The result shares `data`. With `rows`, that is so many of the described array, stacked."""
+    dtype, shape = _parse(description)
+    shape = shape if rows is None else (rows, *shape)
+    if isinstance(dtype, np.dtype):
+        return np.ndarray(shape, dtype, data)
+    import torch
+
+    return torch.frombuffer(data, dtype=dtype).view(shape) if data else torch.empty(shape, dtype=dtype)
+
+
+@lru_cache(4096)
+def _parse(description: str) -> tuple[Any, tuple[int, ...]]:
+    name, _, sizes = description.partition(" ")
+    shape = tuple(int(size) for size in sizes.split(",") if size)
+    if not name.startswith("torch."):
+        if (dtype := np.dtype(name)).hasobject:
+            raise ValueError("Stored arrays hold no objects.")
+        return dtype, shape
+    import torch
+
+    return getattr(torch, name.removeprefix("torch.")), shape

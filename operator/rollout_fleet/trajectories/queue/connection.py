@@ -1,0 +1,158 @@
+"""One process's use of a queue: its writes, the leases that it keeps alive, and its waiting.
+
+Values go between here and the store. The ledger hears of them only once they are stored.
+"""
+
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from rollout_fleet.trajectories.queue import chunks, columns
+from rollout_fleet.trajectories.queue.desk import Desk
+from rollout_fleet.trajectories.queue.errors import QueueError
+from rollout_fleet.trajectories.queue.ledger import freeing, leases, partitions, writing
+from rollout_fleet.trajectories.queue.messages import Ask, NotYet, Write
+from rollout_fleet.trajectories.queue.stores import Store
+
+log = logging.getLogger("rollout_fleet")
+
+LEASE_SECONDS = 30
+_LEASE_LOOK_SECONDS = 1
+"""A lease runs out with no change to the ledger, so a reader looks again this often."""
+_LONGEST_REST_SECONDS = 0.05
+
+
+@dataclass(eq=False)
+class Hold:
+    """Its lease is renewed for as long as something refers to it."""
+
+    ask: Ask
+    thread: int = field(default_factory=threading.get_ident)
+
+
+class Patience:
+    """One call's waiting. It rests longer each time that it wakes in vain, so many waiters cost little."""
+
+    def __init__(self, desk: Desk, seconds: float) -> None:
+        self._desk = desk
+        self._deadline = time.monotonic() + seconds
+        self._rest = 0.0
+
+    def wait(self, not_yet: NotYet) -> bool:
+        """False if the time is up."""
+        if (left := self._deadline - time.monotonic()) <= 0:
+            return False
+        time.sleep(rest := min(self._rest, left))
+        self._rest = min(2 * self._rest + 0.001, _LONGEST_REST_SECONDS)
+        self._desk.wait(not_yet.changes, min(left - rest, _LEASE_LOOK_SECONDS))
+        return True
+
+
+class Connection:
+    def __init__(self, desk: Desk, payloads: Store | None, lease_seconds: float) -> None:
+        self._desk, self._payloads, self.lease_seconds = desk, payloads, lease_seconds
+        self.store = payloads or desk.store
+        self._holds: weakref.WeakValueDictionary[str, Hold] = weakref.WeakValueDictionary()
+        self._lock = threading.Lock()
+        self._renewer: threading.Thread | None = None
+        self._closed = threading.Event()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Connection, (self._desk, self._payloads, self.lease_seconds)
+
+    @property
+    def desk(self) -> Desk:
+        if self._closed.is_set():
+            raise QueueError("The queue is closed.")
+        return self._desk
+
+    def write(
+        self,
+        write: Write,
+        fields: Mapping[str, columns.Encoded],
+        seconds: float,
+        stop: threading.Event | None = None,
+    ) -> None:
+        """`stop` ends the wait for room as a timeout does."""
+        parts, pieces = chunks.pack(fields, self.store.chunk_bytes)
+        write, patience = replace(write, pieces=pieces, chunks=list(parts)), Patience(self.desk, seconds)
+        self.desk.run(freeing.reserve, write.chunks)
+        try:
+            chunks.write(self.store, parts)
+            while isinstance(outcome := self.desk.run(writing.commit, write), NotYet):
+                if (stop and stop.is_set()) or not patience.wait(outcome):
+                    raise TimeoutError(
+                        f"Partition {write.partition!r} stayed full for {seconds:g} s, and nothing was "
+                        "written. Rows leave when it is cleared, or the tasks of free_after have had them."
+                    )
+        except Exception:
+            self._abandon(write.chunks)
+            raise
+        self.sweep(outcome)
+
+    def sweep(self, garbage: list[str]) -> None:
+        """What cannot be deleted now stays in the ledger for a later sweep."""
+        try:
+            self._delete(garbage)
+        except (QueueError, OSError) as error:
+            log.warning("Values that the queue no longer needs were not deleted yet: %s", error)
+
+    def hold(self, ask: Ask) -> Hold:
+        with self._lock:
+            self._holds[ask.token] = hold = Hold(ask)
+            if self._renewer is None:
+                self._renewer = threading.Thread(target=self._renew, name="rollout-fleet-leases", daemon=True)
+                self._renewer.start()
+        return hold
+
+    def drop(self, hold: Hold) -> None:
+        with self._lock:
+            self._holds.pop(hold.ask.token, None)
+
+    def is_holding(self, partition: str, task: str) -> bool:
+        """Whether this thread is."""
+        with self._lock:
+            held = [(each.thread, each.ask.partition, each.ask.task) for each in self._holds.values()]
+        return (threading.get_ident(), partition, task) in held
+
+    def close(self, delete: bool) -> None:
+        if self._closed.is_set() and not delete:
+            return
+        if delete:
+            self.desk.run(partitions.clear_all)
+            self._delete(self.desk.run(freeing.garbage))
+        self._closed.set()
+        with self._lock:
+            tokens, renewer = list(self._holds), self._renewer
+        if renewer:
+            renewer.join()
+        try:
+            if tokens and not delete:
+                self._desk.run(leases.release, tokens)
+        finally:
+            self._desk.close(delete)
+
+    def _delete(self, garbage: list[str]) -> None:
+        while garbage:
+            self.store.delete(garbage)
+            garbage = self._desk.run(freeing.garbage, garbage)
+
+    def _abandon(self, names: list[str]) -> None:
+        try:
+            self.sweep(self._desk.run(freeing.abandon, names))
+        except QueueError as error:
+            log.debug("The values of a failed write stay until their reservation ends: %s", error)
+
+    def _renew(self) -> None:
+        while not self._closed.wait(self.lease_seconds / 4):
+            with self._lock:
+                if not (tokens := list(self._holds)):
+                    self._renewer = None
+                    return
+            try:
+                self._desk.run(leases.renew, tokens)
+            except QueueError as error:
+                log.warning("The leases of %d batches were not renewed: %s", len(tokens), error)

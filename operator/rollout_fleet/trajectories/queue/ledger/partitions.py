@@ -1,0 +1,129 @@
+"""A queue's settings, and the life of a partition: made on first use, finished by its writers, cleared."""
+
+import json
+from typing import NamedTuple
+
+from rollout_fleet.trajectories.queue.ledger.database import Ledger
+from rollout_fleet.trajectories.queue.messages import QueueStats, Settings, TaskStats
+
+
+class Ending(NamedTuple):
+    is_finished: bool
+    failure: str | None
+
+
+def configure(ledger: Ledger, settings: Settings) -> None:
+    """The limits may change at any time, and `free_after` while the queue is empty."""
+    payloads = ledger.value("SELECT payloads FROM queue")
+    if payloads not in (None, settings.payloads):
+        advice = "Leave out payloads" if payloads == "folder" else "Give payloads=TransferQueueStore()"
+        raise ValueError(f"The queue in {ledger.path.parent} keeps its values in a {payloads}. {advice}.")
+    if settings.free_after not in (None, kept := free_after(ledger)):
+        if ledger.value("SELECT 1 FROM partitions WHERE written LIMIT 1"):
+            raise ValueError(
+                f"The queue in {ledger.path.parent} has free_after={kept}. Clear it to change that."
+            )
+        ledger.run("UPDATE queue SET free_after = ?", settings.free_after)
+        for name in settings.free_after or ():
+            ledger.run("INSERT OR IGNORE INTO tasks (part, name) SELECT id, ? FROM partitions", name)
+    ledger.run(
+        "UPDATE queue SET payloads = ?, max_rows = ifnull(?, max_rows), max_bytes = ifnull(?, max_bytes)",
+        settings.payloads,
+        settings.max_rows,
+        settings.max_bytes,
+    )
+    ledger.note_change()
+
+
+def free_after(ledger: Ledger) -> list[str]:
+    return list(json.loads(ledger.value("SELECT free_after FROM queue") or "[]"))
+
+
+def find(ledger: Ledger, name: str) -> int:
+    """The tasks that free rows are there from the start, so that no row leaves before they have had it."""
+    if (part := ledger.value("SELECT id FROM partitions WHERE name = ?", name)) is None:
+        part = ledger.run("INSERT INTO partitions (name) VALUES (?)", name).lastrowid
+        ledger.run_many(
+            "INSERT INTO tasks (part, name) VALUES (?, ?)", [(part, task) for task in free_after(ledger)]
+        )
+    return int(part or 0)
+
+
+def names(ledger: Ledger) -> list[str]:
+    return ledger.column("SELECT name FROM partitions WHERE written ORDER BY name")
+
+
+def add_writer(ledger: Ledger, partition: str, name: str, rank: int, ranks: int) -> None:
+    """It takes the place of any earlier writer of its rank. The partition ends when all ranks are done."""
+    if ending(ledger, partition).is_finished:
+        ledger.run("DELETE FROM writers WHERE part_name = ?", partition)
+    ledger.run("DELETE FROM writers WHERE part_name = ? AND ranks != ?", partition, ranks)
+    ledger.run("REPLACE INTO writers VALUES (?, ?, ?, ?, 0, NULL)", partition, rank, ranks, name)
+
+
+def note_writer(ledger: Ledger, name: str, is_done: bool, failure: str | None) -> None:
+    ledger.run("UPDATE writers SET is_done = ?, failure = ? WHERE name = ?", is_done, failure, name)
+    ledger.note_change()
+
+
+def finish(ledger: Ledger, partition: str) -> None:
+    ledger.run("DELETE FROM writers WHERE part_name = ?", partition)
+    ledger.run("INSERT INTO writers VALUES (?, 0, 1, NULL, 1, NULL)", partition)
+    ledger.note_change()
+
+
+def ending(ledger: Ledger, partition: str) -> Ending:
+    ((is_finished, failure),) = ledger.run(
+        "SELECT sum(is_done) = max(ranks), max(failure) FROM writers WHERE part_name = ?", partition
+    )
+    return Ending(bool(is_finished), failure)
+
+
+def clear(ledger: Ledger, partition: str) -> None:
+    """Batches that are out can still be acknowledged, and what they write back is dropped."""
+    part = find(ledger, partition)
+    tasks = "(SELECT id FROM tasks WHERE part = ?)"
+    ledger.run(
+        f"INSERT INTO receipts SELECT token, ? FROM leases WHERE task IN {tasks} AND token IS NOT NULL",
+        ledger.now(),
+        part,
+    )
+    for table in ("leases", "todo"):
+        ledger.run(f"DELETE FROM {table} WHERE task IN {tasks}", part)
+    for table in ("tasks", "pieces", "runs", "keys"):
+        ledger.run(f"DELETE FROM {table} WHERE part = ?", part)
+    if ending(ledger, partition).is_finished:
+        ledger.run("DELETE FROM writers WHERE part_name = ?", partition)
+    ledger.run("UPDATE chunks SET cells = 0, due = 0, part = NULL WHERE part = ?", part)
+    ledger.run("DELETE FROM partitions WHERE id = ?", part)
+    ledger.note_change()
+
+
+def clear_all(ledger: Ledger) -> None:
+    for name in ledger.column("SELECT name FROM partitions"):
+        clear(ledger, name)
+    ledger.run("UPDATE chunks SET due = 0")
+
+
+def mark_deleted(ledger: Ledger) -> None:
+    """For other processes, which go on seeing the ledger after its file is gone."""
+    ledger.run("UPDATE queue SET is_deleted = 1")
+    ledger.note_change()
+
+
+def stats(ledger: Ledger, partition: str) -> QueueStats:
+    found = ledger.run("SELECT id, rows, bytes, lost FROM partitions WHERE name = ?", partition).fetchone()
+    if not found:
+        return QueueStats()
+    part, rows, size, lost = found
+    tasks = {}
+    for task, name, done, stale in ledger.run(
+        "SELECT id, name, done, stale FROM tasks WHERE part = ?", part
+    ).fetchall():
+        ((unfinished, leased),) = ledger.run(
+            "SELECT ifnull(sum(rows), 0), ifnull(sum(rows * (token IS NOT NULL)), 0) "
+            "FROM todo LEFT JOIN leases ON id = lease WHERE todo.task = ?",
+            task,
+        )
+        tasks[name] = TaskStats(unfinished - leased, leased, done, stale)
+    return QueueStats(rows, size, lost, tasks)

@@ -1,0 +1,198 @@
+"""Chooses a batch from the rows that are ready, and leases it. The work grows with the batch alone."""
+
+import json
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from itertools import chain, islice
+
+from rollout_fleet.trajectories.queue.ledger import leases, partitions, runs, tasks
+from rollout_fleet.trajectories.queue.ledger.database import EACH, Ledger
+from rollout_fleet.trajectories.queue.ledger.tasks import Task
+from rollout_fleet.trajectories.queue.messages import Ask, Grant, Key, NotYet, ReadyRow, Seat
+from rollout_fleet.trajectories.queue.samplers import balance
+
+OFFERED_ROWS = 4096
+_READY = "WHERE task = ? AND missing = 0 AND lease IS NULL"
+
+Unit = Sequence[int]
+"""The seqs of one row, or of one group."""
+
+
+def take(ledger: Ledger, ask: Ask) -> Grant | NotYet:
+    task = tasks.prepare(ledger, ask)
+    lease = ledger.value("SELECT id FROM leases WHERE token = ?", ask.token)
+    if lease is None and ask.seat:
+        lease = _waiting_share(ledger, task, ask.seat)
+    if lease is None:
+        ranks = ask.seat.ranks if ask.seat else 1
+        _check_size(ledger, ask.min_size * ranks)
+        units = _ready_units(ledger, task, ask.size * ranks, ask.in_groups)
+        if not units or (len(units) < ask.min_size * ranks and _may_grow(ledger, task, ask)):
+            return _not_yet(ledger, task, ask)
+        lease = _deal(ledger, task, ask.seat, units) if ask.seat else _lease(ledger, task, units)
+    return _grant(ledger, task, ask, lease)
+
+
+def offer(ledger: Ledger, ask: Ask) -> tuple[list[ReadyRow], NotYet]:
+    """The oldest ready rows, for a user's sampler, and how things stand if it takes none."""
+    task = tasks.prepare(ledger, ask)
+    count = max(OFFERED_ROWS, ask.size)
+    found = runs.load(ledger, task.part, [unit[0] for unit in _ready_runs(ledger, task, count)])
+    lengths = {field: _lengths(ledger, task, field, [run.seq for run in found]) for field in ask.fields}
+    rows = [
+        ReadyRow(
+            key, run.group_key, run.group_size, run.version, {name: lengths[name][seq] for name in lengths}
+        )
+        for run in found
+        for seq, key in enumerate(run.keys, run.seq)
+    ]
+    return rows[:count], _not_yet(ledger, task, ask)
+
+
+def claim(ledger: Ledger, ask: Ask, keys: list[Key]) -> Grant | None:
+    """Takes the rows that a user's sampler chose, in its order, unless one of them is no longer there."""
+    task = tasks.prepare(ledger, ask)
+    if len(known := runs.find_keys(ledger, task.part, keys)) < len(keys):
+        return None
+    order = [run.seq for run in runs.isolate(ledger, task.part, [known[key] for key in keys])]
+    if (lease := ledger.value("SELECT id FROM leases WHERE token = ?", ask.token)) is None:
+        if ledger.value(f"SELECT count(*) FROM todo {_READY} AND seq IN {EACH}", task.id, order) < len(order):
+            return None
+        lease = leases.create(ledger, task.id, order)
+    return _grant(ledger, task, ask, lease, order)
+
+
+def shortfall(ledger: Ledger, ask: Ask) -> int:
+    """How many more rows or groups it takes to give this reader a full batch."""
+    task = tasks.prepare(ledger, ask)
+    if ask.seat and _waiting_share(ledger, task, ask.seat):
+        return 0
+    wanted = ask.size * (ask.seat.ranks if ask.seat else 1)
+    return wanted - len(_ready_units(ledger, task, wanted, ask.in_groups))
+
+
+def explain(ledger: Ledger, ask: Ask) -> str:
+    """Why a reader has no batch."""
+    task = tasks.prepare(ledger, ask)
+    ready = len(_ready_units(ledger, task, OFFERED_ROWS + ask.size, ask.in_groups))
+    text = f"{'Whole groups' if ask.in_groups else 'Rows'} that are ready: {ready}."
+    if (seq := ledger.value("SELECT seq FROM todo WHERE task = ? AND missing LIMIT 1", task.id)) is not None:
+        key = runs.load(ledger, task.part, [seq])[0].keys[0]
+        present = ledger.column("SELECT field FROM pieces WHERE part = ? AND seq = ?", task.part, seq)
+        text += f" Row {key!r} lacks {sorted(set(ask.fields) - set(present))}, and has {present}."
+    return text
+
+
+def _check_size(ledger: Ledger, needed: int) -> None:
+    if needed > (max_rows := ledger.value("SELECT max_rows FROM queue")):
+        raise ValueError(f"This read needs {needed} rows or more, and the queue's max_rows is {max_rows}.")
+
+
+def _ready_runs(ledger: Ledger, task: Task, rows: int) -> list[range]:
+    """The oldest, until they have that many rows."""
+    found = []
+    oldest = f"SELECT seq, rows FROM todo INDEXED BY todo_ready {_READY} ORDER BY seq"
+    with closing(ledger.run(oldest, task.id)) as ready:
+        while rows > 0 and (run := ready.fetchone()):
+            found.append(range(run[0], run[0] + run[1]))
+            rows -= run[1]
+    return found
+
+
+def _ready_units(ledger: Ledger, task: Task, count: int, in_groups: bool) -> list[Unit]:
+    """The oldest rows, or the oldest whole groups. A row with no group is a group by itself."""
+    if not in_groups:
+        return [(seq,) for seq in islice(chain.from_iterable(_ready_runs(ledger, task, count)), count)]
+    units: list[Unit] = []
+    oldest = (
+        "SELECT group_size, json_group_array(json_array(seq, seq + rows)) FROM todo "
+        f"INDEXED BY todo_ready_groups {_READY} GROUP BY lead HAVING sum(rows) >= group_size ORDER BY lead"
+    )
+    with closing(ledger.run(oldest, task.id)) as ready:
+        while len(units) < count and (group := ready.fetchone()):
+            seqs = sorted(seq for span in json.loads(group[1]) for seq in range(*span))
+            units += [(seq,) for seq in seqs] if group[0] == 1 else [seqs]
+    return units[:count]
+
+
+def _lease(ledger: Ledger, task: Task, units: Iterable[Unit]) -> int:
+    chosen = runs.isolate(ledger, task.part, sorted(chain.from_iterable(units)))
+    return leases.create(ledger, task.id, [run.seq for run in chosen])
+
+
+def _may_grow(ledger: Ledger, task: Task, ask: Ask) -> bool:
+    """Whether more rows may become ready. A group that lacks rows when its partition ends never will."""
+    if not partitions.ending(ledger, ask.partition).is_finished:
+        return True
+    members = (
+        "SELECT sum(rows) FROM runs INDEXED BY runs_by_group WHERE part = ?2 AND group_key = own.group_key"
+    )
+    return bool(
+        ledger.value(
+            "SELECT 1 FROM todo CROSS JOIN runs AS own ON own.part = ?2 AND own.seq = todo.seq "
+            "WHERE task = ?1 AND missing AND lease IS NULL "
+            f"AND (NOT ?3 OR own.group_size IN (1, ({members}))) LIMIT 1",
+            *(task.id, task.part, ask.in_groups),
+        )
+    )
+
+
+def _not_yet(ledger: Ledger, task: Task, ask: Ask) -> NotYet:
+    """A reader outlasts the leases whose rows would come to it if their holder died."""
+    may_return = not ask.is_holding and ledger.value(
+        "SELECT 1 FROM leases WHERE task = ?1 AND ifnull(rank = ?2 OR ranks != ?3, 1) LIMIT 1",
+        *(task.id, *(ask.seat[:2] if ask.seat else (None, 0))),
+    )
+    is_over = not may_return and not _may_grow(ledger, task, ask)
+    return NotYet(ledger.changes(), is_over, partitions.ending(ledger, ask.partition).failure)
+
+
+def _waiting_share(ledger: Ledger, task: Task, seat: Seat) -> int | None:
+    oldest = "SELECT min(id) FROM leases WHERE task = ? AND rank = ? AND token IS NULL"
+    share: int | None = ledger.value(oldest, task.id, seat.rank)
+    return share
+
+
+def _deal(ledger: Ledger, task: Task, seat: Seat, units: list[Unit]) -> int:
+    """Every rank gets a share, even if it is empty. Returns that of the rank that asked."""
+    lengths = _lengths(ledger, task, seat.by, list(chain.from_iterable(units)))
+    shares = balance([sum(lengths[seq] for seq in unit) for unit in units], seat.ranks)
+    owners = {seq: rank for rank, share in enumerate(shares) for place in share for seq in units[place]}
+    cuts = [seq for seq, rank in owners.items() if owners.get(seq - 1) != rank]
+    dealt: list[list[int]] = [[] for _ in shares]
+    for run in runs.isolate(ledger, task.part, sorted(owners), cuts):
+        dealt[owners[run.seq]].append(run.seq)
+    ledger.note_change()
+    return [leases.create(ledger, task.id, seqs, rank, seat.ranks) for rank, seqs in enumerate(dealt)][
+        seat.rank
+    ]
+
+
+def _lengths(ledger: Ledger, task: Task, field: str, seqs: list[int]) -> dict[int, int]:
+    """Of each row of the runs that begin at any of these."""
+    pieces = runs.load_pieces(ledger, task.part, field, seqs)
+    return {
+        seq: length
+        for first, piece in pieces.items()
+        for seq, length in enumerate(piece.table["length"].tolist(), first)
+    }
+
+
+def _grant(ledger: Ledger, task: Task, ask: Ask, lease: int, order: list[int] | None = None) -> Grant:
+    ledger.run(
+        "UPDATE leases SET token = ?, seconds = ?, deadline = ? WHERE id = ?",
+        *(ask.token, ask.lease_seconds, ledger.now() + ask.lease_seconds, lease),
+    )
+    # A share may have been dealt to a reader that asked for other fields.
+    ledger.run("UPDATE todo SET lease = NULL WHERE lease = ? AND missing", lease)
+    seqs = ledger.column("SELECT seq FROM todo WHERE lease = ?", lease)
+    places = {seq: place for place, seq in enumerate(order or ())}
+    held = runs.load(ledger, task.part, seqs)
+    held.sort(key=lambda run: run.lead if ask.in_groups else places.get(run.seq, 0))
+    pieces = {field: runs.load_pieces(ledger, task.part, field, seqs) for field in ask.fields}
+    grant = Grant([], [], [], {field: [each[run.seq] for run in held] for field, each in pieces.items()})
+    for run in held:
+        grant.keys.extend(run.keys)
+        grant.groups.extend([run.group_key] * run.rows)
+        grant.versions.extend([run.version] * run.rows)
+    return grant

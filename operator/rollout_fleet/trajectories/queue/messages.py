@@ -1,0 +1,106 @@
+"""What a queue's handle and its ledger, which may be in another process, say to each other."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from rollout_fleet.trajectories.queue.pieces import Piece
+
+Key = str | int
+"""The id of a row or of a group."""
+Stamp = tuple[int | None, int]
+"""An epoch, if one was given, and a version."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """None leaves a setting as the ledger has it."""
+
+    payloads: str
+    max_rows: int | None = None
+    max_bytes: int | None = None
+    free_after: list[str] | None = None
+
+
+@dataclass(frozen=True)
+class Write:
+    partition: str
+    keys: list[Key]
+    groups: list[Key] | None = None
+    group_size: int | None = None
+    stamps: list[Stamp] | None = None
+    token: str | None = None
+    """Of the lease under which fields are written back."""
+    pieces: dict[str, list[Piece]] = field(default_factory=dict)
+    chunks: list[str] = field(default_factory=list)
+
+
+class Seat(NamedTuple):
+    rank: int
+    ranks: int
+    by: str
+
+
+@dataclass(frozen=True)
+class Ask:
+    partition: str
+    task: str
+    fields: list[str]
+    size: int
+    min_size: int
+    token: str
+    """Names the lease, so that a call that is sent twice takes one batch."""
+    lease_seconds: float
+    version: Stamp | None = None
+    max_staleness: int | None = None
+    in_groups: bool = False
+    seat: Seat | None = None
+    is_holding: bool = False
+    """Whether the reader holds a batch of this task, so that a wait for leases might be one for itself."""
+
+
+@dataclass(frozen=True)
+class Grant:
+    keys: list[Key]
+    groups: list[Key | None]
+    versions: list[int | None]
+    pieces: dict[str, list[Piece]]
+
+
+@dataclass(frozen=True)
+class NotYet:
+    changes: int
+    """The ledger's count of changes at the time."""
+    is_over: bool = False
+    """The partition is finished, and nothing more will become ready for this reader."""
+    failure: str | None = None
+    """Why a stream that writes here has stopped."""
+
+
+@dataclass(frozen=True)
+class ReadyRow:
+    """What a sampler knows of a row."""
+
+    id: Key
+    group: Key | None
+    group_size: int
+    version: int | None
+    lengths: dict[str, int]
+    """For each field that was asked for: a tensor's first dimension, the length of a list or a text, or 1."""
+
+
+@dataclass(frozen=True)
+class TaskStats:
+    waiting: int
+    leased: int
+    done: int
+    stale: int
+
+
+@dataclass(frozen=True)
+class QueueStats:
+    """Of one partition. All but `bytes` count rows."""
+
+    rows: int = 0
+    bytes: int = 0
+    lost: int = 0
+    tasks: dict[str, TaskStats] = field(default_factory=dict)

@@ -1,0 +1,47 @@
+"""Where one field of some consecutive rows lies. The ledger keeps pieces, so its cost is not for each row."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+ENTRY = np.dtype([("size", "<u4"), ("length", "<u4"), ("checksum", "<u8")])
+"""What is kept of each value."""
+
+
+class Piece(NamedTuple):
+    chunk: str
+    start: int
+    entries: bytes
+    forms: str
+    """A line for each row, or one for all."""
+
+    @classmethod
+    def build(cls, chunk: str, start: int, entries: NDArray[np.void], forms: Sequence[str]) -> Self:
+        return cls(chunk, start, entries.tobytes(), forms[0] if len(set(forms)) == 1 else "\n".join(forms))
+
+    @property
+    def rows(self) -> int:
+        return len(self.entries) // ENTRY.itemsize
+
+    @property
+    def table(self) -> NDArray[np.void]:
+        return np.frombuffer(self.entries, ENTRY)
+
+    @property
+    def size(self) -> int:
+        return int(self.table["size"].sum())
+
+    def list_forms(self) -> list[str]:
+        return self.forms.split("\n") if "\n" in self.forms else [self.forms] * self.rows
+
+    def cut(self, bounds: Sequence[int]) -> list[Self]:
+        """The rows between each two neighbouring bounds."""
+        table, forms = self.table, self.list_forms()
+        starts = [0, *table["size"].cumsum().tolist()]
+        return [
+            self.build(self.chunk, self.start + starts[first], table[first:end], forms[first:end])
+            for first, end in pairwise(bounds)
+        ]

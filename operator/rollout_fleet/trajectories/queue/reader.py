@@ -1,0 +1,85 @@
+"""One read, from the wait for a batch to its values."""
+
+import contextlib
+from dataclasses import replace
+from uuid import uuid4
+
+from rollout_fleet.trajectories.queue import chunks
+from rollout_fleet.trajectories.queue.batch import Batch
+from rollout_fleet.trajectories.queue.connection import Connection, Patience
+from rollout_fleet.trajectories.queue.desk import Desk
+from rollout_fleet.trajectories.queue.errors import QueueError, RowsLost
+from rollout_fleet.trajectories.queue.ledger import leases, reading
+from rollout_fleet.trajectories.queue.messages import Ask, Grant, Key, NotYet, ReadyRow
+from rollout_fleet.trajectories.queue.samplers import OwnSampler
+
+_NAMED_ROWS = 20
+
+
+def read(connection: Connection, ask: Ask, sampler: OwnSampler | None, seconds: float) -> Batch | None:
+    patience = Patience(connection.desk, seconds)
+    while True:
+        desk = connection.desk
+        answer = _sample(desk, ask, sampler) if sampler else desk.run(reading.take, ask)
+        if isinstance(answer, Grant):
+            if batch := _fetch(connection, ask, answer):
+                return batch
+            ask = replace(ask, token=uuid4().hex)
+        elif answer.is_over:
+            return None
+        elif answer.failure:
+            raise QueueError(
+                f"The stream that writes to partition {ask.partition!r} stopped: {answer.failure}"
+            )
+        elif not patience.wait(answer):
+            raise TimeoutError(
+                f"Task {ask.task!r} had no batch of {ask.min_size} from partition {ask.partition!r} in "
+                f"{seconds:g} s. {desk.run(reading.explain, ask)}"
+            )
+
+
+def _sample(desk: Desk, ask: Ask, sampler: OwnSampler) -> Grant | NotYet:
+    """The user's function runs here, outside any transaction. If another reader is quicker, it runs again."""
+    while True:
+        rows, not_yet = desk.run(reading.offer, ask)
+        offered = {row.id for row in rows}
+        if not (chosen := list(sampler(rows, ask.size) or ()) if rows else []):
+            return not_yet
+        keys = [row.id for row in chosen if isinstance(row, ReadyRow) and row.id in offered]
+        if len(set(keys)) < len(chosen):
+            raise ValueError(f"A sampler must return rows that it was given, each once, not {chosen!r:.200}.")
+        if grant := desk.run(reading.claim, ask, keys):
+            return grant
+
+
+def _fetch(connection: Connection, ask: Ask, grant: Grant) -> Batch | None:
+    """None if rows left the queue while they were being read."""
+    hold = connection.hold(ask)
+    try:
+        fields, places = chunks.gather(connection.store, grant.pieces)
+        if not places:
+            return Batch(connection, hold, grant, fields)
+        missing = [grant.keys[place] for place in sorted(places)]
+        lost = connection.desk.run(leases.report_lost, ask.token, missing)
+    except BaseException:
+        connection.drop(hold)
+        with contextlib.suppress(QueueError):
+            connection.desk.run(leases.release, [ask.token])
+        raise
+    connection.drop(hold)
+    if lost:
+        raise RowsLost(_describe_loss(connection.store.kind, ask.partition, missing, lost), lost)
+    return None
+
+
+def _describe_loss(store: str, partition: str, missing: list[Key], lost: list[Key]) -> str:
+    def listed(keys: list[Key]) -> str:
+        more = f" and {len(keys) - _NAMED_ROWS} more" if len(keys) > _NAMED_ROWS else ""
+        return ", ".join(map(repr, keys[:_NAMED_ROWS])) + more
+
+    absent = set(missing)
+    text = f"The {store} has lost or damaged these rows of partition {partition!r}: "
+    text += f"{listed([key for key in lost if key in absent])}. They have left the queue"
+    if others := [key for key in lost if key not in absent]:
+        text += f", and so has the rest of their groups: {listed(others)}"
+    return text + ". Read again for the other rows."

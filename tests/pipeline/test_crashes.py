@@ -1,0 +1,132 @@
+"""Leases and durability, with real processes that are killed."""
+
+import gc
+import pickle
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from rollout_fleet import LeaseLost, QueueError, TrajectoryQueue
+from rollout_fleet.trajectories.queue.ledger.database import Ledger
+from tests.support.waiting import eventually
+
+
+@contextmanager
+def child(script, *arguments):
+    """It is killed with SIGKILL at the end of the block."""
+    preamble = "import sys; from rollout_fleet import TrajectoryQueue\n"
+    with subprocess.Popen(
+        [sys.executable, "-uc", preamble + script, *arguments], stdout=subprocess.PIPE
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+WRITER = """
+queue = TrajectoryQueue(sys.argv[1])
+for number in range(100_000):
+    name = f"{sys.argv[2]}-{number}"
+    queue.put({"name": [name] * 2, "bulk": [bytes(10_000)] * 2}, ids=[name, name + "'"])
+    sys.stdout.write(name + "\\n")
+"""
+
+
+def test_every_write_that_returned_survives_its_killed_writer_whole(tmp_path):
+    with child(WRITER, tmp_path, "a") as first, child(WRITER, tmp_path, "b") as second:
+        lines = [each.stdout.readline() for _ in range(30) for each in (first, second)]
+        for each in (first, second):
+            each.kill()
+            lines += each.stdout.readlines()
+
+    with TrajectoryQueue(tmp_path) as queue:
+        names = queue.get("check", ["name", "bulk"], 10**6, min_size=1)["name"]
+        assert set(names) >= {line.decode().strip() for line in lines}
+        assert len(names) == 2 * len(set(names))
+        queue.close(delete=True)
+    assert not tmp_path.exists()
+
+
+CONSUMER = """
+batch = TrajectoryQueue(sys.argv[1], lease_seconds=0.2).get("train", "x", 2)
+print(*batch.ids)
+sys.stdout.flush()
+__import__("time").sleep(600)
+"""
+
+
+def test_a_killed_consumers_batch_is_handed_out_again(queue, tmp_path):
+    queue.put({"x": [0, 1]}, ids=["a", "b"])
+    queue.finish()
+    with child(CONSUMER, tmp_path / "queue") as consumer:
+        assert consumer.stdout.readline().split() == [b"a", b"b"]
+
+    assert queue.get("train", "x", 2, timeout=60).ids == ["a", "b"]
+
+
+def test_a_lease_is_renewed_while_its_batch_is_held_and_not_once_it_is_forgotten(tmp_path, monkeypatch):
+    clock = [time.time()]
+    monkeypatch.setattr(Ledger, "now", lambda _: clock[0])
+    with TrajectoryQueue(tmp_path, lease_seconds=0.05) as queue:
+        queue.put({"x": [0]})
+        batch = queue.get("train", "x", 1)
+        clock[0] += 100
+        eventually(lambda: queue._connection.desk.run(Ledger.value, "SELECT deadline FROM leases") > clock[0])
+        with pytest.raises(TimeoutError):
+            queue.get("train", "x", 1, timeout=0)
+
+        del batch
+        gc.collect()
+        eventually(lambda: queue._connection._renewer is None)
+        clock[0] += 100
+        assert queue.get("train", "x", 1, timeout=0)["x"] == [0]
+
+
+def test_a_reader_that_lost_its_lease_can_neither_write_nor_acknowledge(queue, monkeypatch):
+    queue.put({"x": [0]})
+    late = queue.get("reward", "x", 1)
+    monkeypatch.setattr(Ledger, "now", lambda _: time.time() + 100)
+    again = queue.get("reward", "x", 1, timeout=0)
+
+    for call in (lambda: late.write({"reward": [-1]}), late.ack):
+        with pytest.raises(LeaseLost):
+            call()
+    again.write({"reward": [1]})
+    assert queue.get("train", "reward", 1)["reward"] == [1]
+
+
+def test_an_error_in_the_block_puts_the_batch_back(queue):
+    queue.put({"x": [0]})
+    with pytest.raises(ZeroDivisionError), queue.get("train", "x", 1) as batch:
+        print(1 / batch["x"][0])
+
+    assert queue.get("train", "x", 1, timeout=0).ids == batch.ids
+    with pytest.raises(QueueError, match="was released"):
+        batch.ack()
+
+
+def test_closing_frees_leases_threads_and_files_and_deleting_frees_the_rows(tmp_path):
+    def open_files():
+        return [path for path in Path("/proc/self/fd").iterdir() if path.resolve().is_relative_to(tmp_path)]
+
+    (tmp_path / "notes.txt").touch()
+    threads = set(threading.enumerate())
+    with TrajectoryQueue(tmp_path) as queue:
+        queue.put({"x": [0]})
+        batch, pickled = queue.get("train", "x", 1), pickle.dumps(queue)
+    assert (set(threading.enumerate()) - threads, open_files()) == (set(), [])
+    with pytest.raises(QueueError, match="closed"):
+        queue.stats()
+
+    with pickle.loads(pickled) as copy, TrajectoryQueue(tmp_path) as other:
+        assert copy.get("train", "x", 1, timeout=0).ids == batch.ids
+        copy.close(delete=True)
+        with pytest.raises(QueueError, match="was deleted"):
+            other.put({"x": [1]})
+    assert list(tmp_path.iterdir()) == [tmp_path / "notes.txt"]
