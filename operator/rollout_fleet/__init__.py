@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rollout_fleet.api.version import WeightVersion
     from rollout_fleet.client.blocking import Fleet, Publication, Rollouts, Run
+    from rollout_fleet.client.direct import DirectTransfer
     from rollout_fleet.client.errors import Fenced, FleetError, SyncFailed, Unavailable
     from rollout_fleet.client.fleet import AsyncFleet
     from rollout_fleet.client.publication import AsyncPublication
@@ -31,6 +32,7 @@ __all__ = [
     "AsyncRun",
     "Balanced",
     "Batch",
+    "DirectTransfer",
     "Episode",
     "Fenced",
     "Fleet",
@@ -55,6 +57,7 @@ __all__ = [
 _MODULES = {
     "api.version": ("WeightVersion",),
     "client.blocking": ("Fleet", "Publication", "Rollouts", "Run"),
+    "client.direct": ("DirectTransfer",),
     "client.errors": ("Fenced", "FleetError", "SyncFailed", "Unavailable"),
     "client.fleet": ("AsyncFleet",),
     "client.publication": ("AsyncPublication",),

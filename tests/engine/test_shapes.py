@@ -1,13 +1,22 @@
-"""Data parallelism, and a tiny Qwen3 MoE, on real vLLM."""
+"""Data parallelism, a tiny Qwen3 MoE, and the launch lines of shapes too large to run here."""
 
 import asyncio
+import json
+import os
+import subprocess
+from pathlib import Path
 
 from safetensors.torch import load_file, save_file
 
 from rollout_fleet import WeightVersion
+from rollout_fleet.api.rollout_replica import RolloutReplicaSpec
+from rollout_fleet.controller.engine_command import build_engine_args, build_engine_environment
+from rollout_fleet.plugin.launch import build_flags
+from rollout_fleet.protocol.crew import Seat
 from tests.engine.test_direct_transfer import Broadcaster
 from tests.engine.vllm_process import running_vllm
 from tests.support.engine_contract import PROMPT
+from tests.support.processes import hack_output
 from tests.support.tiny_llama import TOLERANCE, build_model, logprob_error, save_model, stepped
 
 
@@ -62,3 +71,51 @@ async def test_a_model_with_fused_experts_takes_them_one_by_one_too(rig, tmp_pat
         await assert_serves(fleet, 1, models[2])
         await broadcast(run, models[3])
         await assert_serves(fleet, 2, models[3])
+
+
+_PARSE = """
+import json, sys, vllm
+from vllm.entrypoints.cli.serve import make_arg_parser
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+parser, found = make_arg_parser(FlexibleArgumentParser()), []
+for line in json.load(sys.stdin):
+    flags = parser.parse_args(line)
+    flags.model = flags.model_tag
+    config = vllm.AsyncEngineArgs.from_cli_args(flags).create_engine_config(headless=flags.headless)
+    made = config.parallel_config
+    copies = [made.data_parallel_rank, made.data_parallel_size_local]
+    found.append([*copies, made.node_rank_within_dp, made.local_world_size])
+print(json.dumps(found))
+"""
+
+
+def test_vllm_gives_each_pod_its_own_part_of_a_replica_across_nodes(tmp_path):
+    # For each pod: its first copy of the model, how many it has, its place in a copy, and its ranks of it.
+    shapes = [
+        ({"tensor": 2, "pipeline": 2, "nodes": 2}, [[0, 1, 0, 2], [0, 1, 1, 2]]),
+        ({"data": 4, "expert": True, "nodes": 2}, [[0, 2, 0, 1], [2, 2, 0, 1]]),
+        ({"tensor": 2, "data": 2, "nodes": 4}, [[0, 1, 0, 1], [0, 1, 1, 1], [1, 1, 0, 1], [1, 1, 1, 1]]),
+    ]
+    model = str(save_model(tmp_path, 0, family="qwen3_moe"))
+    specs = [
+        RolloutReplicaSpec(model=model, engine={"device": "cpu"}, parallelism=shape) for shape, _ in shapes
+    ]
+    lines = [
+        [
+            *build_engine_args("policy", spec),
+            *build_flags(Seat.of(f"policy-{rank}", spec.parallelism.nodes), "127.0.0.1"),
+        ]
+        for spec in specs
+        for rank in range(spec.parallelism.nodes)
+    ]
+    environment = (
+        os.environ | build_engine_environment(specs[0]) | {"HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    )
+    python = Path(hack_output("engine")).with_name("python")
+    result = subprocess.run(
+        [python, "-c", _PARSE], input=json.dumps(lines), env=environment, text=True, capture_output=True
+    )
+
+    assert result.returncode == 0, result.stderr[-2000:]
+    assert json.loads(result.stdout.splitlines()[-1]) == [pod for _, pods in shapes for pod in pods]

@@ -5,13 +5,16 @@ cache both show. `engine_contract.py` holds it to the real engine's behaviour.
 """
 
 import asyncio
+import base64
 import contextlib
+import io
 import uuid
 import zlib
 from collections import deque
 from dataclasses import dataclass, field
 
 import msgspec
+import numpy as np
 from aiohttp import web
 
 from rollout_fleet.protocol import engine as protocol
@@ -289,7 +292,11 @@ class SimulatedEngine:
             "prompt_tokens_details": {"cached_tokens": sequence.cached},
         }
         if stream is None:
-            return web.json_response(sequence.chunk(is_last=True) | {"usage": usage})
+            reply = sequence.chunk(is_last=True) | {"usage": usage}
+            if self.layout.returns_experts:  # as in vLLM, never in a stream of completions
+                np.save(file := io.BytesIO(), np.array(prompt + sequence.tokens[:-1]).reshape(-1, 1, 1) % 8)
+                reply["choices"][0]["routed_experts"] = base64.b64encode(file.getvalue()).decode()
+            return web.json_response(reply)
         if not sequence.is_cut_off:
             ending = [sequence.chunk(is_last=True)]
             if body.get("stream_options"):

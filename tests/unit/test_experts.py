@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from rollout_fleet.protocol.engine import Layout
 from rollout_fleet.protocol.experts import find_recipes
 from rollout_fleet.weights.errors import BadWeights
 from rollout_fleet.weights.fit import check_finite, check_fit
 from rollout_fleet.weights.tensor import Form
+from tests.support.toy_weights import LAYOUT, save_toy
 
 
 def both_ways(experts, inner=2, hidden=3):
@@ -56,3 +58,13 @@ def test_experts_that_do_not_fit_are_refused(saved, wanted, fault):
 def test_a_nan_is_found_in_whichever_way_it_is_saved():
     with pytest.raises(BadWeights, match="down_proj holds a NaN"):
         check_finite("mlp.experts.down_proj", Form("F64", (1,)), np.array([np.nan]), check(*both_ways(2)))
+
+
+async def test_routed_experts_reach_the_trainer_even_for_an_answer_long_enough_to_continue(rig, tmp_path):
+    await rig.add_replica(layout=replace(LAYOUT, returns_experts=True), step_seconds=0)
+    run = await rig.begin(await rig.add_gateway(), save_toy(tmp_path / "1"))
+    ((trajectory,),) = [group async for group in run.rollouts([[3, 4]], max_tokens=200)]
+
+    assert trajectory.metadata["routed_experts"].ravel().tolist() == [
+        n % 8 for n in trajectory.token_ids[:-1]
+    ]

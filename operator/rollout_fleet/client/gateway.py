@@ -82,8 +82,9 @@ class GatewayClient:
         async with self._turns:
             return await self._retry(_Call("POST", path, msgspec.json.encode(body), headers=headers))
 
-    async def capacity(self) -> http.Capacity:
-        return msgspec.json.decode(await self.call("GET", http.SLOTS_PATH), type=http.Capacity)
+    async def capacity(self, withheld: http.Withheld | None = None) -> http.Capacity:
+        query = {name: str(value) for name, value in msgspec.to_builtins(withheld or {}).items()}
+        return msgspec.json.decode(await self.call("GET", http.SLOTS_PATH, query=query), type=http.Capacity)
 
     async def post(self, path: str, body: Mapping[str, object]) -> bytes:
         return await self.call("POST", path, msgspec.json.encode(body))

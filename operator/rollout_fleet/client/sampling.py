@@ -1,11 +1,13 @@
 """Turns prompts into requests, and replies into trajectories."""
 
+import io
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, TypedDict
 
 import msgspec
+import numpy as np
 
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.client.errors import FleetError
@@ -62,6 +64,8 @@ class _Choice(msgspec.Struct):
     prompt_token_ids: list[int] | None = None
     logprobs: _Logprobs | None = None
     weight_versions: list[_Span] | None = None
+    routed_experts: bytes | None = None
+    """A .npy file, in base64."""
 
 
 class _Details(msgspec.Struct):
@@ -151,6 +155,9 @@ def read_trajectory(answer: bytes) -> Trajectory:
         )
 
     details = reply.usage.prompt_tokens_details or _Details()
+    metadata: dict[str, Any] = {"cached_tokens": details.cached_tokens or 0}
+    if choice.routed_experts:
+        metadata["routed_experts"] = np.load(io.BytesIO(choice.routed_experts), allow_pickle=False)
     return Trajectory(
         token_ids=prompt + sampled,
         loss_mask=[False] * len(prompt) + [True] * len(sampled),
@@ -158,7 +165,7 @@ def read_trajectory(answer: bytes) -> Trajectory:
         versions=[None] * len(prompt) + versions,
         text=(choice.message.content or "") if choice.message else choice.text,
         finish_reason=choice.finish_reason,
-        metadata={"cached_tokens": details.cached_tokens or 0},
+        metadata=metadata,
         oldest_version=min((version for version, _ in spans), default=None),
     )
 

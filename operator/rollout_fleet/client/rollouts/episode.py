@@ -96,7 +96,10 @@ class Episode:
             whole,
             text=self._text,
             finish_reason=finish_reason or (turns[-1].finish_reason if turns else "stop"),
-            metadata={"cached_tokens": cached, "turns": len(turns)} | self.metadata,
+            # The last turn's metadata covers all turns, since its prompt holds them.
+            metadata=(turns[-1].metadata if turns else {})
+            | {"cached_tokens": cached, "turns": len(turns)}
+            | self.metadata,
             oldest_version=min(filter(None, (turn.oldest_version for turn in turns)), default=None),
         )
 

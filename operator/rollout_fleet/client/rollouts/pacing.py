@@ -45,6 +45,15 @@ class Pacing:
                 return version
         return None
 
+    def withheld(self, outstanding: int, most: int) -> tuple[int, int]:
+        """The groups that may start now, of `most` in all. If none may, those that the next version lets."""
+        if self.is_idle and not (self.wanted or self.taken):
+            return 0, 0
+        seats = self._seats_for(self.published)
+        if seats is not None and outstanding >= seats:
+            return 0, self._per_version or 0
+        return max(0, int(min(most, most if seats is None else seats)) - outstanding), 0
+
     def is_stale(self, oldest: int) -> bool:
         return self.max_staleness is not None and self.published - oldest > self.max_staleness
 

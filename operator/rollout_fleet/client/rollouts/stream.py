@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import uuid
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
@@ -19,7 +20,7 @@ from rollout_fleet.client.rollouts.sink import QueueSink
 from rollout_fleet.client.rollouts.source import Prompts, PromptSource, Row
 from rollout_fleet.client.rollouts.turnstile import Turnstile
 from rollout_fleet.client.sampler import Sampler
-from rollout_fleet.protocol.http import backlog_for
+from rollout_fleet.protocol.http import Withheld, backlog_for
 from rollout_fleet.protocol.signal import Signal
 from rollout_fleet.trajectories.queue.handle import TrajectoryQueue
 from rollout_fleet.trajectories.trajectory import Group
@@ -55,6 +56,7 @@ class AsyncRollouts:
         self._epoch, self._world_size = epoch, world_size
         self._cursor = Cursor(rank, world_size)
         self._source = PromptSource(prompts, self._cursor)
+        self._name = uuid.uuid4().hex[:12]
         self._changes = Signal()
         self._turnstile = Turnstile(self._changes.notify)
         self._maker = GroupMaker(recipe, sampler, self._turnstile)
@@ -268,6 +270,12 @@ class AsyncRollouts:
                 self._flights.recall(flight)
         self._changes.notify()
 
+    def _withheld(self) -> Withheld:
+        flights, size = self._flights, self._recipe.group_size
+        outstanding, most = len(flights.running) + len(flights.ready), READY_BATCHES * self._pacing.batch
+        allowed, stale = self._pacing.withheld(outstanding, most) if flights.waiting else (0, 0)
+        return Withheld(self._name, self._turnstile.queued + allowed * size, stale * size)
+
     async def _watch_fleet(self) -> None:
         """While no replica is in rotation the last size holds, and the gateway holds the requests."""
         loop, pause = asyncio.get_running_loop(), min(LOOK_SECONDS, (self._recipe.timeout or math.inf) / 8)
@@ -275,7 +283,7 @@ class AsyncRollouts:
             looked = loop.time()
             await asyncio.sleep(pause if self._turnstile.size else 0)
             try:
-                capacity = await self._sampler.gateway.capacity()
+                capacity = await self._sampler.gateway.capacity(self._withheld())
             except FleetError as error:
                 self._errors += () if self._errors else (error,)
                 self._changes.notify()

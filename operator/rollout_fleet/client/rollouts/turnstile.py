@@ -19,6 +19,10 @@ class Turnstile:
     def has_queue(self) -> bool:
         return bool(self._waiting)
 
+    @property
+    def queued(self) -> int:
+        return len(self._waiting)
+
     def resize(self, size: int) -> None:
         self.size = size
         self._let_in()
