@@ -9,7 +9,7 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo demo-model test lint test-unit test-engine test-pipeline test-control-plane test-cluster test-gpu \
-	bench generate cluster-up cluster-down image clear-cache .venv
+	test-trainers bench generate cluster-up cluster-down image clear-cache .venv
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[.a-z-]+:.*## / { printf "  %-20s %s\n", $$1, $$2 }' Makefile
@@ -50,6 +50,10 @@ test-control-plane: .venv ## Test against a real API server
 
 test-cluster: demo-model ## Test in the local cluster, which is started and removed unless it is up
 	hack/cluster/with build/cluster/run pytest tests/cluster $(ARGS)
+
+test-trainers: .venv ## Test with TRL, SkyRL and the OpenAI SDK; slow to install, so `make test` leaves it out
+	@hack/preflight engine && hack/engine >/dev/null && hack/tools >/dev/null && hack/trainers >/dev/null
+	$(BIN)/pytest tests/trainers $(ARGS)
 
 test-gpu: .venv ## Test the write path on a CUDA device; it needs no vLLM
 	@hack/preflight gpu

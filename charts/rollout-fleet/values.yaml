@@ -26,6 +26,10 @@ trainer:
   # cache reset, and for generation under `gateway.auth: All`.
   fleets: []
 
+bridge:
+  # It turns the calls of TRL, SkyRL and prime-rl into WeightSyncs. With 0, gateways refuse those calls.
+  replicas: 1
+
 operator:
   resources:
     requests: {cpu: 50m, memory: 192Mi}

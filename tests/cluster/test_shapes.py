@@ -24,7 +24,7 @@ def test_a_moe_across_two_nodes_syncs_and_restarts_as_one_when_its_follower_is_k
     manifest = tiny_fleet_manifest(
         "wide",
         save_model(volume / "moe", 0, family="qwen3_moe"),
-        parallelism={"tensor": 2, "nodes": 2, "expert": True},
+        parallelism={"tensor": 2, "nodes": 2},
         gateway={"replicas": 1},
         podTemplate={
             "metadata": {"labels": {"gang": "wide"}},
@@ -69,7 +69,8 @@ def test_the_hybrid_example_trains_on_what_its_engines_sample(kubectl, volume):
 
     *rights, fleet = yaml.safe_load_all((SHAPES / "hybrid.yaml").read_text())
     model, script = save_model(volume / "hybrid", 0), shutil.copy(SHAPES / "hybrid.py", volume)
-    (operator,) = Kubectl("rollout-fleet").list("deployments")[0]["spec"]["template"]["spec"]["containers"]
+    pods = [each["spec"]["template"]["spec"] for each in Kubectl("rollout-fleet").list("deployments")]
+    (operator,) = [each for pod in pods for each in pod["containers"] if each["name"] == "operator"]
     mounts = [{"name": "models", "mountPath": "/weights"}, {"name": "client", "mountPath": "/client"}]
     # The engine's image has torch and transformers, and the fleet's has this package with all that it needs.
     spec = fleet["spec"] | {"model": str(model), "engine": tiny_fleet_manifest("", model)["spec"]["engine"]}

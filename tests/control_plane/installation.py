@@ -1,11 +1,13 @@
 """Installs the chart where no kubelet runs, and starts the operator as its Deployment would."""
 
+import socket
 import sys
 
 import yaml
 
 from tests.support.kubectl import Kubectl
-from tests.support.processes import ROOT, Process
+from tests.support.processes import ROOT, Process, free_port
+from tests.support.waiting import eventually
 
 CHART = ROOT / "charts/rollout-fleet"
 
@@ -41,7 +43,27 @@ class Installation:
         self._command = [sys.executable, *container["command"][1:]]
         self._kubeconfig = kubeconfig_of(self.kubectl, f"{self.name}-operator", self._folder / "kubeconfig")
         self.start_operator()
+        self._bridge = None
         return self
+
+    @property
+    def bridge_url(self):
+        """The bridge starts when it is first needed, under its own rights."""
+        if self._bridge is None:
+            kubeconfig = kubeconfig_of(
+                self.kubectl, f"{self.name}-bridge", self._folder / "bridge-kubeconfig"
+            )
+            self._bridge_port = free_port()
+            command = [
+                sys.executable,
+                "-m",
+                "rollout_fleet.bridge",
+                "--host=127.0.0.1",
+                f"--port={self._bridge_port}",
+            ]
+            self._bridge = Process(command, self._folder / "bridge.log", {"KUBECONFIG": kubeconfig})
+            eventually(lambda: self._bridge.check() or _is_listening(self._bridge_port))
+        return f"http://127.0.0.1:{self._bridge_port}"
 
     def start_operator(self, *more_arguments):
         command = [*self._command, *self.arguments, *more_arguments]
@@ -49,3 +71,10 @@ class Installation:
 
     def __exit__(self, *_):
         self.operator.kill()
+        if self._bridge:
+            self._bridge.kill()
+
+
+def _is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

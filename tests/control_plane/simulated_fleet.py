@@ -9,11 +9,12 @@ from rollout_fleet import Fleet
 from rollout_fleet.agent.app import build_agent
 from rollout_fleet.api.rollout_replica import GatewayAuth
 from rollout_fleet.gateway.app import build_gateway
+from rollout_fleet.protocol.bridge import fleet_path
 from rollout_fleet.protocol.replica import AGENT_PORT
 from tests.support.kubectl import fleet_manifest, sync_manifest
 from tests.support.rig import Server
 from tests.support.simulated_engine import SimulatedEngine
-from tests.support.toy_weights import save_toy
+from tests.support.toy_weights import LAYOUT, save_toy
 from tests.support.waiting import eventually
 
 
@@ -23,6 +24,8 @@ class SimulatedFleet:
         self.store = folder / "store"
         self.store.mkdir()
         self.engines = {}
+        self.layout = LAYOUT
+        self.real_engine_url = None
         self._folder = folder
         self._agents = {}
         self._servers = []
@@ -44,32 +47,41 @@ class SimulatedFleet:
         self._thread.join()
         self._loop.close()
 
-    def start(self, replicas=2, **spec):
+    def start(self, replicas=2, bridge=None, patience=60, **spec):
         """Applies the fleet `policy`, and returns a client once it is ready."""
+        bridge = bridge and bridge + fleet_path(self.kubectl.namespace, "policy")
+        spec = {"gateway": {"replicas": 1}} | spec
         spec = {"weightStore": {"uri": f"file://{self.store}", "claimName": "weights"}} | spec
         self._store_uri = spec["weightStore"] and spec["weightStore"]["uri"]
         self._nodes = spec.get("parallelism", {}).get("nodes", 1)
-        self.kubectl.apply(fleet_manifest(replicas=replicas, gateway={"replicas": 1}, **spec))
+        self.kubectl.apply(fleet_manifest(replicas=replicas, **spec))
         secret = eventually(lambda: self.kubectl.get("secret", "policy-token"))
         self.token = base64.b64decode(secret["data"]["token"]).decode()
 
         async def discover():
             return [agent.url for agent in self._agents.values()]
 
-        self.url = self._serve(
-            self._run(build_gateway(discover, self.token, GatewayAuth.CONTROL, "policy"))
-        ).url
-        self.settle()
+        def serve_gateway():
+            return self._serve(
+                self._run(build_gateway(discover, self.token, GatewayAuth.CONTROL, "policy", bridge))
+            ).url
+
+        self.url = serve_gateway()
+        self.urls = [self.url, serve_gateway()] if bridge else [self.url]
+        self.settle(patience)
         return self.connect()
 
     def connect(self):
         self._clients.append(Fleet.connect("policy", namespace=self.kubectl.namespace, url=self.url))
         return self._clients[-1]
 
-    def settle(self):
+    def settle(self, patience=60):
         """Runs new pods until the fleet is ready."""
         eventually(
-            lambda: self.run_pods() or self.kubectl.condition("rr", "policy", "Ready").get("status") == "True"
+            lambda: (
+                self.run_pods() or self.kubectl.condition("rr", "policy", "Ready").get("status") == "True"
+            ),
+            patience,
         )
 
     def run_pods(self):
@@ -116,8 +128,8 @@ class SimulatedFleet:
         address = "127." + ".".join(str(random.SystemRandom().randint(2, 250)) for _ in range(3))
         stage = self._folder / metadata["uid"]
         stage.mkdir()
-        engine = self.engines[metadata["name"]] = SimulatedEngine()
-        engine_url = self._serve(engine.build_app()).url
+        engine = self.engines[metadata["name"]] = SimulatedEngine(layout=self.layout)
+        engine_url = self.real_engine_url or self._serve(engine.build_app()).url
         agent = build_agent(
             engine_url=engine_url, ranks=1, stage=stage, store=self._store_uri, token=self.token
         )

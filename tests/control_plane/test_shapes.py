@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rollout_fleet import FleetError, SyncFailed, Unavailable, WeightVersion
+from rollout_fleet import FleetError, Probe, SyncFailed, Unavailable, WeightVersion
 from rollout_fleet.client.outlets import StoreOutlet
 from rollout_fleet.client.publisher import Publisher
 from rollout_fleet.client.weights_source import Source
@@ -169,9 +169,20 @@ def test_a_direct_transfer_refills_engines_that_dropped_their_weights(simulated,
     transfer.init_weight_transfer_engine({})
     for seed in (2, 3):
         fleet.sleep(level=2)
+        with pytest.raises(FleetError, match="Call wake"):
+            transfer.start_weight_update()
+        with pytest.raises(FleetError, match="already sleeps at level 2"):
+            fleet.sleep(level=1)
         fleet.wake(tags=["weights"])
-        send(transfer, seed)
+        transfer.start_weight_update()
+        transfer.update_weights({"seed": seed})
+        with pytest.raises(ValueError, match="without one"):
+            transfer.finish_weight_update(probe=Probe([1, 2], [-1.0]))
+        transfer.finish_weight_update()
         fleet.wake()
 
         assert served(fleet)[1] == cold_tokens(seed, 3)
     assert [engine.starts for engine in simulated.engines.values()] == [1, 1]
+    fleet.sleep(level=2)
+    with pytest.raises(FleetError, match="awake, but cannot serve"):
+        fleet.wake()

@@ -39,6 +39,7 @@ REFUSED = [
     (flags("--enable-eplb"), "weights that move between ranks"),
     (fleet_manifest(parallelism={"tensor": 4, "nodes": 3}), "nodes that divides that product"),
     (fleet_manifest(parallelism={"tensor": 2, "data": 3, "nodes": 2}), "whole copies of the model"),
+    (fleet_manifest(engine={"device": "cpu"}, parallelism={"expert": True}), "Remove parallelism.expert"),
     (fleet_manifest(engine={"lora": {"maxRank": 12}}), "spec.engine.lora.maxRank: Unsupported value"),
     (fleet_manifest(state="Asleep", engine={"sleepMode": False}), "Set engine.sleepMode to true"),
     (fleet_manifest(hybrid={"trainer": {"command": ["train"]}}), "trainer.image: Required"),

@@ -22,7 +22,15 @@ def _install_gloo_backend(folder):
 
 @contextmanager
 def running_vllm(
-    folder, tensor=1, dtype="float32", model=None, cache="64M", spread=None, lora=None, **tiny_model
+    folder,
+    tensor=1,
+    dtype="float32",
+    model=None,
+    cache="64M",
+    spread=None,
+    lora=None,
+    transfer="gloo",
+    **tiny_model,
 ):
     engine = {
         "device": "cpu",
@@ -30,7 +38,7 @@ def running_vllm(
         "maxNumSeqs": 32,
         "maxModelLen": 1024 if model else None,
         "extraArgs": [f"--kv-cache-memory-bytes={cache}"],
-        "weightTransfer": "gloo",
+        "weightTransfer": transfer,
         "lora": lora,
     }
     spec = RolloutReplicaSpec(

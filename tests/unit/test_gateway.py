@@ -164,7 +164,7 @@ async def test_an_oversized_body_is_refused(rig, fleet):
     assert await post(rig, b" " * (MAX_REQUEST_BYTES + 1)) == (413, "The request is larger than 32 MiB.")
 
 
-@pytest.mark.parametrize("path", ["/pause", "/collective_rpc", "/fleet/directive", "/drain"])
+@pytest.mark.parametrize("path", ["/scale_elastic_ep", "/collective_rpc", "/fleet/directive", "/drain"])
 async def test_only_listed_routes_reach_a_replica(rig, fleet, path):
     assert await post(rig, b"{}", path) == (404, f"The gateway has no route POST {path}.")
 

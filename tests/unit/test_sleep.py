@@ -76,3 +76,36 @@ async def test_a_waking_engine_goes_straight_to_a_candidate(
         cold_tokens(served, 8),
     )
     assert replica.simulated.loads == (1 if served else 2)
+
+
+async def test_waking_on_the_same_version_aborts_nothing(replica, fleet, save_weights):
+    await replica.swap(save_weights(5, "Abort"))
+    running = await start_generating(fleet, replica, max_tokens=100)
+    await replica.sleep(pause_policy=PausePolicy.KEEP)
+    await replica.wake()
+
+    assert (await running)[0].sampled_ids == cold_tokens(5, 100)
+
+
+async def test_a_probe_that_a_new_sleep_cuts_off_runs_at_the_next_waking(rig, replica, tmp_path):
+    probe = Probe([5, 6], prompt_logprobs(fingerprint(toy_tensors(6)), [5, 6]), 1e-6)
+    await replica.sleep()
+    await replica.offer(release := await rig.write(save_toy(tmp_path / "6", 6), 6, probe=probe))
+    replica.simulated.may_load.clear()
+    await replica.direct(state=FleetState.SERVING, asleep=(), permit=release.id)
+    await replica.until(lambda report: report.swapping)
+    await replica.direct(state=FleetState.ASLEEP, asleep=("weights", "kv_cache"))
+    replica.simulated.may_load.set()
+    await replica.sleep()
+
+    assert (await replica.wake()).serving == release.version
+
+
+async def test_an_agent_that_died_as_it_put_the_engine_to_sleep_finishes_that(replica):
+    await replica.sleep()
+    await replica.server.stop()
+    replica.simulated.asleep.clear()
+    await replica.start_agent(replica.server.port)
+    await replica.until(lambda report: report.state is FleetState.ASLEEP)
+
+    assert replica.simulated.asleep == {"weights", "kv_cache"}

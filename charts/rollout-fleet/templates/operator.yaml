@@ -44,6 +44,9 @@ spec:
             {{- if .Values.singleNamespace }}
             - --namespace={{ .Release.Namespace }}
             {{- end }}
+            {{- if .Values.bridge.replicas }}
+            - --bridge-url=http://{{ .Release.Name }}-bridge.{{ .Release.Namespace }}.svc:8080
+            {{- end }}
             - --health-port=8080
           env:
             # kopf names itself after its user, who has no passwd entry.

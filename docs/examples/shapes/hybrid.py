@@ -13,9 +13,11 @@ from transformers import AutoModelForCausalLM
 
 from rollout_fleet import Fleet
 
-dist.init_process_group()
-is_first = dist.get_rank() == 0
 device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
+if device.type == "cuda":
+    torch.cuda.set_device(device)
+dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+is_first = dist.get_rank() == 0
 model = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)  # it has no state to take off the GPU
 

@@ -6,9 +6,9 @@ import msgspec
 from aiohttp import web
 
 from rollout_fleet.agent.engine import Engine, EngineError
-from rollout_fleet.agent.intake import BrokenOff
 from rollout_fleet.agent.replica import Replica
 from rollout_fleet.protocol import direct, http
+from rollout_fleet.protocol.direct import BrokenOff
 
 _HOLD_SECONDS = 1
 
@@ -24,6 +24,7 @@ class DirectRoutes:
         app.router.add_post(direct.START_PATH, self._start)
         app.router.add_post(direct.UPDATE_PATH, self._pass_on)
         app.router.add_post(direct.FINISH_PATH, self._pass_on)
+        app.router.add_post(direct.ABANDON_PATH, self._abandon)
 
     async def _join(self, request: web.Request) -> web.Response:
         join = msgspec.json.decode(await request.read(), type=direct.Join)
@@ -43,7 +44,7 @@ class DirectRoutes:
             fault = await engine.join(join.init_info, direct.JOIN_SECONDS)
         except EngineError as error:
             await engine.end()
-            return str(error)
+            return f"The ranks did not reach the trainer, so their engine restarts. {error}"
         if fault is None and self._replica.engine is engine:
             self._state.group = join.group
         self._replica.changed()
@@ -61,6 +62,10 @@ class DirectRoutes:
         call = msgspec.json.decode(await request.read(), type=direct.Call)
         update_info = self._own_part(bytes(call.update_info)) if request.path == direct.UPDATE_PATH else None
         await self._replica.intake.submit(call, update_info)
+        return http.json_response(direct.Progress(done=True))
+
+    async def _abandon(self, _: web.Request) -> web.Response:
+        self._replica.intake.abandon()
         return http.json_response(direct.Progress(done=True))
 
     def _own_part(self, update_info: bytes) -> bytes:

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import aiohttp
 import msgspec
@@ -26,7 +26,7 @@ from rollout_fleet.protocol.engine import (
     Layout,
     RankReply,
 )
-from rollout_fleet.protocol.http import ABORT_PATH, COMPLETIONS_PATH, RESET_CACHE_PATH
+from rollout_fleet.protocol.http import ABORT_PATH, COMPLETIONS_PATH, RESET_CACHE_PATH, SERVER_INFO_PATH
 from rollout_fleet.protocol.probe import Probe
 
 log = logging.getLogger(__name__)
@@ -72,6 +72,10 @@ class _Completion(msgspec.Struct):
 
 class _Results(msgspec.Struct):
     results: list[RankReply]
+
+
+class _ServerInfo(msgspec.Struct):
+    vllm_config: dict[str, Any]
 
 
 class _Success(msgspec.Struct):
@@ -199,6 +203,10 @@ class Engine:
 
     async def label(self, version: WeightVersion) -> None:
         await self._call("POST", "/update_weight_version", body={"new_version": engine_label(version)})
+
+    async def config(self) -> dict[str, Any]:
+        answer = await self._call("GET", SERVER_INFO_PATH, query={"config_format": "json"})
+        return _decode(answer, _ServerInfo).vllm_config
 
     async def tokens_generated(self) -> float:
         return sum(float(count) for count in _GENERATED.findall(await self._call("GET", "/metrics")))

@@ -18,6 +18,10 @@ log = logging.getLogger(__name__)
 _REASONS: dict[type[ProofFailed], str] = {ProbeFailed: "ProbeFailed", NothingSent: "TransferFailed"}
 
 
+class _ProbePutOff(ProofFailed):
+    """The fleet went back to sleep meanwhile. Staged weights get another try when it wakes."""
+
+
 class Installer:
     def __init__(self, replica: Replica, engine: Engine, steering: Steering) -> None:
         self._replica = replica
@@ -51,7 +55,8 @@ class Installer:
 
     def _choose_policy(self, release: Release) -> InFlightPolicy:
         state = self._state
-        if state.asleep and release.policy is InFlightPolicy.ABORT:
+        is_new = state.proven is None or release.id != state.proven.id
+        if state.asleep and is_new and release.policy is InFlightPolicy.ABORT:
             return release.policy
         if not state.live or state.asleep:
             return InFlightPolicy.RECOMPUTE  # whatever requests it has, they have no KV and cannot drain
@@ -68,7 +73,8 @@ class Installer:
             return await self._install(release, policy)
         except ProofFailed as error:
             log.error("Version %s failed its proof: %s", release.version, error)
-            state.failures[release.id] = Failure(_REASONS.get(type(error), "ProofFailed"), str(error))
+            if release.group or not isinstance(error, _ProbePutOff):
+                state.failures[release.id] = Failure(_REASONS.get(type(error), "ProofFailed"), str(error))
             if previous is None or not state.is_staged(previous) or state.unreceivable(previous):
                 raise EngineError(f"Version {release.version} failed its proof. {error}") from error
         self._probe = None
@@ -86,7 +92,7 @@ class Installer:
         await self._swap.settle(release, policy)
         if self._probe:
             if state.asleep and state.directive.asleep:
-                raise ProbeFailed("A probe cannot run until the fleet is fully awake.")
+                raise _ProbePutOff("A probe cannot run until the fleet is fully awake.")
             await self._swap.probe(self._probe, self._replica.trial, release.timeout, self._steering.resume)
         return replace(release, digest=staged.digest)
 

@@ -1,6 +1,7 @@
 """Hands the calls of a trainer's direct transfer to the swap that is waiting for them."""
 
 import asyncio
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from rollout_fleet.agent.engine import Engine, EngineError, ProofFailed
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.protocol import direct
+from rollout_fleet.protocol.direct import BrokenOff
 from rollout_fleet.protocol.probe import Probe
 from rollout_fleet.protocol.replica import Release
 from rollout_fleet.protocol.signal import Signal
@@ -15,10 +17,6 @@ from rollout_fleet.protocol.signal import Signal
 
 class NothingSent(ProofFailed):
     """The transfer ended before it touched a parameter."""
-
-
-class BrokenOff(Exception):
-    """The trainer's call has no transfer to go to."""
 
 
 @dataclass
@@ -41,9 +39,16 @@ class Intake:
     def keep_waiting(self) -> None:
         self._heard_at = asyncio.get_running_loop().time()
 
+    def abandon(self) -> None:
+        """The trainer has gone on to something else, so no more calls will come."""
+        self._heard_at = -math.inf
+        self._changes.notify()
+
     async def submit(self, call: direct.Call, update_info: bytes | None) -> None:
         """If the trainer leaves meanwhile, the engine is ended: it may be waiting for a broadcast."""
-        if (call.version, call.number) != (self.version, self._calls) or self._step:
+        if self.version is None or self._step:
+            raise BrokenOff("No transfer is waiting for this call. It may have failed before.")
+        if call.version and (call.version, call.number) != (self.version, self._calls):
             raise BrokenOff(f"This replica is not waiting for call {call.number} of version {call.version}.")
         self._calls += 1
         self._step = step = _Step(update_info, call.probe)
@@ -85,7 +90,7 @@ class Intake:
             and is_wanted()
             and (left := self._heard_at + direct.IDLE_SECONDS - loop.time()) > 0
         ):
-            await self._changes.until(lambda: self._step or not is_wanted(), left)
+            await self._changes.until(lambda: self._step or not is_wanted() or self._heard_at < 0, left)
         return self._step
 
     async def _carry_out(self, engine: Engine, step: _Step, release: Release) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 
 import aiohttp
 import msgspec
@@ -10,15 +11,15 @@ from aiohttp.typedefs import Handler, Middleware
 
 from rollout_fleet.agent.engine import Engine, EngineError
 from rollout_fleet.agent.gate import Refused
-from rollout_fleet.agent.intake import BrokenOff
 from rollout_fleet.agent.labels import has_other_label, publish_labels, with_context_label
 from rollout_fleet.agent.replica import Replica
-from rollout_fleet.agent.request_body import prepare_request
+from rollout_fleet.agent.request_body import prepare_request, without_model_name
+from rollout_fleet.agent.self_portrait import as_one_server, with_model_names
 from rollout_fleet.agent.swap import abort_running
 from rollout_fleet.protocol import http
 from rollout_fleet.protocol import replica as paths
 from rollout_fleet.protocol.demand import Demand
-from rollout_fleet.protocol.direct import BROKEN_OFF
+from rollout_fleet.protocol.direct import BROKEN_OFF, BrokenOff
 from rollout_fleet.protocol.engine import WRONG_ENGINE
 from rollout_fleet.protocol.relay import Mixed, relay
 
@@ -58,6 +59,7 @@ class AgentRoutes:
             [
                 *(web.post(path, self._generate) for path in http.GENERATION_PATHS),
                 *(web.route(method, path, self._look_up) for method, path in http.LOOKUP_ROUTES),
+                web.get(http.SERVER_INFO_PATH, self._server_info),
                 web.post(http.ABORT_PATH, self._abort),
                 web.post(http.RESET_CACHE_PATH, self._reset_cache),
                 web.put(paths.DIRECTIVE_PATH, self._take_directive),
@@ -89,10 +91,17 @@ class AgentRoutes:
                     answer = with_context_label(answer, admitted)
                 return publish_labels(answer)
 
-            return await self._forward(request, prepare_request(request.path, body, salt), label)
+            prepared = prepare_request(request.path, body, salt, state.directive.model_names)
+            return await self._forward(request, prepared, label)
 
     async def _look_up(self, request: web.Request) -> web.StreamResponse:
-        return await self._forward(request, await request.read(), bytes)
+        body, names = await request.read(), self._replica.state.directive.model_names
+        body = msgspec.json.encode(without_model_name(body, names)) if body and names else body
+        is_listing = request.path == http.MODELS_PATH
+        return await self._forward(request, body, partial(with_model_names, names) if is_listing else bytes)
+
+    async def _server_info(self, _: web.Request) -> web.Response:
+        return http.json_response({"vllm_config": as_one_server(await self._engine().config())})
 
     async def _forward(
         self, request: web.Request, body: bytes, label: Callable[[bytes], bytes]

@@ -22,6 +22,7 @@ from rollout_fleet.protocol.engine import BASE_DIGEST, Layout
 from rollout_fleet.protocol.host_copy import CopyRecord
 from rollout_fleet.protocol.probe import Probe
 from rollout_fleet.protocol.replica import Release
+from rollout_fleet.weights import skyrl
 from rollout_fleet.weights.blocks import Tensors
 from rollout_fleet.weights.checkpoint import Checkpoint, open_checkpoint
 from rollout_fleet.weights.errors import BadWeights, IncompleteWeights
@@ -86,6 +87,7 @@ class StagingArea:
         self._store_uri = store
         self._store: Folder | None = None
         self._token = token
+        self._skyrl_digests: dict[str, str] = {}
         # A fetch may wait long for a peer, or hang on a dead volume, and must take no thread from other work.
         self._fetching = ThreadPoolExecutor(_MAX_FETCHES, "staging")
 
@@ -158,11 +160,29 @@ class StagingArea:
         return self._assemble(job, checkpoint, offer.digest) or self._from_peer(job, peer)
 
     def _from_folder(self, job: Job, folder: Folder) -> tuple[str, CopyRecord | None]:
+        if skyrl.is_delta(folder):
+            return self._from_skyrl(job, folder)
         checkpoint = open_checkpoint(folder, self._held())
         manifest = checkpoint.manifest
         job.probe, job.store_bytes = manifest.probe if manifest else None, checkpoint.nbytes
         expected = job.release.digest or (manifest.digest if manifest else None)
         return self._assemble(job, checkpoint, expected) or self._from_folder(job, folder)
+
+    def _from_skyrl(self, job: Job, folder: Folder) -> tuple[str, CopyRecord | None]:
+        def find_held(name: str) -> Tensors | None:
+            digest = self._skyrl_digests.get(name, "")
+            return tensors_of(self.copies.held[digest]) if self.copies.is_sound(digest) else None
+
+        given = job.release.delta_base
+        name, checkpoint = skyrl.open_deltas(folder, self._locate(given, "") if given else None, find_held)
+        job.probe, job.store_bytes = None, checkpoint.nbytes
+        assembled = self._assemble(job, checkpoint, job.release.digest)
+        assert assembled
+        still_held = {
+            name: digest for name, digest in self._skyrl_digests.items() if digest in self.copies.held
+        }
+        self._skyrl_digests = still_held | {name: assembled[0]}
+        return assembled
 
     def _assemble(
         self, job: Job, checkpoint: Checkpoint, expected: str | None

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from rollout_fleet.agent.staging import Staged
 from rollout_fleet.api.rollout_replica import WEIGHTS, FleetState, PausePolicy
+from rollout_fleet.protocol.direct import Group
 from rollout_fleet.protocol.engine import Layout
 from rollout_fleet.protocol.http import PAUSED, UNAVAILABLE
 from rollout_fleet.protocol.replica import NOT_IN_GROUP, Directive, Failure, Push, Release, Report, SwapRecord
@@ -44,7 +45,7 @@ class ReplicaState:
     """The tags of the memory that the engine has given up. It is live again only after a swap."""
     shared: set[str] = field(default_factory=set)
     """The digests that every follower has a copy of."""
-    group: str | None = None
+    group: Group | None = None
     """The group that the engine has joined for direct transfers."""
 
     @property
@@ -137,7 +138,7 @@ class ReplicaState:
         if release.version <= self.goal.version:
             message = "It came by a direct transfer, and no copy exists. The trainer's next version will do."
             return Failure("MissingWeights", message, local=True)
-        if release.group != self.group:
+        if self.group is None or release.group != self.group.name:
             return Failure(NOT_IN_GROUP, "This replica has not joined the trainer.", local=True)
         return None
 
@@ -250,7 +251,9 @@ class ReplicaState:
             state=self.directive.state if self._has_followed(idle=idle) else None,
             asleep=self.asleep,
             ranks=self.ranks,
-            group=self.group,
+            group=self.group.name if self.group else None,
+            group_replicas=self.group.replicas if self.group else 0,
+            takes_transfers=bool(self.layout and self.layout.takes_transfers),
             returns_experts=bool(self.layout and self.layout.returns_experts),
             staged={name: staged.digest for name, staged in self.staged.items() if self._is_shared(staged)},
             uploads=self.uploads,

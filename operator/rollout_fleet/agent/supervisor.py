@@ -68,7 +68,9 @@ class Supervisor:
         state, steering = self._state, Steering(self._replica, engine)
         layout, state.engine_holds, may_be_asleep = await engine.describe()
         state.layout, state.ranks = layout, self._ranks
-        # Waking what is awake does no harm, so a restarted agent need not know how far the last one came.
+        # Sleeping and waking are safe to repeat, so a restarted agent need not know how far the last came.
+        if may_be_asleep and WEIGHTS in state.directive.asleep:
+            await steering.fall_asleep()
         state.asleep = (WEIGHTS, KV_CACHE) if may_be_asleep else ()
         audited = time.monotonic()
         while True:

@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import AwareDatetime, ConfigDict, Field
 
 from rollout_fleet.api.engine import CAN_SLEEP, EngineSpec
 from rollout_fleet.api.hybrid import HybridSpec
@@ -62,6 +62,8 @@ class GatewaySpec(Model):
     """Which of the gateway's routes need the fleet's token."""
     service_type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
     """The type of the fleet's Service."""
+    pause_seconds: TimeoutSeconds = 300
+    """How long a pause that came through the gateway lasts, if its trainer never resumes."""
 
 
 class RolloutReplicaSpec(Model):
@@ -70,7 +72,11 @@ class RolloutReplicaSpec(Model):
             (
                 f"self.state != 'Asleep' || {CAN_SLEEP}",
                 "These engines were started without sleep mode. Set engine.sleepMode to true first.",
-            )
+            ),
+            (
+                "self.engine.device != 'cpu' || !self.parallelism.expert",
+                "vLLM's CPU kernels crash under expert parallelism. Remove parallelism.expert.",
+            ),
         )
     )
 
@@ -93,6 +99,8 @@ class RolloutReplicaSpec(Model):
     """Whether the fleet takes requests. The SDK and CLI write it, so leave it out of Git."""
     pause_policy: PausePolicy = PausePolicy.ABORT
     """What Paused and Asleep do to running requests."""
+    paused_until: AwareDatetime | None = None
+    """A fleet that is still Paused at this time serves again by itself. The gateway's /pause sets it."""
     sleep_level: int = Field(default=1, ge=1, le=2)
     """How an engine falls asleep: 1 moves its weights to host memory, and 2 drops them."""
     weights_awake: bool = False
@@ -157,6 +165,13 @@ class RolloutReplica(Model):
         """The last epoch that a trainer or a rollback claimed."""
         claim = self.metadata.annotations.get(EPOCH_ANNOTATION, "")
         return int(claim) if claim.isdecimal() and len(claim) < 16 else 0
+
+    def at(self, now: float) -> "RolloutReplica":
+        """With a pause that has run out taken as over."""
+        spec = self.spec
+        if spec.state is FleetState.PAUSED and spec.paused_until and spec.paused_until.timestamp() <= now:
+            return self.model_copy(update={"spec": spec.model_copy(update={"state": FleetState.SERVING})})
+        return self
 
     @property
     def epoch(self) -> int:

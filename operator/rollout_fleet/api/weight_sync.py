@@ -65,6 +65,8 @@ class SyncSource(Model):
 
     uri: Uri | None = Field(default=None, json_schema_extra=rules(*uri_rules(UPLOAD_SCHEME)))
     """A published version, a Hugging Face folder of safetensors files or a PEFT adapter, inside the store."""
+    delta_base: Uri | None = Field(default=None, json_schema_extra=rules(*uri_rules()))
+    """Where SkyRL's deltas begin, if uri holds one. The default is the folder named base beside it."""
     digest: str | None = Field(
         default=None,
         max_length=64,
@@ -98,6 +100,8 @@ class WeightSyncSpec(Model):
     """Rises when a trainer starts or a version is rolled back. Earlier epochs are then fenced."""
     source: SyncSource
     """Where the weights are."""
+    model_name: str | None = Field(default=None, min_length=1, max_length=256)
+    """One more name for the fleet's policy, as trainers give each adapter. It lasts for 64 versions."""
     in_flight_policy: InFlightPolicy | None = None
     """What the swap does to running requests. The default is the fleet's."""
     max_paused: CountOrPercent | None = None

@@ -1,14 +1,15 @@
 """`DirectTransfer`: lets a trainer that sends weights over NCCL or CUDA IPC treat the fleet as one engine."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
+from rollout_fleet.api.rollout_replica import WEIGHTS
 from rollout_fleet.api.weight_sync import SyncPhase, SyncSource, TransferSource, WeightSyncStatus
-from rollout_fleet.client.errors import SyncFailed
+from rollout_fleet.client.errors import FleetError, SyncFailed
 from rollout_fleet.client.gateway import GatewayClient, GatewayRefusal
 from rollout_fleet.client.loop_thread import wait_on
 from rollout_fleet.client.publication import AsyncPublication
@@ -19,15 +20,24 @@ from rollout_fleet.protocol.probe import Probe
 T = TypeVar("T")
 
 Announce = Callable[[int | None, SyncSource], Awaitable[AsyncPublication]]
+FindAsleep = Callable[[], Coroutine[None, None, tuple[str, ...]]]
+"""The tags of the memory that sleeps. It raises if the run has been shut out."""
 
 
 class DirectTransfer:
     """Made by `Run.direct_transfer`. It has the calls of vLLM's `VLLMWeightSyncClient`, which block."""
 
-    def __init__(self, gateway: GatewayClient, loop: asyncio.AbstractEventLoop, announce: Announce) -> None:
+    def __init__(
+        self,
+        gateway: GatewayClient,
+        loop: asyncio.AbstractEventLoop,
+        announce: Announce,
+        find_asleep: FindAsleep,
+    ) -> None:
         self._gateway = gateway
         self._loop = loop
         self._announce = announce
+        self._find_asleep = find_asleep
         self._group: direct.Group | None = None
         self._open: tuple[direct.Call, AsyncPublication] | None = None
 
@@ -40,6 +50,7 @@ class DirectTransfer:
         """Give the `rank_offset` of the fleet's first rank. Call it again when replicas have come or gone."""
         self._group = self._open = None
         join = direct.Join(to_json(init_info))
+        wait_on(self._loop, self._find_asleep())  # a fenced trainer must not take the replicas
         self._group = wait_on(self._loop, self._post(direct.JOIN_PATH, join, direct.Group))
 
     def start_weight_update(self, version: int | None = None) -> None:
@@ -62,10 +73,12 @@ class DirectTransfer:
         self, weight_version: str | None = None, *, probe: Probe | None = None
     ) -> WeightSyncStatus:
         """Returns once the fleet serves the version."""
-        if self._open and weight_version not in (None, str(number := self._open[0].version.version)):
+        if self._open and weight_version not in (None, str(number := self._open[1].version.version)):
             raise ValueError(
                 f"This transfer began as version {number}. Give start_weight_update() the version."
             )
+        if probe and wait_on(self._loop, self._find_asleep()):
+            raise ValueError("A probe cannot run while the cache sleeps. Finish this transfer without one.")
         call, publication = self._take_open()
         wait_on(self._loop, self._post(direct.FINISH_PATH, replace(call, probe=probe), direct.Progress))
         return wait_on(self._loop, publication.wait())
@@ -78,6 +91,10 @@ class DirectTransfer:
         return taken
 
     async def _start(self, group: direct.Group, number: int | None) -> tuple[direct.Call, AsyncPublication]:
+        if WEIGHTS in await self._find_asleep():
+            raise FleetError(
+                'The fleet is asleep, so it can take no weights. Call wake(tags=["weights"]) first.'
+            )
         source = SyncSource(transfer=TransferSource(group=group.name, replicas=group.replicas))
         publication = await self._announce(number, source)
         publication._awaited, call = True, direct.Call(group, publication.version)

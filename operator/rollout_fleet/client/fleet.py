@@ -9,10 +9,6 @@ from typing import Self, Unpack
 
 from rollout_fleet.api import names
 from rollout_fleet.api.rollout_replica import (
-    KV_CACHE,
-    WEIGHTS,
-    FleetState,
-    PausePolicy,
     RolloutReplica,
     RolloutReplicaStatus,
 )
@@ -30,6 +26,7 @@ from rollout_fleet.client.rollback import check_present, find_source, find_store
 from rollout_fleet.client.run import AsyncRun, Order
 from rollout_fleet.client.sampler import Sampler
 from rollout_fleet.client.sampling import Sampling
+from rollout_fleet.client.states import CONTROL_SECONDS, States
 from rollout_fleet.client.syncing import SyncOptions, await_sync, build_sync_spec, check_sync
 from rollout_fleet.client.weights_source import Source, Weights
 from rollout_fleet.protocol import http
@@ -37,8 +34,6 @@ from rollout_fleet.protocol.hybrid import NAME_VARIABLE, URL_VARIABLE
 from rollout_fleet.protocol.probe import Probe
 from rollout_fleet.trajectories.trajectory import Group, Prompt
 from rollout_fleet.weights.store import Contents
-
-CONTROL_SECONDS = 600
 
 Start = Callable[[Source | Contents, Order], tuple[AsyncRun, AsyncPublication]]
 
@@ -168,46 +163,24 @@ class AsyncFleet:
 
     async def pause(self, policy: str | None = None, *, timeout: float | None = CONTROL_SECONDS) -> None:
         """Returns once running requests are aborted, drained or frozen. A `policy` becomes the fleet's."""
-        await self._change_state(timeout, state=FleetState.PAUSED, **_pause_policy(policy))
+        await States(self._resources, timeout).pause(policy)
 
     async def resume(self, *, timeout: float | None = CONTROL_SECONDS) -> None:
-        await self._change_state(timeout, state=FleetState.SERVING)
+        await States(self._resources, timeout).resume()
 
     async def sleep(
         self, level: int | None = None, *, policy: str | None = None, timeout: float | None = CONTROL_SECONDS
     ) -> None:
         """Returns once every engine has freed its GPU memory. A `level` or a `policy` becomes the fleet's."""
-        if level not in (None, 1, 2):
-            raise ValueError(
-                f"The level is 1, which keeps the weights in host memory, or 2, but it is {level!r}."
-            )
-        fields = _pause_policy(policy) | ({"sleepLevel": int(level)} if level else {})
-        await self._change_state(timeout, state=FleetState.ASLEEP, **fields)
+        await States(self._resources, timeout).sleep(level, policy)
 
     async def wake(
         self, tags: Iterable[str] | None = None, *, timeout: float | None = CONTROL_SECONDS
     ) -> None:
         """Returns once the engines have proven the target. With `tags=["weights"]`, the cache stays freed."""
-        woken = {WEIGHTS, KV_CACHE} if tags is None else {tags} if isinstance(tags, str) else set(tags)
-        if not woken or not woken <= {WEIGHTS, KV_CACHE}:
-            raise ValueError(f"The tags are {WEIGHTS!r} and {KV_CACHE!r}, but these are {sorted(woken)}.")
         if self._run:
             await self._run._await_posting()  # so that the engines need not load the version before it
-        spec = (await self._resources.read()).spec
-        left = {*spec.asleep} - woken
-        if WEIGHTS in left:
-            raise ValueError(f"The cache is of no use without the weights. Wake {WEIGHTS!r} first, or both.")
-        state = spec.state if left or not spec.asleep else FleetState.SERVING
-        await self._change_state(timeout, state=state, weightsAwake=bool(left))
-
-    async def _change_state(self, timeout: float | None, **fields: object) -> None:
-        def has_followed(fleet: RolloutReplica) -> bool:
-            return fleet.status.state == (
-                "WeightsAwake" if fleet.spec.asleep == (KV_CACHE,) else fleet.spec.state
-            )
-
-        await self._resources.patch_spec(**{"weightsAwake": False, **fields})
-        await self._resources.until(has_followed, timeout)
+        await States(self._resources, timeout).wake(tags)
 
     async def abort(self) -> None:
         """Ends every running request with its partial tokens. New requests are still served."""
@@ -273,9 +246,3 @@ class AsyncFleet:
         if self._kubernetes is None:
             raise FleetError("This call goes through Kubernetes. Give connect() the fleet's name as well.")
         return self._kubernetes
-
-
-def _pause_policy(policy: str | None) -> dict[str, object]:
-    if policy not in (None, *PausePolicy):
-        raise ValueError(f"The policy must be one of {', '.join(PausePolicy)}, but it is {policy!r}.")
-    return {"pausePolicy": policy} if policy else {}

@@ -63,6 +63,11 @@ class FleetResources:
             )
         return RolloutReplica.model_validate(patched)
 
+    async def annotate(self, name: str, value: str | None) -> None:
+        with _translated():
+            patch = {"metadata": {"annotations": {name: value}}}
+            await self._kube.patch(kinds.ROLLOUT_REPLICA, self.namespace, self.name, patch)
+
     async def until(self, done: Callable[[RolloutReplica], bool], timeout: float | None) -> RolloutReplica:
         """Waits for a status that describes the present spec and satisfies `done`."""
         changes, why = (

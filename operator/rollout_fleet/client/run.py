@@ -142,7 +142,13 @@ class AsyncRun:
         check_sync(0, options)
         if self._team.size > 1:
             raise ValueError("One rank makes a direct transfer's calls. Begin its run with collective=False.")
-        return DirectTransfer(self._sampler.gateway, self._loop, partial(self._announce_transfer, options))
+        return DirectTransfer(
+            self._sampler.gateway, self._loop, partial(self._announce_transfer, options), self._find_asleep
+        )
+
+    async def _find_asleep(self) -> tuple[str, ...]:
+        _unless(await self._find_fence())
+        return (await self._resources.read()).spec.asleep
 
     async def _announce_transfer(
         self, options: SyncOptions, number: int | None, source: SyncSource
@@ -151,7 +157,7 @@ class AsyncRun:
             raise FleetError("The connection to the fleet was closed.")
         version = WeightVersion(self.epoch, self._highest + 1 if number is None else operator.index(number))
         spec = build_sync_spec(self._resources.name, version, source, options)
-        _unless(await self._flush() or await self._find_fence())
+        _unless(await self._flush())
         return self._announce(version, asyncio.create_task(self._resources.post_sync(self._fleet, spec)))
 
     def _publish(self, model: Weights, order: Order) -> AsyncPublication:

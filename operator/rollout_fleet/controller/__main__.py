@@ -45,6 +45,7 @@ if __name__ == "__main__":
     parser.add_argument("--cuda-image", default="", help="the default image of a cuda engine")
     parser.add_argument("--cpu-image", default="", help="the default image of a cpu engine")
     parser.add_argument("--namespace", help="the default is every namespace")
+    parser.add_argument("--bridge-url", default="", help="for the gateways")
     parser.add_argument("--health-port", type=int)
     flags = parser.parse_args()
 
@@ -52,7 +53,9 @@ if __name__ == "__main__":
     for chatty in ("kopf", "aiohttp.access"):
         logging.getLogger(chatty).setLevel(logging.WARNING)
     engine_images = {"cuda": flags.cuda_image, "cpu": flags.cpu_image}
-    settings = Settings(flags.image, engine_images, flags.pull_policy, tuple(flags.pull_secret))
+    settings = Settings(
+        flags.image, engine_images, flags.pull_policy, tuple(flags.pull_secret), flags.bridge_url
+    )
     try:
         uvloop.run(run_operator(settings, flags.namespace, flags.health_port))
     except KubeError as error:

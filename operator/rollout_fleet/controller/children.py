@@ -12,6 +12,7 @@ from rollout_fleet.controller.merge import merge
 from rollout_fleet.controller.replica_pod import build_replica_pod
 from rollout_fleet.controller.settings import Settings
 from rollout_fleet.kube import kinds
+from rollout_fleet.protocol.bridge import fleet_path
 from rollout_fleet.protocol.http import HEALTH_PATH
 from rollout_fleet.protocol.ledger import Ledger
 from rollout_fleet.protocol.replica import AGENT_PORT
@@ -97,6 +98,8 @@ def build_gateway(fleet: RolloutReplica, token: str, settings: Settings) -> Chil
         f"--auth={fleet.spec.gateway.auth}",
         f"--shutdown-seconds={_GATEWAY_GRACE_SECONDS}",
     ]
+    if settings.bridge_url:
+        args.append(f"--bridge={settings.bridge_url}{fleet_path(fleet.metadata.namespace, name)}")
     container = parts.build_own_container("gateway", args, settings) | {
         "env": [parts.build_token_variable(name)],
         "ports": [{"name": "http", "containerPort": names.GATEWAY_PORT}],

@@ -42,6 +42,8 @@ def build_engine_args(name: str, spec: RolloutReplicaSpec, port: int = ENGINE_PO
         "--generation-config=vllm",
         "--disable-uvicorn-access-log",
         *(_CPU_FLAGS if engine.device == "cpu" else ()),
+        # No sync brings a speculative draft model, so a sleep must not drop it.
+        *(("--sleep-preserve-parameter-names=draft.*",) if switches["enable-sleep-mode"] else ()),
         *engine.extra_args,
         *(f"--{flag}={value}" for flag, value in optional.items() if value is not None),
         *(f"--{flag}" for flag, on in switches.items() if on),

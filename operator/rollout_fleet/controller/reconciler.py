@@ -40,7 +40,8 @@ class Reconciler:
         self._links.close()
 
     async def reconcile(self, seen: Observation) -> None:
-        seen, now = self._writer.freshen(seen), time.time()
+        now = time.time()
+        seen = self._writer.freshen(seen, now)
         fleet = seen.fleet
         self._deleted &= {(pod.uid, pod.terminating) for pod in seen.pods}
         if fleet is None or fleet.metadata.deletion_timestamp:

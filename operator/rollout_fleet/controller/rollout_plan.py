@@ -46,8 +46,19 @@ def plan_directives(
     target = ledger.target
     permits = {} if WEIGHTS in spec.asleep else _plan_permits(spec, ledger, candidate, replicas)
     peers = plan_peers(replicas, target, candidate)
+    releases = (*(entry.release for entry in ledger.entries), candidate)
+    names = tuple(dict.fromkeys(each.model_name for each in releases if each and each.model_name))
     shared = Directive(
-        target, candidate, None, floor, spec.state, spec.pause_policy, (), spec.asleep, spec.sleep_level
+        target,
+        candidate,
+        None,
+        floor,
+        spec.state,
+        spec.pause_policy,
+        (),
+        spec.asleep,
+        spec.sleep_level,
+        names,
     )
     return {
         uid: replace(shared, permit=permits.get(uid), peers=peers.get(uid, ()))

@@ -11,3 +11,5 @@ class Settings:
     """The default for each device."""
     pull_policy: str = "IfNotPresent"
     pull_secrets: tuple[str, ...] = ()
+    bridge_url: str = ""
+    """Where gateways send the calls of other trainers. Without it they refuse those."""

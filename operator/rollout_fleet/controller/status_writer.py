@@ -27,11 +27,11 @@ class StatusWriter:
         self._kube = kube
         self._written: dict[str, tuple[RolloutReplica | WeightSync, float]] = {}
 
-    def freshen(self, seen: Observation) -> Observation:
+    def freshen(self, seen: Observation, now: float) -> Observation:
         """The watch may lag behind this writer, and a sync that it has ended must not look open again."""
         present = {item.metadata.uid for item in (seen.fleet, *seen.syncs) if item}
         self._written = {uid: written for uid, written in self._written.items() if uid in present}
-        fleet = self._freshest(seen.fleet) if seen.fleet else None
+        fleet = self._freshest(seen.fleet).at(now) if seen.fleet else None
         return replace(seen, fleet=fleet, syncs=[self._freshest(sync) for sync in seen.syncs])
 
     async def write_fleet(self, fleet: RolloutReplica, status: RolloutReplicaStatus, now: float) -> None:

@@ -86,6 +86,8 @@ def _release_of(sync: WeightSync, defaults: SyncDefaults) -> Release:
         policy=spec.in_flight_policy or defaults.in_flight_policy,
         max_paused=spec.max_paused or defaults.max_paused,
         timeout=spec.timeout_seconds or defaults.timeout_seconds,
+        delta_base=spec.source.delta_base,
+        model_name=spec.model_name,
     )
     if transfer is None:
         return release

@@ -19,9 +19,10 @@ if __name__ == "__main__":
     parser.add_argument("--agent-port", type=int, default=AGENT_PORT)
     parser.add_argument("--auth", type=GatewayAuth, default=GatewayAuth.CONTROL)
     parser.add_argument("--shutdown-seconds", type=float, default=5, help="for open requests, at SIGTERM")
+    parser.add_argument("--bridge", help="this fleet's URL at the bridge, for other trainers' calls")
     flags = parser.parse_args()
 
     configure_logging()
     discover = partial(resolve_agents, flags.agents, flags.agent_port)
-    app = build_gateway(discover, token_from_environment(), flags.auth, flags.fleet)
+    app = build_gateway(discover, token_from_environment(), flags.auth, flags.fleet, flags.bridge)
     serve(app, flags.host, flags.port, flags.shutdown_seconds)

@@ -1,20 +1,27 @@
 """Puts a gateway together."""
 
 from collections.abc import AsyncIterator
+from functools import partial
 
 from aiohttp import web
 
 from rollout_fleet.api.rollout_replica import GatewayAuth
+from rollout_fleet.gateway.bridge_client import BridgeClient
 from rollout_fleet.gateway.direct_routes import DirectRoutes
 from rollout_fleet.gateway.pool import Discover, Pool
 from rollout_fleet.gateway.routes import GatewayRoutes
+from rollout_fleet.gateway.state_routes import StateRoutes
+from rollout_fleet.gateway.sync_routes import SyncRoutes
+from rollout_fleet.gateway.transfers import Transfers
 from rollout_fleet.gateway.weight_routes import WeightRoutes
-from rollout_fleet.protocol.http import MAX_REQUEST_BYTES
+from rollout_fleet.protocol.http import MAX_REQUEST_BYTES, RESET_CACHE_PATH
 from rollout_fleet.protocol.process import essential_task
 from rollout_fleet.protocol.relay import open_session
 
 
-async def build_gateway(discover: Discover, token: str, auth: GatewayAuth, fleet: str) -> web.Application:
+async def build_gateway(
+    discover: Discover, token: str, auth: GatewayAuth, fleet: str, bridge: str | None = None
+) -> web.Application:
     session = open_session()
     pool = Pool(session, token)
 
@@ -23,8 +30,12 @@ async def build_gateway(discover: Discover, token: str, auth: GatewayAuth, fleet
             yield
 
     app = web.Application(client_max_size=MAX_REQUEST_BYTES)
-    GatewayRoutes(pool, session, token, auth, fleet).add_to(app)
+    routes, transfers = GatewayRoutes(pool, session, token, auth, fleet), Transfers(pool, session, token)
+    bridge_client = BridgeClient(session, bridge, token)
+    routes.add_to(app)
     WeightRoutes(pool, session, token).add_to(app)
-    DirectRoutes(pool, session, token).add_to(app)
+    DirectRoutes(transfers).add_to(app)
+    StateRoutes(bridge_client, transfers, partial(routes.tell_all, RESET_CACHE_PATH)).add_to(app)
+    SyncRoutes(bridge_client, transfers).add_to(app)
     app.cleanup_ctx.append(run_pool)
     return app

@@ -9,6 +9,7 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from rollout_fleet.api.rollout_replica import FleetState, GatewayAuth
+from rollout_fleet.gateway.bridge_client import BridgeRefusal
 from rollout_fleet.gateway.dispatch import Dispatcher, Ticket
 from rollout_fleet.gateway.generation import Generation, Upstream
 from rollout_fleet.gateway.metrics import DemandMetrics
@@ -20,8 +21,14 @@ from rollout_fleet.protocol.demand import Demand
 
 _FIRST_REPORT_SECONDS = 3
 """A gateway that has just started knows of no replica yet."""
+_END_SESSION_PATH = "/finish_session"
 _CONTROL_PATHS = (http.ABORT_PATH, http.RESET_CACHE_PATH)
-_WEIGHT_PATHS = (http.UPLOAD_PATH, http.UPLOAD_PIECE_PATH, direct.JOIN_PATH, *direct.CALL_PATHS)
+_OPEN_PATHS = {
+    *http.GENERATION_PATHS,
+    *(path for _, path in http.LOOKUP_ROUTES),
+    *(http.SLOTS_PATH, http.DTYPES_PATH, http.METRICS_PATH, http.HEALTH_PATH, _END_SESSION_PATH),
+}
+"""Under `auth: Control`, every other route takes the token."""
 _CONTROL_TIMEOUT = aiohttp.ClientTimeout(total=150, sock_connect=5)
 
 
@@ -44,6 +51,8 @@ class GatewayRoutes:
                 *(web.post(path, self._generate) for path in http.GENERATION_PATHS),
                 *(web.route(method, path, self._look_up) for method, path in http.LOOKUP_ROUTES),
                 *(web.post(path, self._broadcast) for path in _CONTROL_PATHS),
+                web.get(http.SERVER_INFO_PATH, self._look_up),
+                web.post(_END_SESSION_PATH, self._health),  # SkyRL says so, and sessions are forgotten anyway
                 web.get(http.SLOTS_PATH, self._slots),
                 web.get(http.HEALTH_PATH, self._health),
                 web.get(http.METRICS_PATH, self._metrics),
@@ -52,12 +61,17 @@ class GatewayRoutes:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if self._needs_token(request.path) and not http.has_token(request, self._token):
+        is_route = request.match_info.http_exception is None
+        if is_route and self._needs_token(request.path) and not http.has_token(request, self._token):
             return http.unauthorized()
         try:
             return await handler(request)
         except http.BadRequest as error:
             return http.error_response(400, "BadRequestError", str(error))
+        except direct.BrokenOff as error:
+            return http.error_response(direct.BROKEN_OFF, "TransferFailed", str(error))
+        except BridgeRefusal as error:
+            return http.error_response(error.status, "FleetError", str(error))
         except web.HTTPRequestEntityTooLarge:
             message = f"The request is larger than {http.MAX_REQUEST_BYTES // 2**20} MiB."
             return http.error_response(413, "RequestTooLarge", message)
@@ -68,7 +82,7 @@ class GatewayRoutes:
     def _needs_token(self, path: str) -> bool:
         if self._auth is GatewayAuth.ALL:
             return path != http.HEALTH_PATH
-        return self._auth is GatewayAuth.CONTROL and path in (*_CONTROL_PATHS, *_WEIGHT_PATHS)
+        return self._auth is GatewayAuth.CONTROL and path not in _OPEN_PATHS
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         order, headers = Order(request.path, await request.read()), request.headers
@@ -89,14 +103,17 @@ class GatewayRoutes:
         return await lookup.run(Ticket(slots=0, nbytes=len(body)))
 
     async def _broadcast(self, request: web.Request) -> web.Response:
-        """Succeeds only if every replica that the gateway can reach has done it."""
         if request.path == http.ABORT_PATH and b"request_ids" in await request.read():
             message = "The fleet aborts all requests or none. To end one request, close its connection."
             return http.error_response(400, "BadRequestError", message)
+        return await self.tell_all(request.path)
+
+    async def tell_all(self, path: str) -> web.Response:
+        """Succeeds only if every replica that the gateway can reach has done it."""
 
         async def tell(member: Member) -> bool:
             try:
-                url = member.url + request.path
+                url = member.url + path
                 async with self._session.post(
                     url, headers=self._headers, timeout=_CONTROL_TIMEOUT
                 ) as response:

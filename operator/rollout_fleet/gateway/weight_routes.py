@@ -41,11 +41,7 @@ class WeightRoutes:
 
     async def _begin(self, request: web.Request) -> web.Response:
         """Takes the same replica each time, since that has the versions which a delta builds on."""
-        body = await request.read()
-        try:
-            near = msgspec.json.decode(body, type=UploadRequest).near
-        except (ValueError, RecursionError) as error:
-            raise http.BadRequest(f"The body is not that of an upload: {error}.") from error
+        body, near = await request.read(), (await http.read_body(request, UploadRequest)).near
         own = [member for member in self._pool.reachable() if URL(member.url).host == near]
         member = min(own or self._pool.in_rotation() or self._pool.reachable(), key=_name_of, default=None)
         if member is None:

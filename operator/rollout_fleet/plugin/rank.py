@@ -87,8 +87,8 @@ class Rank:
         elif undo and undo[0] == digest and not apply_edits(edits := [edit.undone() for edit in undo[1]]):
             mismatch = None
         else:
-            is_there = self._slot is not None and before == digest
-            edits, mismatch = None, None if is_there else self._reload(digest, path)
+            is_under_adapter = self._slot is not None and before == digest
+            edits, mismatch = None, None if is_under_adapter else self._reload(digest, path)
         return _REPLY(in_place=edits is not None, mismatch=self._settle(digest, mismatch))
 
     def adapt(self, digest: str, path: str, base: str) -> RankReply:
@@ -116,8 +116,8 @@ class Rank:
             self._end_job()
             self._undo = None
             self._parameters = None if level == "2" else self._parameters
-            # An adapter's buffers are not among the weights that a sleep keeps.
-            self.holds = None if level == "2" or self._slot else self.holds
+            # An adapter is small, so it is proven again after any sleep.
+            self.holds = self.holds if self.holds == self._parameters else None
         return _REPLY()
 
     def join(self, init_info: str) -> RankReply:

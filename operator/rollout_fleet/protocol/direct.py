@@ -13,11 +13,16 @@ START_PATH = "/fleet/direct/start"
 UPDATE_PATH = "/fleet/direct/update"
 FINISH_PATH = "/fleet/direct/finish"
 CALL_PATHS = (START_PATH, UPDATE_PATH, FINISH_PATH)
+ABANDON_PATH = "/fleet/direct/abandon"
 BROKEN_OFF = 409
 """The status of a call that no second try can help."""
 JOIN_SECONDS = 60
 IDLE_SECONDS = 60
 """How long a paused replica waits for the trainer's next call."""
+
+
+class BrokenOff(Exception):
+    """The transfer has failed, or the call has none to go to."""
 
 
 class Size(Struct, frozen=True):
@@ -35,14 +40,15 @@ class Group(Struct, frozen=True):
 class Join(Struct, frozen=True):
     init_info: dict[str, Any]
     """As for vLLM. From the gateway on, its `rank_offset` is that of one replica."""
-    group: str = ""
+    group: Group | None = None
     first_rank: int = 0
     """How many of the group's ranks come before this replica's."""
 
 
 class Call(Struct, frozen=True):
     group: Group
-    version: WeightVersion
+    version: WeightVersion | None = None
+    """None for whichever transfer is open, as vLLM's own routes have it. The number is then not checked."""
     number: int = 0
     """How many updates came before. One that arrived twice would take the next one's bytes for its own."""
     update_info: Raw = Raw(b"null")

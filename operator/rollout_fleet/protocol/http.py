@@ -1,10 +1,13 @@
 """The HTTP conventions that the client, the gateway and the agent share."""
 
+import base64
 import hmac
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import msgspec
 from aiohttp import web
+
+T = TypeVar("T")
 
 COMPLETIONS_PATH = "/v1/completions"
 CHAT_PATH = "/v1/chat/completions"
@@ -12,7 +15,12 @@ TOKENS_PATH = "/inference/v1/generate"
 GENERATION_PATHS = (COMPLETIONS_PATH, CHAT_PATH, TOKENS_PATH)
 TOKENIZE_PATH = "/tokenize"
 DETOKENIZE_PATH = "/detokenize"
-LOOKUP_ROUTES = (("GET", "/v1/models"), ("POST", TOKENIZE_PATH), ("POST", DETOKENIZE_PATH))
+MODELS_PATH = "/v1/models"
+LOOKUP_ROUTES = (
+    *(("GET", path) for path in (MODELS_PATH, "/version", "/openapi.json")),
+    *(("POST", path) for path in (TOKENIZE_PATH, DETOKENIZE_PATH)),
+)
+SERVER_INFO_PATH = "/server_info"
 DTYPES_PATH = "/fleet/dtypes"
 UPLOAD_PATH = "/fleet/upload"
 UPLOAD_PIECE_PATH = "/fleet/upload/piece"
@@ -81,6 +89,13 @@ def read_fields(body: bytes) -> dict[str, msgspec.Raw]:
         raise BadRequest(f"The body must be one JSON object: {error}.") from error
 
 
+async def read_body(request: web.Request, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(await request.read() or b"{}", type=kind)
+    except (ValueError, RecursionError) as error:
+        raise BadRequest(f"The body does not suit {request.path}: {error}.") from error
+
+
 def message_of(error: bytes) -> str:
     try:
         return str(msgspec.json.decode(error)["error"]["message"])
@@ -93,8 +108,14 @@ def bearer(token: str) -> dict[str, str]:
 
 
 def has_token(request: web.Request, token: str) -> bool:
-    given = request.headers.get("Authorization", "").encode(errors="replace")
-    return hmac.compare_digest(given, f"Bearer {token}".encode())
+    """A client that has the token as the password in its URL sends it as Basic."""
+    scheme, _, given = request.headers.get("Authorization", "").encode(errors="replace").partition(b" ")
+    if scheme.lower() == b"basic":
+        try:
+            given = base64.b64decode(given, validate=True).partition(b":")[2]
+        except ValueError:
+            return False
+    return scheme.lower() in (b"basic", b"bearer") and hmac.compare_digest(given, token.encode())
 
 
 def _error_body(status: int, kind: str, message: str) -> bytes:
@@ -113,7 +134,10 @@ def json_response(value: object) -> web.Response:
 
 
 def unauthorized() -> web.Response:
-    message = "This route needs the fleet's token, from the Secret <fleet>-token, as 'Authorization: Bearer'."
+    message = (
+        "This route needs the fleet's token, from the Secret <fleet>-token: as 'Authorization: Bearer "
+        "TOKEN', or in the URL as http://token:TOKEN@HOST."
+    )
     return error_response(401, "Unauthorized", message)
 
 

@@ -34,6 +34,8 @@ class Release(Struct, frozen=True):
     timeout: float = 600
     receivers: int = 0
     """For a direct transfer, how many replicas must take it together."""
+    delta_base: str | None = None
+    model_name: str | None = None
 
     @property
     def group(self) -> str | None:
@@ -61,6 +63,8 @@ class Directive(Struct, frozen=True):
     asleep: tuple[str, ...] = ()
     """The tags of the memory that the engine is to give up."""
     sleep_level: int = 1
+    model_names: tuple[str, ...] = ()
+    """More names by which a request may ask for the policy."""
 
 
 class Push(Struct, frozen=True):
@@ -111,6 +115,9 @@ class Report(Struct, frozen=True):
     """Of its engine, once that has started."""
     group: str | None = None
     """The group that its engine has joined for direct transfers."""
+    group_replicas: int = 0
+    """How many replicas joined that group."""
+    takes_transfers: bool = False
     returns_experts: bool = False
     """Whether its answers say which experts each token was routed to."""
     staged: dict[str, str] = {}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -45,10 +45,15 @@ class Checkpoint:
     manifest: VersionManifest | None = None
     folders: tuple[Folder, ...] = ()
     """Its own, and then each other one that it is read from."""
+    hashes: Mapping[str, str] = field(default_factory=dict)
+    """Of those tensors that another trainer's own manifest vouches for."""
+    known_bytes: int | None = None
 
     @property
     def nbytes(self) -> int:
         """What reading it transfers, headers and manifests aside."""
+        if self.known_bytes is not None:
+            return self.known_bytes
         return (0 if self.held else self.start.nbytes) + sum(
             each.manifest.piece_bytes for each in self.deltas
         )
@@ -63,6 +68,10 @@ class Checkpoint:
 
     def verify(self, records: Mapping[str, TensorRecord]) -> None:
         """Holds what was read against the manifest, if there is one."""
+        if wrong := [name for name, expected in self.hashes.items() if records[name].hash != expected]:
+            raise BadWeights(
+                f"{self.where} is damaged, or has another base: tensor {min(wrong)} fails its checksum."
+            )
         if self.manifest is None or records == self.manifest.tensors:
             return
         culprit = f"{self.where}, or a version that it builds on," if self.deltas else self.where

@@ -149,6 +149,11 @@ spec:
                 type: string
                 default: Abort
                 description: What Paused and Asleep do to running requests.
+              pausedUntil:
+                format: date-time
+                type: string
+                description: A fleet that is still Paused at this time serves again by itself. The gateway's /pause
+                  sets it.
               sleepLevel:
                 default: 1
                 description: 'How an engine falls asleep: 1 moves its weights to host memory, and 2 drops them.'
@@ -448,11 +453,18 @@ spec:
                     - NodePort
                     - LoadBalancer
                     type: string
+                  pauseSeconds:
+                    default: 300
+                    description: How long a pause that came through the gateway lasts, if its trainer never resumes.
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
                 type: object
                 default:
                   replicas: 2
                   auth: Control
                   serviceType: ClusterIP
+                  pauseSeconds: 300
                 description: The fleet's one address.
               hybrid:
                 properties:
@@ -543,6 +555,8 @@ spec:
               rule: 'self.state != ''Asleep'' || self.engine.device == ''cpu'' || (has(self.engine.sleepMode) ?
                 self.engine.sleepMode : !has(self.engine.acceleratorResource) || self.engine.acceleratorResource
                 == ''nvidia.com/gpu'')'
+            - message: vLLM's CPU kernels crash under expert parallelism. Remove parallelism.expert.
+              rule: self.engine.device != 'cpu' || !self.parallelism.expert
           status:
             properties:
               observedGeneration:

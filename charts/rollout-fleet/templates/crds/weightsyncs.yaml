@@ -98,6 +98,19 @@ spec:
                       rule: '!self.matches(''/[.][.](/|$)'')'
                     - message: Remove the line break or other control character from the URI.
                       rule: '!self.matches(''[[:cntrl:]]'')'
+                  deltaBase:
+                    maxLength: 1024
+                    type: string
+                    description: Where SkyRL's deltas begin, if uri holds one. The default is the folder named base
+                      beside it.
+                    x-kubernetes-validations:
+                    - message: Give a bucket, as in s3://bucket/run-7 (or gs, or az), or file:// and an absolute
+                        path, as in file:///weights.
+                      rule: self.matches('^((file):///|(s3|gs|az)://[A-Za-z0-9._-]+(/|$))')
+                    - message: Write the path without '..'.
+                      rule: '!self.matches(''/[.][.](/|$)'')'
+                    - message: Remove the line break or other control character from the URI.
+                      rule: '!self.matches(''[[:cntrl:]]'')'
                   digest:
                     maxLength: 64
                     type: string
@@ -132,6 +145,12 @@ spec:
                 - message: A digest goes with a uri. Remove it.
                   rule: '!has(self.digest) || has(self.uri)'
                 description: Where the weights are.
+              modelName:
+                maxLength: 256
+                minLength: 1
+                type: string
+                description: One more name for the fleet's policy, as trainers give each adapter. It lasts for 64
+                  versions.
               inFlightPolicy:
                 enum:
                 - Recompute

@@ -1,0 +1,33 @@
+"""Corrects what an engine says of itself, for trainers that take the fleet for one vLLM server."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from rollout_fleet.protocol.ledger import HISTORY
+
+_SECRET = re.compile(r"(^|_)(hf_token|api_key|access_key|secret|password|credentials|extra_config)(_|$)")
+
+
+def as_one_server(config: dict[str, Any]) -> dict[str, Any]:
+    """A sync reaches every copy of the model, and an adapter's name stays good long after its weights."""
+    shown: dict[str, Any] = _without_secrets(config)
+    shown["parallel_config"] = (shown.get("parallel_config") or {}) | {"data_parallel_size": 1}
+    if shown.get("lora_config"):
+        shown["lora_config"]["max_loras"] = HISTORY
+    return shown
+
+
+def with_model_names(names: Sequence[str], listing: bytes) -> bytes:
+    models = msgspec.json.decode(listing)
+    if cards := models.get("data"):
+        cards += [cards[0] | {"id": name} for name in names]
+    return msgspec.json.encode(models)
+
+
+def _without_secrets(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {name: None if _SECRET.search(name) else _without_secrets(each) for name, each in value.items()}

@@ -1,0 +1,81 @@
+"""The bridge's one route. A fleet's token opens it for that fleet alone."""
+
+import asyncio
+from datetime import UTC, datetime, timedelta
+
+import msgspec
+from aiohttp import web
+
+from rollout_fleet.api.rollout_replica import FleetState
+from rollout_fleet.bridge.syncs import OutsideSyncs
+from rollout_fleet.client.errors import FleetError, Unavailable
+from rollout_fleet.client.resources import FleetResources
+from rollout_fleet.client.states import States
+from rollout_fleet.kube.client import Kube
+from rollout_fleet.protocol import bridge, http
+
+MAX_ORDER_BYTES = 2**16
+_NAME = "[a-z0-9][a-z0-9-]{0,62}"
+_LOOKUPS = 4
+"""Of tokens, at once. Anyone can cause one, and the API server must not pay for that."""
+
+
+async def build_bridge() -> web.Application:
+    kube, lookups = await Kube.connect(), asyncio.Semaphore(_LOOKUPS)
+
+    async def take_order(request: web.Request) -> web.Response:
+        resources = FleetResources(kube, request.match_info["namespace"], request.match_info["name"])
+        try:
+            async with lookups:
+                token = await resources.token()
+        except Unavailable as error:
+            return http.refusal(http.UNAVAILABLE, str(error))
+        except (FleetError, KeyError, ValueError):
+            token = ""
+        if not (token and http.has_token(request, token)):
+            return http.unauthorized()
+        try:
+            order = msgspec.json.decode(await request.read(), type=bridge.Order)
+            return http.json_response(await _carry_out(order, resources))
+        except ValueError as error:
+            return http.error_response(400, "BadRequestError", str(error))
+        except (Unavailable, TimeoutError) as error:
+            return http.refusal(http.UNAVAILABLE, str(error))
+        except FleetError as error:
+            return http.error_response(409, type(error).__name__, str(error))
+
+    async def report_health(_: web.Request) -> web.Response:
+        return web.Response()
+
+    app = web.Application(client_max_size=MAX_ORDER_BYTES)
+    app.router.add_post(bridge.fleet_path(f"{{namespace:{_NAME}}}", f"{{name:{_NAME}}}"), take_order)
+    app.router.add_get(http.HEALTH_PATH, report_health)
+    app.on_cleanup.append(lambda _: kube.close())
+    return app
+
+
+async def _carry_out(order: bridge.Order, resources: FleetResources) -> bridge.Outcome:
+    states, syncs, fleet = States(resources), OutsideSyncs(resources), await resources.read()
+    is_asleep = fleet.spec.state is FleetState.ASLEEP
+    match order:
+        # As in vLLM, neither of these two wakes an engine.
+        case bridge.Pause(policy) if not is_asleep:
+            await states.pause(
+                policy, datetime.now(UTC) + timedelta(seconds=fleet.spec.gateway.pause_seconds)
+            )
+        case bridge.Resume() if not is_asleep:
+            await syncs.await_all()
+            await states.resume()
+        case bridge.Sleep(level, policy):
+            await states.sleep(level, policy)
+        case bridge.Wake(tags):
+            await states.wake(tags)
+        case bridge.SetDeltaBase(path):
+            await syncs.set_delta_base(fleet, path)
+        case bridge.ServeFolder():
+            return bridge.Outcome(await syncs.serve_folder(fleet, order))
+        case bridge.OpenTransfer(group):
+            return bridge.Outcome(await syncs.open_transfer(fleet, group))
+        case bridge.AwaitSync():
+            return bridge.Outcome(await syncs.await_newest())
+    return bridge.Outcome()

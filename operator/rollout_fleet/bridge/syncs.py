@@ -1,0 +1,91 @@
+"""Posts a WeightSync for a trainer that knows nothing of epochs, and often names no version."""
+
+import asyncio
+import re
+from collections.abc import Sequence
+
+from rollout_fleet.api.meta import GROUP
+from rollout_fleet.api.rollout_replica import WEIGHTS, RolloutReplica
+from rollout_fleet.api.uris import parts_inside
+from rollout_fleet.api.version import WeightVersion
+from rollout_fleet.api.weight_sync import SyncPhase, SyncSource, TransferSource, WeightSync
+from rollout_fleet.client.errors import FleetError
+from rollout_fleet.client.resources import FleetResources
+from rollout_fleet.client.syncing import await_sync, build_sync_spec
+from rollout_fleet.protocol.bridge import ServeFolder
+from rollout_fleet.protocol.direct import Group
+
+OWN_EPOCH_ANNOTATION = f"{GROUP}/outside-epoch"
+DELTA_BASE_ANNOTATION = f"{GROUP}/delta-base"
+_STEP = re.compile(r"(?:step|checkpoint|delta|-v)[_-]?([0-9]{1,15})/*$")
+
+
+class OutsideSyncs:
+    def __init__(self, resources: FleetResources) -> None:
+        self._resources = resources
+
+    async def set_delta_base(self, fleet: RolloutReplica, path: str) -> None:
+        await self._resources.annotate(DELTA_BASE_ANNOTATION, _in_store(fleet, path))
+
+    async def serve_folder(self, fleet: RolloutReplica, order: ServeFolder) -> WeightVersion:
+        store, uri = fleet.spec.weight_store, _in_store(fleet, order.path)
+        if uri is None:
+            place = f"its store, {store.uri}" if store else "a store, and it has no spec.weightStore"
+            raise ValueError(
+                f"The fleet reads weights only from {place}. The trainer gave {order.path!r:.200}."
+            )
+        source = SyncSource(uri=uri, delta_base=fleet.metadata.annotations.get(DELTA_BASE_ANNOTATION))
+        syncs = await self._resources.syncs()
+        last = syncs[-1] if syncs and syncs[-1].spec.source == source else None
+        if last and (not last.finished or (order.may_be_served and last.status.phase is SyncPhase.COMPLETE)):
+            name, version = last.metadata.name, last.version
+        else:
+            step = _STEP.search(uri)
+            number = int(step[1]) if step and order.number is None else order.number
+            name, version = await self._post(fleet, syncs, source, number, order.model_name)
+        await await_sync(self._resources, name)
+        return version
+
+    async def open_transfer(self, fleet: RolloutReplica, group: Group) -> WeightVersion:
+        source = SyncSource(transfer=TransferSource(group=group.name, replicas=group.replicas))
+        return (await self._post(fleet, await self._resources.syncs(), source, None, None))[1]
+
+    async def await_newest(self) -> WeightVersion:
+        syncs = await self._resources.syncs()
+        if not syncs:
+            raise FleetError("The fleet has no sync to wait for.")
+        await await_sync(self._resources, syncs[-1].metadata.name)
+        return syncs[-1].version
+
+    async def await_all(self) -> None:
+        names = [sync.metadata.name for sync in await self._resources.syncs() if not sync.finished]
+        await asyncio.gather(*map(self._resources.finished_sync, names))
+
+    async def _post(
+        self,
+        fleet: RolloutReplica,
+        syncs: Sequence[WeightSync],
+        source: SyncSource,
+        number: int | None,
+        model_name: str | None,
+    ) -> tuple[str, WeightVersion]:
+        """A number that does not rise is that of a trainer which has started again, and gets a new epoch."""
+        if WEIGHTS in fleet.spec.asleep:
+            raise FleetError("The fleet is asleep, so it can take no weights. Wake them first.")
+        epoch = fleet.epoch
+        is_own = fleet.metadata.annotations.get(OWN_EPOCH_ANNOTATION) == str(epoch)
+        known = (fleet.status.target, *(sync.version for sync in syncs))
+        highest = max((each.version for each in known if each and each.epoch == epoch and is_own), default=0)
+        number = highest + 1 if number is None else number
+        spec = build_sync_spec(self._resources.name, WeightVersion(epoch, number), source, {})
+        if not is_own or number <= highest:
+            epoch = await self._resources.claim_epoch()
+            await self._resources.annotate(OWN_EPOCH_ANNOTATION, str(epoch))
+        spec = spec.model_copy(update={"epoch": epoch, "model_name": model_name})
+        return await self._resources.post_sync(fleet, spec), WeightVersion(epoch, number)
+
+
+def _in_store(fleet: RolloutReplica, path: str) -> str | None:
+    store, uri = fleet.spec.weight_store, f"file://{path}" if path.startswith("/") else path
+    parts = parts_inside(store.uri, uri) if store else None
+    return None if parts is None or ".." in parts else uri

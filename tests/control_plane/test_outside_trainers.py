@@ -1,0 +1,136 @@
+"""vLLM's control routes on the gateway, through the real bridge. Calls take turns at two gateways."""
+
+import itertools
+import time
+
+import pytest
+import requests
+from msgspec.structs import replace
+
+from rollout_fleet import WeightVersion
+from tests.control_plane.test_shapes import served
+from tests.support.simulated_engine import cold_tokens
+from tests.support.skyrl_deltas import save_delta
+from tests.support.toy_weights import LAYOUT, save_toy, toy_tensors
+from tests.support.waiting import eventually
+
+
+@pytest.fixture
+def start(simulated, installation):
+    def start(takes_transfers=False, **spec):
+        simulated.layout = replace(LAYOUT, takes_transfers=takes_transfers)
+        fleet = simulated.start(bridge=installation.bridge_url, **spec)
+        urls = itertools.cycle(url.replace("//", f"//token:{simulated.token}@") for url in simulated.urls)
+
+        def call(path, status=200, method="POST", **body):
+            reply = requests.request(method, next(urls) + path, json=body or None, timeout=60)
+            assert reply.status_code == status, reply.text
+            return reply.json()
+
+        return fleet, call
+
+    return start
+
+
+def test_prime_rls_folders_become_syncs_and_a_trainer_that_starts_again_gets_an_epoch(
+    kubectl, simulated, start
+):
+    fleet, call = start()
+    for step, seed, name in [(1, 1, (1, 1)), (2, 2, (1, 2)), (2, 3, (2, 2))]:
+        call("/pause?mode=keep&clear_cache=false")
+        assert call("/is_paused", method="GET") == {"is_paused": True}
+        call("/update_weights", weight_dir=str(save_toy(simulated.store / f"step_{step}", seed)))
+        call("/resume")
+        assert served(fleet) == (WeightVersion(*name), cold_tokens(seed, 3))
+
+    (broken := save_toy(simulated.store / "step_3", 4) / "model.safetensors").write_bytes(b"\xff" * 64)
+    call("/pause")
+    assert (
+        "not a safetensors file"
+        in call("/update_weights", 409, weight_dir=str(broken.parent))["error"]["message"]
+    )
+    assert (
+        "only from its store"
+        in call("/update_weights", 400, weight_dir=f"{simulated.store}/../x")["error"]["message"]
+    )
+    call("/resume")
+    assert served(fleet) == (WeightVersion(2, 2), cold_tokens(3, 3))
+    assert call("/weight_info", method="GET") == {"weight_version": "2", "epoch": 2}
+    assert [sync["status"]["phase"] for sync in kubectl.list("ws")] == ["Complete"] * 3 + ["Failed"]
+
+
+def test_skyrls_calls_make_one_sync_for_each_delta(kubectl, simulated, start):
+    fleet, call = start()
+    call(
+        "/init_weight_transfer_engine",
+        init_info={"base_model_path": str(save_toy(simulated.store / "model", 0))},
+    )
+    for version in (1, 2):
+        save_delta(simulated.store / "sync", version, toy_tensors(version - 1), toy_tensors(version))
+        info = {"target_version": version, "sync_dir": str(simulated.store / "sync")}
+        call("/fetch_weights", **info)
+        for path in (
+            "/pause?mode=keep",
+            "/start_weight_update",
+            "/update_weights",
+            "/finish_weight_update",
+            "/resume",
+        ):
+            call(path, update_info=info)
+
+    assert (served(fleet), len(kubectl.list("ws"))) == ((WeightVersion(1, 2), cold_tokens(2, 3)), 2)
+
+
+def test_after_a_transfer_that_broke_off_neither_finish_nor_resume_serves_it(simulated, start):
+    def begin(seed):
+        size = call("/get_world_size", method="GET")["world_size"]
+        call("/init_weight_transfer_engine", init_info={"rank_offset": 1, "world_size": size + 1})
+        call("/pause?mode=keep")
+        call("/start_weight_update")
+        call("/update_weights", update_info={"seed": seed})
+
+    fleet, call = start(takes_transfers=True)
+    begin(1)
+    call("/resume")
+    assert served(fleet) == (WeightVersion(0, 0), cold_tokens(0, 3))
+    call("/finish_weight_update", 409)
+
+    simulated.settle()
+    begin(2)
+    assert call("/finish_weight_update")["weight_version"] == "2"
+    call("/resume")
+    assert served(fleet) == (WeightVersion(1, 2), cold_tokens(2, 3))
+
+
+def test_a_pause_ends_by_itself_unless_the_sdk_made_it_and_a_sleep_does_not(simulated, start):
+    fleet, call = start(gateway={"pauseSeconds": 3})
+    call("/pause")
+    assert fleet.status().state == "Paused"
+    eventually(lambda: fleet.status().state == "Serving", 20)
+    assert served(fleet)[1] == cold_tokens(0, 3)
+
+    fleet.pause()
+    assert fleet.status().state == "Paused"
+    call("/pause")
+    call("/sleep?level=2&mode=keep")
+    call("/resume")
+    time.sleep(3)
+    assert call("/is_sleeping", method="GET") == {"is_sleeping": True}
+    call("/wake_up?tags=weights")
+    call("/wake_up?tags=kv_cache")
+    assert served(fleet)[1] == cold_tokens(0, 3)
+
+
+def test_the_bridge_takes_a_token_only_for_its_own_fleet(kubectl, simulated, start, installation):
+    start()
+    kubectl("create", "secret", "generic", "other-token", "--from-literal=token=another")
+
+    def order(fleet, token):
+        url = f"{installation.bridge_url}/fleets/{kubectl.namespace}/{fleet}"
+        return requests.post(url, json={"type": "Resume"}, auth=("token", token), timeout=30).status_code
+
+    assert [order("policy", "another"), order("other", simulated.token), order("absent", "")] == [401] * 3
+    assert (order("policy", simulated.token), requests.post(simulated.url + "/pause").status_code) == (
+        200,
+        401,
+    )

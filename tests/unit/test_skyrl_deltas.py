@@ -1,0 +1,64 @@
+"""SkyRL's deltas, as a sync's source."""
+
+import shutil
+
+import numpy as np
+import pytest
+import zstandard
+from safetensors.numpy import save_file
+
+from tests.support.engine_contract import sample
+from tests.support.simulated_engine import cold_tokens
+from tests.support.skyrl_deltas import save_delta
+from tests.support.toy_weights import save_toy, toy_tensors
+
+
+@pytest.fixture
+def delta(rig):
+    save_toy(rig.store / "base", 0)
+
+    def save(version, old, new):
+        folder = save_delta(rig.store, version, toy_tensors(old), toy_tensors(new))
+        return rig.release(10 * new + version, uri=f"file://{folder}")
+
+    return save
+
+
+async def test_a_replica_reads_only_the_last_delta_and_a_new_one_the_whole_chain(rig, replica, fleet, delta):
+    for version in (1, 2, 3):
+        release = delta(version, version - 1, version)
+        late = await rig.add_replica() if version == 3 else None
+        if late:
+            assert (await late.swap(release)).serving == release.version
+            shutil.rmtree(rig.store / "base")
+        assert (await replica.swap(release)).serving == release.version
+
+    assert [(await sample(fleet)).sampled_ids for _ in range(4)] == [cold_tokens(3, 8)] * 4
+
+
+async def test_a_trainer_that_starts_again_in_the_same_folders_is_not_mixed_up_with_the_last(
+    replica, fleet, delta
+):
+    await replica.swap(delta(1, 0, 1))
+    delta(1, 0, 5)
+    await replica.swap(delta(2, 5, 6))
+
+    assert (await sample(fleet)).sampled_ids == cold_tokens(6, 8)
+
+
+async def test_deltas_from_another_base_are_refused(replica, delta):
+    release = delta(1, 7, 1)
+
+    assert "fails its checksum" in (await replica.offer(release)).failures[release.id].message
+
+
+@pytest.mark.parametrize(
+    ("payload", "fault"),
+    [(zstandard.compress(bytes(2**24)), "another size"), (b"junk", "damaged")],
+    ids=["bomb", "junk"],
+)
+async def test_a_payload_that_unpacks_to_anything_else_is_refused(rig, replica, delta, payload, fault):
+    release, payloads = delta(1, 0, 1), dict.fromkeys(toy_tensors(0), np.frombuffer(payload, np.uint8))
+    save_file(payloads, rig.store / "delta-00000001/payload.safetensors")
+
+    assert fault in (await replica.offer(release)).failures[release.id].message
