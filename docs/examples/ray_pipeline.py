@@ -21,7 +21,8 @@ TRAINER_FIELDS = [*TrajectoryQueue.TRAJECTORY_FIELDS, "reward"]
 
 @ray.remote(num_cpus=0, max_restarts=-1)
 class RewardWorker:
-    def work(self, queue: TrajectoryQueue, is_doomed: bool = False) -> None:
+    def work(self, is_doomed: bool = False) -> None:
+        queue = shared_queue("pipeline", lease_seconds=2 if is_doomed else 30)
         while batch := queue.get("reward", ["text"], 2, min_size=1, sampler=WholeGroups()):
             with batch:
                 rewards = [sum(map(str.isdigit, text)) / max(len(text), 1) for text in batch["text"]]
@@ -32,13 +33,13 @@ class RewardWorker:
 
 @ray.remote(num_cpus=0)
 class TrainerRank:
-    def __init__(self, queue: TrajectoryQueue, rank: int, model: str, meeting: str) -> None:
+    def __init__(self, rank: int, model: str, meeting: str) -> None:
         # Imported here, so that reward workers start without them.
         import torch
         from transformers import AutoModelForCausalLM
 
         torch.distributed.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=RANKS)
-        self.queue, self.sampler = queue, Balanced(rank, RANKS, groups=True)
+        self.queue, self.sampler = shared_queue("pipeline"), Balanced(rank, RANKS, groups=True)
         self.model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=2e-5, weight_decay=0)
 
@@ -72,9 +73,9 @@ class TrainerRank:
 def train(fleet: Fleet, model: str, folder: str, prompts: int, kill_a_worker: bool) -> list[int]:
     """Returns the index of each prompt that was trained on."""
     ahead = 2 * RANKS * GROUPS_PER_RANK * GROUP_SIZE
-    queue = shared_queue("pipeline", f"{folder}/queue", max_rows=ahead, free_after="train", lease_seconds=5)
+    queue = shared_queue("pipeline", f"{folder}/queue", max_rows=ahead, free_after="train")
     workers = [RewardWorker.remote() for _ in range(2)]
-    ranks = [TrainerRank.remote(queue, rank, model, f"{folder}/meeting") for rank in range(RANKS)]
+    ranks = [TrainerRank.remote(rank, model, f"{folder}/meeting") for rank in range(RANKS)]
     trained: list[int] = []
     try:
         run = fleet.begin(ray.get(ranks[0].weights.remote()))
@@ -82,9 +83,9 @@ def train(fleet: Fleet, model: str, folder: str, prompts: int, kill_a_worker: bo
         with run.rollouts(texts, group_size=GROUP_SIZE, max_tokens=12, queue=queue):
             if kill_a_worker:
                 with contextlib.suppress(ray.exceptions.RayActorError):
-                    ray.get(workers[0].work.remote(queue, is_doomed=True))
+                    ray.get(workers[0].work.remote(is_doomed=True))
                 print(f"A reward worker died with {queue.stats().tasks['reward'].leased} rows in hand.")
-            working = [worker.work.options(max_task_retries=-1).remote(queue) for worker in workers]
+            working = [worker.work.options(max_task_retries=-1).remote() for worker in workers]
 
             step = 0
             while None not in (shares := ray.get([rank.step.remote() for rank in ranks])):

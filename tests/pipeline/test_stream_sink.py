@@ -50,6 +50,7 @@ async def test_a_full_queue_stops_the_stream_and_a_resume_loses_no_prompt(run, t
     with TrajectoryQueue(tmp_path / "queue", max_rows=4, free_after="train") as queue:
         async with run.rollouts(prompts, group_size=2, max_tokens=2, queue=queue) as stream:
             await soon(lambda: stream.stats.delivered == 3, 60)
+            assert not await stream.wait(0)
         assert queue.stats().rows == 4
 
         run.rollouts(prompts, group_size=2, max_tokens=2, queue=queue, state=stream.state_dict())
@@ -75,5 +76,5 @@ async def test_an_error_reaches_the_readers_and_the_stream_can_go_on(run, queue)
         await read_all(queue)
     with pytest.raises(TypeError, match="metadata"):
         await stream.wait()
-    await stream.wait()
+    assert await stream.wait()
     assert (await read_all(queue), stream.state_dict()["own"]["pending"]) == ([], [0])

@@ -63,7 +63,7 @@ async def test_it_generates_and_scores(with_real_fleet, tokenizer, mode, pad_out
         sampled = row["masks"].all_assistant_mask
         assert question in tokenizer.decode(row["tokens"].prompt)
         assert row["tokens"].full[sampled].tolist() == row["tokens"].response.tolist()
-        assert row["weight_versions"].tolist() == [-1] * (len(sampled) - 6) + [0] * 6
+        assert row["weight_versions", "full"].tolist() == [-1] * (len(sampled) - 6) + [0] * 6
         assert_true_logprobs(row, sampled)
     for row in scored.unbind(0):
         assert_true_logprobs(row, row["masks"].all_attention_mask)
@@ -101,8 +101,11 @@ async def test_several_samples_of_a_prompt_differ_and_bad_settings_are_refused(w
 
 @pytest.mark.parametrize("mode", ["history", "text", "tokens"])
 async def test_it_runs_in_torchrls_collector(with_real_fleet, tokenizer, mode):
+    # ChatEnv cannot start from token prompts of unlike lengths.
+    questions = ["Hi", "Ho"] if mode == "tokens" else QUESTIONS
+
     def collect(fleet):
-        loader = torch.utils.data.DataLoader([{"query": each} for each in QUESTIONS], batch_size=2)
+        loader = torch.utils.data.DataLoader([{"query": each} for each in questions], batch_size=2)
         env = ChatEnv.from_dataloader(loader, tokenizer=tokenizer, input_mode=mode, batch_size=(2,))
         policy = FleetWrapper(fleet, tokenizer=tokenizer, input_mode=mode, generate_kwargs=SETTINGS)
         collector = LLMCollector(env, policy=policy, dialog_turns_per_batch=4, total_dialog_turns=4)
@@ -114,7 +117,7 @@ async def test_it_runs_in_torchrls_collector(with_real_fleet, tokenizer, mode):
     (turns,) = await with_real_fleet(collect)
 
     assert turns.batch_size == (2, 2)
-    for question, dialog in zip(QUESTIONS, turns.unbind(0), strict=True):
+    for question, dialog in zip(questions, turns.unbind(0), strict=True):
         first, second = dialog.unbind(0)
         assert question in tokenizer.decode(second["tokens"].prompt)
         assert len(second["tokens"].prompt) > len(first["tokens"].prompt)

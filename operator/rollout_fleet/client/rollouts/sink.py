@@ -19,7 +19,7 @@ log = logging.getLogger("rollout_fleet")
 
 
 class QueueSink:
-    """After an error it stands still, as a stream does that nobody reads, until it is waited for again."""
+    """After an error it stands still, as a stream does that nobody reads, until `wait` has raised it."""
 
     def __init__(
         self,
@@ -36,7 +36,6 @@ class QueueSink:
         self._borrow, self._settle = borrow, settle
         self._name = uuid4().hex[:12]
         self._error: Exception | None = None
-        self._was_raised = False
         self._stop = threading.Event()
         self._changes = Signal()
         # Before the caller's first read, which must not find the partition as an earlier stream left it.
@@ -44,15 +43,15 @@ class QueueSink:
         self._task = loop.create_task(self._pour())
         self._task.add_done_callback(lambda _: self._changes.notify())
 
-    async def wait(self) -> None:
-        if self._was_raised and not self._task.done():
-            self._error, self._was_raised = None, False
-            await self._tell_readers()
+    async def wait(self, timeout: float | None) -> bool:
+        await self._changes.until(lambda: self._error or self._task.done(), timeout)
+        if error := self._error:
+            if not self._stop.is_set():
+                await self._tell_readers()
+            self._error = None
             self._changes.notify()
-        await self._changes.until(lambda: self._error or self._task.done())
-        if self._error:
-            self._was_raised = True
-            raise self._error
+            raise error
+        return self._task.done()
 
     async def close(self) -> None:
         """The stream must have stopped. A write that is under way ends first, so that the state is true."""

@@ -97,11 +97,11 @@ class AsyncRollouts:
             raise ValueError("Load the state before the first group is asked for.")
         self._cursor.load(state)
 
-    async def wait(self) -> None:
-        """Returns once every group is in the queue. After an error, call it again to go on."""
+    async def wait(self, timeout: float | None = None) -> bool:
+        """Returns whether it ended in time. If an error has stopped it, that is raised, and it goes on."""
         if not self._sink:
             raise ValueError("Only a stream with a queue can be waited for. Iterate over this one.")
-        await self._sink.wait()
+        return await self._sink.wait(timeout)
 
     async def close(self) -> None:
         """Ends its requests. The state stays as it is, so their prompts are not lost."""

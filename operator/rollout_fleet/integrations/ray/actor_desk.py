@@ -57,7 +57,10 @@ class ActorDesk:
         ).remote(path, *more)
         desk = cls(name, actor)
         if desk._folder != path:
-            raise ValueError(f"{name} has the folder {desk._folder}, not {path}. Choose another name.")
+            raise ValueError(
+                f"{name} has the folder {desk._folder}, not {path}. Choose another name, or open it by "
+                "its name alone and call close(delete=True)."
+            )
         return desk
 
     @property
@@ -74,7 +77,7 @@ class ActorDesk:
         try:
             return ray.get(getattr(self._actor, method).remote(*args))
         except RayTaskError as error:
-            raise error.cause from RuntimeError(error.traceback_str)
+            raise error.cause from error
         except RayError as error:
             raise QueueError(f"The actor {self._name} was deleted, or cannot run: {error}") from None
 

@@ -31,6 +31,7 @@ def generated(given: Input, sample: Trajectory, tokenizer: Any, widths: Widths |
 
     tokens = whole(sample.token_ids, torch.int64, widths.pad_id if widths else 0)
     logprobs = whole(sample.logprobs, torch.float32)
+    versions = [each.version if each else -1 for each in sample.versions]
     row = TensorDict(
         tokens=Tokens(prompt=tokens[:cut], response=tokens[cut:], full=tokens, padded=is_padded),
         log_probs=LogProbs(response=logprobs[cut:], full=logprobs, padded=is_padded),
@@ -39,7 +40,7 @@ def generated(given: Input, sample: Trajectory, tokenizer: Any, widths: Widths |
             all_assistant_mask=whole(sample.loss_mask, torch.bool),
             padded=is_padded,
         ),
-        weight_versions=whole([each.version if each else -1 for each in sample.versions], torch.int64, -1),
+        weight_versions={"full": whole(versions, torch.int64, -1)},
     )
     if given.text is not None:
         response = tokenizer.decode(sample.sampled_ids, skip_special_tokens=False)

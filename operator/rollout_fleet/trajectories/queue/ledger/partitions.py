@@ -94,6 +94,7 @@ def clear(ledger: Ledger, partition: str) -> None:
         ledger.run(f"DELETE FROM {table} WHERE part = ?", part)
     if ending(ledger, partition).is_finished:
         ledger.run("DELETE FROM writers WHERE part_name = ?", partition)
+    ledger.run("UPDATE writers SET failure = NULL WHERE part_name = ?", partition)
     ledger.run("UPDATE chunks SET cells = 0, due = 0, part = NULL WHERE part = ?", part)
     ledger.run("DELETE FROM partitions WHERE id = ?", part)
     ledger.note_change()

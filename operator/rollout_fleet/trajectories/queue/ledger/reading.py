@@ -25,9 +25,11 @@ def take(ledger: Ledger, ask: Ask) -> Grant | NotYet:
         lease = _waiting_share(ledger, task, ask.seat)
     if lease is None:
         ranks = ask.seat.ranks if ask.seat else 1
-        _check_size(ledger, ask.min_size * ranks)
         units = _ready_units(ledger, task, ask.size * ranks, ask.in_groups)
-        if not units or (len(units) < ask.min_size * ranks and _may_grow(ledger, task, ask)):
+        if len(units) < ask.min_size * ranks and _may_grow(ledger, task, ask):
+            _check_room(ledger, ask, units, ask.min_size * ranks)
+            return _not_yet(ledger, task, ask)
+        if not units:
             return _not_yet(ledger, task, ask)
         lease = _deal(ledger, task, ask.seat, units) if ask.seat else _lease(ledger, task, units)
     return _grant(ledger, task, ask, lease)
@@ -83,9 +85,13 @@ def explain(ledger: Ledger, ask: Ask) -> str:
     return text
 
 
-def _check_size(ledger: Ledger, needed: int) -> None:
-    if needed > (max_rows := ledger.value("SELECT max_rows FROM queue")):
-        raise ValueError(f"This read needs {needed} rows or more, and the queue's max_rows is {max_rows}.")
+def _check_room(ledger: Ledger, ask: Ask, units: list[Unit], wanted: int) -> None:
+    """A reader whose batch cannot fit would wait for ever. Groups to come count as the smallest so far."""
+    sizes = list(map(len, units))
+    needed = sum(sizes) + (wanted - len(units)) * min(sizes, default=1)
+    max_rows = ledger.value("SELECT max_rows FROM queue")
+    if needed > max_rows and not partitions.ending(ledger, ask.partition).is_finished:
+        raise ValueError(f"This batch needs room for {needed} rows, and the queue's max_rows is {max_rows}.")
 
 
 def _ready_runs(ledger: Ledger, task: Task, rows: int) -> list[range]:
