@@ -51,6 +51,15 @@ def test_large_writes_and_scattered_reads_keep_each_value_with_its_row(queue):
         assert [each.tolist() for each in batch["ragged"]] == [[row] * (row % 7) for row in batch.ids]
 
 
+def test_rows_stay_leased_while_another_task_takes_some_of_them(queue):
+    numbered(queue, 0, 1, 2)
+    held = queue.get("train", "x", 3)
+    assert (drain(queue, "log", size=1), drain(queue)) == ([0], [])
+
+    held.release()
+    assert drain(queue) == [0, 1, 2]
+
+
 def test_batches_convert_to_tensordicts_and_back(queue):
     fields = {
         "dense": torch.ones(2, 3, dtype=torch.bfloat16),

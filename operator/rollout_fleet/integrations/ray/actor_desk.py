@@ -53,6 +53,7 @@ class ActorDesk:
             max_task_retries=-1,
             max_concurrency=MAX_CALLS,
             num_cpus=0,
+            enable_task_events=False,
             scheduling_strategy=here,
         ).remote(path, *more)
         desk = cls(name, actor)
