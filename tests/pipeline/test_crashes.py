@@ -72,7 +72,7 @@ def test_a_killed_consumers_batch_is_handed_out_again(queue, tmp_path):
 
 def test_a_lease_is_renewed_while_its_batch_is_held_and_not_once_it_is_forgotten(tmp_path, monkeypatch):
     clock = [time.time()]
-    monkeypatch.setattr(Ledger, "now", lambda _: clock[0])
+    monkeypatch.setattr(Ledger, "now", staticmethod(lambda: clock[0]))
     with TrajectoryQueue(tmp_path, lease_seconds=0.05) as queue:
         queue.put({"x": [0]})
         batch = queue.get("train", "x", 1)
@@ -91,7 +91,7 @@ def test_a_lease_is_renewed_while_its_batch_is_held_and_not_once_it_is_forgotten
 def test_a_reader_that_lost_its_lease_can_neither_write_nor_acknowledge(queue, monkeypatch):
     queue.put({"x": [0]})
     late = queue.get("reward", "x", 1)
-    monkeypatch.setattr(Ledger, "now", lambda _: time.time() + 100)
+    monkeypatch.setattr(Ledger, "now", staticmethod(lambda: time.time() + 100))
     again = queue.get("reward", "x", 1, timeout=0)
 
     for call in (lambda: late.write({"reward": [-1]}), late.ack):
@@ -99,6 +99,21 @@ def test_a_reader_that_lost_its_lease_can_neither_write_nor_acknowledge(queue, m
             call()
     again.write({"reward": [1]})
     assert queue.get("train", "reward", 1)["reward"] == [1]
+
+
+def test_the_values_of_a_write_that_broke_off_are_deleted_an_hour_later(queue, tmp_path, monkeypatch):
+    store, files = queue._connection.store, tmp_path / "queue/payloads"
+    write = store.write
+    with monkeypatch.context() as patched, pytest.raises(SystemExit):
+        patched.setattr(store, "write", lambda chunks: sys.exit(write(chunks)))
+        queue.put({"x": [0]})
+    (orphan,) = files.iterdir()
+    queue.put({"x": [1]})
+    assert orphan.exists()
+
+    monkeypatch.setattr(Ledger, "now", staticmethod(lambda: time.time() + 3601))
+    queue.put({"x": [2]})
+    assert (orphan.exists(), queue.get("train", "x", 2)["x"]) == (False, [1, 2])
 
 
 def test_an_error_in_the_block_puts_the_batch_back(queue):

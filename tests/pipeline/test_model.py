@@ -53,7 +53,7 @@ class QueueMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.folder, self.now, self.written = tempfile.TemporaryDirectory(), 1.0, 0
-        self.clock = patch.object(Ledger, "now", lambda _: self.now)
+        self.clock = patch.object(Ledger, "now", staticmethod(lambda: self.now))
         self.clock.start()
         self.rows, self.leases, self.handles = {}, [], []
         self.open()

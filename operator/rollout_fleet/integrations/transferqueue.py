@@ -130,10 +130,12 @@ async def _get_present(names: list[str]) -> Sequence[Any]:
 
 
 def _client() -> Any:
+    if not ray.is_initialized():
+        raise QueueError("TransferQueue runs on Ray. Call ray.init() first.")
     try:
         return tq.get_client()
     except AssertionError:
-        if not ray.is_initialized() or "TransferQueueController" not in _living_actors():
+        if "TransferQueueController" not in _living_actors():
             raise QueueError(
                 "This Ray cluster has no TransferQueue. Call transfer_queue.init() first."
             ) from None

@@ -1,5 +1,6 @@
 """`shared_rollouts`: one rollout stream that many trainer ranks draw on."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -53,24 +54,21 @@ class SharedRollouts:
             raise ValueError(
                 "A stream hands over whole groups, so give Balanced(..., groups=True) or no sampler."
             )
-        connection, deadline = (
-            self._queue._connection,
-            time.monotonic() + arguments.seconds("timeout", timeout),
-        )
+        connection = self._queue._connection
+        deadline = time.monotonic() + arguments.seconds("timeout", timeout)
         ask = self._queue._build_ask(
             TASK, _FIELDS, size, None, sampler or WholeGroups(), version, self._max_staleness
         )
-        while self._desk.call(
-            "supply", ask, version, min(_SUPPLY_SECONDS, max(0.001, deadline - time.monotonic()))
-        ):
-            try:
+
+        def seconds_left() -> float:
+            return max(0, deadline - time.monotonic())
+
+        while self._desk.call("supply", ask, version, min(_SUPPLY_SECONDS, seconds_left())):
+            with contextlib.suppress(TimeoutError):
                 return reader.read(connection, ask, None, 0)
-            except TimeoutError:
-                if time.monotonic() >= deadline:
-                    raise TimeoutError(
-                        f"The stream had no batch of {size} groups in {timeout:g} s."
-                    ) from None
-        return reader.read(connection, ask, None, max(0, deadline - time.monotonic()))
+            if not seconds_left():
+                raise TimeoutError(f"The stream had no batch of {size} groups in {timeout:g} s.")
+        return reader.read(connection, ask, None, seconds_left())
 
     def stats(self) -> QueueStats:
         return self._queue.stats()
@@ -105,10 +103,8 @@ def shared_rollouts(
 
     `fleet` is a fleet's name, or the arguments of `Fleet.connect`. The rest are those of `Run.rollouts`.
     """
-    name, lease_seconds = (
-        "stream/" + arguments.name("A stream's name", name),
-        arguments.lease_seconds(lease_seconds),
-    )
+    name = "stream/" + arguments.name("A stream's name", name)
+    lease_seconds = arguments.lease_seconds(lease_seconds)
     if folder is None and fleet is None and prompts is None:
         return SharedRollouts(ActorDesk.find(name, StreamActor, None), lease_seconds)
     if folder is None or prompts is None or not isinstance(fleet, str | Mapping):

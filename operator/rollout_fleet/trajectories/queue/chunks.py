@@ -3,9 +3,8 @@
 Each value has a checksum in the ledger, so a store that loses or damages bytes never gives wrong data.
 """
 
-import uuid
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -23,7 +22,7 @@ PIECE_ROWS = 1024
 
 
 def pack(
-    fields: Mapping[str, columns.Encoded], chunk_bytes: int
+    fields: Mapping[str, columns.Encoded], chunk_bytes: int, new_name: Callable[[], str]
 ) -> tuple[dict[str, list[Buffer]], dict[str, list[Piece]]]:
     """Returns each chunk's parts, and each field's pieces. A value is never divided between chunks."""
     chunks: dict[str, list[Buffer]] = {}
@@ -34,7 +33,7 @@ def pack(
         entries["size"], entries["length"], entries["checksum"] = sizes, lengths, _checksums(data, sizes)
         while first < len(sizes):
             if not name or (used and used + sizes[first] > chunk_bytes):
-                name, used = uuid.uuid4().hex, 0
+                name, used = new_name(), 0
             fitting = bisect_right(starts, starts[first] + chunk_bytes - used) - 1
             end = min(max(fitting, first + 1), first + PIECE_ROWS)
             chunks.setdefault(name, []).append(data[starts[first] : starts[end]])

@@ -3,6 +3,7 @@
 Values go between here and the store. The ledger hears of them only once they are stored.
 """
 
+import contextlib
 import logging
 import threading
 import time
@@ -11,6 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from rollout_fleet.trajectories.queue import chunks, columns
+from rollout_fleet.trajectories.queue.chunk_names import ChunkNames
 from rollout_fleet.trajectories.queue.desk import Desk
 from rollout_fleet.trajectories.queue.errors import QueueError
 from rollout_fleet.trajectories.queue.ledger import freeing, leases, partitions, writing
@@ -55,6 +57,7 @@ class Connection:
     def __init__(self, desk: Desk, payloads: Store | None, lease_seconds: float) -> None:
         self._desk, self._payloads, self.lease_seconds = desk, payloads, lease_seconds
         self.store = payloads or desk.store
+        self._names = ChunkNames(desk)
         self._holds: weakref.WeakValueDictionary[str, Hold] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
         self._renewer: threading.Thread | None = None
@@ -77,9 +80,9 @@ class Connection:
         stop: threading.Event | None = None,
     ) -> None:
         """`stop` ends the wait for room as a timeout does."""
-        parts, pieces = chunks.pack(fields, self.store.chunk_bytes)
-        write, patience = replace(write, pieces=pieces, chunks=list(parts)), Patience(self.desk, seconds)
-        self.desk.run(freeing.reserve, write.chunks)
+        patience = Patience(self.desk, seconds)
+        parts, pieces = chunks.pack(fields, self.store.chunk_bytes, self._names.take)
+        write = replace(write, pieces=pieces, chunks=list(parts))
         try:
             chunks.write(self.store, parts)
             while isinstance(outcome := self.desk.run(writing.commit, write), NotYet):
@@ -122,6 +125,7 @@ class Connection:
         if self._closed.is_set() and not delete:
             return
         if delete:
+            self._names.close()
             self.desk.run(partitions.clear_all)
             self._delete(self.desk.run(freeing.garbage))
         self._closed.set()
@@ -129,11 +133,12 @@ class Connection:
             tokens, renewer = list(self._holds), self._renewer
         if renewer:
             renewer.join()
-        try:
-            if tokens and not delete:
+        # Leases and names run out by themselves if the ledger cannot be told, as when it was deleted.
+        with contextlib.suppress(QueueError):
+            self._names.close()
+            if tokens:
                 self._desk.run(leases.release, tokens)
-        finally:
-            self._desk.close(delete)
+        self._desk.close(delete)
 
     def _delete(self, garbage: list[str]) -> None:
         while garbage:

@@ -54,7 +54,9 @@ class Ledger:
         """None if there is no row."""
         return next(iter(self.column(statement, *arguments)), None)
 
-    def now(self) -> float:
+    @staticmethod
+    def now() -> float:
+        """The wall clock, since deadlines must outlast a process."""
         return time.time()
 
     def changes(self) -> int:
