@@ -32,3 +32,16 @@ operator:
   nodeSelector: {}
   tolerations: []
   affinity: {}
+
+# The first two need the Prometheus Operator's CRDs. `labels` are those that Prometheus or Grafana selects by.
+monitoring:
+  podMonitor:
+    enabled: false
+    interval: 15s
+    labels: {}
+  rules:
+    enabled: false
+    labels: {}
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}

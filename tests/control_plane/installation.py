@@ -6,6 +6,8 @@ import yaml
 
 from tests.support.kubectl import Kubectl
 from tests.support.processes import ROOT, Process
+from tests.support.prometheus import loopback_address
+from tests.support.waiting import eventually
 
 CHART = ROOT / "charts/rollout-fleet"
 
@@ -44,8 +46,15 @@ class Installation:
         return self
 
     def start_operator(self, *more_arguments):
-        command = [*self._command, *self.arguments, *more_arguments]
+        self._address = loopback_address()
+        command = [*self._command, *self.arguments, f"--metrics-host={self._address}", *more_arguments]
         self.operator = Process(command, self._folder / "operator.log", {"KUBECONFIG": self._kubeconfig})
+
+    def show_operator_pod(self):
+        """Gives the Deployment's pod the address at which the operator has its metrics."""
+        for pod in eventually(lambda: self.kubectl.list("pods")):
+            status = {"podIP": self._address, "podIPs": [{"ip": self._address}]}
+            self.kubectl.patch("pod", pod["metadata"]["name"], {"status": status}, "--subresource=status")
 
     def __exit__(self, *_):
         self.operator.kill()

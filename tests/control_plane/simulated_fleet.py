@@ -2,15 +2,17 @@
 
 import asyncio
 import base64
-import random
 import threading
 
 from rollout_fleet import Fleet
 from rollout_fleet.agent.app import build_agent
 from rollout_fleet.api.rollout_replica import GatewayAuth
 from rollout_fleet.gateway.app import build_gateway
+from rollout_fleet.gateway.monitoring_routes import with_metrics_port
+from rollout_fleet.protocol.exposition import METRICS_PORT
 from rollout_fleet.protocol.replica import AGENT_PORT
 from tests.support.kubectl import fleet_manifest, sync_manifest
+from tests.support.prometheus import loopback_address
 from tests.support.rig import Server
 from tests.support.simulated_engine import SimulatedEngine
 from tests.support.toy_weights import save_toy
@@ -49,21 +51,22 @@ class SimulatedFleet:
         spec = {"weightStore": {"uri": f"file://{self.store}", "claimName": "weights"}} | spec
         self._store_uri = spec["weightStore"] and spec["weightStore"]["uri"]
         self._nodes = spec.get("parallelism", {}).get("nodes", 1)
-        self.kubectl.apply(fleet_manifest(replicas=replicas, gateway={"replicas": 1}, **spec))
+        self.kubectl.apply(fleet_manifest(replicas=replicas, **{"gateway": {"replicas": 1}} | spec))
         secret = eventually(lambda: self.kubectl.get("secret", "policy-token"))
         self.token = base64.b64decode(secret["data"]["token"]).decode()
 
         async def discover():
             return [agent.url for agent in self._agents.values()]
 
+        self._discover = discover
         self.url = self._serve(
             self._run(build_gateway(discover, self.token, GatewayAuth.CONTROL, "policy"))
         ).url
         self.settle()
         return self.connect()
 
-    def connect(self):
-        self._clients.append(Fleet.connect("policy", namespace=self.kubectl.namespace, url=self.url))
+    def connect(self, url=None):
+        self._clients.append(Fleet.connect("policy", namespace=self.kubectl.namespace, url=url or self.url))
         return self._clients[-1]
 
     def settle(self):
@@ -82,6 +85,18 @@ class SimulatedFleet:
                 status = {"podIP": self._run_replica(metadata)} if is_leader else {}
                 status |= {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
                 self.kubectl.patch("pod", metadata["name"], {"status": status}, "--subresource=status")
+
+    def run_gateway_pods(self, count):
+        """Gives each of the gateway's pods a gateway of its own. Returns their URLs."""
+        selector, urls = "app.kubernetes.io/component=gateway", []
+        eventually(lambda: len(self.kubectl.list("pods", selector)) == count)
+        for pod in self.kubectl.list("pods", selector):
+            address = loopback_address()
+            gateway = build_gateway(self._discover, self.token, GatewayAuth.CONTROL, "policy")
+            urls.append(self._serve(self._run(with_metrics_port(gateway, address, METRICS_PORT))).url)
+            status = {"status": {"podIP": address}}
+            self.kubectl.patch("pod", pod["metadata"]["name"], status, "--subresource=status")
+        return urls
 
     def on_engines(self, action, *names):
         async def act():
@@ -113,13 +128,18 @@ class SimulatedFleet:
     def _run_replica(self, metadata):
         if metadata["name"] in self._agents:
             self.cut_off(metadata["name"])
-        address = "127." + ".".join(str(random.SystemRandom().randint(2, 250)) for _ in range(3))
+        address = loopback_address()
         stage = self._folder / metadata["uid"]
         stage.mkdir()
         engine = self.engines[metadata["name"]] = SimulatedEngine()
         engine_url = self._serve(engine.build_app()).url
         agent = build_agent(
-            engine_url=engine_url, ranks=1, stage=stage, store=self._store_uri, token=self.token
+            engine_url=engine_url,
+            ranks=1,
+            stage=stage,
+            store=self._store_uri,
+            token=self.token,
+            name=metadata["name"],
         )
         self._agents[metadata["name"]] = self._serve(agent, address, AGENT_PORT)
         return address

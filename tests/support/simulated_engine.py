@@ -126,7 +126,7 @@ class SimulatedEngine:
         self.identity = uuid.uuid4().hex
         self.weights, self.holds, self.label = fingerprint(toy_tensors(0)), protocol.BASE_DIGEST, "default"
         self.paused = self._is_preempted = False
-        self.generated = 0
+        self.generated = self._prompt_tokens = self._cached_tokens = 0
         self._cache = {}
         self._prepared = self.joined = None
         self.asleep, self._may_be_asleep = set(), False
@@ -182,12 +182,29 @@ class SimulatedEngine:
                     {"success": self._reset(request.query["reset_running_requests"] == "true")}
                 )
             case "/metrics":
-                return web.Response(text=f'vllm:generation_tokens_total{{engine="0"}} {self.generated}.0\n')
+                return web.Response(text=self._metrics())
             case protocol.EXIT_PATH:
                 self.restart()
             case path if path != "/health":
                 raise web.HTTPNotFound
         return web.json_response({})
+
+    def _metrics(self):
+        running = min(len(self.sequences), self.layout.slots or len(self.sequences))
+        values = {
+            "generation_tokens_total": self.generated,
+            "prompt_tokens_total": self._prompt_tokens,
+            "prefix_cache_queries_total": self._prompt_tokens,
+            "prefix_cache_hits_total": self._cached_tokens,
+            "num_requests_running": running,
+            "num_requests_waiting": len(self.sequences) - running,
+            "kv_cache_usage_perc": running / max(1, self.layout.slots),
+        }
+        return "".join(
+            f"# TYPE vllm:{name} {'counter' if name.endswith('_total') else 'gauge'}\n"
+            f'vllm:{name}{{engine="0"}} {float(value)}\n'
+            for name, value in values.items()
+        )
 
     def _reset(self, recompute_running):
         if self.failed_resets or (self.sequences and not recompute_running):
@@ -336,6 +353,8 @@ class SimulatedEngine:
             blocks = (len(sequence.prompt) - 1) // BLOCK
             if not sequence.tokens and sequence.key in self._cache:
                 sequence.cached = blocks * BLOCK
+            self._prompt_tokens += len(sequence.prompt)
+            self._cached_tokens += sequence.cached
             sequence.context_weights = (
                 self._cache.setdefault(sequence.key, self.weights) if blocks else self.weights
             )

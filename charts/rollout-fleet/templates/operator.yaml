@@ -45,11 +45,13 @@ spec:
             - --namespace={{ .Release.Namespace }}
             {{- end }}
             - --health-port=8080
+            - --metrics-port=9090
           env:
             # kopf names itself after its user, who has no passwd entry.
             - {name: USER, value: operator}
           ports:
             - {name: health, containerPort: 8080}
+            - {name: metrics, containerPort: 9090}
           readinessProbe:
             httpGet: {path: /healthz, port: health}
             periodSeconds: 2

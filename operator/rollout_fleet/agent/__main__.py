@@ -8,7 +8,8 @@ from rollout_fleet.agent.app import build_agent
 from rollout_fleet.agent.follower import build_follower
 from rollout_fleet.protocol.crew import POD_NAME_VARIABLE, Seat
 from rollout_fleet.protocol.engine import ENGINE_PORT
-from rollout_fleet.protocol.process import configure_logging, serve, token_from_environment
+from rollout_fleet.protocol.logs import configure_logging
+from rollout_fleet.protocol.process import serve, token_from_environment
 from rollout_fleet.protocol.replica import AGENT_PORT
 
 if __name__ == "__main__":
@@ -23,9 +24,10 @@ if __name__ == "__main__":
     parser.add_argument("--domain", help="under which each of those pods has its name")
     flags = parser.parse_args()
 
-    configure_logging()
+    name = os.environ.get(POD_NAME_VARIABLE, "")
+    configure_logging("agent", fleet=name.rpartition("-")[0], replica=name)
     token = token_from_environment()
-    seat = Seat.of(os.environ[POD_NAME_VARIABLE], flags.nodes) if flags.nodes > 1 else None
+    seat = Seat.of(name, flags.nodes) if flags.nodes > 1 else None
     crew = [f"http://{pod}.{flags.domain}:{flags.port}" for pod in seat.pods] if seat else []
     if seat and seat.rank:
         app = build_follower(leader=crew[0], stage=flags.stage, store=flags.store, token=token)
@@ -37,5 +39,6 @@ if __name__ == "__main__":
             store=flags.store,
             token=token,
             followers=crew[1:],
+            name=name,
         )
     serve(app, flags.host, flags.port, shutdown_seconds=0.5)

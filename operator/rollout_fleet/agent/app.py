@@ -7,24 +7,35 @@ from aiohttp import web
 
 from rollout_fleet.agent.crew import Crew
 from rollout_fleet.agent.direct_routes import DirectRoutes
+from rollout_fleet.agent.monitoring_routes import MonitoringRoutes
 from rollout_fleet.agent.replica import Replica
 from rollout_fleet.agent.routes import AgentRoutes
 from rollout_fleet.agent.stager import Stager
 from rollout_fleet.agent.staging import StagingArea
 from rollout_fleet.agent.supervisor import Supervisor
 from rollout_fleet.agent.transfer_routes import TransferRoutes
+from rollout_fleet.protocol.logs import describe_task
 from rollout_fleet.protocol.process import essential_task
 from rollout_fleet.protocol.relay import open_session
 
 
 def build_agent(
-    *, engine_url: str, ranks: int, stage: Path, store: str | None, token: str, followers: Sequence[str] = ()
+    *,
+    engine_url: str,
+    ranks: int,
+    stage: Path,
+    store: str | None,
+    token: str,
+    followers: Sequence[str] = (),
+    name: str = "",
 ) -> web.Application:
     replica = Replica(stage / "state.json")
     replica.state.has_followers = bool(followers)
+    replica.state.name = name
     area = StagingArea(stage, store, token)
 
     async def run_loops(_: web.Application) -> AsyncIterator[None]:
+        describe_task(lambda: {"version": replica.state.proven and replica.state.proven.version})
         async with (
             open_session() as session,
             essential_task(Stager(replica, area).run()),
@@ -34,6 +45,7 @@ def build_agent(
             yield
 
     app = AgentRoutes(replica, token).build_app()
+    MonitoringRoutes(replica).add_to(app)
     TransferRoutes(replica, area).add_to(app)
     DirectRoutes(replica).add_to(app)
     app.cleanup_ctx.append(run_loops)

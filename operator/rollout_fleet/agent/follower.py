@@ -14,6 +14,7 @@ from rollout_fleet.agent.routes import build_guard
 from rollout_fleet.agent.staging import Job, StagingArea
 from rollout_fleet.protocol import http
 from rollout_fleet.protocol import replica as paths
+from rollout_fleet.protocol.exposition import metrics_response
 from rollout_fleet.protocol.relay import open_session
 from rollout_fleet.weights.errors import BadWeights
 
@@ -29,6 +30,7 @@ def build_follower(*, leader: str, stage: Path, store: str | None, token: str) -
             web.post(paths.DRAIN_PATH, follower.drain),
             web.get(paths.READY_PATH, follower.ready),
             web.get(paths.REPORT_PATH, _no_report),
+            web.get(http.METRICS_PATH, _no_metrics),
             *(web.get(path, _alive) for path in (paths.ENGINE_LIVE_PATH, paths.AGENT_LIVE_PATH)),
         ]
     )
@@ -80,6 +82,11 @@ async def _no_report(_: web.Request) -> web.Response:
     """Gateways find every pod in DNS. The wait keeps them from asking often."""
     await asyncio.sleep(paths.REPORT_HOLD_SECONDS)
     return web.Response(status=404)
+
+
+async def _no_metrics(_: web.Request) -> web.Response:
+    """The leader speaks for the whole replica, but Prometheus finds every pod."""
+    return metrics_response()
 
 
 async def _alive(_: web.Request) -> web.Response:

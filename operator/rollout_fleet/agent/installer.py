@@ -45,6 +45,7 @@ class Installer:
             await self._steering.follow_state()
         if installed.id == release.id:
             state.last_swap = record = self._swap.record(release, staged)
+            self._replica.meter.count_swap(record)
             log.info("Serving version %s after a pause of %.3f s", release.version, record.pause_seconds)
         state.swapping = None
         self._replica.changed()

@@ -11,6 +11,7 @@ import msgspec
 from rollout_fleet.agent.engine import Engine
 from rollout_fleet.agent.gate import Gate
 from rollout_fleet.agent.intake import Intake
+from rollout_fleet.agent.meter import Meter
 from rollout_fleet.agent.state import ReplicaState
 from rollout_fleet.agent.trial import Trial
 from rollout_fleet.protocol.replica import Push, Release, Report
@@ -36,6 +37,7 @@ class Replica:
         self.state = ReplicaState()
         self.changes = Signal()
         self.gate = Gate(self.changes)
+        self.meter = Meter(self.state, self.gate)
         self.trial = Trial()
         self.intake = Intake(self.changes)
         self.engine: Engine | None = None

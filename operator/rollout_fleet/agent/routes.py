@@ -1,4 +1,4 @@
-"""The agent's HTTP routes. Only the probes answer without the fleet's token."""
+"""The agent's HTTP routes. Only the probes and the metrics answer without the fleet's token."""
 
 import asyncio
 from collections.abc import Callable
@@ -22,7 +22,8 @@ from rollout_fleet.protocol.direct import BROKEN_OFF
 from rollout_fleet.protocol.engine import WRONG_ENGINE
 from rollout_fleet.protocol.relay import Mixed, relay
 
-_OPEN_PATHS = (paths.READY_PATH, paths.ENGINE_LIVE_PATH, paths.AGENT_LIVE_PATH)
+_PROBE_PATHS = (paths.READY_PATH, paths.ENGINE_LIVE_PATH, paths.AGENT_LIVE_PATH)
+_OPEN_PATHS = (*_PROBE_PATHS, http.METRICS_PATH)
 
 
 def build_guard(token: str) -> Middleware:
@@ -63,7 +64,7 @@ class AgentRoutes:
                 web.put(paths.DIRECTIVE_PATH, self._take_directive),
                 web.get(paths.REPORT_PATH, self._report),
                 web.post(paths.DRAIN_PATH, self._drain),
-                *(web.get(path, self._probe) for path in _OPEN_PATHS),
+                *(web.get(path, self._probe) for path in _PROBE_PATHS),
             ]
         )
         return app

@@ -27,6 +27,7 @@ class ReplicaState:
     staging_note: str = ""
     engine_note: str = ""
     has_followers: bool = False
+    name: str = ""
 
     # These describe the present engine process, and go back to their defaults with it.
     layout: Layout | None = None
@@ -257,4 +258,5 @@ class ReplicaState:
             failures=dict(self.failures),
             last_swap=self.last_swap,
             activity=self.activity(),
+            name=self.name,
         )

@@ -56,6 +56,7 @@ class Supervisor:
 
     def _give_up(self, error: EngineError) -> None:
         log.error("Restarting the engine: %s", error)
+        self._replica.meter.engine_restarts.inc()
         release = self._state.swapping
         if release and release.id != self._state.goal.id:
             reason = "TransferFailed" if release.group else "EngineFailed"

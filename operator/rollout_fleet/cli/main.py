@@ -1,47 +1,40 @@
-"""The commands. Their flags follow kubectl's."""
+"""The commands that change a fleet, and the program that holds them all."""
 
 import asyncio
-import json
-import sys
 from collections.abc import Awaitable, Callable
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, TypeVar
 
 import typer
-from rich.console import Console
 
-from rollout_fleet.api.rollout_replica import WEIGHTS, PausePolicy, RolloutReplica
-from rollout_fleet.api.weight_sync import WeightSync
-from rollout_fleet.cli import weights
+from rollout_fleet.api.rollout_replica import WEIGHTS
+from rollout_fleet.cli import looking, weights
+from rollout_fleet.cli.flags import (
+    Context,
+    Epoch,
+    Name,
+    Namespace,
+    Output,
+    Policy,
+    Timeout,
+    Url,
+    global_flags,
+)
+from rollout_fleet.cli.launch import launch
+from rollout_fleet.cli.output import Format, print_data
 from rollout_fleet.cli.progress import progress_bars
-from rollout_fleet.cli.status_view import RECENT_SYNCS, render_status
-from rollout_fleet.client.errors import FleetError
-from rollout_fleet.client.fleet import AsyncFleet
-from rollout_fleet.client.resources import FleetResources
+from rollout_fleet.client.fleet import CONTROL_SECONDS, AsyncFleet
 from rollout_fleet.client.run import Order
-from rollout_fleet.kube.kinds import ROLLOUT_REPLICA
 from rollout_fleet.weights.packing import read_folder
 
 T = TypeVar("T")
 
-
-class Format(StrEnum):
-    TEXT = "text"
-    JSON = "json"
-
-
-Name = Annotated[str, typer.Argument(help="The RolloutReplica.")]
-Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="The default is the context's.")]
-Context = Annotated[str | None, typer.Option(help="The kubeconfig context.")]
-Output = Annotated[Format, typer.Option("--output", "-o")]
-Policy = Annotated[PausePolicy | None, typer.Option(case_sensitive=False, help="For running requests.")]
-Epoch = Annotated[int | None, typer.Option(min=0, help="The default is the latest that had it.")]
-Url = Annotated[str | None, typer.Option(help="The gateway's address, if not its Service.")]
-
 app = typer.Typer(
     help="Look at and control a Rollout Fleet.", no_args_is_help=True, pretty_exceptions_enable=False
 )
+app.callback()(global_flags)
+app.command()(looking.status)
+app.command()(looking.watch)
 app.add_typer(weights.app, name="weights")
 
 
@@ -60,32 +53,10 @@ def _on_fleet(
 
 
 def _done(output: Format, name: str, result: str, **details: int) -> None:
-    print(
-        json.dumps({"fleet": name, "result": result, **details})
-        if output is Format.JSON
-        else f"{name} {result}"
-    )
-
-
-@app.command()
-def status(
-    name: Name, namespace: Namespace = None, context: Context = None, output: Output = Format.TEXT
-) -> None:
-    """Show a fleet's health, its version and its latest syncs."""
-
-    async def read() -> tuple[RolloutReplica, list[WeightSync]]:
-        resources = await FleetResources.open(name, namespace, context)
-        try:
-            return await resources.read(), (await resources.syncs())[-RECENT_SYNCS:]
-        finally:
-            await resources.close()
-
-    fleet, syncs = asyncio.run(read())
-    if output is Format.JSON:
-        listed = {"syncs": [sync.to_manifest() for sync in syncs]}
-        print(json.dumps(ROLLOUT_REPLICA.type_meta() | fleet.to_manifest() | listed, indent=2))
+    if output is Format.TEXT:
+        print(f"{name} {result}")
     else:
-        Console().print(render_status(fleet, syncs))
+        print_data({"fleet": name, "result": result, **details}, output)
 
 
 @app.command()
@@ -109,21 +80,26 @@ def publish(
 def pause(
     name: Name,
     policy: Policy = None,
+    timeout: Timeout = CONTROL_SECONDS,
     namespace: Namespace = None,
     context: Context = None,
     output: Output = Format.TEXT,
 ) -> None:
     """Stop serving until `resume`."""
-    _on_fleet(lambda fleet: fleet.pause(policy), name, namespace, context)
+    _on_fleet(lambda fleet: fleet.pause(policy, timeout=timeout), name, namespace, context)
     _done(output, name, "paused")
 
 
 @app.command()
 def resume(
-    name: Name, namespace: Namespace = None, context: Context = None, output: Output = Format.TEXT
+    name: Name,
+    timeout: Timeout = CONTROL_SECONDS,
+    namespace: Namespace = None,
+    context: Context = None,
+    output: Output = Format.TEXT,
 ) -> None:
     """Serve again after `pause`."""
-    _on_fleet(AsyncFleet.resume, name, namespace, context)
+    _on_fleet(lambda fleet: fleet.resume(timeout=timeout), name, namespace, context)
     _done(output, name, "resumed")
 
 
@@ -134,12 +110,13 @@ def sleep(
         int | None, typer.Option(min=1, max=2, help="1 moves the weights to host memory, and 2 drops them.")
     ] = None,
     policy: Policy = None,
+    timeout: Timeout = CONTROL_SECONDS,
     namespace: Namespace = None,
     context: Context = None,
     output: Output = Format.TEXT,
 ) -> None:
     """Free the engines' GPU memory until `wake`."""
-    _on_fleet(lambda fleet: fleet.sleep(level, policy=policy), name, namespace, context)
+    _on_fleet(lambda fleet: fleet.sleep(level, policy=policy, timeout=timeout), name, namespace, context)
     _done(output, name, "is asleep")
 
 
@@ -147,12 +124,14 @@ def sleep(
 def wake(
     name: Name,
     weights_only: Annotated[bool, typer.Option("--weights-only", help="Leave the KV cache freed.")] = False,
+    timeout: Timeout = CONTROL_SECONDS,
     namespace: Namespace = None,
     context: Context = None,
     output: Output = Format.TEXT,
 ) -> None:
     """Serve the target again after `sleep`."""
-    _on_fleet(lambda fleet: fleet.wake([WEIGHTS] if weights_only else None), name, namespace, context)
+    tags = [WEIGHTS] if weights_only else None
+    _on_fleet(lambda fleet: fleet.wake(tags, timeout=timeout), name, namespace, context)
     _done(output, name, "has its weights back" if weights_only else "is awake")
 
 
@@ -211,7 +190,4 @@ def pin(
 
 
 def main() -> None:
-    try:
-        app()
-    except (FleetError, OSError, ValueError) as error:
-        sys.exit(f"error: {error}")
+    launch(app)

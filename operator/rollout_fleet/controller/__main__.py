@@ -2,17 +2,20 @@
 
 import argparse
 import logging
+from collections.abc import Awaitable
 
 import kopf
 import uvloop
 
 from rollout_fleet.controller.handlers import build_kopf_settings, build_registry
+from rollout_fleet.controller.metrics import REGISTRY
 from rollout_fleet.controller.settings import Settings
 from rollout_fleet.controller.workers import Workers
 from rollout_fleet.kube import kinds
 from rollout_fleet.kube.client import Kube
 from rollout_fleet.kube.errors import KubeError
-from rollout_fleet.protocol.process import configure_logging
+from rollout_fleet.protocol.exposition import serving_metrics
+from rollout_fleet.protocol.logs import configure_logging
 from rollout_fleet.protocol.relay import open_session
 
 
@@ -37,6 +40,11 @@ async def run_operator(settings: Settings, namespace: str | None, health_port: i
             await kube.close()
 
 
+async def with_metrics(operator: Awaitable[None], host: str | None, port: int | None) -> None:
+    async with serving_metrics(REGISTRY, host, port):
+        await operator
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="The Rollout Fleet operator.")
     parser.add_argument("--image", required=True, help="the image for agents and gateways")
@@ -46,14 +54,17 @@ if __name__ == "__main__":
     parser.add_argument("--cpu-image", default="", help="the default image of a cpu engine")
     parser.add_argument("--namespace", help="the default is every namespace")
     parser.add_argument("--health-port", type=int)
+    parser.add_argument("--metrics-host", help="the default is every address")
+    parser.add_argument("--metrics-port", type=int)
     flags = parser.parse_args()
 
-    configure_logging()
+    configure_logging("operator")
     for chatty in ("kopf", "aiohttp.access"):
         logging.getLogger(chatty).setLevel(logging.WARNING)
     engine_images = {"cuda": flags.cuda_image, "cpu": flags.cpu_image}
     settings = Settings(flags.image, engine_images, flags.pull_policy, tuple(flags.pull_secret))
     try:
-        uvloop.run(run_operator(settings, flags.namespace, flags.health_port))
+        operator = run_operator(settings, flags.namespace, flags.health_port)
+        uvloop.run(with_metrics(operator, flags.metrics_host, flags.metrics_port))
     except KubeError as error:
         raise SystemExit(f"Cannot read the fleet's resources. Are the CRDs installed? {error}") from error

@@ -12,6 +12,7 @@ from rollout_fleet.controller.merge import merge
 from rollout_fleet.controller.replica_pod import build_replica_pod
 from rollout_fleet.controller.settings import Settings
 from rollout_fleet.kube import kinds
+from rollout_fleet.protocol.exposition import METRICS_PORT
 from rollout_fleet.protocol.http import HEALTH_PATH
 from rollout_fleet.protocol.ledger import Ledger
 from rollout_fleet.protocol.replica import AGENT_PORT
@@ -95,11 +96,15 @@ def build_gateway(fleet: RolloutReplica, token: str, settings: Settings) -> Chil
         f"--fleet={name}",
         f"--agents={parts.pod_domain(fleet)}",
         f"--auth={fleet.spec.gateway.auth}",
+        f"--metrics-port={METRICS_PORT}",
         f"--shutdown-seconds={_GATEWAY_GRACE_SECONDS}",
     ]
     container = parts.build_own_container("gateway", args, settings) | {
         "env": [parts.build_token_variable(name)],
-        "ports": [{"name": "http", "containerPort": names.GATEWAY_PORT}],
+        "ports": [
+            {"name": "http", "containerPort": names.GATEWAY_PORT},
+            {"name": "metrics", "containerPort": METRICS_PORT},
+        ],
         "readinessProbe": parts.build_probe(HEALTH_PATH, names.GATEWAY_PORT, period=2, failures=3),
         "livenessProbe": parts.build_probe(HEALTH_PATH, names.GATEWAY_PORT, period=10, failures=6),
         # Nodes go on sending new connections for a moment after the pod is deleted.

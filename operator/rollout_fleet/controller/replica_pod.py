@@ -109,10 +109,9 @@ def _build_engine(fleet: RolloutReplica, image: str) -> Manifest:
 def _build_agent(fleet: RolloutReplica, settings: Settings) -> Manifest:
     spec = fleet.spec
     args = [f"--ranks={spec.parallelism.ranks}", f"--stage={parts.STAGE}"]
-    variables = [parts.build_token_variable(fleet.metadata.name)]
+    variables = [parts.build_token_variable(fleet.metadata.name), _POD_NAME]
     if spec.parallelism.nodes > 1:
         args += _crew_flags(fleet)
-        variables.append(_POD_NAME)
     store, room = spec.weight_store, spec.host_copy.room(has_store=spec.weight_store is not None)
     if store:
         args.append(f"--store={store.uri}")

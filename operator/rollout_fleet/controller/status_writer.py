@@ -9,10 +9,12 @@ from rollout_fleet.api.meta import Manifest, Metadata, Status
 from rollout_fleet.api.rollout_replica import RolloutReplica, RolloutReplicaStatus
 from rollout_fleet.api.weight_sync import WeightSync, WeightSyncStatus
 from rollout_fleet.controller.events import Event, fleet_events, sync_events
+from rollout_fleet.controller.metrics import METERS
 from rollout_fleet.controller.views import Observation
 from rollout_fleet.kube import kinds
 from rollout_fleet.kube.client import Kube
 from rollout_fleet.kube.errors import KubeError
+from rollout_fleet.protocol.logs import describing
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +51,11 @@ class StatusWriter:
             return
         if result := await self._write(kinds.WEIGHT_SYNC, sync.metadata, status):
             self._written[sync.metadata.uid] = WeightSync.model_validate(result), now
-            await self.post(kinds.WEIGHT_SYNC, sync.metadata, sync_events(status), now)
+            if status.holds("Finished"):
+                fleet = sync.spec.rollout_replica_ref.name
+                METERS.of(sync.metadata.namespace, fleet).count_ending(sync, status, now)
+            with describing(version=sync.version):
+                await self.post(kinds.WEIGHT_SYNC, sync.metadata, sync_events(status), now)
 
     async def post(self, kind: kinds.Kind, about: Metadata, events: Iterable[Event], now: float) -> None:
         for event in events:

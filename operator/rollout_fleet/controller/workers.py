@@ -3,15 +3,18 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Callable
 
 import aiohttp
 
+from rollout_fleet.controller.metrics import METERS
 from rollout_fleet.controller.reconciler import Reconciler
 from rollout_fleet.controller.settings import Settings
 from rollout_fleet.controller.views import Observation
 from rollout_fleet.kube.client import Kube
 from rollout_fleet.kube.errors import KubeError
+from rollout_fleet.protocol.logs import describing
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +52,7 @@ class Workers:
         try:
             while (seen := observe()).fleet or seen.syncs:
                 woken.clear()
-                if await _succeeds(key, reconciler, seen):
+                if await _measure_pass(key, reconciler, seen):
                     backoff = _FIRST_BACKOFF
                     resync = _BUSY_RESYNC_SECONDS if seen.open_syncs else _RESYNC_SECONDS
                     with contextlib.suppress(TimeoutError):
@@ -60,6 +63,15 @@ class Workers:
         finally:
             reconciler.close()
             del self._running[key]
+            METERS.forget(*key)
+
+
+async def _measure_pass(key: FleetKey, reconciler: Reconciler, seen: Observation) -> bool:
+    started = time.monotonic()
+    with describing(namespace=key[0], fleet=key[1], version=seen.fleet and seen.fleet.status.target):
+        succeeded = await _succeeds(key, reconciler, seen)
+    METERS.of(*key).count_pass(seen, time.monotonic() - started, succeeded=succeeded)
+    return succeeded
 
 
 async def _succeeds(key: FleetKey, reconciler: Reconciler, seen: Observation) -> bool:

@@ -7,13 +7,16 @@ from rollout_fleet.api.names import GATEWAY_PORT
 from rollout_fleet.api.rollout_replica import GatewayAuth
 from rollout_fleet.gateway.app import build_gateway
 from rollout_fleet.gateway.discovery import resolve_agents
-from rollout_fleet.protocol.process import configure_logging, serve, token_from_environment
+from rollout_fleet.gateway.monitoring_routes import with_metrics_port
+from rollout_fleet.protocol.logs import configure_logging
+from rollout_fleet.protocol.process import serve, token_from_environment
 from rollout_fleet.protocol.replica import AGENT_PORT
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="One address for a fleet of replicas.")
     parser.add_argument("--host", help="the default is every address")
     parser.add_argument("--port", type=int, default=GATEWAY_PORT)
+    parser.add_argument("--metrics-port", type=int, help="for this gateway's own metrics, with no token")
     parser.add_argument("--fleet", required=True, help="its name, which is also the model's")
     parser.add_argument("--agents", required=True, help="a DNS name with one address for each agent")
     parser.add_argument("--agent-port", type=int, default=AGENT_PORT)
@@ -21,7 +24,9 @@ if __name__ == "__main__":
     parser.add_argument("--shutdown-seconds", type=float, default=5, help="for open requests, at SIGTERM")
     flags = parser.parse_args()
 
-    configure_logging()
+    configure_logging("gateway", fleet=flags.fleet)
     discover = partial(resolve_agents, flags.agents, flags.agent_port)
     app = build_gateway(discover, token_from_environment(), flags.auth, flags.fleet)
-    serve(app, flags.host, flags.port, flags.shutdown_seconds)
+    serve(
+        with_metrics_port(app, flags.host, flags.metrics_port), flags.host, flags.port, flags.shutdown_seconds
+    )

@@ -1,14 +1,16 @@
-"""What a gateway tells Prometheus of the demand for its fleet."""
+"""What a gateway tells Prometheus of its own work, and of the demand for its fleet."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 
-from prometheus_client.core import GaugeMetricFamily
+from aiohttp import web
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from rollout_fleet.gateway.dispatch import Dispatcher
 from rollout_fleet.gateway.pool import Pool
-from rollout_fleet.protocol.http import Withheld
+from rollout_fleet.protocol.http import GENERATION_PATHS, Withheld
 
 MAX_STREAMS = 4096
 FORGET_SECONDS = 30
@@ -50,3 +52,26 @@ class DemandMetrics(Collector):
                 demand.add_metric([self._fleet, "slots", withheld.stream], withheld.slots)
                 demand.add_metric([self._fleet, "staleness", withheld.stream], withheld.staleness)
         yield demand
+
+
+class ReplyCounts(Collector):
+    """A stream counts with the status that it began with."""
+
+    def __init__(self, fleet: str) -> None:
+        self._fleet = fleet
+        # Prometheus sees no increase in a series that is new.
+        self._counts = Counter(dict.fromkeys((200, 400, 429, 502, 503), 0))
+
+    async def count(self, request: web.Request, response: web.StreamResponse) -> None:
+        if request.path.endswith(GENERATION_PATHS):
+            self._counts[response.status] += 1
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        replies = CounterMetricFamily(
+            "rollout_fleet_gateway_requests",
+            "Requests to generate, by HTTP status.",
+            labels=["fleet", "code"],
+        )
+        for status, count in self._counts.items():
+            replies.add_metric([self._fleet, str(status)], count)
+        yield replies

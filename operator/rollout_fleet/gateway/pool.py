@@ -1,6 +1,7 @@
 """The replicas that a gateway knows of, and how busy each one is."""
 
 import asyncio
+import logging
 import time
 import zlib
 from collections.abc import Awaitable, Callable, Collection
@@ -12,6 +13,8 @@ from rollout_fleet.protocol.feed import follow_reports
 from rollout_fleet.protocol.http import backlog_for
 from rollout_fleet.protocol.replica import Report
 from rollout_fleet.protocol.signal import Signal
+
+log = logging.getLogger(__name__)
 
 Discover = Callable[[], Awaitable[Collection[str] | None]]
 """Returns the agents' URLs, or None if it cannot tell."""
@@ -68,6 +71,15 @@ class Member:
             self._shunned_until = time.monotonic() + _SHUN_SECONDS
 
 
+def _log_rotation(url: str, before: Report | None, now: Report | None) -> None:
+    was_in, is_in = (bool(report and report.in_rotation) for report in (before, now))
+    if was_in != is_in and (report := now if is_in else before):
+        change = "is in rotation" if is_in else "left rotation" if now else "stopped answering"
+        log.info(
+            "The replica at %s %s", url, change, extra={"replica": report.name, "version": report.serving}
+        )
+
+
 def _is_ahead(moment: float) -> bool:
     return moment > 0 and moment > time.monotonic()
 
@@ -111,6 +123,7 @@ class Pool:
 
     async def _follow(self, member: Member) -> None:
         async for report in follow_reports(self._session, member.url, self._token):
+            _log_rotation(member.url, member.report, report)
             member.follow(report)
             self._in_rotation = None
             if report:

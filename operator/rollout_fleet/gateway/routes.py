@@ -6,12 +6,12 @@ import aiohttp
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from rollout_fleet.api.rollout_replica import FleetState, GatewayAuth
 from rollout_fleet.gateway.dispatch import Dispatcher, Ticket
 from rollout_fleet.gateway.generation import Generation, Upstream
 from rollout_fleet.gateway.metrics import DemandMetrics
+from rollout_fleet.gateway.monitoring_routes import MonitoringRoutes
 from rollout_fleet.gateway.order import Order
 from rollout_fleet.gateway.pool import Member, Pool
 from rollout_fleet.gateway.routing import session_key
@@ -32,6 +32,7 @@ class GatewayRoutes:
         self._pool = pool
         self._upstream = Upstream(session, http.bearer(token), Dispatcher(pool), fleet)
         self._demand = DemandMetrics(pool, self._upstream.dispatcher, fleet)
+        self._monitoring = MonitoringRoutes(pool, session, token, fleet, self._demand)
         self._session = session
         self._token = token
         self._auth = auth
@@ -46,9 +47,9 @@ class GatewayRoutes:
                 *(web.post(path, self._broadcast) for path in _CONTROL_PATHS),
                 web.get(http.SLOTS_PATH, self._slots),
                 web.get(http.HEALTH_PATH, self._health),
-                web.get(http.METRICS_PATH, self._metrics),
             ]
         )
+        self._monitoring.add_to(app)
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -124,9 +125,6 @@ class GatewayRoutes:
             each.report and each.report.directive.state is not FleetState.SERVING for each in members
         )
         return http.json_response(http.Capacity(sum(member.slots for member in members), paused))
-
-    async def _metrics(self, _: web.Request) -> web.Response:
-        return web.Response(body=generate_latest(self._demand), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response()

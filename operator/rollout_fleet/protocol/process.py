@@ -13,10 +13,6 @@ from rollout_fleet.protocol.http import TOKEN_VARIABLE
 from rollout_fleet.protocol.open_files import allow_open_files
 
 
-def configure_logging() -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-
-
 def token_from_environment() -> str:
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
     if not token:

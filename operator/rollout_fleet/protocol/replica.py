@@ -121,6 +121,8 @@ class Report(Struct, frozen=True):
     last_swap: SwapRecord | None = None
     activity: str = ""
     """What the replica is doing or waiting for, in words."""
+    name: str = ""
+    """Of its leader's pod."""
 
     @property
     def directive(self) -> Directive:

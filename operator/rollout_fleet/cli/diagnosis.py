@@ -1,0 +1,133 @@
+"""Says in plain words why a fleet or a sync is not where it should be, and what to do about it."""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+
+from rollout_fleet.api.rollout_replica import FleetState, PausePolicy, RolloutReplica
+from rollout_fleet.api.weight_sync import SyncPhase, WeightSync
+
+_OPERATOR = "Check that the operator runs, and that it watches this namespace."
+_IMAGE = "Check the image's name, and the chart's image.pullSecrets."
+_CREATION = "A quota or an admission rule is in the way. See `kubectl -n {namespace} describe sts/{name}`."
+_FLEET_ADVICE = {
+    "Starting": "A model may load for many minutes. See `kubectl -n {namespace} logs POD -c engine`.",
+    "Unschedulable": "Add nodes, lower spec.replicas, or change what spec.podTemplate asks for.",
+    "EngineFailed": "`kubectl -n {namespace} logs POD -c engine --previous` has the rest.",
+    "TrainerFailed": "`kubectl -n {namespace} logs POD -c trainer --previous` has the rest.",
+    "ImagePullBackOff": _IMAGE,
+    "ErrImagePull": _IMAGE,
+    "ErrImageNeverPull": _IMAGE,
+    "InvalidImageName": _IMAGE,
+    "Lagging": "It tries again every 5 s. Put the files back, or publish a later version.",
+    "InvalidSpec": "Mend it with `kubectl -n {namespace} edit rr/{name}`.",
+    "FailedCreate": _CREATION,
+    "Forbidden": _CREATION,
+    "NameTaken": "Delete that object, or give the fleet another name.",
+    "ScaledToZero": "`kubectl -n {namespace} scale rr/{name} --replicas=1` starts it.",
+}
+_FILES = "Nothing paused. Mend the files, and post the sync again."
+_ORDER = "`rollout-fleet publish` and `rollback` start a new epoch, in which any version is allowed."
+_SYNC_ADVICE = {
+    "MissingWeights": _FILES,
+    "BadWeights": _FILES,
+    "OutsideStore": "Put the files inside spec.weightStore.uri.",
+    "NoStore": "Set it, or send the files with `rollout-fleet publish`.",
+    "Stale": _ORDER,
+    "Fenced": _ORDER,
+    "StagingFailed": "Check the store's credentials, and the room in spec.hostCopy.",
+    "ProbeFailed": "The engine's logprobs are not the trainer's. Check that both run the same model.",
+    "Timeout": "If the replicas only need longer, raise timeoutSeconds.",
+}
+_UNSEEN_SECONDS = 5
+"""The operator gives a new sync a status well within this time."""
+_OVERDUE_SECONDS = 60
+
+
+def diagnose(fleet: RolloutReplica, syncs: Sequence[WeightSync], now: datetime) -> list[str]:
+    """One finding for each thing that holds the fleet up. There is none if all is well."""
+    findings = [*_readiness(fleet), *_state(fleet)]
+    for sync in syncs:
+        if not sync.finished:
+            findings.append(_open_sync(fleet, sync, now))
+        elif sync.status.phase is SyncPhase.FAILED and not _is_overtaken(fleet, sync, syncs):
+            finished = sync.status.condition("Finished")
+            advice = _SYNC_ADVICE.get(finished.reason if finished else "", "")
+            findings.append(_join(f"Sync {sync.metadata.name} failed.", sync.message, advice))
+    return findings
+
+
+def describe_age(seconds: float) -> str:
+    """As kubectl does: two minutes are still given in seconds."""
+    for unit, size in (("d", 86_400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size:.0f}{unit}"
+    return f"{max(0, seconds):.0f}s"
+
+
+def _readiness(fleet: RolloutReplica) -> Iterator[str]:
+    metadata, status, ready = fleet.metadata, fleet.status, fleet.status.condition("Ready")
+    if ready is None:
+        yield f"The operator has not seen this fleet. {_OPERATOR}"
+        return
+    if status.observed_generation != metadata.generation:
+        yield f"The operator has not acted on the last change to the spec, so this may be old. {_OPERATOR}"
+    if not status.holds("Ready"):
+        advice = _FLEET_ADVICE.get(ready.reason, "").format(name=metadata.name, namespace=metadata.namespace)
+        yield _join("The fleet is not ready.", ready.message, advice)
+    if outdated := status.replicas - status.updated_replicas:
+        yield (
+            f"{outdated} of {status.replicas} replicas run an earlier spec. "
+            "They are replaced in turn, and only while the new ones become ready."
+        )
+
+
+def _state(fleet: RolloutReplica) -> Iterator[str]:
+    spec, state = fleet.spec, fleet.status.state
+    where = f"{fleet.metadata.name} -n {fleet.metadata.namespace}"
+    fate = "wait" if spec.pause_policy is PausePolicy.KEEP else "are refused"
+    if state in ("Pausing", "FallingAsleep") and spec.pause_policy is PausePolicy.DRAIN:
+        verb = "pause" if state == "Pausing" else "sleep"
+        yield f"Running requests are finishing. `rollout-fleet {verb} {where} --policy Abort` ends them."
+    elif state in ("Pausing", "FallingAsleep", "Resuming", "Waking"):
+        yield f"Not every replica is {spec.state.lower()} yet. `rollout-fleet watch {where}` shows which."
+    elif spec.state is FleetState.PAUSED:
+        yield f"The fleet is paused, so requests {fate}. `rollout-fleet resume {where}` ends that."
+    elif spec.state is FleetState.ASLEEP:
+        yield f"The fleet is asleep, so requests {fate}. `rollout-fleet wake {where}` ends that."
+
+
+def _open_sync(fleet: RolloutReplica, sync: WeightSync, now: datetime) -> str:
+    status, age = sync.status, (now - sync.metadata.creation_timestamp).total_seconds()
+    timeout = sync.spec.timeout_seconds or fleet.spec.sync_defaults.timeout_seconds
+    opening = f"Sync {sync.metadata.name} has been open for {describe_age(age)}."
+    if status.phase is None:
+        return _join(opening, sync.message, _OPERATOR if age > _UNSEEN_SECONDS else "")
+    if status.phase is SyncPhase.ROLLING_OUT:
+        return (
+            f"{opening} It is proven, and {status.updated_replicas or 0} of {status.replicas or 0} replicas "
+            f"serve it. Any that lack it {describe_age(timeout)} after its proof leave rotation."
+        )
+    if fleet.spec.asleep:
+        return _join(opening, sync.message)
+    slept = fleet.status.condition("Asleep")
+    left = timeout - (min(age, (now - slept.last_transition_time).total_seconds()) if slept else age)
+    if left < -_OVERDUE_SECONDS:
+        return _join(opening, sync.message, "It is past its timeout.", _OPERATOR)
+    return _join(opening, sync.message, f"It fails in {describe_age(left)} unless a replica proves it.")
+
+
+def _is_overtaken(fleet: RolloutReplica, failed: WeightSync, syncs: Sequence[WeightSync]) -> bool:
+    """A failure no longer holds anything up once a sync that came after it has landed."""
+    target, created = fleet.status.target, failed.metadata.creation_timestamp
+    landed = (sync for sync in syncs if sync.status.phase is SyncPhase.COMPLETE)
+    is_passed = target is not None and target >= failed.version
+    return any(
+        sync.metadata.creation_timestamp > created
+        or (is_passed and sync.metadata.creation_timestamp == created)
+        for sync in landed
+    )
+
+
+def _join(*sentences: str) -> str:
+    parts = (each.strip() for each in sentences if each.strip())
+    return " ".join(each if each.endswith((".", ")", "?")) else f"{each}." for each in parts)

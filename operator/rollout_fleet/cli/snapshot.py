@@ -1,0 +1,129 @@
+"""One look at a fleet: what Kubernetes says of it, and what its gateway says of each replica."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+
+import msgspec
+
+from rollout_fleet.api.meta import Model
+from rollout_fleet.api.rollout_replica import RolloutReplica
+from rollout_fleet.api.version import WeightVersion
+from rollout_fleet.api.weight_sync import WeightSync
+from rollout_fleet.cli.diagnosis import diagnose
+from rollout_fleet.client.errors import FleetError, Unavailable
+from rollout_fleet.client.gateway import GatewayClient
+from rollout_fleet.client.resources import FleetResources
+from rollout_fleet.protocol.vitals import VITALS_PATH, Load, Vitals
+
+RECENT_SYNCS = 10
+_GATEWAY_SECONDS = 15
+_KUBERNETES_SECONDS = 10
+
+
+class ReplicaRow(Model):
+    name: str
+    state: str
+    version: WeightVersion | None = None
+    slots: int = 0
+    running: int | None = None
+    held: int | None = None
+    cache_usage: float | None = None
+    tokens_per_second: float | None = None
+    """Since the look before."""
+
+
+class Snapshot(Model):
+    time: datetime
+    fleet: RolloutReplica
+    syncs: list[WeightSync]
+    """The latest, and any that are still open. The oldest is first."""
+    diagnosis: list[str]
+    replicas: Sequence[ReplicaRow] = ()
+
+
+async def read_snapshot(resources: FleetResources) -> Snapshot:
+    fleet = await resources.read()
+    syncs = sorted(await resources.syncs(), key=lambda sync: sync.metadata.creation_timestamp)
+    older, latest = syncs[:-RECENT_SYNCS], syncs[-RECENT_SYNCS:]
+    shown, now = [*(sync for sync in older if not sync.finished), *latest], datetime.now(UTC)
+    return Snapshot(time=now, fleet=fleet, syncs=shown, diagnosis=diagnose(fleet, shown, now))
+
+
+class Watcher:
+    """After its first look it outlasts an outage of the API server or the gateway, and says so."""
+
+    def __init__(self, resources: FleetResources, gateway: GatewayClient) -> None:
+        self._resources = resources
+        self._gateway = gateway
+        self._last: Snapshot | None = None
+        self._rates = TokenRates()
+
+    async def look(self) -> Snapshot:
+        snapshot = await self._read_kubernetes()
+        try:
+            async with asyncio.timeout(_GATEWAY_SECONDS):
+                answer = await self._gateway.call("GET", VITALS_PATH)
+            vitals = msgspec.json.decode(answer, type=list[Vitals])
+        except (FleetError, TimeoutError, msgspec.DecodeError) as error:
+            note = f"The replicas cannot be shown. {str(error) or 'The gateway does not answer.'}"
+            return snapshot.model_copy(update={"diagnosis": [*snapshot.diagnosis, note]})
+        rates = self._rates.update({each.name: each.load for each in vitals if each.load})
+        rows = {each.name: _build_row(each, rates.get(each.name)) for each in vitals}
+        return snapshot.model_copy(update={"replicas": _with_absent(snapshot.fleet, rows)})
+
+    async def _read_kubernetes(self) -> Snapshot:
+        try:
+            async with asyncio.timeout(_KUBERNETES_SECONDS if self._last else None):
+                self._last = await read_snapshot(self._resources)
+        except (Unavailable, TimeoutError) as error:
+            if self._last is None:
+                raise
+            why = str(error) or "The API server does not answer."
+            note = f"The fleet and its syncs are shown as of {self._last.time.astimezone():%X}. {why}"
+            return self._last.model_copy(update={"diagnosis": [note], "time": datetime.now(UTC)})
+        return self._last
+
+
+class TokenRates:
+    def __init__(self) -> None:
+        self._loads: dict[str, Load] = {}
+        self._rates: dict[str, float] = {}
+
+    def update(self, loads: Mapping[str, Load]) -> dict[str, float]:
+        """A replica has no rate at first, nor just after its engine has restarted."""
+        kept, rates = dict(loads), {}
+        for name, now in loads.items():
+            before = self._loads.get(name)
+            if before is None or before.tokens is None or now.tokens is None:
+                continue
+            if now.clock <= before.clock and now.tokens <= before.tokens and before.clock - now.clock < 60:
+                # A gateway shares one look for a while, and another gateway may have an older one.
+                kept[name] = before
+                rates |= {name: self._rates[name]} if name in self._rates else {}
+            elif now.clock > before.clock and now.tokens >= before.tokens:
+                rates[name] = (now.tokens - before.tokens) / (now.clock - before.clock)
+        self._loads, self._rates = kept, rates
+        return rates
+
+
+def _build_row(vitals: Vitals, rate: float | None) -> ReplicaRow:
+    load = vitals.load
+    return ReplicaRow(
+        name=vitals.name,
+        state=vitals.state,
+        version=vitals.version,
+        slots=vitals.slots,
+        running=load.running if load else None,
+        held=load.held if load else None,
+        cache_usage=load.cache_usage if load else None,
+        tokens_per_second=None if rate is None else round(rate, 1),
+    )
+
+
+def _with_absent(fleet: RolloutReplica, rows: Mapping[str, ReplicaRow]) -> list[ReplicaRow]:
+    """A replica whose pod has not started, or whose agent is lost, is unknown to the gateway."""
+    leaders = range(0, fleet.spec.pods, fleet.spec.parallelism.nodes)
+    names = [name for index in leaders if (name := f"{fleet.metadata.name}-{index}") not in rows]
+    absent = [ReplicaRow(name=name, state="Unreachable") for name in names]
+    return sorted([*rows.values(), *absent], key=lambda row: (len(row.name), row.name))

@@ -1,0 +1,74 @@
+"""How `rollout-fleet watch` shows a fleet."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from rollout_fleet.cli.output import one_line
+from rollout_fleet.cli.snapshot import ReplicaRow, Snapshot
+from rollout_fleet.cli.status_view import build_table, render_diagnosis, render_health, render_syncs
+
+_SYNCS = 6
+_BAR = 12
+_FIXED_LINES = 9
+"""The heading, the tables' headings, the gaps, and the line for the replicas that do not fit."""
+_STYLES = {"Serving": "green", "Staging": "cyan", "Swapping": "cyan", "Lagging": "red", "Unreachable": "red"}
+_ORDINARY = ("Serving", "Staging", "Swapping")
+
+
+def render_watch(snapshot: Snapshot, height: int | None = None) -> RenderableType:
+    """If the replicas do not fit into `height` lines, those in trouble are the ones shown."""
+    syncs, rows = snapshot.syncs[-_SYNCS:], snapshot.replicas
+    room = max(2, height - _FIXED_LINES - len(syncs) - 2 * len(snapshot.diagnosis)) if height else len(rows)
+    if len(rows) > room:
+        target = snapshot.fleet.status.target
+        rows = sorted(rows, key=lambda row: (row.state in _ORDINARY, row.version == target))
+    parts: list[RenderableType] = [*_render_heading(snapshot)]
+    if rows:
+        parts += ["", _render_replicas(rows[:room])]
+    if hidden := Counter(one_line(row.state) for row in rows[room:]):
+        parts.append(
+            Text("and " + ", ".join(f"{count} more {state}" for state, count in hidden.items()), "dim")
+        )
+    if syncs:
+        parts += ["", render_syncs(syncs, snapshot.time)]
+    return Group(*parts, *render_diagnosis(snapshot.diagnosis))
+
+
+def _render_heading(snapshot: Snapshot) -> list[Text]:
+    fleet, status = snapshot.fleet, snapshot.fleet.status
+    rates = [row.tokens_per_second for row in snapshot.replicas if row.tokens_per_second is not None]
+    name = Text(f"{fleet.metadata.namespace}/{fleet.metadata.name}", "bold")
+    facts = [
+        render_health(fleet),
+        Text(status.state or "-"),
+        Text(f"{status.ready_replicas}/{fleet.spec.replicas} in rotation"),
+        Text(f"target {status.target or '-'}"),
+        Text(f"{sum(rates):,.0f} tokens/s" if rates else "- tokens/s"),
+        Text(f"{snapshot.time.astimezone():%X}", "dim"),
+    ]
+    return [Text.assemble(name, "  ", (one_line(fleet.spec.model), "dim")), Text("   ").join(facts)]
+
+
+def _render_replicas(rows: Sequence[ReplicaRow]) -> Table:
+    table = build_table("REPLICA", "VERSION", "STATE", "LOAD", ">RUNNING", ">HELD", ">KV", ">TOKENS/S")
+    for row in rows:
+        filled = min(_BAR, -(-_BAR * (row.running or 0) // row.slots)) if row.slots else 0
+        table.add_row(
+            Text(one_line(row.name)),
+            str(row.version or "-"),
+            Text(one_line(row.state), _STYLES.get(row.state, "yellow")),
+            Text.assemble(("#" * filled, "cyan"), ("." * (_BAR - filled), "dim")),
+            "-" if row.running is None else f"{row.running}/{row.slots or '-'}",
+            _number(row.held, "d"),
+            _number(row.cache_usage, ".0%"),
+            _number(row.tokens_per_second, ",.0f"),
+        )
+    return table
+
+
+def _number(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)

@@ -1,0 +1,88 @@
+"""Logs as one JSON object a line, each with the fleet, replica and version that it is about."""
+
+import json
+import logging
+import os
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import UTC, datetime
+
+Fields = Mapping[str, object]
+
+_FIELDS = ("namespace", "fleet", "replica", "version")
+"""A call gives any of them in `extra`. Otherwise they come from its task, or else from the process."""
+_HIDDEN = "[hidden]"
+_SECRET_VARIABLE = re.compile(r"TOKEN|SECRET|PASSWORD|_KEY$|CONNECTION_STRING", re.IGNORECASE)
+_SHORTEST_SECRET = 8
+"""Hiding a value such as `true` would only garble the log."""
+_CREDENTIALS = re.compile(
+    r"(?<=Bearer )[\w.~+/=-]{8,}"
+    r"|(?<=://)[^/\s@]+(?=@)"
+    r"|(?:(?<=token=)|(?<=signature=)|(?<=credential=)|(?<=[?&]sig=))[^&\s'\"]+",
+    re.IGNORECASE,
+)
+
+_task_fields: ContextVar[Callable[[], Fields]] = ContextVar("log_fields", default=dict)
+
+
+def describe_task(fields: Callable[[], Fields]) -> None:
+    """Each later line of this task, and of those that it starts, has what `fields` returns at that moment."""
+    _task_fields.set(fields)
+
+
+@contextmanager
+def describing(**fields: object) -> Iterator[None]:
+    """Adds to the task's fields for one block."""
+    outer = _task_fields.get()
+    token = _task_fields.set(lambda: {**outer(), **fields})
+    try:
+        yield
+    finally:
+        _task_fields.reset(token)
+
+
+class JsonFormatter(logging.Formatter):
+    """Hides the secrets of the environment, and whatever looks like a credential in a header or a URL."""
+
+    def __init__(self, component: str, fields: Fields, environment: Mapping[str, str]) -> None:
+        super().__init__()
+        self._component = component
+        self._fields = fields
+        values = (value.strip() for name, value in environment.items() if _SECRET_VARIABLE.search(name))
+        self._secrets = sorted((each for each in values if len(each) >= _SHORTEST_SECRET), key=len)[::-1]
+
+    def format(self, record: logging.LogRecord) -> str:
+        about = {**self._fields, **_task_fields.get()(), **vars(record)}
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "component": self._component,
+            **{name: str(about[name]) for name in _FIELDS if about.get(name)},
+            "logger": record.name,
+            "message": self.hide_secrets(record.getMessage()),
+        }
+        if record.exc_info:
+            line["exception"] = self.hide_secrets(self.formatException(record.exc_info))
+        return json.dumps(line)
+
+    def hide_secrets(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, _HIDDEN)
+        return _CREDENTIALS.sub(_HIDDEN, text)
+
+
+def configure_logging(component: str, **fields: str) -> None:
+    formatter, handler = JsonFormatter(component, fields, os.environ), logging.StreamHandler()
+    handler.setFormatter(formatter)
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    logging.captureWarnings(True)
+
+    def report_crash(_: object, error: BaseException, __: object) -> None:
+        """As plain text, since the operator reads a container's last lines to say why it ended."""
+        sys.stderr.write(formatter.hide_secrets("".join(traceback.format_exception(error))))
+
+    sys.excepthook = report_crash
