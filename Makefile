@@ -46,7 +46,7 @@ test-pipeline: .venv ## Test the queue, with real Ray, TransferQueue, TorchRL an
 
 test-control-plane: .venv ## Test against a real API server
 	@hack/preflight control-plane && hack/tools >/dev/null && hack/tools seaweedfs >/dev/null
-	@hack/tools monitoring >/dev/null
+	@hack/tools monitoring >/dev/null && hack/promtool >/dev/null
 	$(BIN)/pytest tests/control_plane $(ARGS)
 
 test-cluster: demo-model ## Test in the local cluster, which is started and removed unless it is up

@@ -19,17 +19,13 @@ from tests.support.waiting import eventually
 LONG_PROMPT = [1] * 100
 
 
-def tool(name):
-    return f"{hack_output('tools', 'monitoring')}/{name}"
-
-
 def test_the_rules_fire_when_they_should_and_only_then(admin):
     cases = Path(__file__).with_name("alert_cases.yaml")
     rules = yaml.safe_load((CHART / "files/rules.yaml").read_text())
     alerts = {rule["alert"] for group in rules["groups"] for rule in group["rules"] if "alert" in rule}
 
-    admin.run(tool("promtool"), "check", "rules", CHART / "files/rules.yaml")
-    admin.run(tool("promtool"), "test", "rules", cases)
+    admin.run(hack_output("promtool"), "check", "rules", CHART / "files/rules.yaml")
+    admin.run(hack_output("promtool"), "test", "rules", cases)
     assert [alert for alert in alerts if f'alertname="{alert}"' not in cases.read_text()] == []
 
 
@@ -173,7 +169,8 @@ def test_as_a_kubectl_plugin_watch_follows_a_fleet_until_it_is_deleted(kubectl, 
 @pytest.fixture
 def argo_health(kubectl):
     """Runs the recipe's Lua on an object as it is in the cluster."""
-    checks, lua = yaml.safe_load((ROOT / "docs/examples/argocd-health.yaml").read_text())["data"], tool("lua")
+    checks = yaml.safe_load((ROOT / "docs/examples/argocd-health.yaml").read_text())["data"]
+    lua = f"{hack_output('tools', 'monitoring')}/lua"
 
     def as_lua(value):
         if isinstance(value, dict):

@@ -19,6 +19,8 @@ from rollout_fleet.protocol.vitals import VITALS_PATH, Load, Vitals
 RECENT_SYNCS = 10
 _GATEWAY_SECONDS = 15
 _KUBERNETES_SECONDS = 10
+_SHARED_SECONDS = 60
+"""A clock that has gone back further than this is that of another node."""
 
 
 class ReplicaRow(Model):
@@ -92,12 +94,13 @@ class TokenRates:
 
     def update(self, loads: Mapping[str, Load]) -> dict[str, float]:
         """A replica has no rate at first, nor just after its engine has restarted."""
-        kept, rates = dict(loads), {}
+        kept = dict(loads)
+        rates: dict[str, float] = {}
         for name, now in loads.items():
             before = self._loads.get(name)
             if before is None or before.tokens is None or now.tokens is None:
                 continue
-            if now.clock <= before.clock and now.tokens <= before.tokens and before.clock - now.clock < 60:
+            if before.clock - _SHARED_SECONDS < now.clock <= before.clock:
                 # A gateway shares one look for a while, and another gateway may have an older one.
                 kept[name] = before
                 rates |= {name: self._rates[name]} if name in self._rates else {}

@@ -31,7 +31,7 @@ def render_status(snapshot: Snapshot) -> RenderableType:
         "Endpoint": Text(one_line(status.endpoint or "-")),
     }
     lines = [Text.assemble((name.ljust(10), "bold"), value) for name, value in rows.items()]
-    syncs = ["", render_syncs(snapshot.syncs, snapshot.time)] if snapshot.syncs else []
+    syncs: list[RenderableType] = ["", render_syncs(snapshot.syncs, snapshot.time)] if snapshot.syncs else []
     return Group(*lines, *syncs, *render_diagnosis(snapshot.diagnosis))
 
 

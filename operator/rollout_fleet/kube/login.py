@@ -23,6 +23,8 @@ async def log_in(configuration: Any, context: str | None) -> str:
             return _log_in_as_pod(configuration)
     except (config.ConfigException, OSError, yaml.YAMLError) as error:
         raise KubeError(401, f"Cannot load Kubernetes credentials: {error}") from error
+    except (AttributeError, KeyError, TypeError) as error:  # the library checks little of a file's shape
+        raise KubeError(401, f"Cannot load Kubernetes credentials: {paths} is no kubeconfig.") from error
     raise KubeError(401, f"There is no kubeconfig at {paths}, and this is not a pod. Set KUBECONFIG.")
 
 
