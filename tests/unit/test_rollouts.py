@@ -90,9 +90,9 @@ async def test_an_endless_source_and_a_slow_trainer_take_bounded_memory(run, rep
     stream = run.rollouts((f"prompt {n}" for n in read), max_staleness=None, max_tokens=1)
     await anext(stream.batches(4))
     await asyncio.sleep(0.3)
+    await soon(lambda: not replica.simulated.sequences)
 
     assert next(read) < 4 + 4 * 4 + 3 * SLOTS
-    assert not replica.simulated.sequences
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,8 @@ import argparse
 
 from rollout_fleet.bridge.routes import build_bridge
 from rollout_fleet.protocol.bridge import BRIDGE_PORT
-from rollout_fleet.protocol.process import configure_logging, serve
+from rollout_fleet.protocol.logs import configure_logging
+from rollout_fleet.protocol.process import serve
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Acts in Kubernetes for trainers that speak to a gateway.")
@@ -12,5 +13,5 @@ if __name__ == "__main__":
     parser.add_argument("--port", type=int, default=BRIDGE_PORT)
     flags = parser.parse_args()
 
-    configure_logging()
+    configure_logging("bridge")
     serve(build_bridge(), flags.host, flags.port, shutdown_seconds=25)
