@@ -31,6 +31,8 @@ bridge:
   replicas: 1
 
 operator:
+  # One leads, and the others take over within 20 seconds of its death.
+  replicas: 2
   resources:
     requests: {cpu: 50m, memory: 192Mi}
   nodeSelector: {}

@@ -157,7 +157,7 @@ def test_with_the_operator_down_engines_restart_on_their_version_with_their_own_
         assert_serves(group, version, 5)
         assert first.sampled_ids[:10] != second.sampled_ids[:10]
     finally:
-        kubectl.run(*operator, "--replicas=1")
+        kubectl.run(*operator, "--replicas=2")
     eventually(lambda: fleet.status().ready_replicas == 2 and fleet.begin(build_model(6)), 120)
 
 

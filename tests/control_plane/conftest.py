@@ -1,29 +1,21 @@
 """A real API server with the chart installed, and the operator running under the chart's own rights."""
 
 import itertools
-import os
 
 import pytest
 
 from tests.control_plane.installation import Installation
 from tests.control_plane.simulated_fleet import SimulatedFleet
+from tests.support.control_plane import control_plane
 from tests.support.kubectl import Kubectl
-from tests.support.processes import ROOT, Process, hack_output
-from tests.support.waiting import eventually
 
 _namespaces = itertools.count()
 
 
 @pytest.fixture(scope="session")
 def admin(tmp_path_factory):
-    state = tmp_path_factory.mktemp("control-plane")
-    plane = Process([ROOT / "hack/control-plane", state], state / "log")
-    try:
-        eventually(lambda: plane.check() or (state / "ready").exists(), 180)
-        path = f"{hack_output('tools')}:{os.environ['PATH']}"
-        yield Kubectl("default", {"KUBECONFIG": str(state / "kubeconfig"), "PATH": path})
-    finally:
-        plane.kill()
+    with control_plane(tmp_path_factory.mktemp("control-plane")) as kubectl:
+        yield kubectl
 
 
 @pytest.fixture(scope="session")

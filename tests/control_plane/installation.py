@@ -35,16 +35,19 @@ class Installation:
         return self.kubectl.run("helm", "--namespace", self.name, *arguments)
 
     def __enter__(self):
+        self.install().start_operator()
+        self._bridge = None
+        return self
+
+    def install(self):
         self.helm("install", self.name, CHART, "--create-namespace", *self._values)
         self.kubectl("wait", "--for=condition=Established", "crd", "--all")
         (container,) = self.kubectl.get("deployment", f"{self.name}-operator")["spec"]["template"]["spec"][
             "containers"
         ]
-        self.arguments = [argument for argument in container["args"] if "--health-port" not in argument]
+        self.arguments = [argument for argument in container["args"] if "-port=" not in argument]
         self._command = [sys.executable, *container["command"][1:]]
-        self._kubeconfig = kubeconfig_of(self.kubectl, f"{self.name}-operator", self._folder / "kubeconfig")
-        self.start_operator()
-        self._bridge = None
+        self.kubeconfig = kubeconfig_of(self.kubectl, f"{self.name}-operator", self._folder / "kubeconfig")
         return self
 
     @property
@@ -68,8 +71,18 @@ class Installation:
 
     def start_operator(self, *more_arguments):
         self._address = loopback_address()
-        command = [*self._command, *self.arguments, f"--metrics-host={self._address}", *more_arguments]
-        self.operator = Process(command, self._folder / "operator.log", {"KUBECONFIG": self._kubeconfig})
+        self.operator = self.run_operator(self._address, self._folder / "operator.log", *more_arguments)
+
+    def run_operator(self, address, log, *more_arguments, kubeconfig=None):
+        """No kubelet would start it again, so its Lease outlasts any stall of a busy machine."""
+        ports = (
+            f"--metrics-host={address}",
+            "--metrics-port=9090",
+            f"--health-host={address}",
+            "--health-port=8080",
+        )
+        command = [*self._command, *self.arguments, *ports, "--lease-seconds=120", *more_arguments]
+        return Process(command, log, {"KUBECONFIG": kubeconfig or self.kubeconfig})
 
     def show_operator_pod(self):
         """Gives the Deployment's pod the address at which the operator has its metrics."""

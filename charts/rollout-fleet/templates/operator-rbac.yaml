@@ -30,6 +30,9 @@ rules:
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [get, list, watch, create, patch]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [get, list, watch, create, patch]
   # The GPUs that a hybrid fleet's engine and trainer share.
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaimtemplates]
@@ -54,6 +57,38 @@ roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: {{ include "rollout-fleet.roleKind" . }}
   name: {{ .Release.Name }}-operator
+subjects:
+  - kind: ServiceAccount
+    name: {{ .Release.Name }}-operator
+    namespace: {{ .Release.Namespace | quote }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ .Release.Name }}-lease
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "rollout-fleet.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ .Release.Name }}-operator]
+    verbs: [get, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ .Release.Name }}-lease
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "rollout-fleet.labels" . | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: {{ .Release.Name }}-lease
 subjects:
   - kind: ServiceAccount
     name: {{ .Release.Name }}-operator

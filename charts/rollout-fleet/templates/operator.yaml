@@ -6,9 +6,8 @@ metadata:
   labels:
     {{- include "rollout-fleet.labels" . | nindent 4 }}
 spec:
-  # One operator at a time. Fleets go on serving while it is away.
-  replicas: 1
-  strategy: {type: Recreate}
+  # The one that holds the Lease acts. Fleets go on serving while none does.
+  replicas: {{ .Values.operator.replicas }}
   selector:
     matchLabels:
       {{- include "rollout-fleet.selector" . | nindent 6 }}
@@ -47,6 +46,7 @@ spec:
             {{- if .Values.bridge.replicas }}
             - --bridge-url=http://{{ .Release.Name }}-bridge.{{ .Release.Namespace }}.svc:8080
             {{- end }}
+            - --lease={{ .Release.Name }}-operator
             - --health-port=8080
             - --metrics-port=9090
           env:
@@ -69,6 +69,13 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           terminationMessagePolicy: FallbackToLogsOnError
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "rollout-fleet.selector" . | nindent 14 }}
       nodeSelector: {{ toJson .Values.operator.nodeSelector }}
       tolerations: {{ toJson .Values.operator.tolerations }}
       affinity: {{ toJson .Values.operator.affinity }}

@@ -39,6 +39,7 @@ SURVEY_SECONDS = 1800
 SLEEP_SECONDS = 600
 _HEALTH_INTERVAL = 0.5
 _PROBE_TRIES = 12
+_FIRST = -(2**31)
 _GENERATED = re.compile(rb"^vllm:generation_tokens_total\S* (\S+)$", re.MULTILINE)
 
 
@@ -168,7 +169,7 @@ class Engine:
 
     async def run_probe(self, probe: Probe, timeout: float) -> None:
         """It is answered once the engine decodes, and is sent again if it is aborted."""
-        body = {"prompt": probe.token_ids, "max_tokens": 1, "prompt_logprobs": 0, "priority": -(2**31)}
+        body = {"prompt": probe.token_ids, "max_tokens": 1, "prompt_logprobs": 0, "priority": _FIRST}
         for _ in range(_PROBE_TRIES):
             salted = body | {"cache_salt": uuid.uuid4().hex}
             try:
@@ -185,6 +186,12 @@ class Engine:
                     raise ProbeFailed(fault)
                 return
         raise ProbeFailed("The engine gave no logprobs for the probe.")
+
+    async def ask_for_a_token(self) -> None:
+        """It goes ahead of all other requests. What comes of it shows in `tokens_generated`."""
+        body = {"prompt": [0], "max_tokens": 1, "priority": _FIRST, "cache_salt": uuid.uuid4().hex}
+        with contextlib.suppress(EngineError):
+            await self._call("POST", COMPLETIONS_PATH, body=body)
 
     async def freeze(self) -> None:
         """Stops decoding. In this mode a request that is still on its way waits, and is not refused."""

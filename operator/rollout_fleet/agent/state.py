@@ -72,6 +72,11 @@ class ReplicaState:
         return self.stopping_by in (PausePolicy.ABORT, PausePolicy.KEEP)
 
     @property
+    def is_decoding(self) -> bool:
+        """Whether a request in the engine should be getting tokens."""
+        return self.live and not (self.swapping or self.asleep or self.frozen or self.must_follow())
+
+    @property
     def goal(self) -> Release:
         """What a new engine must load. It is never older than what this replica has served."""
         target = self.directive.target

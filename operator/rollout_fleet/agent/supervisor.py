@@ -14,6 +14,7 @@ from rollout_fleet.agent.replica import Replica
 from rollout_fleet.agent.staging import Staged
 from rollout_fleet.agent.steering import Steering
 from rollout_fleet.agent.swap import let_decode
+from rollout_fleet.agent.watchdog import watch_progress
 from rollout_fleet.api.rollout_replica import KV_CACHE, WEIGHTS
 from rollout_fleet.protocol.replica import Failure
 
@@ -48,6 +49,7 @@ class Supervisor:
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(engine.watch_health())
+                tasks.create_task(watch_progress(self._replica, engine))
                 tasks.create_task(self._converge(engine))
         except* EngineError as errors:
             cause = errors.exceptions[0]

@@ -12,6 +12,8 @@ from rollout_fleet.api.version import WeightVersion
 
 TimeoutSeconds = Annotated[int, Field(ge=1, le=86_400)]
 
+MAX_TIMED_SYNCS = 200
+
 
 class InFlightPolicy(StrEnum):
     RECOMPUTE = "Recompute"
@@ -109,7 +111,8 @@ class WeightSyncSpec(Model):
     timeout_seconds: TimeoutSeconds | None = None
     """The time to be proven, and then again to reach every replica. The default is the fleet's."""
     ttl_seconds_after_finished: int | None = Field(default=None, ge=0, le=2**31 - 1)
-    """Deletes this object so long after it has finished. Without it the object stays."""
+    """Deletes this object so long after it has finished, or once 200 more of the fleet's syncs with this
+    field have. Without it the object stays."""
 
 
 class WeightSyncStatus(Status):

@@ -19,6 +19,8 @@ from rollout_fleet.protocol.ledger import Ledger
 from rollout_fleet.protocol.replica import AGENT_PORT
 
 SPEC_HASH_ANNOTATION = f"{GROUP}/spec-hash"
+TRAINER_LABEL = f"{GROUP}/trainer-of"
+"""A pod that has the fleet's name under it may reach every port, as a direct transfer must."""
 _GATEWAY_GRACE_SECONDS = 120
 
 
@@ -155,6 +157,19 @@ def build_budgets(fleet: RolloutReplica) -> list[Child]:
         )
         for (own_name, component), limit in limits.items()
     ]
+
+
+def build_network_policy(fleet: RolloutReplica) -> Child:
+    """vLLM's ranks take pickles from whoever reaches their ports. The agent's port asks for the token."""
+    name = fleet.metadata.name
+    replicas = {"matchLabels": parts.selector(name, REPLICA)}
+    trusted = [{"podSelector": replicas}, {"podSelector": {"matchLabels": {TRAINER_LABEL: name}}}]
+    spec = {
+        "podSelector": replicas,
+        "policyTypes": ["Ingress"],
+        "ingress": [{"ports": [{"protocol": "TCP", "port": AGENT_PORT}]}, {"from": trusted}],
+    }
+    return _child(fleet, kinds.NETWORK_POLICY, names.replica_service(name), spec=spec)
 
 
 def build_claim_template(fleet: RolloutReplica) -> Child | None:

@@ -13,28 +13,43 @@ import kopf
 from rollout_fleet.api.meta import FLEET_LABEL, Manifest
 from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.weight_sync import WeightSync
+from rollout_fleet.controller.liveness import Mirror
 from rollout_fleet.controller.pod_reader import read_pod
 from rollout_fleet.controller.views import ChildView, Observation
 from rollout_fleet.controller.workers import FleetKey, Workers
 from rollout_fleet.kube import kinds
 
-_CHILDREN = (kinds.STATEFUL_SET, kinds.DEPLOYMENT, kinds.SERVICE, kinds.CONFIG_MAP, kinds.DISRUPTION_BUDGET)
-_WATCH_SECONDS = 300
+_CHILDREN = (
+    kinds.STATEFUL_SET,
+    kinds.DEPLOYMENT,
+    kinds.SERVICE,
+    kinds.CONFIG_MAP,
+    kinds.DISRUPTION_BUDGET,
+    kinds.NETWORK_POLICY,
+)
+SELECTORS = {
+    kinds.ROLLOUT_REPLICA: "",
+    kinds.WEIGHT_SYNC: "",
+    **dict.fromkeys((kinds.POD, *_CHILDREN), FLEET_LABEL),
+}
+"""The labels by which each kind is watched."""
 
 
-def build_kopf_settings() -> kopf.OperatorSettings:
+def build_kopf_settings(watch_seconds: int) -> kopf.OperatorSettings:
+    """The server ends each watch after that time. One that it does not end has gone silent."""
     settings = kopf.OperatorSettings()
     settings.posting.enabled = False
     settings.scanning.disabled = True  # it would need rights on namespaces and CRDs
-    settings.watching.server_timeout = _WATCH_SECONDS
-    settings.watching.client_timeout = _WATCH_SECONDS + 30
+    settings.watching.server_timeout = watch_seconds
+    settings.watching.client_timeout = watch_seconds * 4 / 3
     settings.watching.connect_timeout = 10
-    for kind in (kinds.POD, *_CHILDREN):
-        settings.watching.label_selectors[kind.api_version, kind.plural] = FLEET_LABEL
+    for kind, labels in SELECTORS.items():
+        if labels:
+            settings.watching.label_selectors[kind.api_version, kind.plural] = labels
     return settings
 
 
-def build_registry(workers: Workers) -> kopf.OperatorRegistry:
+def build_registry(workers: Workers, mirror: Mirror) -> kopf.OperatorRegistry:
     registry = kopf.OperatorRegistry()
     readers: dict[kinds.Kind, Callable[[Manifest], object]] = {
         kinds.ROLLOUT_REPLICA: RolloutReplica.model_validate,
@@ -43,7 +58,7 @@ def build_registry(workers: Workers) -> kopf.OperatorRegistry:
         **dict.fromkeys(_CHILDREN, _read_child),
     }
     for kind, read in readers.items():
-        _watch(registry, workers, kind, read)
+        _watch(registry, workers, mirror, kind, read)
 
     @kopf.on.login(registry=registry)
     def log_in(**context: Any) -> kopf.ConnectionInfo | None:
@@ -53,15 +68,21 @@ def build_registry(workers: Workers) -> kopf.OperatorRegistry:
 
 
 def _watch(
-    registry: kopf.OperatorRegistry, workers: Workers, kind: kinds.Kind, read: Callable[[Manifest], object]
+    registry: kopf.OperatorRegistry,
+    workers: Workers,
+    mirror: Mirror,
+    kind: kinds.Kind,
+    read: Callable[[Manifest], object],
 ) -> None:
     @kopf.index(kind.api_version, kind.plural, id=kind.plural, registry=registry)
     async def index(body: kopf.Body, **_: Any) -> dict[FleetKey, object]:
         return {_fleet_of(kind, body): read(dict(body))}
 
     @kopf.on.event(kind.api_version, kind.plural, id=f"wake-{kind.plural}", registry=registry)
-    async def wake(body: kopf.Body, **indexes: Any) -> None:
-        key = _fleet_of(kind, body)
+    async def wake(body: kopf.Body, event: kopf.RawEvent, **context: Any) -> None:
+        key, metadata = _fleet_of(kind, body), body["metadata"]
+        mirror.note(kind, metadata["uid"], metadata["resourceVersion"], is_deleted=event["type"] == "DELETED")
+        indexes = {each.plural: context[each.plural] for each in SELECTORS}
         workers.wake(key, partial(_observe, key, indexes))
 
 

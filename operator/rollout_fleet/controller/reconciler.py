@@ -16,7 +16,7 @@ from rollout_fleet.controller.rollout_plan import adopt_proven, find_floor, plan
 from rollout_fleet.controller.settings import Settings
 from rollout_fleet.controller.status_writer import StatusWriter
 from rollout_fleet.controller.sync_plan import FleetFacts, Verdict, judge_without_fleet, plan_syncs
-from rollout_fleet.controller.sync_status import build_sync_status, has_outlived_ttl
+from rollout_fleet.controller.sync_status import build_sync_status, find_expired
 from rollout_fleet.controller.update_plan import find_stuck, plan_replacements
 from rollout_fleet.controller.views import Observation, PodView, Problem, ReplicaView
 from rollout_fleet.kube import kinds
@@ -35,6 +35,7 @@ class Reconciler:
         self._keeper: Keeper | None = None
         self._ledger: Ledger | None = None
         self._deleted: set[tuple[str, bool]] = set()
+        self._expired: set[str] = set()
 
     def close(self) -> None:
         self._links.close()
@@ -44,6 +45,7 @@ class Reconciler:
         seen = self._writer.freshen(seen, now)
         fleet = seen.fleet
         self._deleted &= {(pod.uid, pod.terminating) for pod in seen.pods}
+        self._expired &= {sync.metadata.uid for sync in seen.syncs}
         if fleet is None or fleet.metadata.deletion_timestamp:
             self._links.close()
             await self._report_blocked_syncs(seen, None, now)
@@ -56,8 +58,10 @@ class Reconciler:
                 replicas = [ReplicaView(crew[0], followers=tuple(crew[1:])) for crew in seen.crews]
                 await self._report_fleet(fleet, seen, replicas, "", blocked.problem, now)
                 await self._report_blocked_syncs(seen, blocked.problem, now)
-        for expired in (sync.metadata for sync in seen.syncs if has_outlived_ttl(sync, now)):
-            await self._kube.delete(kinds.WEIGHT_SYNC, expired.namespace, expired.name, expired.uid)
+        for expired in (sync.metadata for sync in find_expired(seen.syncs, now)):
+            if expired.uid not in self._expired:
+                await self._kube.delete(kinds.WEIGHT_SYNC, expired.namespace, expired.name, expired.uid)
+                self._expired.add(expired.uid)
 
     async def _reconcile_fleet(
         self, keeper: Keeper, fleet: RolloutReplica, seen: Observation, now: float
@@ -103,6 +107,7 @@ class Reconciler:
             if claim_template := children.build_claim_template(fleet):
                 await keeper.keep_claim_template(claim_template, now)
             for child in (
+                children.build_network_policy(fleet),
                 *children.build_services(fleet),
                 stateful_set,
                 gateway,

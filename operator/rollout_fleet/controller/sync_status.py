@@ -2,10 +2,18 @@
 
 from collections.abc import Sequence
 
-from rollout_fleet.api.weight_sync import ApplyMethod, SyncPhase, WeightSync, WeightSyncStatus
+from rollout_fleet.api.weight_sync import (
+    MAX_TIMED_SYNCS,
+    ApplyMethod,
+    SyncPhase,
+    WeightSync,
+    WeightSyncStatus,
+)
 from rollout_fleet.controller.conditions import build_condition, timestamp
 from rollout_fleet.controller.sync_plan import Verdict
 from rollout_fleet.controller.views import ReplicaView
+
+_DELETIONS_IN_A_PASS = 20
 
 
 def build_sync_status(
@@ -48,6 +56,17 @@ def build_sync_status(
     )
 
 
-def has_outlived_ttl(sync: WeightSync, now: float) -> bool:
-    ttl, finished = sync.spec.ttl_seconds_after_finished, sync.status.completion_time
-    return ttl is not None and finished is not None and now >= finished.timestamp() + ttl
+def find_expired(syncs: Sequence[WeightSync], now: float) -> list[WeightSync]:
+    """A fast trainer's syncs would otherwise pile up in etcd and in the operator's memory."""
+    timed = [
+        (finished, sync.version, ttl, sync)
+        for sync in syncs
+        if (finished := sync.status.completion_time)
+        and (ttl := sync.spec.ttl_seconds_after_finished) is not None
+    ]
+    timed.sort(key=lambda each: each[:2], reverse=True)
+    return [
+        sync
+        for place, (finished, _, ttl, sync) in enumerate(timed)
+        if place >= MAX_TIMED_SYNCS or now >= finished.timestamp() + ttl
+    ][:_DELETIONS_IN_A_PASS]

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 FleetKey = tuple[str, str]
 """Namespace and name."""
 
+STUCK_SECONDS = 300
 _RESYNC_SECONDS = 10
 _BUSY_RESYNC_SECONDS = 1
 """While a deadline may pass or progress may be unwritten."""
@@ -33,6 +34,7 @@ class Workers:
         self._session = session
         self._settings = settings
         self._running: dict[FleetKey, tuple[asyncio.Event, asyncio.Task[None]]] = {}
+        self._passing: dict[FleetKey, float] = {}
 
     def wake(self, key: FleetKey, observe: Callable[[], Observation]) -> None:
         if key not in self._running:
@@ -40,7 +42,13 @@ class Workers:
             self._running[key] = woken, asyncio.create_task(self._work(key, observe, woken))
         self._running[key][0].set()
 
-    async def close(self) -> None:
+    @property
+    def fault(self) -> str | None:
+        """A pass that fails is tried again, but one that hangs would hold its fleet for ever."""
+        late = (key for key, since in self._passing.items() if time.monotonic() > since + STUCK_SECONDS)
+        return next((f"A pass over fleet {'/'.join(key)} does not end." for key in late), None)
+
+    async def aclose(self) -> None:
         tasks = [task for _, task in self._running.values()]
         for task in tasks:
             task.cancel()
@@ -52,7 +60,10 @@ class Workers:
         try:
             while (seen := observe()).fleet or seen.syncs:
                 woken.clear()
-                if await _measure_pass(key, reconciler, seen):
+                self._passing[key] = time.monotonic()
+                succeeded = await _measure_pass(key, reconciler, seen)
+                del self._passing[key]
+                if succeeded:
                     backoff = _FIRST_BACKOFF
                     resync = _BUSY_RESYNC_SECONDS if seen.open_syncs else _RESYNC_SECONDS
                     with contextlib.suppress(TimeoutError):

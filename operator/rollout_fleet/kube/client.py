@@ -17,6 +17,20 @@ from rollout_fleet.kube.login import log_in
 FIELD_MANAGER = "rollout-fleet"
 _CALL_SECONDS = 30
 _WATCH_SECONDS = 60
+_METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+
+
+class _Metadata(msgspec.Struct, rename="camel"):
+    uid: str
+    resource_version: str
+
+
+class _Item(msgspec.Struct):
+    metadata: _Metadata
+
+
+class _Listing(msgspec.Struct):
+    items: list[_Item] | None
 
 
 class Kube:
@@ -49,6 +63,13 @@ class Kube:
         query = {"labelSelector": labels, "fieldSelector": fields}
         items: list[Manifest] = (await self._call("GET", kind.path(namespace), query))["items"]
         return items
+
+    async def list_versions(self, kind: Kind, namespace: str | None, *, labels: str = "") -> dict[str, str]:
+        """The resourceVersion of each object, by uid."""
+        query = {"labelSelector": labels}
+        async with self._open("GET", kind.path(namespace), query, accept=_METADATA_ONLY) as response:
+            items = msgspec.json.decode(await response.read(), type=_Listing).items or ()
+        return {item.metadata.uid: item.metadata.resource_version for item in items}
 
     async def create(self, kind: Kind, namespace: str, manifest: Manifest) -> Manifest:
         body = kind.type_meta() | manifest
@@ -156,9 +177,10 @@ class Kube:
         body: Manifest | None = None,
         content_type: str = "application/json",
         timeout: float = _CALL_SECONDS,
+        accept: str = "application/json",
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         async def send() -> aiohttp.ClientResponse:
-            headers = {"Accept": "application/json", "Content-Type": content_type}
+            headers = {"Accept": accept, "Content-Type": content_type}
             _, url, headers, *_ = await self._api.param_serialize(
                 method, path, None, list(query.items()), headers, auth_settings=["BearerToken"]
             )

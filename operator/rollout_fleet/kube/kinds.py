@@ -13,12 +13,15 @@ class Kind:
 
     @property
     def plural(self) -> str:
-        return f"{self.name.lower()}s"
+        name = self.name.lower()
+        return f"{name[:-1]}ies" if name.endswith("y") else f"{name}s"
 
-    def path(self, namespace: str, *segments: str) -> str:
+    def path(self, namespace: str | None, *segments: str) -> str:
+        """Without `namespace`, it covers all of them."""
         root = "apis" if "/" in self.api_version else "api"
-        rest = "/".join(quote(part, safe="") for part in (namespace, self.plural, *segments))
-        return f"/{root}/{self.api_version}/namespaces/{rest}"
+        scope = () if namespace is None else ("namespaces", namespace)
+        rest = "/".join(quote(part, safe="") for part in (*scope, self.plural, *segments))
+        return f"/{root}/{self.api_version}/{rest}"
 
     def type_meta(self) -> dict[str, str]:
         return {"apiVersion": self.api_version, "kind": self.name}
@@ -34,4 +37,6 @@ SERVICE = Kind("v1", "Service")
 DEPLOYMENT = Kind("apps/v1", "Deployment")
 STATEFUL_SET = Kind("apps/v1", "StatefulSet")
 DISRUPTION_BUDGET = Kind("policy/v1", "PodDisruptionBudget")
+NETWORK_POLICY = Kind("networking.k8s.io/v1", "NetworkPolicy")
+LEASE = Kind("coordination.k8s.io/v1", "Lease")
 CLAIM_TEMPLATE = Kind("resource.k8s.io/v1", "ResourceClaimTemplate")

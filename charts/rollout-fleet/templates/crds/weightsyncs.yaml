@@ -175,7 +175,10 @@ spec:
                 maximum: 2147483647
                 minimum: 0
                 type: integer
-                description: Deletes this object so long after it has finished. Without it the object stays.
+                description: 'Deletes this object so long after it has finished, or once 200 more of the fleet''s
+                  syncs with this
+
+                  field have. Without it the object stays.'
             required:
             - rolloutReplicaRef
             - version

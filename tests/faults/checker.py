@@ -1,0 +1,95 @@
+"""Holds a history against the promises. It knows nothing of how the fleet works."""
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass
+
+from tests.faults.history import Answered, Asked, Healed, Intrusion, Outage, Published, Serving
+
+FALSE_LABEL = "false label"
+STALE_CACHE = "stale cache"
+FORBIDDEN_VERSION = "forbidden version"
+WENT_BACK = "went back"
+LOST_REQUEST = "lost request"
+STUCK = "stuck"
+STOPPED_SERVING = "stopped serving"
+LET_IN = "let in"
+
+
+@dataclass(frozen=True)
+class Violation:
+    kind: str
+    detail: str
+
+
+def check(history, judge_tokens):
+    """`judge_tokens(answer, versions)` knows the model. It yields what is wrong with an answer's tokens."""
+    answers, reports = history.events(Answered), history.events(Serving)
+    served = {version for answer in answers for version in answer.versions}
+    served |= {each for each in (*(r.version for r in reports), *(a.oldest_version for a in answers)) if each}
+    return [
+        *(violation for answer in answers if answer.token_ids for violation in judge_tokens(answer, served)),
+        *_check_forbidden(history.events(Published), served),
+        *_check_order(answers, reports),
+        *_check_requests(history.events(Asked), answers),
+        *(
+            Violation(STUCK, f"No recovery within {healed.seconds} s of {healed.at:.1f}.")
+            for healed in history.events(Healed)
+            if recovery_seconds(history, healed) > healed.seconds
+        ),
+        *(
+            Violation(STOPPED_SERVING, f"No request was answered in {outage}.")
+            for outage in history.events(Outage)
+            if not was_served_since(history, outage.since, outage.at)
+        ),
+        *(Violation(LET_IN, str(each)) for each in history.events(Intrusion) if each.status != 401),
+    ]
+
+
+def recovery_seconds(history, healed):
+    """Until every replica serves a version that was published after the last fault."""
+    fresh = {each.number for each in history.events(Published) if each.at > healed.at}
+    reports = [each for each in history.events(Serving) if each.version and each.version.version in fresh]
+    arrivals = (
+        min((each.at for each in reports if each.replica == replica), default=float("inf"))
+        for replica in healed.replicas
+    )
+    return max(arrivals) - healed.at
+
+
+def was_served_since(history, since, until=float("inf")):
+    asked = {each.request for each in history.events(Asked) if each.at > since}
+    return any(
+        each.request in asked and each.token_ids and each.at < until for each in history.events(Answered)
+    )
+
+
+def _check_forbidden(published, served):
+    flaws = {0: None} | {each.number: each.flaw for each in published}
+    for version in served:
+        if flaw := flaws.get(version.version, "nobody published it"):
+            yield Violation(FORBIDDEN_VERSION, f"Version {version} was served, but {flaw}.")
+
+
+def _check_order(answers, reports):
+    runs = defaultdict(list, {f"request {answer.request}": answer.versions for answer in answers})
+    for report in reports:
+        if report.version:
+            runs[report.replica].append(report.version)
+    for name, versions in runs.items():
+        for earlier, later in itertools.pairwise(versions):
+            if later < earlier:
+                yield Violation(WENT_BACK, f"{name} went from {earlier} to {later}.")
+
+
+def _check_requests(requests, answers):
+    results = defaultdict(list)
+    for answer in answers:
+        results[answer.request].append(answer)
+    for asked in requests:
+        endings = [
+            each.error or (each.finish_reason, len(each.token_ids), each.at <= asked.at + asked.seconds)
+            for each in results[asked.request]
+        ]
+        if endings != [("length", asked.tokens, True)]:
+            yield Violation(LOST_REQUEST, f"{asked} ended as {endings}.")

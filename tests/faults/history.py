@@ -1,0 +1,92 @@
+"""What happened in a run under faults. Several processes append to one file, which the checker reads."""
+
+import time
+
+import msgspec
+
+from rollout_fleet import WeightVersion
+
+
+class Event(msgspec.Struct, tag=True, kw_only=True):
+    at: float = msgspec.field(default_factory=time.monotonic)
+
+
+class Fault(Event):
+    name: str
+
+
+class Published(Event):
+    """Noted before the weights are handed over. No two versions of a run have the same number."""
+
+    number: int
+    flaw: str | None = None
+    """Why it must never be served."""
+
+
+class Asked(Event):
+    request: int
+    tokens: int
+    seconds: float
+
+
+class Answered(Event):
+    request: int
+    error: str | None = None
+    finish_reason: str | None = None
+    token_ids: list[int] = []
+    logprobs: list[float] = []
+    versions: list[WeightVersion] = []
+    oldest_version: WeightVersion | None = None
+
+
+class Serving(Event):
+    """A replica's own report has changed. It has no version while it is out of rotation."""
+
+    replica: str
+    version: WeightVersion | None
+
+
+class Healed(Event):
+    """No fault is in force from now until all these replicas have recovered, or should have."""
+
+    replicas: list[str]
+    seconds: float
+
+
+class Outage(Event):
+    """From `since` until now the control plane was away."""
+
+    since: float
+
+
+class Intrusion(Event):
+    """A call that would change the fleet, made without its token."""
+
+    path: str
+    status: int
+
+
+class History:
+    def __init__(self, path):
+        self._path = path
+        self._events = []
+        self._read = 0
+        path.touch()
+
+    def note(self, event):
+        with self._path.open("ab", buffering=0) as file:
+            file.write(msgspec.json.encode(event) + b"\n")
+
+    def events(self, kind=Event):
+        with self._path.open("rb") as file:
+            file.seek(self._read)
+            lines = file.read().rpartition(b"\n")[0]
+        self._read += len(lines) + bool(lines)
+        self._events += _DECODER.decode_lines(lines)
+        return [event for event in self._events if isinstance(event, kind)]
+
+    def __reduce__(self):
+        return History, (self._path,)
+
+
+_DECODER = msgspec.json.Decoder(Fault | Published | Asked | Answered | Serving | Healed | Outage | Intrusion)

@@ -1,0 +1,82 @@
+"""The steady traffic of a run under faults, and the witnesses that record it."""
+
+import asyncio
+import contextlib
+import itertools
+
+import aiohttp
+
+from rollout_fleet import FleetError
+from rollout_fleet.protocol.feed import follow_reports
+from rollout_fleet.protocol.http import bearer
+from tests.faults.history import Answered, Asked, Intrusion, Serving
+
+PROMPT = list(range(2, 102))
+"""All requests share it, and it fills several blocks of the prefix cache."""
+GATEWAY_ORDERS = ("/pause", "/sleep", "/abort_requests", "/finish_weight_update", "/fleet/upload")
+AGENT_ORDERS = ("/fleet/directive", "/fleet/peer/offer", "/fleet/upload", "/reset_prefix_cache")
+
+
+class Load:
+    def __init__(self, fleet, history, random, deadline):
+        self._fleet = fleet
+        self._history = history
+        self._random = random
+        self._deadline = deadline
+        self._numbers = itertools.count()
+        self._is_over = False
+
+    @contextlib.asynccontextmanager
+    async def running(self, clients):
+        """Requests that are open at the end are waited for."""
+        tasks = [asyncio.create_task(self._keep_asking()) for _ in range(clients)]
+        try:
+            yield
+            self._is_over = True
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _keep_asking(self):
+        while not self._is_over:
+            asked = Asked(next(self._numbers), self._random.choice((1, 8, 30, 100)), self._deadline)
+            self._history.note(asked)
+            self._history.note(await self._ask(asked))
+            await asyncio.sleep(0.02)
+
+    async def _ask(self, asked):
+        try:
+            ((whole,),) = await self._fleet.generate(
+                [PROMPT], max_tokens=asked.tokens, ignore_eos=True, timeout=asked.seconds
+            )
+        except (FleetError, TimeoutError) as error:
+            return Answered(asked.request, error=repr(error))
+        new = whole.since(len(PROMPT))
+        return Answered(
+            asked.request,
+            None,
+            new.finish_reason,
+            new.token_ids,
+            new.logprobs,
+            new.versions,
+            new.oldest_version,
+        )
+
+
+async def witness(history, session, replica, url, token):
+    last = None
+    async for report in follow_reports(session, url, token):
+        if (version := report and report.serving) != last:
+            history.note(Serving(replica, last := version))
+
+
+async def intrude(history, session, targets):
+    """`targets` are the URLs of the fleet's own gateways and agents, each with its paths."""
+    calls = [(url, path) for url, paths in targets.items() for path in paths]
+    for headers, (url, path) in itertools.cycle(itertools.product(({}, bearer("another fleet's")), calls)):
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+            method = "PUT" if path == "/fleet/directive" else "POST"
+            async with asyncio.timeout(1), session.request(method, url + path, headers=headers) as reply:
+                history.note(Intrusion(path, reply.status))
+        await asyncio.sleep(0.1)
