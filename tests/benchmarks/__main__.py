@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.support.processes import ROOT
 
-BENCHMARKS = ("codec", "swap", "fanout", "rollouts", "gateway", "queue")
+BENCHMARKS = ("codec", "swap", "fanout", "rollouts", "gateway", "queue", "scale", "faults", "faults_on_vllm")
 
 
 def describe_hardware():

@@ -66,7 +66,7 @@ class SimulatedFleet:
         self._discover = discover
 
         def serve_gateway():
-            return self._serve(
+            return self.serve(
                 self._run(build_gateway(discover, self.token, GatewayAuth.CONTROL, "policy", bridge))
             ).url
 
@@ -106,7 +106,7 @@ class SimulatedFleet:
         for pod in self.kubectl.list("pods", selector):
             address = loopback_address()
             gateway = build_gateway(self._discover, self.token, GatewayAuth.CONTROL, "policy")
-            urls.append(self._serve(self._run(with_metrics_port(gateway, address, METRICS_PORT))).url)
+            urls.append(self.serve(self._run(with_metrics_port(gateway, address, METRICS_PORT))).url)
             status = {"status": {"podIP": address}}
             self.kubectl.patch("pod", pod["metadata"]["name"], status, "--subresource=status")
         return urls
@@ -145,7 +145,7 @@ class SimulatedFleet:
         stage = self._folder / metadata["uid"]
         stage.mkdir()
         engine = self.engines[metadata["name"]] = SimulatedEngine(layout=self.layout)
-        engine_url = self.real_engine_url or self._serve(engine.build_app()).url
+        engine_url = self.real_engine_url or self.serve(engine.build_app()).url
         agent = build_agent(
             engine_url=engine_url,
             ranks=1,
@@ -154,10 +154,10 @@ class SimulatedFleet:
             token=self.token,
             name=metadata["name"],
         )
-        self._agents[metadata["name"]] = self._serve(agent, address, AGENT_PORT)
+        self._agents[metadata["name"]] = self.serve(agent, address, AGENT_PORT)
         return address
 
-    def _serve(self, app, *address):
+    def serve(self, app, *address):
         self._servers.append(self._run(Server().start(app, *address)))
         return self._servers[-1]
 

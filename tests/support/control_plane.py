@@ -11,7 +11,7 @@ from tests.support.waiting import eventually
 @contextmanager
 def control_plane(state):
     """Yields the admin's kubectl."""
-    state.mkdir(exist_ok=True)
+    state.mkdir(parents=True, exist_ok=True)
     plane = Process([ROOT / "hack/control-plane", state], state / "log")
     try:
         eventually(lambda: plane.check() or (state / "ready").exists(), 180)

@@ -71,7 +71,7 @@ class StatusWriter:
         return written if is_newer and isinstance(written, type(seen)) else seen
 
     async def _write(self, kind: kinds.Kind, about: Metadata, status: Status) -> Manifest | None:
-        """Returns None if the object is gone."""
+        """Returns None if the object is gone, or was made again. A later pass tries anew."""
         manifest = {"metadata": {"name": about.name, "uid": about.uid}, "status": status.to_manifest()}
         try:
             return await self._kube.apply(kind, about.namespace, manifest, "status")

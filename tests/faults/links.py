@@ -10,7 +10,6 @@ class Link:
         """Each is a host and a port. A connection goes to any one that accepts it."""
         self._destinations = destinations
         self._connections = set()
-        self._silenced = set()
         self._is_up = asyncio.Event()
         self._is_up.set()
         self.garbles = None
@@ -33,10 +32,6 @@ class Link:
     def reset(self):
         for writer in self._connections:
             writer.transport.abort()
-
-    def silence(self):
-        """The connections that are open stay so and carry nothing more, as when a NAT has forgotten them."""
-        self._silenced |= self._connections
 
     def close(self):
         self._server.close()
@@ -74,8 +69,7 @@ class Link:
         with contextlib.suppress(OSError):
             while data := await reader.read(2**16):
                 await self._is_up.wait()
-                if not (writer in self._silenced or writer.is_closing()):
+                if not writer.is_closing():
                     writer.write(change(data))
-        if writer not in self._silenced:
-            self._connections.discard(writer)
-            writer.close()
+        self._connections.discard(writer)
+        writer.close()

@@ -1,0 +1,41 @@
+"""A short schedule of faults against real vLLM in the local cluster, which is started unless it is up."""
+
+import asyncio
+import json
+import subprocess
+import tempfile
+from pathlib import Path
+from random import Random
+
+from tests.faults.checker import check
+from tests.faults.history import History
+from tests.faults.load import Load
+from tests.faults.real_world import RealWorld, judge_tokens
+from tests.faults.schedule import Schedule, run_schedule
+from tests.faults.summary import summarize
+from tests.support.processes import ROOT
+
+SCHEDULE = Schedule(faults=12, in_a_round=3, gap_seconds=3, longest_seconds=8, recovery_seconds=300)
+_RESULT = ROOT / "build/bench/faults_on_vllm.json"
+
+
+async def live_through(folder, history):
+    async with (
+        RealWorld(folder, history).running() as world,
+        Load(world.fleet, history, Random(1), deadline=300).running(clients=2),
+    ):
+        await run_schedule(SCHEDULE, world, history, Random(1))
+
+
+def run():
+    subprocess.run(["hack/cluster/with", "build/cluster/run", "python", "-m", __name__], cwd=ROOT, check=True)
+    return {"engine": "vLLM"} | json.loads(_RESULT.read_text())
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(dir="/weights") as name:
+        Path(name).chmod(0o755)
+        record = History(Path(name, "history"))
+        asyncio.run(live_through(Path(name), record))
+        _RESULT.parent.mkdir(parents=True, exist_ok=True)
+        _RESULT.write_text(json.dumps(summarize(record, check(record, judge_tokens))))

@@ -1,0 +1,213 @@
+"""One operator and a real API server, with up to 1,000 real agents and simulated engines in one process."""
+
+import asyncio
+import base64
+import contextlib
+import os
+import statistics
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import msgspec
+import uvloop
+
+from rollout_fleet.agent.app import build_agent
+from rollout_fleet.client.syncing import TTL_SECONDS
+from rollout_fleet.kube import kinds
+from rollout_fleet.kube.client import Kube
+from rollout_fleet.protocol.open_files import allow_open_files
+from rollout_fleet.protocol.replica import AGENT_PORT
+from tests.control_plane.installation import Installation
+from tests.support.control_plane import control_plane
+from tests.support.kubectl import fleet_manifest, sync_manifest
+from tests.support.prometheus import loopback_address
+from tests.support.rig import Server
+from tests.support.simulated_engine import SimulatedEngine, fingerprint
+from tests.support.toy_weights import save_toy, toy_tensors
+from tests.support.waiting import soon
+
+NAMESPACE = "scale"
+SYNCS = {8: 40, 100: 9, 1000: 5}
+LONG_RUN = (500, 5000)
+IDLE_SECONDS = 35
+"""Longer than a watch, and than three of the operator's idle passes."""
+HEALTH_SECONDS = 60
+"""An agent asks its engine twice a second, which one core cannot do for 1,000 of them."""
+_RUNNING = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
+_WRITES = tuple(f'verb="{verb}"' for verb in ("POST", "PUT", "PATCH", "APPLY", "DELETE"))
+
+
+class GrowingFleet:
+    def __init__(self, kube, installation, folder, cleanup):
+        self._kube = kube
+        self._installation = installation
+        self._folder = folder
+        self._cleanup = cleanup
+        self._store = f"file://{folder}/store"
+        self._network = loopback_address().split(".")[1]
+        self._engines = []
+        self.version = 0
+
+    async def start(self):
+        for seed in (0, 1):
+            save_toy(self._folder / f"store/{seed}", seed + 1)
+        manifest = fleet_manifest(
+            weightStore={"uri": self._store, "claimName": "weights"},
+            podTemplate={"spec": {"schedulerName": "none"}},
+        )
+        await self._kube.create(kinds.ROLLOUT_REPLICA, NAMESPACE, manifest)
+        secret = await soon(partial(self._kube.get, kinds.SECRET, NAMESPACE, "policy-token"), 60, 0.1)
+        self._token = base64.b64decode(secret["data"]["token"]).decode()
+        self._events = {
+            namespace: await self._cleanup.enter_async_context(self._watching(namespace))
+            for namespace in (NAMESPACE, "default")
+        }
+
+    async def grow_to(self, size):
+        async def is_ready():
+            fleet = await self._kube.get(kinds.ROLLOUT_REPLICA, NAMESPACE, "policy")
+            stateful_set = await self._kube.get(kinds.STATEFUL_SET, NAMESPACE, "policy")
+            return fleet["status"]["readyReplicas"] == stateful_set["status"].get("availableReplicas") == size
+
+        await self._kube.patch(kinds.ROLLOUT_REPLICA, NAMESPACE, "policy", {"spec": {"replicas": size}})
+        for index in range(len(self._engines), size):
+            name, host = f"policy-{index}", f"127.{self._network}.{index // 250 + 1}.{index % 250 + 1}"
+            (stage := self._folder / name).mkdir()
+            self._engines.append(SimulatedEngine())
+            engine = await self._serve(self._engines[-1].build_app(), host, 8001)
+            agent = build_agent(
+                engine_url=engine.url, ranks=1, stage=stage, store=self._store, token=self._token
+            )
+            await self._serve(agent, host, AGENT_PORT)
+            await soon(partial(self._kube.get, kinds.POD, NAMESPACE, name), 300, 0.1)
+            status = {"metadata": {"name": name}, "status": _RUNNING | {"podIP": host}}
+            await self._kube.apply(kinds.POD, NAMESPACE, status, "status")
+        await soon(is_ready, 600, 0.5)
+        await self.sync()
+
+    async def sync(self):
+        """Returns the seconds from creating a WeightSync until a watch shows it complete."""
+        self.version += 1
+        seconds = await self._create(
+            NAMESPACE, lambda sync: sync.get("status", {}).get("phase") == "Complete"
+        )
+        wanted = fingerprint(toy_tensors(self.version % 2 + 1))
+        assert all(engine.weights == wanted for engine in self._engines)
+        return seconds
+
+    async def round_trip(self):
+        """The same write in a namespace where no operator looks, until a watch shows it."""
+        return await self._create("default", lambda _: True)
+
+    async def writes(self):
+        """Of all clients, as the API server counts them."""
+        page = await asyncio.to_thread(self._installation.kubectl, "get", "--raw", "/metrics")
+        counts = (line for line in page.stdout.splitlines() if line.startswith("apiserver_request_total"))
+        lines = (
+            line for line in counts if 'resource="leases"' not in line and any(v in line for v in _WRITES)
+        )
+        return sum(float(line.rpartition(" ")[2]) for line in lines)
+
+    def operator_mb(self, field):
+        status = Path(f"/proc/{self._installation.operator.pid}/status").read_text()
+        return int(status.partition(f"{field}:")[2].split()[0]) / 1024
+
+    async def _create(self, namespace, is_done):
+        uri = f"{self._store}/{self.version % 2}"
+        manifest = sync_manifest(self.version, uri, ttlSecondsAfterFinished=TTL_SECONDS)
+
+        async def arrival():
+            while True:
+                at, sync = await self._events[namespace].get()
+                if sync["spec"]["version"] == self.version and is_done(sync):
+                    return at
+
+        started = time.perf_counter()
+        await self._kube.create(kinds.WEIGHT_SYNC, namespace, manifest)
+        return await asyncio.wait_for(arrival(), 300) - started
+
+    @contextlib.asynccontextmanager
+    async def _watching(self, namespace):
+        async def follow():
+            query = {"watch": "true", "timeoutSeconds": "7200"}
+            async with self._kube._open(
+                "GET", kinds.WEIGHT_SYNC.path(namespace), query, timeout=7200
+            ) as watch:
+                async for line in watch.content:
+                    events.put_nowait((time.perf_counter(), msgspec.json.decode(line)["object"]))
+
+        events = asyncio.Queue()
+        following = asyncio.create_task(follow())
+        yield events
+        following.cancel()
+
+    async def _serve(self, app, *address):
+        server = await Server().start(app, *address)
+        self._cleanup.push_async_callback(server.stop)
+        return server
+
+
+@contextlib.asynccontextmanager
+async def new_fleet(folder):
+    """With a control plane and an operator of its own."""
+    async with contextlib.AsyncExitStack() as cleanup:
+        admin = cleanup.enter_context(control_plane(folder / "plane"))
+        cleanup.enter_context(mock.patch.dict(os.environ, admin.environment))
+        installation = cleanup.enter_context(Installation(admin, NAMESPACE, folder, "singleNamespace=true"))
+        kube = await Kube.connect()
+        cleanup.push_async_callback(kube.close)
+        fleet = GrowingFleet(kube, installation, folder, cleanup)
+        await fleet.start()
+        yield fleet
+
+
+async def measure_sizes(folder):
+    seconds, round_trips = {}, []
+    async with new_fleet(folder) as fleet:
+        for size, count in SYNCS.items():
+            await fleet.grow_to(size)
+            seconds[size], writes = [], await fleet.writes()
+            for _ in range(count):
+                await asyncio.sleep(0.1 + size / 500)  # the last sync's files are being tidied
+                seconds[size].append(await fleet.sync())
+                if size == min(SYNCS):
+                    await asyncio.sleep(0.1)
+                    round_trips.append(await fleet.round_trip())
+            print(f"{size} replicas: {statistics.median(seconds[size]):.3f} s for a sync", flush=True)
+        await asyncio.sleep(3)
+        busy = await fleet.writes()
+        await asyncio.sleep(IDLE_SECONDS)
+        medians = {size: statistics.median(each) for size, each in seconds.items()}
+        figures = {
+            "sync_vs_api_round_trip": medians[8] / statistics.median(round_trips),
+            "time_growth_at_10x": medians[1000] / medians[100],
+            "api_writes_per_sync": (busy - writes) / count,
+            "idle_api_writes": await fleet.writes() - busy,
+            "operator_memory_mb": fleet.operator_mb("VmHWM"),
+        }
+    return figures, {"sync_seconds": seconds, "round_trip_seconds": round_trips}
+
+
+async def measure_long_run(folder):
+    async with new_fleet(folder) as fleet:
+        await fleet.grow_to(1)
+        memory = {}
+        for mark in LONG_RUN:
+            while fleet.version < mark:
+                await fleet.sync()
+            memory[mark] = fleet.operator_mb("VmRSS")
+    return {"memory_growth": memory[LONG_RUN[1]] / memory[LONG_RUN[0]]}, {"operator_mb_after_syncs": memory}
+
+
+def run():
+    allow_open_files(2**20)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch("rollout_fleet.agent.engine._HEALTH_INTERVAL", HEALTH_SECONDS),
+    ):
+        figures, samples = uvloop.run(measure_sizes(Path(folder, "sizes")))
+        growth, memory = uvloop.run(measure_long_run(Path(folder, "long-run")))
+    return {"engine": "simulated", "figures": figures | growth, "samples": samples | memory}

@@ -1,0 +1,140 @@
+"""A fleet to break in the local cluster: real nodes, the shipped chart and image, and real vLLM."""
+
+import asyncio
+import base64
+import contextlib
+import itertools
+from functools import partial
+
+from rollout_fleet import AsyncFleet, FleetError, Trajectory
+from rollout_fleet.protocol.relay import open_session
+from rollout_fleet.protocol.replica import AGENT_PORT
+from tests.cluster.tiny_fleet import tiny_fleet_manifest
+from tests.faults.checker import FALSE_LABEL, Violation
+from tests.faults.history import Published
+from tests.faults.load import GATEWAY_ORDERS, PROMPT, intrude, witness
+from tests.support.kubectl import Kubectl
+from tests.support.tiny_llama import TOLERANCE, build_model, logprob_error, save_model
+
+NAME = "faulty"
+_OPERATOR = "deployment/rollout-fleet-operator"
+
+
+def judge_tokens(answer, _):
+    """Under Recompute each logprob is a cold model's, so a stale cache shows as a false label too."""
+    length = len(PROMPT)
+    trajectory = Trajectory(
+        token_ids=PROMPT + answer.token_ids,
+        loss_mask=[False] * length + [True] * len(answer.token_ids),
+        logprobs=[0] * length + answer.logprobs,
+        versions=[None] * length + answer.versions,
+        text="",
+        finish_reason=answer.finish_reason,
+    )
+    if (error := logprob_error(trajectory, {each: each.version for each in answer.versions})) > TOLERANCE:
+        yield Violation(FALSE_LABEL, f"A logprob of request {answer.request} is off by {error:.3g}.")
+
+
+class RealWorld:
+    judge_tokens = staticmethod(judge_tokens)
+
+    def __init__(self, folder, history):
+        self.replicas = [f"{NAME}-0", f"{NAME}-1"]
+        self._folder = folder
+        self._history = history
+        self._kubectl, self._operators = Kubectl("default"), Kubectl("rollout-fleet")
+        self.faults = {
+            "kill engine": partial(self._signal_engine_core, "KILL"),
+            "freeze engine": self._freeze_engine,
+            "kill agent": self._end_agent,
+            "delete a replica's pod": self._delete_replica,
+            "kill gateway": partial(self._delete_one, self._kubectl, f"{NAME}-gateway-"),
+            "kill operator": partial(self._delete_one, self._operators, "rollout-fleet-operator-"),
+        }
+
+    @contextlib.asynccontextmanager
+    async def running(self):
+        manifest = tiny_fleet_manifest(NAME, save_model(self._folder / "base", 0), replicas=2)
+        try:
+            async with (
+                await AsyncFleet.ensure(manifest, timeout=400) as self.fleet,
+                open_session() as session,
+            ):
+                token = base64.b64decode(
+                    self._kubectl.get("secret", f"{NAME}-token")["data"]["token"]
+                ).decode()
+                urls = {
+                    name: f"http://{name}.{NAME}-replicas.default.svc:{AGENT_PORT}" for name in self.replicas
+                }
+                async with asyncio.TaskGroup() as group:
+                    tasks = [
+                        group.create_task(each)
+                        for each in (
+                            self._train(),
+                            intrude(self._history, session, {self.fleet.url: GATEWAY_ORDERS}),
+                            *(
+                                witness(self._history, session, name, url, token)
+                                for name, url in urls.items()
+                            ),
+                        )
+                    ]
+                    yield self
+                    for task in tasks:
+                        task.cancel()
+        finally:
+            self._kubectl("delete", "rr", NAME, "--cascade=foreground", check=False)
+
+    @contextlib.asynccontextmanager
+    async def without_control_plane(self):
+        await self._call(self._operators, "scale", _OPERATOR, "--replicas=0")
+        try:
+            await self._call(
+                self._operators, "wait", "--for=delete", "pod", "-l", "app.kubernetes.io/name=rollout-fleet"
+            )
+            for name in self.replicas:
+                await self._exec(name, "agent", "os.kill(1, 15)")
+            yield
+        finally:
+            await self._call(self._operators, "scale", _OPERATOR, "--replicas=2")
+
+    async def _train(self):
+        """A version's weights are those that its number seeds."""
+        self._history.note(Published(1))
+        run = await self.fleet.begin(build_model(1), version=1)
+        for number in itertools.count(2):
+            await asyncio.sleep(3)
+            self._history.note(Published(number))
+            with contextlib.suppress(FleetError):
+                await (await run.publish(build_model(number), number, timeout_seconds=30)).wait()
+
+    async def _signal_engine_core(self, signal, random, _):
+        await self._signal(random.choice(self.replicas), signal)
+
+    async def _freeze_engine(self, random, seconds):
+        await self._signal(name := random.choice(self.replicas), "STOP")
+        await asyncio.sleep(seconds)
+        await self._signal(name, "CONT")
+
+    async def _signal(self, pod, signal):
+        """To every process of that container but its first, which takes no such signal from inside."""
+        await self._call(self._kubectl, "exec", pod, "-c", "engine", "--", "sh", "-c", f"kill -{signal} -1")
+
+    async def _end_agent(self, random, _):
+        await self._exec(random.choice(self.replicas), "agent", "os.kill(1, 15)")
+
+    async def _exec(self, pod, container, code):
+        await self._call(
+            self._kubectl, "exec", pod, "-c", container, "--", "python", "-c", f"import os; {code}"
+        )
+
+    async def _delete_replica(self, random, _):
+        await self._call(self._kubectl, "delete", "pod", random.choice(self.replicas), "--grace-period=1")
+
+    async def _delete_one(self, kubectl, prefix, random, _):
+        names = (await self._call(kubectl, "get", "pods", "-o", "name")).split()
+        chosen = random.choice([name for name in names if name.startswith(f"pod/{prefix}")])
+        await self._call(kubectl, "delete", chosen, "--grace-period=1")
+
+    async def _call(self, kubectl, *arguments):
+        """What a fault aims at may be down already."""
+        return (await asyncio.to_thread(kubectl, *arguments, check=False)).stdout
