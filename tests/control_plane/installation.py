@@ -1,11 +1,12 @@
 """Installs the chart where no kubelet runs, and starts the operator as its Deployment would."""
 
+import socket
 import sys
 
 import yaml
 
 from tests.support.kubectl import Kubectl
-from tests.support.processes import ROOT, Process
+from tests.support.processes import ROOT, Process, free_port
 from tests.support.prometheus import loopback_address
 from tests.support.waiting import eventually
 
@@ -43,7 +44,27 @@ class Installation:
         self._command = [sys.executable, *container["command"][1:]]
         self._kubeconfig = kubeconfig_of(self.kubectl, f"{self.name}-operator", self._folder / "kubeconfig")
         self.start_operator()
+        self._bridge = None
         return self
+
+    @property
+    def bridge_url(self):
+        """The bridge starts when it is first needed, under its own rights."""
+        if self._bridge is None:
+            kubeconfig = kubeconfig_of(
+                self.kubectl, f"{self.name}-bridge", self._folder / "bridge-kubeconfig"
+            )
+            self._bridge_port = free_port()
+            command = [
+                sys.executable,
+                "-m",
+                "rollout_fleet.bridge",
+                "--host=127.0.0.1",
+                f"--port={self._bridge_port}",
+            ]
+            self._bridge = Process(command, self._folder / "bridge.log", {"KUBECONFIG": kubeconfig})
+            eventually(lambda: self._bridge.check() or _is_listening(self._bridge_port))
+        return f"http://127.0.0.1:{self._bridge_port}"
 
     def start_operator(self, *more_arguments):
         self._address = loopback_address()
@@ -52,9 +73,16 @@ class Installation:
 
     def show_operator_pod(self):
         """Gives the Deployment's pod the address at which the operator has its metrics."""
-        for pod in eventually(lambda: self.kubectl.list("pods")):
+        for pod in eventually(lambda: self.kubectl.list("pods", "app.kubernetes.io/name=rollout-fleet")):
             status = {"podIP": self._address, "podIPs": [{"ip": self._address}]}
             self.kubectl.patch("pod", pod["metadata"]["name"], {"status": status}, "--subresource=status")
 
     def __exit__(self, *_):
         self.operator.kill()
+        if self._bridge:
+            self._bridge.kill()
+
+
+def _is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
