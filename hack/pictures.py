@@ -56,16 +56,16 @@ def draw() -> None:
     (ROOT / "docs/demo.svg").write_text(draw_plots(rewards, looks))
 
 
-def how_telling(look: Snapshot) -> tuple[bool, bool, int]:
-    """The picture shows a moment with a history of syncs, at which every replica generates."""
-    is_generating = all(row.tokens_per_second and row.running for row in look.replicas)
-    return len(look.syncs) >= 6, is_generating, sum(row.running or 0 for row in look.replicas)
+def how_telling(look: Snapshot) -> tuple[bool, int, float]:
+    """The picture shows the busiest moment that has a history of syncs."""
+    rates = [row.tokens_per_second for row in look.replicas if row.tokens_per_second and row.running]
+    return len(look.syncs) >= 4, len(rates), sum(rates)
 
 
 def draw_terminal(look: Snapshot) -> str:
     console = Console(file=io.StringIO(), width=COLUMNS)
     lines = console.render_lines(render_watch(look), pad=False)
-    shapes = [text(16, 26, "$ kubectl rollout-fleet watch policy", 'fill="#8b949e"')]
+    shapes = [text(16, 26, "$ rollout-fleet watch policy", 'fill="#8b949e"')]
     for row, segments in enumerate(lines, start=1):
         column = 0
         for words, style, _ in segments:

@@ -8,8 +8,8 @@ from rollout_fleet import Fleet
 from rollout_fleet.agent.app import build_agent
 from rollout_fleet.api.rollout_replica import GatewayAuth
 from rollout_fleet.gateway.app import build_gateway
-from rollout_fleet.protocol.bridge import fleet_path
 from rollout_fleet.gateway.monitoring_routes import with_metrics_port
+from rollout_fleet.protocol.bridge import fleet_path
 from rollout_fleet.protocol.exposition import METRICS_PORT
 from rollout_fleet.protocol.replica import AGENT_PORT
 from tests.support.kubectl import fleet_manifest, sync_manifest

@@ -73,7 +73,7 @@ def test_every_query_of_the_dashboard_has_data_and_counts_each_thing_once(
                 f"rollout_fleet_syncs_total{own}": [0, 1, 1],
                 f"rollout_fleet_target_epoch{own}": [1],
                 f"count(rollout_fleet_demand{own})": [1],
-                'count(ALERTS{alertname="RolloutFleetSyncFailed", alertstate="firing"})': [1],
+                f'count(ALERTS{{alertname="RolloutFleetSyncFailed", namespace="{namespace}"}})': [1],
                 'absent(ALERTS{alertname="RolloutFleetOperatorDown"})': [1],
                 queries["Demand and slots, in sequences", "slots"]: [2 * 4096],
             }
@@ -93,16 +93,14 @@ def test_every_query_of_the_dashboard_has_data_and_counts_each_thing_once(
         with ThreadPoolExecutor() as pool:
             frozen = pool.submit(fleet.generate, [LONG_PROMPT], max_tokens=8, timeout=120)
             try:
-                eventually(lambda: prometheus.values(f"vllm:num_requests_running{own}") == [0, 1, 1, 1])
-                assert prometheus.values(queries["Requests at the replicas", "decoding"]) == [1]
+                told = f"vllm:num_requests_running{own}", queries["Requests at the replicas", "decoding"]
+                eventually(lambda: list(map(prometheus.values, told)) == [[0, 1, 1, 1], [1]])
             finally:
                 simulated.on_engines(lambda engine: setattr(engine, "paused", False))
             frozen.result()
 
-    lines = [json.loads(line) for line in installation.operator.log.read_text().splitlines()]
-    (refusal,) = [
-        line for line in lines if line.get("namespace") == namespace and "Outside" in line["message"]
-    ]
+    lines = installation.operator.log.read_text().splitlines()
+    (refusal,) = [json.loads(line) for line in lines if f"{namespace}/policy-1-1: OutsideStore" in line]
     assert (refusal["component"], refusal["fleet"], refusal["version"]) == ("operator", "policy", "1:1")
     assert simulated.token not in installation.operator.log.read_text()
 

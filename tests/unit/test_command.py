@@ -79,8 +79,8 @@ def test_status_says_why_a_fleet_or_a_sync_is_stuck(stuck, syncs, words):
     assert words in finding
 
 
-def test_a_failure_is_forgotten_once_a_later_sync_has_landed():
-    assert diagnose(fleet(), [sync("Failed", age=60), sync("Complete")], NOW) == []
+def test_neither_a_failure_that_was_overtaken_nor_a_new_sync_is_a_finding():
+    assert diagnose(fleet(), [sync("Failed", age=60), sync("Complete"), sync(None, age=1)], NOW) == []
 
 
 @pytest.mark.parametrize("render", [render_status, render_watch])
@@ -134,6 +134,7 @@ def test_times_are_written_as_for_kubectl():
         ("status ../secrets", "no Kubernetes name"),
         ("watch policy --interval 0", "no time above zero"),
         ("pause policy --policy later", "--policy"),
+        ("abort policy --url ftp://token:secret@host", "it is 'ftp://host'"),
         ("status policy --kubeconfig absent", "absent"),
         ("status policy --kubeconfig garbled", "Cannot load Kubernetes credentials"),
         ("status policy --kubeconfig list", "Cannot load Kubernetes credentials"),

@@ -84,10 +84,11 @@ async def test_a_gateway_sums_its_replicas_and_counts_its_own_replies(rig, repli
 
 
 @pytest.mark.parametrize("path", ["/metrics", "/fleet/replicas"])
-async def test_a_closed_gateway_tells_nothing_without_the_token(rig, path):
-    await rig.add_gateway(GatewayAuth.ALL)
+@pytest.mark.parametrize(("auth", "status"), [(GatewayAuth.CONTROL, 200), (GatewayAuth.ALL, 401)])
+async def test_only_a_closed_gateway_asks_a_watcher_for_the_token(rig, replica, path, auth, status):
+    await rig.add_gateway(auth)
     async with rig.session.get(rig.gateway.url + path) as response:
-        assert response.status == 401
+        assert response.status == status
 
 
 async def test_callers_share_one_look_even_if_the_first_leaves():
@@ -155,6 +156,7 @@ def test_a_log_line_is_json_that_says_what_it_is_about():
         "GET /token/<the-fleet-token>/pause",
         "signed with <the+aws/key>.",
         "{'Authorization': 'Bearer <of-another-fleet>'}",
+        "Authorization: Basic <dG9rZW46YW5vdGhlcg==>",
         "https://<user:password>@store.test/a",
         "https://store.test/a?X-Amz-Signature=<abc123>&b=1",
         "https://store.test/a?b=1&sig=<abc%2B>",

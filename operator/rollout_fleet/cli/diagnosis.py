@@ -38,8 +38,8 @@ _SYNC_ADVICE = {
     "ProbeFailed": "The engine's logprobs are not the trainer's. Check that both run the same model.",
     "Timeout": "If the replicas only need longer, raise timeoutSeconds.",
 }
-_UNSEEN_SECONDS = 5
-"""The operator gives a new sync a status well within this time."""
+_ORDINARY_SECONDS = 5
+"""A sync that is younger than this is not stuck."""
 _OVERDUE_SECONDS = 60
 
 
@@ -48,7 +48,8 @@ def diagnose(fleet: RolloutReplica, syncs: Sequence[WeightSync], now: datetime) 
     findings = [*_readiness(fleet), *_state(fleet)]
     for sync in syncs:
         if not sync.finished:
-            findings.append(_open_sync(fleet, sync, now))
+            age = (now - sync.metadata.creation_timestamp).total_seconds()
+            findings += [_open_sync(fleet, sync, age, now)] if age > _ORDINARY_SECONDS else []
         elif sync.status.phase is SyncPhase.FAILED and not _is_overtaken(fleet, sync, syncs):
             finished = sync.status.condition("Finished")
             advice = _SYNC_ADVICE.get(finished.reason if finished else "", "")
@@ -96,12 +97,12 @@ def _state(fleet: RolloutReplica) -> Iterator[str]:
         yield f"The fleet is asleep, so requests {fate}. `rollout-fleet wake {where}` ends that."
 
 
-def _open_sync(fleet: RolloutReplica, sync: WeightSync, now: datetime) -> str:
-    status, age = sync.status, (now - sync.metadata.creation_timestamp).total_seconds()
+def _open_sync(fleet: RolloutReplica, sync: WeightSync, age: float, now: datetime) -> str:
+    status = sync.status
     timeout = sync.spec.timeout_seconds or fleet.spec.sync_defaults.timeout_seconds
     opening = f"Sync {sync.metadata.name} has been open for {describe_age(age)}."
     if status.phase is None:
-        return _join(opening, sync.message, _OPERATOR if age > _UNSEEN_SECONDS else "")
+        return _join(opening, sync.message, _OPERATOR)
     if status.phase is SyncPhase.ROLLING_OUT:
         return (
             f"{opening} It is proven, and {status.updated_replicas or 0} of {status.replicas or 0} replicas "

@@ -1,12 +1,14 @@
 """The formats of `-o`, and text that is safe for a terminal."""
 
 import json
+import re
 from enum import StrEnum
 
 import yaml
 from rich.console import Console
 
 _UNWRAPPED = 10_000
+_PASSWORD = re.compile(r"(?<=://)[^/\s@]+@")
 
 
 class Format(StrEnum):
@@ -32,5 +34,5 @@ def open_console() -> Console:
 
 def one_line(text: object) -> str:
     """Messages quote files and URIs that anyone may have named, so control characters are spelled out."""
-    words = " ".join(str(text).split())
+    words = " ".join(_PASSWORD.sub("", str(text)).split())  # --url may carry the token
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in words)

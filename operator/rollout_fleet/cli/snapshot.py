@@ -11,6 +11,7 @@ from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.api.weight_sync import WeightSync
 from rollout_fleet.cli.diagnosis import diagnose
+from rollout_fleet.cli.output import one_line
 from rollout_fleet.client.errors import FleetError, Unavailable
 from rollout_fleet.client.gateway import GatewayClient
 from rollout_fleet.client.resources import FleetResources
@@ -68,7 +69,7 @@ class Watcher:
                 answer = await self._gateway.call("GET", VITALS_PATH)
             vitals = msgspec.json.decode(answer, type=list[Vitals])
         except (FleetError, TimeoutError, msgspec.DecodeError) as error:
-            note = f"The replicas cannot be shown. {str(error) or 'The gateway does not answer.'}"
+            note = f"The replicas cannot be shown. {one_line(error) or 'The gateway does not answer.'}"
             return snapshot.model_copy(update={"diagnosis": [*snapshot.diagnosis, note]})
         rates = self._rates.update({each.name: each.load for each in vitals if each.load})
         rows = {each.name: _build_row(each, rates.get(each.name)) for each in vitals}

@@ -18,6 +18,7 @@ from rollout_fleet.gateway.pool import Member, Pool
 from rollout_fleet.gateway.routing import session_key
 from rollout_fleet.protocol import direct, http
 from rollout_fleet.protocol.demand import Demand
+from rollout_fleet.protocol.vitals import VITALS_PATH
 
 _FIRST_REPORT_SECONDS = 3
 """A gateway that has just started knows of no replica yet."""
@@ -27,6 +28,7 @@ _OPEN_PATHS = {
     *http.GENERATION_PATHS,
     *(path for _, path in http.LOOKUP_ROUTES),
     *(http.SLOTS_PATH, http.DTYPES_PATH, http.METRICS_PATH, http.HEALTH_PATH, _END_SESSION_PATH),
+    VITALS_PATH,
 }
 """Under `auth: Control`, every other route takes the token."""
 _CONTROL_TIMEOUT = aiohttp.ClientTimeout(total=150, sock_connect=5)

@@ -21,6 +21,7 @@ _SHORTEST_SECRET = 8
 """Hiding a value such as `true` would only garble the log."""
 _CREDENTIALS = re.compile(
     r"(?<=Bearer )[\w.~+/=-]{8,}"
+    r"|(?<=Basic )[\w+/=]{16,}"
     r"|(?<=://)[^/\s@]+(?=@)"
     r"|(?:(?<=token=)|(?<=signature=)|(?<=credential=)|(?<=[?&]sig=))[^&\s'\"]+",
     re.IGNORECASE,
