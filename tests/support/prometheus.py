@@ -84,10 +84,6 @@ class Prometheus:
     def __init__(self, rendered, kubeconfig, folder, more_jobs=()):
         (rules,) = rendered["PrometheusRule"]
         jobs = [job for monitor in rendered["PodMonitor"] for job in scrape_configs(monitor, kubeconfig)]
-        for job in jobs:  # other tests may have made up their pods' addresses
-            job["relabel_configs"].append(
-                {"action": "keep", "source_labels": ["__address__"], "regex": r"127\..*"}
-            )
         config = {
             "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
             "rule_files": ["rules.yaml"],
