@@ -23,8 +23,9 @@ from rollout_fleet.cli.flags import (
 from rollout_fleet.cli.launch import launch
 from rollout_fleet.cli.output import Format, print_data
 from rollout_fleet.cli.progress import progress_bars
-from rollout_fleet.client.fleet import CONTROL_SECONDS, AsyncFleet
+from rollout_fleet.client.fleet import AsyncFleet
 from rollout_fleet.client.run import Order
+from rollout_fleet.client.states import CONTROL_SECONDS
 from rollout_fleet.weights.packing import read_folder
 
 T = TypeVar("T")
