@@ -27,8 +27,9 @@ trainer:
   fleets: []
 
 bridge:
-  # It turns the calls of TRL, SkyRL and prime-rl into WeightSyncs. With 0, gateways refuse those calls.
-  replicas: 1
+  # Fleets, by name, that TRL, SkyRL or prime-rl may drive. The bridge turns their calls into WeightSyncs,
+  # and has rights on these fleets and their tokens alone. With none, it is not installed.
+  fleets: []
 
 operator:
   # One leads, and the others take over within 20 seconds of its death.

@@ -13,7 +13,9 @@ class ApiProxy:
     def __init__(self, kubeconfig):
         cluster = yaml.safe_load(kubeconfig.read_text())["clusters"][0]["cluster"]
         self._server = cluster["server"]
-        self._tls = ssl.create_default_context(cadata=base64.b64decode(cluster["certificate-authority-data"]).decode())
+        self._tls = ssl.create_default_context(
+            cadata=base64.b64decode(cluster["certificate-authority-data"]).decode()
+        )
         self._watches = set()
         self._silent = set()
         self.refusal = lambda request: None
@@ -35,14 +37,18 @@ class ApiProxy:
         if status := self.refusal(request):
             self.refused += 1
             return web.json_response({"kind": "Status", "code": status, "message": "Refused."}, status=status)
-        headers = {each: request.headers.get(each, "") for each in ("Authorization", "Accept", "Content-Type")}
+        headers = {
+            each: request.headers.get(each, "") for each in ("Authorization", "Accept", "Content-Type")
+        }
         url, body = self._server + request.path_qs, await request.read()
         async with (
             aiohttp.ClientSession(read_bufsize=2**20) as session,
             session.request(request.method, url, headers=headers, data=body, ssl=self._tls) as answer,
         ):
             if "watch" not in request.query:
-                return web.Response(status=answer.status, body=await answer.read(), content_type="application/json")
+                return web.Response(
+                    status=answer.status, body=await answer.read(), content_type="application/json"
+                )
             watch = web.StreamResponse(status=answer.status)
             self._watches.add(name := object())
             await watch.prepare(request)

@@ -21,7 +21,11 @@ def admin(tmp_path_factory):
 @pytest.fixture(scope="session")
 def installation(admin, tmp_path_factory):
     with Installation(
-        admin, "rollout-fleet", tmp_path_factory.mktemp("operator"), "trainer.fleets={policy}"
+        admin,
+        "rollout-fleet",
+        tmp_path_factory.mktemp("operator"),
+        "trainer.fleets={policy}",
+        "bridge.fleets={policy,other}",
     ) as installed:
         yield installed
 

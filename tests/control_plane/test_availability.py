@@ -13,11 +13,10 @@ from pathlib import Path
 
 import pytest
 import yaml
-from yarl import URL
 
 from rollout_fleet import WeightVersion
-from tests.control_plane.installation import CHART, kubeconfig_of
 from tests.control_plane.api_proxy import ApiProxy
+from tests.control_plane.installation import CHART, kubeconfig_of
 from tests.support.prometheus import loopback_address
 from tests.support.waiting import eventually
 
@@ -101,7 +100,9 @@ def test_a_sync_lands_once_whichever_step_of_its_swap_the_operator_dies_at(insta
         installation.start_operator()
 
         assert simulated.ending(name) == ("Complete", "Served")
-        assert [(engine.loads, engine.paused) for engine in simulated.engines.values()] == [(version, False)] * 2
+        assert [(engine.loads, engine.paused) for engine in simulated.engines.values()] == [
+            (version, False)
+        ] * 2
 
 
 def test_it_recovers_from_what_an_api_server_does_or_else_fails_its_probe(
@@ -109,7 +110,9 @@ def test_it_recovers_from_what_an_api_server_does_or_else_fails_its_probe(
 ):
     def log_in():
         """Returns the new token."""
-        config = yaml.safe_load(Path(kubeconfig_of(installation.kubectl, LEASE, tmp_path / "draft")).read_text())
+        config = yaml.safe_load(
+            Path(kubeconfig_of(installation.kubectl, LEASE, tmp_path / "draft")).read_text()
+        )
         config["clusters"][0]["cluster"] = {"server": url}
         (tmp_path / "draft").write_text(yaml.safe_dump(config))
         (tmp_path / "draft").replace(tmp_path / "kubeconfig")
@@ -148,7 +151,9 @@ def test_it_recovers_from_what_an_api_server_does_or_else_fails_its_probe(
     assert health(operator)[0] == 503
 
 
-def test_an_upgrade_that_adds_a_field_keeps_it_and_restarts_no_engine(installation, simulated, kubectl, tmp_path):
+def test_an_upgrade_that_adds_a_field_keeps_it_and_restarts_no_engine(
+    installation, simulated, kubectl, tmp_path
+):
     def replica_pods():
         return {pod["metadata"]["uid"] for pod in kubectl.list("pods", fleet.status().selector)}
 
@@ -161,7 +166,12 @@ def test_an_upgrade_that_adds_a_field_keeps_it_and_restarts_no_engine(installati
     try:
         installation.helm("upgrade", installation.name, chart, "--reuse-values")
         field = {"spec": {"nextRelease": "kept"}}
-        eventually(lambda: kubectl.patch("rr", "policy", field) and kubectl.get("rr", "policy")["spec"].get("nextRelease"))
+        eventually(
+            lambda: (
+                kubectl.patch("rr", "policy", field)
+                and kubectl.get("rr", "policy")["spec"].get("nextRelease")
+            )
+        )
 
         # This operator and this client are now one release behind the resource.
         fleet.pause()

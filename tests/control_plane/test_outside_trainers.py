@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from datetime import datetime
 
 import pytest
 import requests
@@ -79,9 +80,10 @@ def test_skyrls_calls_make_one_sync_for_each_delta(kubectl, simulated, start):
             call(path, update_info=info)
 
     assert (served(fleet), len(kubectl.list("ws"))) == ((WeightVersion(1, 2), cold_tokens(2, 3)), 2)
+    assert (fleet.rollback(1), served(fleet)[1]) == (WeightVersion(2, 1), cold_tokens(1, 3))
 
 
-def test_after_a_transfer_that_broke_off_neither_finish_nor_resume_serves_it(simulated, start):
+def test_after_a_transfer_that_broke_off_neither_finish_nor_resume_serves_it(kubectl, simulated, start):
     def begin(seed):
         size = call("/get_world_size", method="GET")["world_size"]
         call("/init_weight_transfer_engine", init_info={"rank_offset": 1, "world_size": size + 1})
@@ -101,20 +103,40 @@ def test_after_a_transfer_that_broke_off_neither_finish_nor_resume_serves_it(sim
     call("/resume")
     assert served(fleet) == (WeightVersion(1, 2), cold_tokens(2, 3))
 
+    # No copy of version 2 exists, so only a trainer that starts again can bring the engines back.
+    simulated.on_engines(lambda engine: engine.restart())
+    eventually(lambda: kubectl.condition("rr", "policy", "Ready").get("reason") == "Lagging")
+    eventually(lambda: fleet.status().ready_replicas == 0)
+    assert "cannot serve" in call("/resume", 409)["error"]["message"]
+    assert call("/v1/models", method="GET")["data"]
+    eventually(lambda: call("/get_world_size", method="GET")["world_size"] == 2)
+    begin(3)
+    call("/finish_weight_update")
+    call("/resume")
+    assert served(fleet) == (WeightVersion(1, 3), cold_tokens(3, 3))
 
-def test_a_pause_ends_by_itself_unless_the_sdk_made_it_and_a_sleep_does_not(simulated, start):
-    fleet, call = start(gateway={"pauseSeconds": 3})
+
+def test_a_trainers_pause_ends_by_itself_and_a_persons_pause_or_a_sleep_does_not(kubectl, simulated, start):
+    def spec():
+        return kubectl.get("rr", "policy")["spec"]
+
+    fleet, call = start()
     call("/pause")
-    assert fleet.status().state == "Paused"
-    eventually(lambda: fleet.status().state == "Serving", 20)
+    assert 200 < datetime.fromisoformat(spec()["pausedUntil"]).timestamp() - time.time() <= 300
+    kubectl.patch("rr", "policy", {"spec": {"pausedUntil": "2020-01-01T00:00:00Z"}})
+    eventually(lambda: fleet.status().state == "Serving")
     assert served(fleet)[1] == cold_tokens(0, 3)
 
     fleet.pause()
-    assert fleet.status().state == "Paused"
+    call("/pause?mode=keep")
+    call("/resume")
+    assert (spec()["state"], spec()["pausePolicy"], spec().get("pausedUntil")) == ("Paused", "Abort", None)
+    fleet.resume()
+
     call("/pause")
     call("/sleep?level=2&mode=keep")
     call("/resume")
-    time.sleep(3)
+    assert (spec()["state"], spec().get("pausedUntil")) == ("Asleep", None)
     assert call("/is_sleeping", method="GET") == {"is_sleeping": True}
     call("/wake_up?tags=weights")
     call("/wake_up?tags=kv_cache")

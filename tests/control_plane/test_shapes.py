@@ -184,5 +184,5 @@ def test_a_direct_transfer_refills_engines_that_dropped_their_weights(simulated,
         assert served(fleet)[1] == cold_tokens(seed, 3)
     assert [engine.starts for engine in simulated.engines.values()] == [1, 1]
     fleet.sleep(level=2)
-    with pytest.raises(FleetError, match="awake, but cannot serve"):
+    with pytest.raises(FleetError, match="resumed, but cannot serve"):
         fleet.wake()

@@ -18,9 +18,9 @@ from tests.faults import programs
 from tests.faults.checker import FALSE_LABEL, STALE_CACHE, Violation
 from tests.faults.containers import Container, Freezer
 from tests.faults.history import Published
+from tests.faults.links import Link
 from tests.faults.load import AGENT_ORDERS, GATEWAY_ORDERS, intrude, witness
 from tests.support.kubectl import fleet_manifest, sync_manifest
-from tests.faults.links import Link
 from tests.support.prometheus import loopback_address
 from tests.support.simulated_engine import fingerprint, token_for
 from tests.support.toy_weights import save_toy, toy_tensors

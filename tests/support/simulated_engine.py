@@ -114,6 +114,7 @@ class SimulatedEngine:
         self.may_load.set()
         self.on_call = lambda path: None
         self.withholds_answers = False
+        """True for all, or a path."""
         self.arrivals_while_paused = 0
         self.sequences = set()
         self._transports = set()
@@ -151,7 +152,7 @@ class SimulatedEngine:
         try:
             response = await handler(request)
             self.on_call(request.path)
-            while self.withholds_answers:
+            while self.withholds_answers in (True, request.path):
                 await asyncio.sleep(STEP_SECONDS)
             return response
         finally:
@@ -183,6 +184,8 @@ class SimulatedEngine:
                 )
             case "/metrics":
                 return web.Response(text=self._metrics())
+            case "/v1/models":
+                return web.json_response({"data": [{"id": "policy"}]})
             case protocol.EXIT_PATH:
                 self.restart()
             case path if path != "/health":

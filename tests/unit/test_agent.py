@@ -374,3 +374,11 @@ async def test_routes_need_the_token(rig, replica, route):
 async def test_not_even_the_token_reaches_the_engines_own_control_routes(rig, replica, path):
     async with rig.session.post(replica.server.url + path, headers=bearer(TOKEN)) as response:
         assert response.status == 404
+
+
+async def test_a_timed_pause_ends_with_no_operator(replica):
+    await replica.direct(state=FleetState.PAUSED, paused_until=time.time() + 3600)
+    await replica.until(lambda report: report.state is FleetState.PAUSED)
+    await replica.direct(paused_until=time.time() + 0.05)
+
+    await replica.until(lambda report: report.state is FleetState.SERVING)

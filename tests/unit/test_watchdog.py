@@ -44,7 +44,7 @@ async def test_a_request_whose_tokens_are_all_made_is_no_stall(impatient, fleet,
     def canaries():
         return sum(body["prompt"] == [0] for body in replica.simulated.requests)
 
-    replica.simulated.withholds = lambda path: path == "/v1/completions"
+    replica.simulated.withholds_answers = "/v1/completions"
     running = asyncio.create_task(fleet.generate([[1]], max_tokens=1))
     await soon(canaries)
     await asyncio.sleep(TWICE_THE_PATIENCE)

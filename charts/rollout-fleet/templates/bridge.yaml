@@ -1,4 +1,4 @@
-{{- if .Values.bridge.replicas }}
+{{- if .Values.bridge.fleets }}
 {{- $name := printf "%s-bridge" .Release.Name }}
 apiVersion: v1
 kind: ServiceAccount
@@ -14,6 +14,7 @@ metadata:
 rules:
   - apiGroups: [rolloutfleet.dev]
     resources: [rolloutreplicas]
+    resourceNames: {{ toJson .Values.bridge.fleets }}
     verbs: [get, watch, patch]
   - apiGroups: [rolloutfleet.dev]
     resources: [weightsyncs]
@@ -21,6 +22,10 @@ rules:
   # To check the token that comes with each call.
   - apiGroups: [""]
     resources: [secrets]
+    resourceNames:
+      {{- range .Values.bridge.fleets }}
+      - {{ printf "%s-token" . | quote }}
+      {{- end }}
     verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -53,7 +58,7 @@ metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace | quote }}
 spec:
-  replicas: {{ .Values.bridge.replicas }}
+  replicas: 1
   selector:
     matchLabels: {app.kubernetes.io/instance: {{ quote .Release.Name }}, app.kubernetes.io/name: rollout-fleet-bridge}
   template:

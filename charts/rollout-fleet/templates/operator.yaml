@@ -43,7 +43,7 @@ spec:
             {{- if .Values.singleNamespace }}
             - --namespace={{ .Release.Namespace }}
             {{- end }}
-            {{- if .Values.bridge.replicas }}
+            {{- if .Values.bridge.fleets }}
             - --bridge-url=http://{{ .Release.Name }}-bridge.{{ .Release.Namespace }}.svc:8080
             {{- end }}
             - --lease={{ .Release.Name }}-operator

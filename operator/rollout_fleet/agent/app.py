@@ -38,6 +38,7 @@ def build_agent(
         describe_task(lambda: {"version": replica.state.proven and replica.state.proven.version})
         async with (
             open_session() as session,
+            essential_task(replica.end_timed_pauses()),
             essential_task(Stager(replica, area).run()),
             essential_task(Supervisor(replica, session, engine_url, ranks).run()),
             essential_task(Crew(replica, session, followers, token).run()),

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import logging
+import time
 import uuid
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -14,6 +16,7 @@ from rollout_fleet.agent.intake import Intake
 from rollout_fleet.agent.meter import Meter
 from rollout_fleet.agent.state import ReplicaState
 from rollout_fleet.agent.trial import Trial
+from rollout_fleet.api.rollout_replica import FleetState
 from rollout_fleet.protocol.replica import Push, Release, Report
 from rollout_fleet.protocol.signal import Signal
 
@@ -58,6 +61,18 @@ class Replica:
         if report != self._reported:
             self._reported, self._revisions = report, self._revisions + 1
         return msgspec.structs.replace(report, revision=f"{self._boot}-{self._revisions}")
+
+    async def end_timed_pauses(self) -> None:
+        state = self.state
+        while True:
+            await self.changes.until(lambda: state.directive.paused_until)
+            push = state.push
+            assert push and push.directive.paused_until
+            left = push.directive.paused_until - time.time()
+            if not await self.changes.until(partial(lambda seen: state.push is not seen, push), left):
+                serving = msgspec.structs.replace(push.directive, state=FleetState.SERVING, paused_until=None)
+                state.push = Push(push.sequence, serving) if state.push is push else state.push
+                self.changed()
 
     async def save(self) -> None:
         """Lets a restarted agent go on with the operator down."""

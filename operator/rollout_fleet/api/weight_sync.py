@@ -151,7 +151,7 @@ class WeightSync(Model):
 
     @property
     def finished(self) -> bool:
-        return self.status.holds("Finished")
+        return self.status.completion_time is not None or self.status.holds("Finished")
 
     @property
     def message(self) -> str:

@@ -57,15 +57,17 @@ async def build_bridge() -> web.Application:
 async def _carry_out(order: bridge.Order, resources: FleetResources) -> bridge.Outcome:
     states, syncs, fleet = States(resources), OutsideSyncs(resources), await resources.read()
     is_asleep = fleet.spec.state is FleetState.ASLEEP
+    is_held = fleet.spec.state is FleetState.PAUSED and fleet.spec.paused_until is None
     match order:
-        # As in vLLM, neither of these two wakes an engine.
-        case bridge.Pause(policy) if not is_asleep:
+        # As in vLLM, neither of these two wakes an engine. Nor do they touch a pause that a person made.
+        case bridge.Pause(policy) if not (is_asleep or is_held):
             await states.pause(
                 policy, datetime.now(UTC) + timedelta(seconds=fleet.spec.gateway.pause_seconds)
             )
         case bridge.Resume() if not is_asleep:
             await syncs.await_all()
-            await states.resume()
+            if not is_held:
+                await states.serve()
         case bridge.Sleep(level, policy):
             await states.sleep(level, policy)
         case bridge.Wake(tags):
@@ -73,9 +75,9 @@ async def _carry_out(order: bridge.Order, resources: FleetResources) -> bridge.O
         case bridge.SetDeltaBase(path):
             await syncs.set_delta_base(fleet, path)
         case bridge.ServeFolder():
-            return bridge.Outcome(await syncs.serve_folder(fleet, order))
+            return bridge.Outcome(await syncs.serve_folder(order))
         case bridge.OpenTransfer(group):
-            return bridge.Outcome(await syncs.open_transfer(fleet, group))
+            return bridge.Outcome(await syncs.open_transfer(group))
         case bridge.AwaitSync():
             return bridge.Outcome(await syncs.await_newest())
     return bridge.Outcome()

@@ -2,14 +2,16 @@
 
 import asyncio
 import re
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from weakref import WeakValueDictionary
 
 from rollout_fleet.api.meta import GROUP
 from rollout_fleet.api.rollout_replica import WEIGHTS, RolloutReplica
 from rollout_fleet.api.uris import parts_inside
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.api.weight_sync import SyncPhase, SyncSource, TransferSource, WeightSync
-from rollout_fleet.client.errors import FleetError
+from rollout_fleet.client.errors import FleetError, Unavailable
 from rollout_fleet.client.resources import FleetResources
 from rollout_fleet.client.syncing import await_sync, build_sync_spec
 from rollout_fleet.protocol.bridge import ServeFolder
@@ -18,58 +20,82 @@ from rollout_fleet.protocol.direct import Group
 OWN_EPOCH_ANNOTATION = f"{GROUP}/outside-epoch"
 DELTA_BASE_ANNOTATION = f"{GROUP}/delta-base"
 _STEP = re.compile(r"(?:step|checkpoint|delta|-v)[_-]?([0-9]{1,15})/*$")
+_SPARE_SECONDS = 30
+_TURNS: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
+"""So that two calls at once do not each claim an epoch."""
 
 
 class OutsideSyncs:
     def __init__(self, resources: FleetResources) -> None:
         self._resources = resources
+        self._turn = _TURNS.setdefault((resources.namespace, resources.name), asyncio.Lock())
 
     async def set_delta_base(self, fleet: RolloutReplica, path: str) -> None:
         await self._resources.annotate(DELTA_BASE_ANNOTATION, _in_store(fleet, path))
 
-    async def serve_folder(self, fleet: RolloutReplica, order: ServeFolder) -> WeightVersion:
-        store, uri = fleet.spec.weight_store, _in_store(fleet, order.path)
-        if uri is None:
-            place = f"its store, {store.uri}" if store else "a store, and it has no spec.weightStore"
-            raise ValueError(
-                f"The fleet reads weights only from {place}. The trainer gave {order.path!r:.200}."
-            )
-        source = SyncSource(uri=uri, delta_base=fleet.metadata.annotations.get(DELTA_BASE_ANNOTATION))
-        syncs = await self._resources.syncs()
-        last = syncs[-1] if syncs and syncs[-1].spec.source == source else None
-        if last and (not last.finished or (order.may_be_served and last.status.phase is SyncPhase.COMPLETE)):
-            name, version = last.metadata.name, last.version
-        else:
+    async def serve_folder(self, order: ServeFolder) -> WeightVersion:
+        async with self._turn:
+            fleet = await self._resources.read()
+            store, uri = fleet.spec.weight_store, _in_store(fleet, order.path)
+            if uri is None:
+                place = f"its store, {store.uri}" if store else "a store, and it has no spec.weightStore"
+                raise ValueError(
+                    f"The fleet reads weights only from {place}. The trainer gave {order.path!r:.200}."
+                )
+            source = SyncSource(uri=uri, delta_base=fleet.metadata.annotations.get(DELTA_BASE_ANNOTATION))
+            # An open sync is never joined, since a trainer that started again may have rewritten its folder.
+            await self.await_all()
+            syncs = await self._resources.syncs()
+            served = syncs[-1] if syncs and syncs[-1].status.phase is SyncPhase.COMPLETE else None
+            if order.may_be_served and served and served.spec.source == source:
+                return served.version
             step = _STEP.search(uri)
             number = int(step[1]) if step and order.number is None else order.number
-            name, version = await self._post(fleet, syncs, source, number, order.model_name)
-        await await_sync(self._resources, name)
-        return version
+            name, version = await self._post(syncs, source, number, order.model_name)
+            await self._await_served(name)
+            return version
 
-    async def open_transfer(self, fleet: RolloutReplica, group: Group) -> WeightVersion:
+    async def open_transfer(self, group: Group) -> WeightVersion:
         source = SyncSource(transfer=TransferSource(group=group.name, replicas=group.replicas))
-        return (await self._post(fleet, await self._resources.syncs(), source, None, None))[1]
+        async with self._turn:
+            return (await self._post(await self._resources.syncs(), source, None, None))[1]
 
     async def await_newest(self) -> WeightVersion:
         syncs = await self._resources.syncs()
         if not syncs:
             raise FleetError("The fleet has no sync to wait for.")
-        await await_sync(self._resources, syncs[-1].metadata.name)
+        await self._await_served(syncs[-1].metadata.name)
         return syncs[-1].version
 
     async def await_all(self) -> None:
         names = [sync.metadata.name for sync in await self._resources.syncs() if not sync.finished]
-        await asyncio.gather(*map(self._resources.finished_sync, names))
+        async with self._deadline():
+            await asyncio.gather(*map(self._resources.finished_sync, names))
+
+    async def _await_served(self, name: str) -> None:
+        async with self._deadline():
+            if (await await_sync(self._resources, name)).phase is not SyncPhase.COMPLETE:
+                raise FleetError(f"A later version overtook WeightSync {name}. Is another trainer running?")
+
+    @asynccontextmanager
+    async def _deadline(self) -> AsyncIterator[None]:
+        """Only the operator ends a sync, and these trainers would wait for ever while it is down."""
+        seconds = 2 * (await self._resources.read()).spec.sync_defaults.timeout_seconds + _SPARE_SECONDS
+        try:
+            async with asyncio.timeout(seconds):
+                yield
+        except TimeoutError:
+            raise Unavailable(f"The sync has not ended in {seconds} s. Is the operator running?") from None
 
     async def _post(
         self,
-        fleet: RolloutReplica,
         syncs: Sequence[WeightSync],
         source: SyncSource,
         number: int | None,
         model_name: str | None,
     ) -> tuple[str, WeightVersion]:
         """A number that does not rise is that of a trainer which has started again, and gets a new epoch."""
+        fleet = await self._resources.read()
         if WEIGHTS in fleet.spec.asleep:
             raise FleetError("The fleet is asleep, so it can take no weights. Wake them first.")
         epoch = fleet.epoch

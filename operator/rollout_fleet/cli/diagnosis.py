@@ -1,5 +1,6 @@
 """Says in plain words why a fleet or a sync is not where it should be, and what to do about it."""
 
+import time
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
@@ -83,7 +84,7 @@ def _readiness(fleet: RolloutReplica) -> Iterator[str]:
 
 
 def _state(fleet: RolloutReplica) -> Iterator[str]:
-    spec, state = fleet.spec, fleet.status.state
+    spec, state = fleet.at(time.time()).spec, fleet.status.state
     where = f"{fleet.metadata.name} -n {fleet.metadata.namespace}"
     fate = "wait" if spec.pause_policy is PausePolicy.KEEP else "are refused"
     if state in ("Pausing", "FallingAsleep") and spec.pause_policy is PausePolicy.DRAIN:

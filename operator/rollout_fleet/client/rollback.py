@@ -9,8 +9,10 @@ from rollout_fleet.api.weight_sync import SyncSource
 from rollout_fleet.client.errors import FleetError
 from rollout_fleet.protocol.ledger import HISTORY, Ledger
 from rollout_fleet.protocol.replica import BASE_RELEASE
+from rollout_fleet.weights import skyrl
 from rollout_fleet.weights.checkpoint import open_checkpoint
 from rollout_fleet.weights.errors import BadWeights
+from rollout_fleet.weights.folder import Folder
 from rollout_fleet.weights.manifest import MANIFEST_NAME
 from rollout_fleet.weights.places import folder_at, open_store, stored_epochs, version_folder
 
@@ -26,7 +28,7 @@ def find_source(ledger: Ledger, store: WeightStore | None, version: int, epoch: 
     for release in releases:
         if release.version.version == version and epoch in (None, release.version.epoch):
             return (
-                SyncSource(uri=release.uri, digest=release.digest)
+                SyncSource(uri=release.uri, digest=release.digest, delta_base=release.delta_base)
                 if release.uri
                 else SyncSource(base_model=True)
             )
@@ -68,8 +70,16 @@ def check_present(source: SyncSource, store: WeightStore | None) -> None:
     if source.uri and store:
         try:
             if (folder := open_store(store.uri)).names():
-                open_checkpoint(folder_at(folder, source.uri))
+                _open(folder, source.uri, source.delta_base)
         except BadWeights as error:
             raise FleetError(f"Nothing was changed, since those weights cannot be read: {error}") from error
         except OSError as error:
             log.warning("Could not check the weights before rolling back: %s", error)
+
+
+def _open(store: Folder, uri: str, delta_base: str | None) -> None:
+    folder = folder_at(store, uri)
+    if skyrl.is_delta(folder):
+        skyrl.open_deltas(folder, folder_at(store, delta_base) if delta_base else None, lambda _: None)
+    else:
+        open_checkpoint(folder)

@@ -19,9 +19,16 @@ class States:
     async def pause(self, policy: str | None, until: datetime | None = None) -> None:
         ending = until.isoformat(timespec="seconds") if until else None
         await self._change(state=FleetState.PAUSED, pausedUntil=ending, **_pause_policy(policy))
+        if until and until.timestamp() <= time.time():
+            raise FleetError("The pause ran out before the running requests had. Raise gateway.pauseSeconds.")
 
     async def resume(self) -> None:
         await self._change(state=FleetState.SERVING)
+
+    async def serve(self) -> None:
+        """Resumes, and waits until a replica is in rotation."""
+        await self.resume()
+        await self._resources.until(_serves_again, self._timeout)
 
     async def sleep(self, level: int | None, policy: str | None) -> None:
         if level not in (None, 1, 2):
@@ -47,8 +54,7 @@ class States:
         if asleep - woken:
             await self._change(weightsAwake=True)
         elif asleep:
-            await self.resume()
-            await self._resources.until(_serves_again, self._timeout)
+            await self.serve()
         else:
             await self._resources.until(lambda fleet: fleet.status.state != "Waking", self._timeout)
 
@@ -66,7 +72,7 @@ def _serves_again(fleet: RolloutReplica) -> bool:
     """An engine that broke as it woke is starting again, and is waited for."""
     ready = fleet.status.condition("Ready")
     if ready and ready.reason == "Lagging" and not fleet.status.ready_replicas:
-        raise FleetError(f"The fleet is awake, but cannot serve. {ready.message}")
+        raise FleetError(f"The fleet has resumed, but cannot serve. {ready.message}")
     return fleet.status.ready_replicas > 0 or fleet.spec.replicas == 0
 
 

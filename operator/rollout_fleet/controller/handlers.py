@@ -35,10 +35,24 @@ SELECTORS = {
 """The labels by which each kind is watched."""
 
 
+class _NoDiffs(kopf.DiffBaseStorage):
+    """No handler asks what changed, and kopf would copy each object three times at every event to tell."""
+
+    def build(self, **_: Any) -> Any:
+        return None
+
+    def fetch(self, **_: Any) -> None:
+        return None
+
+    def store(self, **_: Any) -> None:
+        return None
+
+
 def build_kopf_settings(watch_seconds: int) -> kopf.OperatorSettings:
     """The server ends each watch after that time. One that it does not end has gone silent."""
     settings = kopf.OperatorSettings()
     settings.posting.enabled = False
+    settings.persistence.diffbase_storage = _NoDiffs()
     settings.scanning.disabled = True  # it would need rights on namespaces and CRDs
     settings.watching.server_timeout = watch_seconds
     settings.watching.client_timeout = watch_seconds * 4 / 3

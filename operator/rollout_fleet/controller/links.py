@@ -57,9 +57,11 @@ class _Link:
         self, session: aiohttp.ClientSession, url: str, token: str, wake: Callable[[], None]
     ) -> None:
         async for report in follow_reports(session, url, token):
-            self._lost, self.report = (self.report, time.monotonic()), report
+            before = self.report
+            self._lost, self.report = (before, time.monotonic()), report
             self.changes.notify()
-            wake()
+            if not (before and report and _tells_nothing_new(before, report)):
+                wake()
 
     async def _keep_pushing(self, session: aiohttp.ClientSession, url: str, token: str) -> None:
         while True:
@@ -86,6 +88,12 @@ class _Link:
     def _is_acknowledged(self) -> bool:
         held = self.report.push if self.report else None
         return self._sent is None or (held is not None and held.sequence >= self._sent.sequence)
+
+
+def _tells_nothing_new(before: Report, report: Report) -> bool:
+    """What a serving replica is busy with shows only in messages, which the next pass brings up to date."""
+    same = msgspec.structs.replace(report, revision=before.revision, activity=before.activity)
+    return report.in_rotation and same == before
 
 
 class AgentLinks:

@@ -19,9 +19,13 @@ from rollout_fleet.controller.sync_plan import FleetFacts, Verdict, judge_withou
 from rollout_fleet.controller.sync_status import build_sync_status, find_expired
 from rollout_fleet.controller.update_plan import find_stuck, plan_replacements
 from rollout_fleet.controller.views import Observation, PodView, Problem, ReplicaView
+from rollout_fleet.controller.workloads import Workloads
 from rollout_fleet.kube import kinds
 from rollout_fleet.kube.client import Kube
 from rollout_fleet.protocol.ledger import Ledger
+
+_UNREPORTED_SECONDS = 0.5
+"""The progress of a sync is not written for so long, since each write would hold up a quick one."""
 
 
 class Reconciler:
@@ -36,6 +40,8 @@ class Reconciler:
         self._ledger: Ledger | None = None
         self._deleted: set[tuple[str, bool]] = set()
         self._expired: set[str] = set()
+        self._first_seen: dict[str, float] = {}
+        self._workloads: Workloads | None = None
 
     def close(self) -> None:
         self._links.close()
@@ -78,10 +84,18 @@ class Reconciler:
         await keeper.keep(children.build_ledger(fleet, ledger), seen.children)
         self._ledger = ledger
         self._links.direct(plan_directives(fleet.spec, ledger, plan.candidate, floor, replicas))
-        problem = await self._keep_workloads(keeper, fleet, token, seen, replicas, now)
+        workloads = self._workloads = Workloads.of(fleet, token, self._settings, self._workloads)
+        problem = await self._keep_workloads(keeper, fleet, workloads, seen, replicas, now)
+
+        self._first_seen = {uid: self._first_seen.get(uid, now) for uid in plan.verdicts}
+        if plan.verdicts and all(
+            now < self._first_seen[uid] + _UNREPORTED_SECONDS and not verdict.phase.is_final
+            for uid, verdict in plan.verdicts.items()
+        ):
+            return
 
         # The fleet's goes first, so that whoever sees a sync complete also sees the fleet at that version.
-        await self._report_fleet(fleet, seen, replicas, children.spec_hash(fleet, token), problem, now)
+        await self._report_fleet(fleet, seen, replicas, workloads.spec_hash, problem, now)
         for sync in seen.open_syncs:
             status = build_sync_status(sync, plan.verdicts[sync.metadata.uid], replicas, now)
             await self._writer.write_sync(sync, status, now)
@@ -90,35 +104,26 @@ class Reconciler:
         self,
         keeper: Keeper,
         fleet: RolloutReplica,
-        token: str,
+        workloads: Workloads,
         seen: Observation,
         replicas: Sequence[ReplicaView],
         now: float,
     ) -> Problem | None:
-        device = fleet.spec.engine.device
-        image = fleet.spec.engine.image or self._settings.engine_images.get(device)
-        if not image:
+        device, stateful_set = fleet.spec.engine.device, workloads.stateful_set
+        if stateful_set is None:
             return Problem(
                 "InvalidSpec", f"Set spec.engine.image, or engineImages.{device} in the chart's values."
             )
-        stateful_set = children.build_stateful_set(fleet, token, image, self._settings)
-        gateway = children.build_gateway(fleet, token, self._settings)
         try:
-            if claim_template := children.build_claim_template(fleet):
-                await keeper.keep_claim_template(claim_template, now)
-            for child in (
-                children.build_network_policy(fleet),
-                *children.build_services(fleet),
-                stateful_set,
-                gateway,
-                *children.build_budgets(fleet),
-            ):
+            if workloads.claim_template:
+                await keeper.keep_claim_template(workloads.claim_template, now)
+            for child in (*workloads.network, stateful_set, *workloads.rest):
                 await keeper.keep(child, seen.children)
         except Blocked as blocked:
             return blocked.problem
 
         if keeper.is_settled(stateful_set, seen.children):
-            for pod in plan_replacements(fleet.spec, children.spec_hash(fleet, token), replicas):
+            for pod in plan_replacements(fleet.spec, workloads.spec_hash, replicas):
                 event = Event("Replacing", f"Pod {pod.name} was made from an earlier spec.")
                 await self._delete_pod(fleet, pod, event, now)
         for pod in find_stuck(replicas, now):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from rollout_fleet.api.meta import resolve_count
-from rollout_fleet.api.rollout_replica import WEIGHTS, RolloutReplicaSpec
+from rollout_fleet.api.rollout_replica import WEIGHTS, FleetState, RolloutReplicaSpec
 from rollout_fleet.api.version import BASE_VERSION, WeightVersion
 from rollout_fleet.controller.peer_plan import plan_peers
 from rollout_fleet.controller.views import ReplicaView
@@ -59,6 +59,7 @@ def plan_directives(
         spec.asleep,
         spec.sleep_level,
         names,
+        spec.paused_until.timestamp() if spec.paused_until and spec.state is FleetState.PAUSED else None,
     )
     return {
         uid: replace(shared, permit=permits.get(uid), peers=peers.get(uid, ()))

@@ -1,6 +1,7 @@
 """What the plans see of a fleet."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from yarl import URL
 
@@ -35,7 +36,7 @@ class PodView:
     due: float | None = None
     """When the grace period of a deleted pod ends."""
 
-    @property
+    @cached_property
     def agent_url(self) -> str | None:
         return str(URL.build(scheme="http", host=self.ip, port=AGENT_PORT)) if self.ip else None
 
@@ -87,7 +88,7 @@ class ReplicaView:
         """An agent that the operator cannot reach may still be serving, so its pod's readiness counts."""
         return self.report.in_rotation if self.report else self.pod.ready and not self.pod.terminating
 
-    @property
+    @cached_property
     def open_swaps(self) -> set[str]:
         """The ids of the releases that it is swapping to, or has a permit for that it has yet to use."""
         report = self.report or self.last_report
@@ -111,7 +112,7 @@ class Observation:
     children: dict[tuple[str, str], ChildView]
     """By kind and name."""
 
-    @property
+    @cached_property
     def open_syncs(self) -> list[WeightSync]:
         return [sync for sync in self.syncs if not sync.finished]
 

@@ -1,6 +1,7 @@
 """The gateway's HTTP routes. Nothing that is not listed here reaches a replica."""
 
 import asyncio
+from contextlib import suppress
 
 import aiohttp
 import msgspec
@@ -101,6 +102,15 @@ class GatewayRoutes:
         return await generation.run(ticket)
 
     async def _look_up(self, request: web.Request) -> web.StreamResponse:
+        started = (each for each in self._pool.reachable() if each.report and each.report.ranks)
+        if request.method == "GET" and not self._pool.in_rotation() and (member := next(started, None)):
+            # A trainer asks these before the transfer that would bring the replicas back into rotation.
+            with suppress(aiohttp.ClientError, TimeoutError):
+                url = member.url + request.path
+                async with self._session.get(url, headers=self._headers, timeout=_CONTROL_TIMEOUT) as reply:
+                    return web.Response(
+                        status=reply.status, body=await reply.read(), content_type=reply.content_type
+                    )
         body = await request.read()
         lookup = Generation(request, body, None, self._upstream)
         return await lookup.run(Ticket(slots=0, nbytes=len(body)))

@@ -14,7 +14,7 @@ _POLICIES = {"abort": PausePolicy.ABORT, "wait": PausePolicy.DRAIN, "keep": Paus
 
 class StateRoutes:
     def __init__(
-        self, client: BridgeClient, transfers: Transfers, reset_cache: Callable[[], Awaitable[object]]
+        self, client: BridgeClient, transfers: Transfers, reset_cache: Callable[[], Awaitable[web.Response]]
     ) -> None:
         self._bridge = client
         self._transfers = transfers
@@ -37,7 +37,9 @@ class StateRoutes:
     async def _pause(self, request: web.Request) -> web.Response:
         await self._bridge.ask(bridge.Pause(_policy_of(request)))
         if request.query.get("clear_cache", "true").lower() not in ("false", "0"):
-            await self._reset_cache()
+            reset = await self._reset_cache()
+            if reset.status != 200:
+                return reset
         return http.json_response({"status": "paused"})
 
     async def _resume(self, _: web.Request) -> web.Response:

@@ -65,6 +65,8 @@ class Directive(Struct, frozen=True):
     sleep_level: int = 1
     model_names: tuple[str, ...] = ()
     """More names by which a request may ask for the policy."""
+    paused_until: float | None = None
+    """When a pause ends by itself, as a Unix time. It does so with the operator down too."""
 
 
 class Push(Struct, frozen=True):
