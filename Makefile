@@ -9,7 +9,7 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo demo-model test lint test-unit test-engine test-pipeline test-control-plane test-cluster test-gpu \
-	test-trainers bench generate cluster-up cluster-down image clear-cache .venv
+	test-faults test-trainers bench generate cluster-up cluster-down image clear-cache .venv
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[.a-z-]+:.*## / { printf "  %-20s %s\n", $$1, $$2 }' Makefile
@@ -33,9 +33,9 @@ lint: .venv ## Check style, types, import layers and shell scripts
 	hack/lint-scripts
 
 test-unit: .venv ## Run the unit tests; every tier passes ARGS to pytest
-	$(BIN)/pytest tests/unit $(ARGS)
+	$(BIN)/pytest tests/unit --numprocesses=2 $(ARGS)
 
-# The next three build first, so that progress shows and the build counts against no test's timeout.
+# The next ones build first, so that progress shows and the build counts against no test's timeout.
 test-engine: .venv ## Test against real vLLM on the CPU
 	@hack/preflight engine && hack/engine >/dev/null
 	$(BIN)/pytest tests/engine $(ARGS)
@@ -48,6 +48,10 @@ test-control-plane: .venv ## Test against a real API server
 	@hack/preflight control-plane && hack/tools >/dev/null && hack/tools seaweedfs >/dev/null
 	@hack/tools monitoring >/dev/null && hack/promtool >/dev/null
 	$(BIN)/pytest tests/control_plane $(ARGS)
+
+test-faults: .venv ## Check the promises under a short schedule of faults
+	@hack/preflight faults && hack/tools >/dev/null
+	$(BIN)/pytest tests/faults $(ARGS)
 
 test-cluster: demo-model ## Test in the local cluster, which is started and removed unless it is up
 	hack/cluster/with build/cluster/run pytest tests/cluster $(ARGS)

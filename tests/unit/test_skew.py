@@ -1,0 +1,45 @@
+"""After an upgrade, agents of the last release work with the operator and gateways of this one."""
+
+import json
+
+import msgspec
+
+from rollout_fleet import WeightVersion
+from rollout_fleet.protocol.http import bearer
+from rollout_fleet.protocol.replica import DIRECTIVE_PATH, Directive, Report
+from tests.support.processes import ROOT
+from tests.support.rig import TOKEN
+
+SAMPLE = json.loads((ROOT / "tests/unit/samples/report-0.1.json").read_text())
+"""It holds a directive too."""
+_MAPS = ("staged", "failures", "step_seconds")
+
+
+def from_next_release(message, is_map=False):
+    if not isinstance(message, dict):
+        return message
+    fields = {name: from_next_release(value, name in _MAPS) for name, value in message.items()}
+    return fields if is_map else fields | {"next_release": [1]}
+
+
+def fields_of(message, path=""):
+    inner = message.items() if isinstance(message, dict) else ()
+    return {path}.union(*(fields_of(value, f"{path}/{name}") for name, value in inner))
+
+
+def test_the_last_releases_report_is_understood_and_no_field_that_it_reads_is_gone():
+    report = msgspec.convert(SAMPLE, Report)
+
+    assert (report.serving, report.directive.permit) == (WeightVersion(1, 7), "uid-8")
+    assert fields_of(SAMPLE) <= fields_of(msgspec.to_builtins(report))
+    assert msgspec.convert(from_next_release(SAMPLE), Report) == report
+
+
+async def test_an_agent_follows_a_directive_of_the_next_release(rig, replica, save_weights):
+    release = save_weights(1)
+    push = {"sequence": 100, "directive": msgspec.to_builtins(Directive(release, permit=release.id))}
+    url = replica.server.url + DIRECTIVE_PATH
+    async with rig.session.put(url, json=from_next_release(push), headers=bearer(TOKEN)) as reply:
+        assert reply.status == 204
+
+    await replica.until(lambda report: report.serving == release.version)
