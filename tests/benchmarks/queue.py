@@ -29,7 +29,9 @@ calls; the faster of the two counts. All are warmed up, start-up is not counted,
 {ROUNDS} rounds, whose medians are compared. dense is {ROWS} rows of float32[1024]; ragged and strings are
 {KINDS["ragged"]} rows of int64 tensors and of texts, 16 to 1024 long. Growth is ours alone, with dense rows
 and a new actor for each run, from {ROWS // 10} to {ROWS} rows, and in a single run on to {ROWS * 10}.
-Memory is the actor's peak resident size (VmHWM), with all values sent through it.""".replace("\n", " ")
+An actor's first pass is reported apart from the two that follow, since in a virtual machine it pays for the
+first touch of each page of the file cache. Memory is the actor's peak resident size (VmHWM); for `remote`
+that counts the pages of Ray's object store that it has touched.""".replace("\n", " ")
 
 
 def build_column(kind):
@@ -120,15 +122,24 @@ def compare(folder, samples):
     queue.close(delete=True)
 
 
+def peak_memory(queue):
+    status = Path(f"/proc/{queue._connection.desk.run(lambda _: os.getpid())}/status").read_text()
+    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+
+
 def grow(folder, samples):
     column = build_column("dense")
     for rows in [ROWS // 10, ROWS] * ROUNDS + [ROWS * 10]:
         queue = shared_queue("growing", folder)
         through_ours(queue, column, 2 * BATCH, Samples(), "warm-up")
-        through_ours(queue, column, rows, samples, f"growth.{rows}")
-        through_ours(as_if_remote("growing"), column, rows, samples, f"growth.remote.{rows}")
-        status = Path(f"/proc/{queue._connection.desk.run(lambda _: os.getpid())}/status").read_text()
-        samples[f"memory.{rows}"].append(1024 * int(status.partition("VmHWM:")[2].split()[0]))
+        through_ours(queue, column, rows, samples, f"first_pass.{rows}")
+        if rows <= ROWS:
+            for _ in range(2):
+                through_ours(queue, column, rows, samples, f"time.{rows}")
+        samples[f"memory.{rows}"].append(peak_memory(queue))
+        if rows <= ROWS:
+            through_ours(as_if_remote("growing"), column, rows, samples, f"remote_time.{rows}")
+            samples[f"remote_memory.{rows}"].append(peak_memory(queue))
         queue.close(delete=True)
 
 
@@ -143,15 +154,21 @@ def measure():
     def speedup(kind, ours="ours"):
         return min(samples.ratio(f"{kind}.{way}", f"{kind}.{ours}") for way in ("client", "keys"))
 
+    def growth(name, rows=ROWS):
+        return samples.ratio(f"{name}.{rows}", f"{name}.{rows // 10}")
+
     figures = {
         "speedup_vs_transferqueue": speedup("dense"),
         "speedup_vs_transferqueue_remote": speedup("dense", "remote"),
         "speedup_vs_transferqueue_ragged": speedup("ragged"),
         "speedup_vs_transferqueue_strings": speedup("strings"),
-        "time_growth_at_10x": samples.ratio(f"growth.{ROWS}", f"growth.{ROWS // 10}"),
-        "memory_growth_at_10x": samples.ratio(f"memory.{ROWS}", f"memory.{ROWS // 10}"),
-        "time_growth_at_next_10x": samples.ratio(f"growth.{ROWS * 10}", f"growth.{ROWS}"),
-        "memory_growth_at_next_10x": samples.ratio(f"memory.{ROWS * 10}", f"memory.{ROWS}"),
+        "time_growth_at_10x": growth("time"),
+        "time_growth_at_10x_first_pass": growth("first_pass"),
+        "time_growth_at_10x_remote": growth("remote_time"),
+        "time_growth_at_next_10x_first_pass": growth("first_pass", ROWS * 10),
+        "memory_growth_at_10x": growth("memory"),
+        "memory_growth_at_10x_remote": growth("remote_memory"),
+        "memory_growth_at_next_10x": growth("memory", ROWS * 10),
     }
     return {"figures": figures, "samples": samples, "method": METHOD}
 
