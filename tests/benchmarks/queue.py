@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from statistics import median
 
 import torch
 from tensordict import NonTensorStack, TensorDict
@@ -17,7 +18,7 @@ from tests.benchmarks.samples import Samples
 from tests.pipeline.services import running_ray, running_transferqueue
 from tests.support.processes import ROOT
 
-ROWS, BATCH, ROUNDS = 100_000, 1000, 3
+ROWS, BATCH, ROUNDS = 100_000, 1000, 5
 KINDS = {"dense": ROWS, "ragged": ROWS // 5, "strings": ROWS // 5}
 
 METHOD = f"""One client puts rows in calls of {BATCH}, gets them all in batches of {BATCH}, and clears them.
@@ -26,7 +27,8 @@ is on the actor's node and so opens the value files itself; for `remote` it send
 actor, as on another node. The baseline is TransferQueue with SimpleStorage and its default two storage units,
 in the same Ray, through its client's put, get_meta, get_data and clear_partition, and through its key-value
 calls; the faster of the two counts. All are warmed up, start-up is not counted, and they take turns for
-{ROUNDS} rounds, whose medians are compared. dense is {ROWS} rows of float32[1024]; ragged and strings are
+{ROUNDS} rounds, and the median of the rounds' ratios counts.
+dense is {ROWS} rows of float32[1024]; ragged and strings are
 {KINDS["ragged"]} rows of int64 tensors and of texts, 16 to 1024 long. Growth is ours alone, with dense rows
 and a new actor for each run, from {ROWS // 10} to {ROWS} rows, and in a single run on to {ROWS * 10}.
 An actor's first pass is reported apart from the two that follow, since in a virtual machine it pays for the
@@ -107,10 +109,10 @@ def compare(folder, samples):
     queue = shared_queue("compared", folder)
     with running_transferqueue() as tq:
         ways = {
-            "ours": (through_ours, queue),
-            "remote": (through_ours, as_if_remote("compared")),
             "client": (through_its_client, tq),
             "keys": (through_its_keys, tq),
+            "ours": (through_ours, queue),
+            "remote": (through_ours, as_if_remote("compared")),
         }
         for kind, rows in KINDS.items():
             column = build_column(kind)
@@ -152,7 +154,8 @@ def measure():
         grow(Path(folder) / "growing", samples)
 
     def speedup(kind, ours="ours"):
-        return min(samples.ratio(f"{kind}.{way}", f"{kind}.{ours}") for way in ("client", "keys"))
+        rounds = zip(*(samples[f"{kind}.{way}"] for way in ("client", "keys", ours)), strict=True)
+        return median(min(client, keys) / own for client, keys, own in rounds)
 
     def growth(name, rows=ROWS):
         return samples.ratio(f"{name}.{rows}", f"{name}.{rows // 10}")

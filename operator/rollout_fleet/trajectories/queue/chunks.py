@@ -5,7 +5,7 @@ Each value has a checksum in the ledger, so a store that loses or damages bytes 
 
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -93,5 +93,6 @@ def _spans(pieces: Sequence[Piece]) -> list[Span]:
 
 
 def _checksums(data: memoryview, sizes: Sequence[int]) -> NDArray[np.uint64]:
-    bounds = pairwise(accumulate(sizes, initial=0))
-    return np.array([xxh3_64_intdigest(data[start:end]) for start, end in bounds], np.uint64)
+    starts = list(accumulate(sizes, initial=0))
+    values = map(data.__getitem__, map(slice, starts, starts[1:]))
+    return np.fromiter(map(xxh3_64_intdigest, values), np.uint64, len(sizes))
