@@ -82,7 +82,10 @@ class Ledger:
                     raise
                 time.sleep(0.01)
         self.run("PRAGMA synchronous = NORMAL")
-        self.value("PRAGMA journal_size_limit = 16000000")
+        # A checkpoint waits for the disk, behind the values on their way there, so it is made seldom.
+        self.value("PRAGMA wal_autocheckpoint = 8000")
+        self.value("PRAGMA journal_size_limit = 40000000")
+        self.run("PRAGMA cache_size = -16000")
         with self._db:
             self.run("BEGIN IMMEDIATE")
             if not self.value("PRAGMA user_version"):
