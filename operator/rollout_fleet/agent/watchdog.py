@@ -26,7 +26,9 @@ async def watch_progress(replica: Replica, engine: Engine) -> None:
                 continue
             before, count = count, await engine.tokens_generated()
             quiet = quiet + 1 if count == before else 0
-            if quiet >= QUIET_LOOKS and replica.state.is_decoding and (canary is None or canary.done()):
+            if quiet and quiet % QUIET_LOOKS == 0 and replica.state.is_decoding:
+                if canary:
+                    canary.cancel()
                 canary = asyncio.create_task(engine.ask_for_a_token())
     finally:
         if canary:
