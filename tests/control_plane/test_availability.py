@@ -58,9 +58,9 @@ def health(operator):
 
 
 def test_when_the_leader_dies_mid_sync_the_other_finishes_it(installation, simulated, run_operator):
-    first = run_operator("first", "--lease-seconds=8")
+    first = run_operator("first", "--lease-seconds=12")
     eventually(lambda: leader(installation) == "first")
-    second = run_operator("second")
+    second = run_operator("second", "--lease-seconds=20")
     fleet = simulated.start()
     eventually(lambda: health(second) == (200, ""))
     simulated.on_engines(lambda engine: engine.may_load.clear())
