@@ -22,8 +22,8 @@ from rollout_fleet.protocol.open_files import allow_open_files
 from rollout_fleet.protocol.replica import AGENT_PORT
 from tests.control_plane.installation import Installation
 from tests.support.control_plane import control_plane
-from tests.support.kubectl import fleet_manifest, sync_manifest
-from tests.support.prometheus import loopback_address
+from tests.support.kubectl import RUNNING, fleet_manifest, sync_manifest
+from tests.support.processes import loopback_address
 from tests.support.rig import Server
 from tests.support.simulated_engine import SimulatedEngine, fingerprint
 from tests.support.toy_weights import save_toy, toy_tensors
@@ -36,7 +36,6 @@ IDLE_SECONDS = 35
 """Longer than a watch, and than three of the operator's idle passes."""
 HEALTH_SECONDS = 60
 """An agent asks its engine twice a second, which one core cannot do for 1,000 of them."""
-_RUNNING = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
 _WRITES = tuple(f'verb="{verb}"' for verb in ("POST", "PUT", "PATCH", "APPLY", "DELETE"))
 
 
@@ -83,7 +82,7 @@ class GrowingFleet:
             )
             await self._serve(agent, host, AGENT_PORT)
             await soon(partial(self._kube.get, kinds.POD, NAMESPACE, name), 300, 0.1)
-            status = {"metadata": {"name": name}, "status": _RUNNING | {"podIP": host}}
+            status = {"metadata": {"name": name}, "status": RUNNING | {"podIP": host}}
             await self._kube.apply(kinds.POD, NAMESPACE, status, "status")
         await soon(is_ready, 600, 0.5)
         await self.sync()

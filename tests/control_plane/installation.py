@@ -6,8 +6,7 @@ import sys
 import yaml
 
 from tests.support.kubectl import Kubectl
-from tests.support.processes import ROOT, Process, free_port
-from tests.support.prometheus import loopback_address
+from tests.support.processes import ROOT, Process, free_port, loopback_address
 from tests.support.waiting import eventually
 
 CHART = ROOT / "charts/rollout-fleet"

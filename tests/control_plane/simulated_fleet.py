@@ -12,8 +12,8 @@ from rollout_fleet.gateway.monitoring_routes import with_metrics_port
 from rollout_fleet.protocol.bridge import fleet_path
 from rollout_fleet.protocol.exposition import METRICS_PORT
 from rollout_fleet.protocol.replica import AGENT_PORT
-from tests.support.kubectl import fleet_manifest, sync_manifest
-from tests.support.prometheus import loopback_address
+from tests.support.kubectl import RUNNING, fleet_manifest, sync_manifest
+from tests.support.processes import loopback_address
 from tests.support.rig import Server
 from tests.support.simulated_engine import SimulatedEngine
 from tests.support.toy_weights import LAYOUT, save_toy
@@ -96,7 +96,7 @@ class SimulatedFleet:
                 index = metadata["labels"].get("apps.kubernetes.io/pod-index")
                 is_leader = index is not None and int(index) % self._nodes == 0
                 status = {"podIP": self._run_replica(metadata)} if is_leader else {}
-                status |= {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
+                status |= RUNNING
                 self.kubectl.patch("pod", metadata["name"], {"status": status}, "--subresource=status")
 
     def run_gateway_pods(self, count):

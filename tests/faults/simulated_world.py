@@ -20,14 +20,13 @@ from tests.faults.containers import Container, Freezer
 from tests.faults.history import Published
 from tests.faults.links import Link
 from tests.faults.load import AGENT_ORDERS, GATEWAY_ORDERS, intrude, witness
-from tests.support.kubectl import fleet_manifest, sync_manifest
-from tests.support.prometheus import loopback_address
+from tests.support.kubectl import RUNNING, fleet_manifest, sync_manifest
+from tests.support.processes import loopback_address
 from tests.support.simulated_engine import fingerprint, token_for
 from tests.support.toy_weights import save_toy, toy_tensors
 from tests.support.waiting import soon
 
 _PEER_READS = b"GET " + OFFER_PATH.rpartition("/")[0].encode()
-_RUNNING = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
 
 
 @cache
@@ -123,7 +122,7 @@ class SimulatedWorld:
             orders[f"http://{host}:8002"] = AGENT_ORDERS
             self._spawn(witness(self._history, session, name, f"http://{host}:8002", token))
             await soon(partial(self._kube.get, kinds.POD, self._namespace, name), 60, 0.05)
-            status = {"metadata": {"name": name}, "status": _RUNNING | {"podIP": host}}
+            status = {"metadata": {"name": name}, "status": RUNNING | {"podIP": host}}
             await self._kube.apply(kinds.POD, self._namespace, status, "status")
         gateways = [(loopback_address(), 8000) for _ in range(2)]
         for address in gateways:
@@ -134,7 +133,7 @@ class SimulatedWorld:
         self._spawn(intrude(self._history, session, orders))
         self.fleet = await self._stack.enter_async_context(await AsyncFleet.connect(url=url))
         for pod in await self._kube.list(kinds.POD, self._namespace, labels=f"{COMPONENT_LABEL}={GATEWAY}"):
-            status = {"metadata": {"name": pod["metadata"]["name"]}, "status": _RUNNING}
+            status = {"metadata": {"name": pod["metadata"]["name"]}, "status": RUNNING}
             await self._kube.apply(kinds.POD, self._namespace, status, "status")
 
     async def _start_operators(self):

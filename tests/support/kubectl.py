@@ -6,6 +6,9 @@ import subprocess
 
 import yaml
 
+RUNNING = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
+"""A pod's status, for those who stand in for its kubelet."""
+
 
 class Kubectl:
     def __init__(self, namespace, environment=None):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -13,6 +14,11 @@ ROOT = Path(__file__).parents[2]
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+def loopback_address():
+    """Each pod has an address of its own, so its ports are fixed."""
+    return "127." + ".".join(str(random.SystemRandom().randint(2, 250)) for _ in range(3))
 
 
 def hack_output(script, *arguments):

@@ -2,7 +2,6 @@
 
 import json
 import math
-import random
 import re
 import urllib.error
 import urllib.parse
@@ -14,11 +13,6 @@ from tests.support.processes import ROOT, Process, hack_output
 
 CHART = ROOT / "charts/rollout-fleet"
 _POD = "__meta_kubernetes_pod_"
-
-
-def loopback_address():
-    """Each pod has an address of its own, so its ports are fixed."""
-    return "127." + ".".join(str(random.SystemRandom().randint(2, 250)) for _ in range(3))
 
 
 def render_monitoring(kubectl, release):

@@ -2,14 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager
 
 from aiohttp import web
 
 from rollout_fleet.kube.client import Kube
 from rollout_fleet.kube.errors import KubeError
 from rollout_fleet.kube.kinds import Kind
+from rollout_fleet.protocol.process import serving_page
 
 log = logging.getLogger(__name__)
 
@@ -58,24 +59,12 @@ class Mirror:
         return {(key, own.get(key)) for key in listed.keys() | own.keys() if listed.get(key) != own.get(key)}
 
 
-@asynccontextmanager
-async def serving_liveness(
+def serving_liveness(
     find_fault: Callable[[], str | None], host: str | None, port: int | None
-) -> AsyncIterator[None]:
-    """Without `port` it does nothing."""
-
-    async def answer(_: web.Request) -> web.Response:
+) -> AbstractAsyncContextManager[None]:
+    def render() -> web.Response:
         if fault := find_fault():
             log.error("Failing the liveness probe. %s", fault)
         return web.Response(status=503 if fault else 200, text=fault)
 
-    app = web.Application()
-    app.router.add_get("/healthz", answer)
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
-    await runner.setup()
-    try:
-        if port:
-            await web.TCPSite(runner, host, port).start()
-        yield
-    finally:
-        await runner.cleanup()
+    return serving_page("/healthz", render, host, port)

@@ -1,7 +1,6 @@
 """How the operator, the agent and the gateway answer Prometheus."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
@@ -9,6 +8,7 @@ from prometheus_client.metrics import disable_created_metrics
 
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.protocol.http import METRICS_PATH
+from rollout_fleet.protocol.process import serving_page
 
 METRICS_PORT = 9090
 """Of the operator and the gateways. No Service leads to it."""
@@ -31,25 +31,10 @@ def metrics_response(*parts: bytes) -> web.Response:
     return web.Response(body=b"".join(parts), headers={"Content-Type": _CONTENT_TYPE})
 
 
-@asynccontextmanager
-async def serving_metrics(
+def serving_metrics(
     registry: CollectorRegistry, host: str | None, port: int | None
-) -> AsyncIterator[None]:
-    """On a port that has no other route. Without `port` it does nothing."""
-
-    async def answer(_: web.Request) -> web.Response:
-        return metrics_response(generate_latest(registry))
-
-    app = web.Application()
-    app.router.add_get(METRICS_PATH, answer)
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
-    await runner.setup()
-    try:
-        if port:
-            await web.TCPSite(runner, host, port).start()
-        yield
-    finally:
-        await runner.cleanup()
+) -> AbstractAsyncContextManager[None]:
+    return serving_page(METRICS_PATH, lambda: metrics_response(generate_latest(registry)), host, port)
 
 
 def version_lag(served: WeightVersion, target: WeightVersion) -> int:

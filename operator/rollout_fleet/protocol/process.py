@@ -1,9 +1,9 @@
-"""How the agent and the gateway run as processes."""
+"""How the operator, the bridge, the agent and the gateway run as processes."""
 
 import asyncio
 import logging
 import os
-from collections.abc import AsyncIterator, Awaitable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
 
 import uvloop
@@ -36,6 +36,27 @@ def serve(
         access_log=None,
         print=None,
     )
+
+
+@asynccontextmanager
+async def serving_page(
+    path: str, render: Callable[[], web.Response], host: str | None, port: int | None
+) -> AsyncIterator[None]:
+    """On a port that has no other route. Without `port` it does nothing."""
+
+    async def answer(_: web.Request) -> web.Response:
+        return render()
+
+    app = web.Application()
+    app.router.add_get(path, answer)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+    await runner.setup()
+    try:
+        if port:
+            await web.TCPSite(runner, host, port).start()
+        yield
+    finally:
+        await runner.cleanup()
 
 
 @asynccontextmanager
