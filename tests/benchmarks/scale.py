@@ -40,7 +40,8 @@ _WRITES = tuple(f'verb="{verb}"' for verb in ("POST", "PUT", "PATCH", "APPLY", "
 
 
 class GrowingFleet:
-    def __init__(self, kube, installation, folder, cleanup):
+    def __init__(self, kube, installation, folder, cleanup, ttl):
+        self._ttl = ttl
         self._kube = kube
         self._installation = installation
         self._folder = folder
@@ -102,7 +103,8 @@ class GrowingFleet:
         return await self._create("default", lambda _: True)
 
     async def writes(self):
-        """Of all clients, as the API server counts them."""
+        """Of all clients, as the API server counts them, once the last sync has been deleted."""
+        await soon(self._has_no_syncs, 60, 0.5)
         page = await asyncio.to_thread(self._installation.kubectl, "get", "--raw", "/metrics")
         counts = (line for line in page.stdout.splitlines() if line.startswith("apiserver_request_total"))
         lines = (
@@ -114,9 +116,12 @@ class GrowingFleet:
         status = Path(f"/proc/{self._installation.operator.pid}/status").read_text()
         return int(status.partition(f"{field}:")[2].split()[0]) / 1024
 
+    async def _has_no_syncs(self):
+        return not await self._kube.list(kinds.WEIGHT_SYNC, NAMESPACE)
+
     async def _create(self, namespace, is_done):
         uri = f"{self._store}/{self.version % 2}"
-        manifest = sync_manifest(self.version, uri, ttlSecondsAfterFinished=TTL_SECONDS)
+        manifest = sync_manifest(self.version, uri, ttlSecondsAfterFinished=self._ttl)
 
         async def arrival():
             while True:
@@ -150,7 +155,7 @@ class GrowingFleet:
 
 
 @contextlib.asynccontextmanager
-async def new_fleet(folder):
+async def new_fleet(folder, ttl=TTL_SECONDS):
     """With a control plane and an operator of its own."""
     async with contextlib.AsyncExitStack() as cleanup:
         admin = cleanup.enter_context(control_plane(folder / "plane"))
@@ -158,14 +163,14 @@ async def new_fleet(folder):
         installation = cleanup.enter_context(Installation(admin, NAMESPACE, folder, "singleNamespace=true"))
         kube = await Kube.connect()
         cleanup.push_async_callback(kube.close)
-        fleet = GrowingFleet(kube, installation, folder, cleanup)
+        fleet = GrowingFleet(kube, installation, folder, cleanup, ttl)
         await fleet.start()
         yield fleet
 
 
 async def measure_sizes(folder):
     seconds, round_trips = {}, []
-    async with new_fleet(folder) as fleet:
+    async with new_fleet(folder, ttl=1) as fleet:  # so that the count of writes has each sync's deletion
         for size, count in SYNCS.items():
             await fleet.grow_to(size)
             seconds[size], writes = [], await fleet.writes()
@@ -176,7 +181,6 @@ async def measure_sizes(folder):
                     await asyncio.sleep(0.1)
                     round_trips.append(await fleet.round_trip())
             print(f"{size} replicas: {statistics.median(seconds[size]):.3f} s for a sync", flush=True)
-        await asyncio.sleep(3)
         busy = await fleet.writes()
         await asyncio.sleep(IDLE_SECONDS)
         medians = {size: statistics.median(each) for size, each in seconds.items()}
@@ -209,4 +213,5 @@ def run():
     ):
         figures, samples = uvloop.run(measure_sizes(Path(folder, "sizes")))
         growth, memory = uvloop.run(measure_long_run(Path(folder, "long-run")))
-    return {"engine": "simulated", "figures": figures | growth, "samples": samples | memory}
+    method = {"health_check_seconds": HEALTH_SECONDS, "replicas_in_long_run": 1}
+    return {"engine": "simulated", "method": method, "figures": figures | growth, "samples": samples | memory}

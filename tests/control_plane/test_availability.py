@@ -84,8 +84,8 @@ def test_when_the_leader_dies_mid_sync_the_other_finishes_it(installation, simul
 
 
 def test_a_sync_lands_once_whichever_step_of_its_swap_the_operator_dies_at(installation, simulated):
-    def kill_at(step, path):
-        if path == step and not killed.is_set():
+    def kill_at(step, engine, path):
+        if path == step and (step == "/pause" or engine.loads == version) and not killed.is_set():
             installation.operator.kill()
             killed.set()
 
@@ -94,7 +94,7 @@ def test_a_sync_lands_once_whichever_step_of_its_swap_the_operator_dies_at(insta
     for version, step in enumerate(steps, 1):
         killed = threading.Event()
         for engine in simulated.engines.values():
-            engine.on_call = partial(kill_at, step)
+            engine.on_call = partial(kill_at, step, engine)
         name = simulated.post_sync(version)
         assert killed.wait(60)
         installation.start_operator()
@@ -124,7 +124,7 @@ def test_it_recovers_from_what_an_api_server_does_or_else_fails_its_probe(
     proxy = ApiProxy(Path(installation.kubeconfig))
     url = simulated.serve(proxy.build_app()).url
     first_token = log_in()
-    operator = run_operator("only", "--watch-seconds=1", kubeconfig=str(tmp_path / "kubeconfig"))
+    operator = run_operator("only", "--watch-seconds=2", kubeconfig=str(tmp_path / "kubeconfig"))
     simulated.start()
 
     proxy.silence_watches()

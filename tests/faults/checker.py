@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from dataclasses import dataclass
 
+from rollout_fleet import WeightVersion
 from tests.faults.history import Answered, Asked, Healed, Intrusion, Outage, Published, Serving
 
 FALSE_LABEL = "false label"
@@ -31,6 +32,7 @@ def check(history, judge_tokens):
         *(violation for answer in answers if answer.token_ids for violation in judge_tokens(answer, served)),
         *_check_forbidden(history.events(Published), served),
         *_check_order(answers, reports),
+        *_check_contexts(history.events(Asked), answers, reports, history.events(Healed)),
         *_check_requests(history.events(Asked), answers),
         *(
             Violation(STUCK, f"No recovery within {healed.seconds} s of {healed.at:.1f}.")
@@ -80,6 +82,17 @@ def _check_order(answers, reports):
         for earlier, later in itertools.pairwise(versions):
             if later < earlier:
                 yield Violation(WENT_BACK, f"{name} went from {earlier} to {later}.")
+
+
+def _check_contexts(requests, answers, reports, rounds):
+    """An answer says what it ran under. That is never older than what every replica had when it was asked."""
+    oldest = {answer.request: answer.oldest_version for answer in answers if answer.oldest_version}
+    reached = dict.fromkeys(rounds[0].replicas if rounds else (), WeightVersion(0, 0))
+    for event in sorted((*requests, *reports), key=lambda each: each.at):
+        if isinstance(event, Serving):
+            reached[event.replica] = event.version or reached[event.replica]
+        elif event.request in oldest and oldest[event.request] < min(reached.values()):
+            yield Violation(STALE_CACHE, f"{event} ran under {oldest[event.request]}.")
 
 
 def _check_requests(requests, answers):

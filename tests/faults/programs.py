@@ -85,6 +85,10 @@ def trainer(namespace, url, folder, history):
             time.sleep(0.05)
 
 
+def policy_of(number):
+    return ("Recompute", "Keep", "Keep", "Drain", "Keep")[number % 5]
+
+
 def _take_step(publish, folder, number, history):
     tensors, probed = toy_tensors(number), [1, 2, 3, 4, 5, 6]
     flaw = {4: "it lacks a tensor", 9: "it fails its probe"}.get(number % 11)
@@ -95,7 +99,6 @@ def _take_step(publish, folder, number, history):
         del tensors["model.norm.weight"]
     save_toy(folder, tensors=tensors)
     history.note(Published(number, flaw))
-    policy = ("Keep", "Recompute", "Keep", "Drain", "Keep")[number % 5]
-    publication = publish(probe=probe, in_flight_policy=policy, max_paused=number % 3 + 1)
+    publication = publish(probe=probe, in_flight_policy=policy_of(number), max_paused=number % 3 + 1)
     if number % 7:  # and otherwise the next one races it
         publication.wait()

@@ -17,6 +17,7 @@ from tests.support.kubectl import Kubectl
 from tests.support.tiny_llama import TOLERANCE, build_model, logprob_error, save_model
 
 NAME = "faulty"
+_TRIES, _KILLED = 60, 137
 _OPERATOR = "deployment/rollout-fleet-operator"
 
 
@@ -133,8 +134,14 @@ class RealWorld:
     async def _delete_one(self, kubectl, prefix, random, _):
         names = (await self._call(kubectl, "get", "pods", "-o", "name")).split()
         chosen = random.choice([name for name in names if name.startswith(f"pod/{prefix}")])
-        await self._call(kubectl, "delete", chosen, "--grace-period=1")
+        await self._call(kubectl, "delete", chosen, "--grace-period=1", "--ignore-not-found")
 
     async def _call(self, kubectl, *arguments):
-        """What a fault aims at may be down already."""
-        return (await asyncio.to_thread(kubectl, *arguments, check=False)).stdout
+        """What a fault aims at may be down already, and is then waited for."""
+        for _ in range(_TRIES):
+            if not (result := await asyncio.to_thread(kubectl, *arguments, check=False)).returncode:
+                return result.stdout
+            if arguments[0] == "exec" and result.returncode == _KILLED:
+                return ""  # the container went down under the command
+            await asyncio.sleep(2)
+        raise AssertionError(f"kubectl {arguments}: {result.stderr}")

@@ -16,6 +16,8 @@ class Schedule:
     gap_seconds: float = 0.3
     """The mean time from the start of one fault to that of the next. They overlap."""
     longest_seconds: float = 1.5
+    long_share: float = 0
+    """Of the faults that last for 8 to 25 s, which outlasts the Lease, a peer's patience and a sync."""
     recovery_seconds: float = 60
     only: tuple[str, ...] = ()
     ends_in_outage: bool = True
@@ -33,6 +35,7 @@ async def run_schedule(schedule, world, history, random):
             for name in itertools.islice(deck, min(schedule.in_a_round, schedule.faults - done)):
                 history.note(Fault(name))
                 seconds = random.uniform(0.1, 1) * schedule.longest_seconds
+                seconds = random.uniform(8, 25) if random.random() < schedule.long_share else seconds
                 faults.create_task(world.faults[name](type(random)(random.random()), seconds))
                 await asyncio.sleep(random.uniform(0, 2 * schedule.gap_seconds))
         if not await _await_recovery(schedule, world, history):

@@ -6,12 +6,13 @@ import contextlib
 import itertools
 from functools import cache, partial
 
-from rollout_fleet import AsyncFleet
+from rollout_fleet import AsyncFleet, FleetError
 from rollout_fleet.agent.peers import OFFER_PATH
 from rollout_fleet.api.meta import COMPONENT_LABEL, GATEWAY
 from rollout_fleet.client.resources import FleetResources
 from rollout_fleet.kube import kinds
 from rollout_fleet.kube.client import Kube
+from rollout_fleet.kube.errors import KubeError
 from rollout_fleet.protocol.relay import open_session
 from rollout_fleet.protocol.replica import AGENT_PORT
 from tests.faults import programs
@@ -45,7 +46,7 @@ def judge_tokens(answer, served):
         where = f"Token {position} of request {answer.request}, labelled {version},"
         if context is None:
             yield Violation(FALSE_LABEL, f"{where} is not from those weights.")
-        elif context < answer.oldest_version:
+        elif context < (answer.oldest_version if programs.policy_of(version.version) == "Keep" else version):
             yield Violation(STALE_CACHE, f"{where} read KV of {context}.")
         else:
             continue
@@ -65,6 +66,7 @@ class SimulatedWorld:
         self._bug = bug
         self._containers = {name: [] for name in ("operator", "agent", "engine", "gateway", "trainer")}
         self._links = []
+        self._damagers = 0
         self._stack = contextlib.AsyncExitStack()
         self.faults = {
             **{f"kill {name}": partial(self._hold, name, Container.killed) for name in self._containers},
@@ -139,7 +141,7 @@ class SimulatedWorld:
     async def _start_operators(self):
         """Returns the token of the fleet that they make."""
         for identity in ("first", "second"):
-            flags = [*self._installation.arguments, f"--identity={identity}", "--lease-seconds=3"]
+            flags = [*self._installation.arguments, f"--identity={identity}", "--lease-seconds=6"]
             self._run(programs.operator, flags, KUBECONFIG=self._installation.kubeconfig)
         store = {"uri": f"file://{self._store}", "claimName": "weights"}
         manifest = fleet_manifest(replicas=3, weightStore=store, syncDefaults={"timeoutSeconds": 10})
@@ -189,10 +191,14 @@ class SimulatedWorld:
         random.choice(self._links).reset()
 
     async def _damage_pieces(self, _, seconds):
+        """It lasts until a piece has been hit, which takes a sync."""
+        before, self._damagers = self.damaged_pieces, self._damagers + 1
         for link in self._links:
             link.garbles = _PEER_READS
         await asyncio.sleep(seconds)
-        for link in self._links:
+        await soon(lambda: self.damaged_pieces > before, 120, 0.05)
+        self._damagers -= 1
+        for link in () if self._damagers else self._links:
             link.garbles = None
 
     async def _take_store_away(self, _, seconds):
@@ -203,7 +209,7 @@ class SimulatedWorld:
     async def _publish_fenced(self, _, seconds):
         """A new trainer claims an epoch and dies. The old one posts a sync without looking."""
         resources = FleetResources(self._kube, self._namespace, "policy")
-        with self._containers["trainer"][0].frozen():
+        with self._containers["trainer"][0].frozen(), contextlib.suppress(FleetError, KubeError):
             epoch = await resources.claim_epoch() - 1
             await asyncio.sleep(0.2)
             taken = {each.number for each in self._history.events(Published)}

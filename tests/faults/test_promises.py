@@ -21,6 +21,7 @@ def test_the_promises_hold_under_every_kind_of_fault(simulated):
     assert len({fault.name for fault in history.events(Fault)}) == 17
     assert len({version for answer in history.events(Answered) for version in answer.versions}) >= 4
     assert history.events(Intrusion)
+    assert simulated.damaged_pieces
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,7 @@ def test_a_sound_history_passes(tmp_path):
         ("answered", {"finish_reason": "stop"}, checker.LOST_REQUEST),
         ("asked", {"tokens": 3}, checker.LOST_REQUEST),
         ("asked", {"seconds": 1}, checker.LOST_REQUEST),
+        ("serving", {"at": 2.5}, checker.STALE_CACHE),
         ("serving", {"at": 12}, checker.STUCK),
         ("healed", {"replicas": ["a", "b"]}, checker.STUCK),
         ("outage", {"since": 3.5}, checker.STOPPED_SERVING),

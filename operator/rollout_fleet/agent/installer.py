@@ -43,9 +43,9 @@ class Installer:
         with self._replica.gate.held():
             await self._swap.pause(release, policy, stop_draining=lambda: state.halted)
             installed = await self._install_or_go_back(release, policy)
+            await self._replica.save(installed)  # first, so that no restart takes back what was reported
             state.proven, state.live = installed, True
             self._replica.changed()
-            await self._replica.save()
             await self._steering.follow_state()
         if installed.id == release.id:
             state.last_swap = record = self._swap.record(release, staged)

@@ -74,7 +74,7 @@ class Replica:
                 state.push = Push(push.sequence, serving) if state.push is push else state.push
                 self.changed()
 
-    async def save(self) -> None:
+    async def save(self, proven: Release | None = None) -> None:
         """Lets a restarted agent go on with the operator down."""
 
         def write(text: bytes) -> None:
@@ -88,4 +88,6 @@ class Replica:
                 self._state_file.unlink(missing_ok=True)
 
         async with self._saving:
-            await asyncio.to_thread(write, msgspec.json.encode(_Saved(self.state.push, self.state.proven)))
+            await asyncio.to_thread(
+                write, msgspec.json.encode(_Saved(self.state.push, proven or self.state.proven))
+            )

@@ -42,25 +42,25 @@ class Lease:
         while (left := await self._claim()) is None:  # noqa: ASYNC110
             await asyncio.sleep(self._seconds / _RENEWALS)
         log.info("Leading as %s", self._identity)
-        renewing = asyncio.create_task(self._renew(left, on_lapse))
+        self._alarm = asyncio.get_running_loop().call_later(left, on_lapse)
+        renewing = asyncio.create_task(self._renew(on_lapse))
         try:
             yield
         finally:
+            self._alarm.cancel()
             renewing.cancel()
             await asyncio.wait([renewing])
             await self._release()
 
-    async def _renew(self, left: float, on_lapse: Callable[[], None]) -> None:
-        loop = asyncio.get_running_loop()
-        alarm = loop.call_later(left, on_lapse)
-        try:
-            while True:
-                await asyncio.sleep(self._seconds / _RENEWALS)
-                if (more := await self._claim()) is not None:
-                    alarm.cancel()
-                    alarm = loop.call_later(more, on_lapse)
-        finally:
-            alarm.cancel()
+    async def _renew(self, on_lapse: Callable[[], None]) -> None:
+        """However this ends, the last alarm stays set."""
+        while True:
+            await asyncio.sleep(self._seconds / _RENEWALS)
+            if (more := await self._claim()) is not None:
+                self._alarm.cancel()
+                self._alarm = asyncio.get_running_loop().call_later(more, on_lapse)
+            elif self._is_anothers:
+                on_lapse()
 
     async def _claim(self) -> float | None:
         """Returns for how long from now this operator may act, if it may."""
@@ -70,7 +70,7 @@ class Lease:
                 found = await self._kube.get(kinds.LEASE, self._namespace, self._name)
                 if not self._is_free(found and found["spec"]):
                     return None
-                await self._write(found, self._identity)
+                self._seen = await self._write(found, self._identity), started
         except (KubeError, TimeoutError) as error:
             log.warning("Cannot claim Lease %s: %s", self._name, str(error) or "timed out")
             return None
@@ -80,11 +80,14 @@ class Lease:
         if record and record != self._seen[0]:
             self._seen = record, time.monotonic()
         last, seen_at = self._seen  # of a deleted Lease too, whose holder does not know yet
-        if last is None or last.get("holderIdentity") in (None, "", self._identity):
-            return True
-        return bool(time.monotonic() > seen_at + last.get("leaseDurationSeconds", self._seconds))
+        duration = (last or {}).get("leaseDurationSeconds", self._seconds)
+        return not self._is_anothers or bool(time.monotonic() > seen_at + duration)
 
-    async def _write(self, found: Manifest | None, holder: str) -> None:
+    @property
+    def _is_anothers(self) -> bool:
+        return (self._seen[0] or {}).get("holderIdentity") not in (None, "", self._identity)
+
+    async def _write(self, found: Manifest | None, holder: str) -> Manifest:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         spec = {"holderIdentity": holder, "leaseDurationSeconds": self._seconds, "renewTime": now}
         if found is None:
@@ -96,11 +99,14 @@ class Lease:
             await self._kube.patch(
                 kinds.LEASE, self._namespace, self._name, {"metadata": unchanged, "spec": spec}
             )
+        return spec
 
     async def _release(self) -> None:
         """So that the next need not wait out the duration."""
-        with contextlib.suppress(KubeError, TimeoutError):
-            async with asyncio.timeout(self._seconds / _RENEWALS):
-                found = await self._kube.get(kinds.LEASE, self._namespace, self._name)
-                if found and found["spec"].get("holderIdentity") == self._identity:
-                    await self._write(found, "")
+        for _ in range(2):  # a renewal that was cancelled may still land in between
+            with contextlib.suppress(KubeError, TimeoutError):
+                async with asyncio.timeout(self._seconds / 2):
+                    found = await self._kube.get(kinds.LEASE, self._namespace, self._name)
+                    if found and found["spec"].get("holderIdentity") == self._identity:
+                        await self._write(found, "")
+                    return

@@ -50,13 +50,15 @@ class Mirror:
             earlier = behind
 
     async def _find_behind(self, kube: Kube, namespace: str | None) -> set[tuple[Key, str | None]]:
+        before = dict(self._versions)
         listed = {
             (kind, uid): version
             for kind, labels in self._selectors.items()
             for uid, version in (await kube.list_versions(kind, namespace, labels=labels)).items()
         }
-        own = self._versions
-        return {(key, own.get(key)) for key in listed.keys() | own.keys() if listed.get(key) != own.get(key)}
+        # What has moved since before the lists were made is not behind, whatever they say.
+        still = (key for key in listed.keys() | before.keys() if before.get(key) == self._versions.get(key))
+        return {(key, before.get(key)) for key in still if listed.get(key) != before.get(key)}
 
 
 def serving_liveness(
