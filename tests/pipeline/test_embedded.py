@@ -60,6 +60,17 @@ def test_rows_stay_leased_while_another_task_takes_some_of_them(queue):
     assert drain(queue) == [0, 1, 2]
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided], ids=str)
+def test_a_nested_tensor_returns_nested(queue, layout):
+    rows = [torch.rand(2, 3), torch.rand(1, 3)]
+    queue.put({"x": torch.nested.as_nested_tensor(rows, layout=layout)})
+    got = queue.get("train", "x", 2)["x"]
+
+    assert (got.is_nested, got.layout) == (True, layout)
+    assert [each.tolist() for each in got.unbind()] == [each.tolist() for each in rows]
+
+
 def test_batches_convert_to_tensordicts_and_back(queue):
     fields = {
         "dense": torch.ones(2, 3, dtype=torch.bfloat16),

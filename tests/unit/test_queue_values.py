@@ -56,8 +56,6 @@ values = st.recursive(
 
 def plain(value):
     """Equal only for the same types, shapes and bits."""
-    if torch.is_tensor(value) and value.is_nested:
-        return value.layout, plain(value.unbind())
     if torch.is_tensor(value):
         return value.dtype, value.shape, repr(value.tolist())
     if isinstance(value, np.ndarray | np.generic):
@@ -84,9 +82,8 @@ def test_a_dense_column_returns_dense(column):
     assert plain(round_trip(column)) == plain(column)
 
 
-@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
-def test_views_nested_tensors_and_odd_values_return_as_they_went_in():
-    square, ragged = torch.arange(9.0).reshape(3, 3), [torch.ones(2, 3), torch.zeros(1, 3)]
+def test_views_and_odd_values_return_as_they_went_in():
+    square = torch.arange(9.0).reshape(3, 3)
     for column in (
         square.T,
         square[:1, 1],
@@ -94,8 +91,6 @@ def test_views_nested_tensors_and_odd_values_return_as_they_went_in():
         square.clone().requires_grad_(),
         (square * 1j).conj(),
         square.numpy()[::-1, ::2],
-        torch.nested.as_nested_tensor(ragged, layout=torch.jagged),
-        torch.nested.as_nested_tensor(ragged),
         [np.float32(1.5), np.str_(""), {2**70: "\ud800", "\ud800": 1}],
     ):
         assert plain(round_trip(column)) == plain(column)
