@@ -20,7 +20,7 @@ from rollout_fleet.weights.patches import Patches, patched
 from rollout_fleet.weights.tensor import is_finite
 from rollout_fleet.weights.tensor_file import write_blocks
 
-OVERLAY_SHARE = 0.3
+_OVERLAY_SHARE = 0.3
 """The most room that a copy's overlays take, as a share of its base."""
 _SMALL_BYTES = 2**20
 
@@ -62,7 +62,7 @@ class Assembly:
             return None
         parent, path = self._copies.held[digest], self._new_file("overlay")
         taken = sum(path.with_name(overlay.file).stat().st_size for overlay in parent.record.overlays)
-        room = max(_SMALL_BYTES, OVERLAY_SHARE * len(parent.base)) - taken
+        room = max(_SMALL_BYTES, _OVERLAY_SHARE * len(parent.base)) - taken
         try:
             stretches, hashes = write_overlay(path, parent, self._chain, room, self._inspect_changes)
         except OverlayTooLarge:

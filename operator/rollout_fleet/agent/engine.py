@@ -33,10 +33,10 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-CALL_SECONDS = 120
+_CALL_SECONDS = 120
 """The deadline of a call that moves no weights. It may have to wait for a long prefill step."""
-SURVEY_SECONDS = 1800
-SLEEP_SECONDS = 600
+_SURVEY_SECONDS = 1800
+_SLEEP_SECONDS = 600
 _HEALTH_INTERVAL = 0.5
 _PROBE_TRIES = 12
 _FIRST = -(2**31)
@@ -97,7 +97,7 @@ class Engine:
         """Has no deadline, since a model may take any time to load."""
         while True:
             with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-                async with asyncio.timeout(CALL_SECONDS), session.get(url + IDENTITY_PATH) as response:
+                async with asyncio.timeout(_CALL_SECONDS), session.get(url + IDENTITY_PATH) as response:
                     response.raise_for_status()
                     return cls(session, url, await response.text(), ranks)
             await asyncio.sleep(_HEALTH_INTERVAL)
@@ -118,13 +118,13 @@ class Engine:
 
     async def describe(self) -> tuple[Layout, str | None, bool]:
         """The checkpoint that the ranks expect, the digest that all hold, and whether they may be asleep."""
-        replies = await self._on_all_ranks("describe", timeout=SURVEY_SECONDS)
+        replies = await self._on_all_ranks("describe", timeout=_SURVEY_SECONDS)
         layout = Layout.of_all([reply.layout for reply in replies if reply.layout])
         return layout, _held_by_all(replies), any(reply.may_be_asleep for reply in replies)
 
     async def prepare(self, job: str, digest: str, path: Path | None) -> bool:
         """Has the ranks compare their parameters with these weights. Returns whether `job` is done."""
-        replies = await self._on_all_ranks("prepare", job, digest, str(path), timeout=CALL_SECONDS)
+        replies = await self._on_all_ranks("prepare", job, digest, str(path), timeout=_CALL_SECONDS)
         for rank, reply in enumerate(replies):
             if reply.mismatch:
                 raise EngineError(f"The live weights have drifted. On rank {rank}, {reply.mismatch}.")
@@ -157,15 +157,17 @@ class Engine:
 
     async def sleep(self, level: int) -> str | None:
         """Running requests stay, and lose their KV. Returns the digest that the ranks still hold."""
-        replies = await self._on_all_ranks("rest", str(level), timeout=CALL_SECONDS)
-        await self._call("POST", "/sleep", query={"level": str(level), "mode": "keep"}, timeout=SLEEP_SECONDS)
+        replies = await self._on_all_ranks("rest", str(level), timeout=_CALL_SECONDS)
+        await self._call(
+            "POST", "/sleep", query={"level": str(level), "mode": "keep"}, timeout=_SLEEP_SECONDS
+        )
         return _held_by_all(replies)
 
     async def wake(self, tag: str) -> None:
         """Once the cache is awake too, the engine decodes without being resumed."""
-        await self._call("POST", "/wake_up", query={"tags": tag}, timeout=SLEEP_SECONDS)
+        await self._call("POST", "/wake_up", query={"tags": tag}, timeout=_SLEEP_SECONDS)
         if tag == KV_CACHE:
-            await self._on_all_ranks("rest", "0", timeout=CALL_SECONDS)
+            await self._on_all_ranks("rest", "0", timeout=_CALL_SECONDS)
 
     async def run_probe(self, probe: Probe, timeout: float) -> None:
         """It is answered once the engine decodes, and is sent again if it is aborted."""
@@ -255,7 +257,7 @@ class Engine:
         *,
         query: Mapping[str, str] | None = None,
         body: object = None,
-        timeout: float = CALL_SECONDS,
+        timeout: float = _CALL_SECONDS,
     ) -> bytes:
         call = self._session.request(method, self._url + path, params=query, json=body, headers=self._headers)
         try:

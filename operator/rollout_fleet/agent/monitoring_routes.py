@@ -17,7 +17,7 @@ from rollout_fleet.protocol.vitals import LOAD_PATH, Load
 
 ENGINE_SECONDS = 3
 """An engine that is stuck must not hide the agent's own metrics."""
-FRESH_SECONDS = 0.25
+_FRESH_SECONDS = 0.25
 
 # The rest of the engine's page is about its Python process, under the same names as the agent's own.
 _VLLM_LINE = re.compile(rb"^(?:# (?:HELP|TYPE) )?vllm:(?!\w+_created[ {]).*\n", re.MULTILINE)
@@ -28,7 +28,7 @@ _CACHE_USAGE = re.compile(rb"^vllm:kv_cache_usage_perc[ {].*?(\S+)$", re.MULTILI
 class MonitoringRoutes:
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
-        self._engine_page = Recent(self._read_engine, lambda: FRESH_SECONDS)
+        self._engine_page = Recent(self._read_engine, lambda: _FRESH_SECONDS)
 
     def add_to(self, app: web.Application) -> None:
         app.add_routes([web.get(METRICS_PATH, self._metrics), web.get(LOAD_PATH, self._load)])

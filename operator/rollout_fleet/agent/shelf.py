@@ -6,8 +6,8 @@ from pathlib import Path
 from rollout_fleet.weights.manifest import VersionManifest
 from rollout_fleet.weights.patches import Delta
 
-MAX_DELTAS = 20
-MAX_SHARE = 0.1
+_MAX_DELTAS = 20
+_MAX_SHARE = 0.1
 """Of the model's size. The newest delta stays whatever its size."""
 _SMALL_BYTES = 2**20
 
@@ -32,8 +32,8 @@ class Shelf:
         return found[::-1] if digest in held else None
 
     def trim(self) -> None:
-        kept = list(self._manifests[-MAX_DELTAS:])
-        room = MAX_SHARE * sum(record.nbytes for record in kept[-1].tensors.values()) if kept else 0
+        kept = list(self._manifests[-_MAX_DELTAS:])
+        room = _MAX_SHARE * sum(record.nbytes for record in kept[-1].tensors.values()) if kept else 0
         while len(kept) > 1 and sum(manifest.piece_bytes for manifest in kept) > max(room, _SMALL_BYTES):
             del kept[0]
         self._manifests = tuple(kept)

@@ -11,7 +11,7 @@ from rollout_fleet.protocol.engine import Layout
 from rollout_fleet.protocol.http import PAUSED, UNAVAILABLE
 from rollout_fleet.protocol.replica import NOT_IN_GROUP, Directive, Failure, Push, Release, Report, SwapRecord
 
-Orders = tuple[FleetState, PausePolicy, tuple[str, ...]]
+_Orders = tuple[FleetState, PausePolicy, tuple[str, ...]]
 
 
 @dataclass
@@ -37,7 +37,7 @@ class ReplicaState:
     live: bool = False
     """Whether the engine has proven `proven` and carries its label."""
     swapping: Release | None = None
-    followed: Orders | None = None
+    followed: _Orders | None = None
     """The state that the engine and its running requests were last brought to."""
     prepared: str | None = None
     """The digest that the live parameters have been compared with since they were last written."""
@@ -54,7 +54,7 @@ class ReplicaState:
         return self.push.directive if self.push else Directive()
 
     @property
-    def ordered(self) -> Orders:
+    def ordered(self) -> _Orders:
         return self.directive.state, self.directive.pause_policy, self.directive.asleep
 
     @property

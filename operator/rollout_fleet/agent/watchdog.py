@@ -6,7 +6,7 @@ from rollout_fleet.agent.engine import Engine, EngineError
 from rollout_fleet.agent.replica import Replica
 
 LOOK_SECONDS = 15
-QUIET_LOOKS = 4
+_QUIET_LOOKS = 4
 """After so many with requests and no new token, the engine gets a request of the agent's own."""
 PATIENT_LOOKS = 20
 """After so many, it is given up. One step of a long prefill must take less."""
@@ -22,11 +22,11 @@ async def watch_progress(replica: Replica, engine: Engine) -> None:
     try:
         while quiet < PATIENT_LOOKS:
             await asyncio.sleep(LOOK_SECONDS)
-            if not (replica.state.is_decoding and (replica.gate.running or quiet >= QUIET_LOOKS)):
+            if not (replica.state.is_decoding and (replica.gate.running or quiet >= _QUIET_LOOKS)):
                 continue
             before, count = count, await engine.tokens_generated()
             quiet = quiet + 1 if count == before else 0
-            if quiet and quiet % QUIET_LOOKS == 0 and replica.state.is_decoding:
+            if quiet and quiet % _QUIET_LOOKS == 0 and replica.state.is_decoding:
                 if canary:
                     canary.cancel()
                 canary = asyncio.create_task(engine.ask_for_a_token())

@@ -16,7 +16,7 @@ _READY = '.status.conditions[?(@.type=="Ready")]'
 _FINISHED = '.status.conditions[?(@.type=="Finished")]'
 
 
-def build_crds() -> list[Manifest]:
+def _build_crds() -> list[Manifest]:
     fleet = _build_crd(
         RolloutReplica,
         "rr",
@@ -162,7 +162,7 @@ def _reference_page(crds: list[Manifest]) -> str:
 
 def generated_files() -> dict[str, str]:
     """The text of every generated file, by its path in the checkout."""
-    crds = build_crds()
+    crds = _build_crds()
     files = {"docs/resources.md": _reference_page(crds)}
     for crd in crds:
         name = f"{crd['spec']['names']['plural']}.yaml"

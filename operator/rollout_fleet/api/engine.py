@@ -18,10 +18,10 @@ _FLAGS_WITH_FIELDS = (
     "|pipeline-parallel-size|pp|data-parallel-size|dp|enable-expert-parallel|ep|nnodes|n"
     "|enable-lora|max-lora-rank|enable-sleep-mode|weight-transfer-config([.].+)?"
 )
-NVIDIA_GPU = "nvidia.com/gpu"
+_NVIDIA_GPU = "nvidia.com/gpu"
 CAN_SLEEP = (
     "self.engine.device == 'cpu' || (has(self.engine.sleepMode) ? self.engine.sleepMode : "
-    f"!has(self.engine.acceleratorResource) || self.engine.acceleratorResource == '{NVIDIA_GPU}')"
+    f"!has(self.engine.acceleratorResource) || self.engine.acceleratorResource == '{_NVIDIA_GPU}')"
 )
 """`EngineSpec.can_sleep`, as a CEL expression on the fleet's spec."""
 
@@ -31,7 +31,7 @@ def _none_of(flags: str) -> str:
     return f"!self.matches('^--?({flags.replace('-', '[-_]')})(=|$)')"
 
 
-ExtraArg = Annotated[
+_ExtraArg = Annotated[
     str,
     Field(
         max_length=2048,
@@ -133,15 +133,15 @@ class EngineSpec(Model):
     """vLLM's backend for direct transfers, such as nccl or ipc."""
     env: list[EnvVar] = Field(default_factory=list, max_length=128)
     """Environment variables for the engine, as in a container."""
-    extra_args: list[ExtraArg] = Field(default_factory=list, max_length=64)
+    extra_args: list[_ExtraArg] = Field(default_factory=list, max_length=64)
     """Any other flags of `vllm serve`, one word to an item."""
 
     @property
     def accelerator(self) -> str:
-        return self.accelerator_resource or NVIDIA_GPU
+        return self.accelerator_resource or _NVIDIA_GPU
 
     @property
     def can_sleep(self) -> bool:
         """A cpu engine goes through the same steps, but frees nothing."""
-        by_default = self.accelerator == NVIDIA_GPU
+        by_default = self.accelerator == _NVIDIA_GPU
         return self.device == "cpu" or (by_default if self.sleep_mode is None else self.sleep_mode)

@@ -17,8 +17,8 @@ from rollout_fleet.client.syncing import await_sync, build_sync_spec
 from rollout_fleet.protocol.bridge import ServeFolder
 from rollout_fleet.protocol.direct import Group
 
-OWN_EPOCH_ANNOTATION = f"{GROUP}/outside-epoch"
-DELTA_BASE_ANNOTATION = f"{GROUP}/delta-base"
+_OWN_EPOCH_ANNOTATION = f"{GROUP}/outside-epoch"
+_DELTA_BASE_ANNOTATION = f"{GROUP}/delta-base"
 _STEP = re.compile(r"(?:step|checkpoint|delta|-v)[_-]?([0-9]{1,15})/*$")
 _SPARE_SECONDS = 30
 _TURNS: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
@@ -31,7 +31,7 @@ class OutsideSyncs:
         self._turn = _TURNS.setdefault((resources.namespace, resources.name), asyncio.Lock())
 
     async def set_delta_base(self, fleet: RolloutReplica, path: str) -> None:
-        await self._resources.annotate(DELTA_BASE_ANNOTATION, _in_store(fleet, path))
+        await self._resources.annotate(_DELTA_BASE_ANNOTATION, _in_store(fleet, path))
 
     async def serve_folder(self, order: ServeFolder) -> WeightVersion:
         async with self._turn:
@@ -42,7 +42,7 @@ class OutsideSyncs:
                 raise ValueError(
                     f"The fleet reads weights only from {place}. The trainer gave {order.path!r:.200}."
                 )
-            source = SyncSource(uri=uri, delta_base=fleet.metadata.annotations.get(DELTA_BASE_ANNOTATION))
+            source = SyncSource(uri=uri, delta_base=fleet.metadata.annotations.get(_DELTA_BASE_ANNOTATION))
             # An open sync is never joined, since a trainer that started again may have rewritten its folder.
             await self.await_all()
             syncs = await self._resources.syncs()
@@ -99,14 +99,14 @@ class OutsideSyncs:
         if WEIGHTS in fleet.spec.asleep:
             raise FleetError("The fleet is asleep, so it can take no weights. Wake them first.")
         epoch = fleet.epoch
-        is_own = fleet.metadata.annotations.get(OWN_EPOCH_ANNOTATION) == str(epoch)
+        is_own = fleet.metadata.annotations.get(_OWN_EPOCH_ANNOTATION) == str(epoch)
         known = (fleet.status.target, *(sync.version for sync in syncs))
         highest = max((each.version for each in known if each and each.epoch == epoch and is_own), default=0)
         number = highest + 1 if number is None else number
         spec = build_sync_spec(self._resources.name, WeightVersion(epoch, number), source, {})
         if not is_own or number <= highest:
             epoch = await self._resources.claim_epoch()
-            await self._resources.annotate(OWN_EPOCH_ANNOTATION, str(epoch))
+            await self._resources.annotate(_OWN_EPOCH_ANNOTATION, str(epoch))
         spec = spec.model_copy(update={"epoch": epoch, "model_name": model_name})
         return await self._resources.post_sync(fleet, spec), WeightVersion(epoch, number)
 

@@ -17,7 +17,7 @@ from rollout_fleet.client.gateway import GatewayClient
 from rollout_fleet.client.resources import FleetResources
 from rollout_fleet.protocol.vitals import VITALS_PATH, Load, Vitals
 
-RECENT_SYNCS = 10
+_RECENT_SYNCS = 10
 _GATEWAY_SECONDS = 15
 _KUBERNETES_SECONDS = 10
 _SHARED_SECONDS = 60
@@ -48,7 +48,7 @@ class Snapshot(Model):
 async def read_snapshot(resources: FleetResources) -> Snapshot:
     fleet = await resources.read()
     syncs = sorted(await resources.syncs(), key=lambda sync: sync.metadata.creation_timestamp)
-    older, latest = syncs[:-RECENT_SYNCS], syncs[-RECENT_SYNCS:]
+    older, latest = syncs[:-_RECENT_SYNCS], syncs[-_RECENT_SYNCS:]
     shown, now = [*(sync for sync in older if not sync.finished), *latest], datetime.now(UTC)
     return Snapshot(time=now, fleet=fleet, syncs=shown, diagnosis=diagnose(fleet, shown, now))
 

@@ -13,9 +13,11 @@ from rollout_fleet.weights.disk import DiskFolder
 from rollout_fleet.weights.folder import Folder
 from rollout_fleet.weights.places import open_store, version_folder
 
-Store = Annotated[str, typer.Option(metavar="URI", help="A folder, or a file://, s3://, gs:// or az:// URI.")]
-Version = Annotated[int, typer.Option(min=0, max=2**53)]
-Epoch = Annotated[int, typer.Option(min=0, max=2**31 - 1)]
+_Store = Annotated[
+    str, typer.Option(metavar="URI", help="A folder, or a file://, s3://, gs:// or az:// URI.")
+]
+_Version = Annotated[int, typer.Option(min=0, max=2**53)]
+_Epoch = Annotated[int, typer.Option(min=0, max=2**31 - 1)]
 
 app = typer.Typer(help="Move checkpoints into and out of a weight store.", no_args_is_help=True)
 
@@ -23,10 +25,10 @@ app = typer.Typer(help="Move checkpoints into and out of a weight store.", no_ar
 @app.command()
 def pack(
     folder: Annotated[Path, typer.Argument(help="A Hugging Face checkpoint.")],
-    store: Store,
-    version: Version,
+    store: _Store,
+    version: _Version,
     base: Annotated[int | None, typer.Option(min=0, help="Write a delta from this version.")] = None,
-    epoch: Epoch = 0,
+    epoch: _Epoch = 0,
 ) -> None:
     """Write a checkpoint folder as a version."""
     root, name = _open(store, make=True), WeightVersion(epoch, version)
@@ -43,9 +45,9 @@ def pack(
 @app.command()
 def unpack(
     folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
-    store: Store,
-    version: Version,
-    epoch: Epoch = 0,
+    store: _Store,
+    version: _Version,
+    epoch: _Epoch = 0,
 ) -> None:
     """Rebuild a version as a Hugging Face folder."""
     with progress_bars() as progress:

@@ -19,8 +19,8 @@ from rollout_fleet.protocol.probe import Probe
 
 T = TypeVar("T")
 
-Announce = Callable[[int | None, SyncSource], Awaitable[AsyncPublication]]
-FindAsleep = Callable[[], Coroutine[None, None, tuple[str, ...]]]
+_Announce = Callable[[int | None, SyncSource], Awaitable[AsyncPublication]]
+_FindAsleep = Callable[[], Coroutine[None, None, tuple[str, ...]]]
 """The tags of the memory that sleeps. It raises if the run has been shut out."""
 
 
@@ -31,8 +31,8 @@ class DirectTransfer:
         self,
         gateway: GatewayClient,
         loop: asyncio.AbstractEventLoop,
-        announce: Announce,
-        find_asleep: FindAsleep,
+        announce: _Announce,
+        find_asleep: _FindAsleep,
     ) -> None:
         self._gateway = gateway
         self._loop = loop

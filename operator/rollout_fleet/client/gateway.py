@@ -14,7 +14,7 @@ from rollout_fleet.protocol import http
 from rollout_fleet.protocol.open_files import allow_open_files
 from rollout_fleet.protocol.relay import open_session
 
-MAX_OPEN_REQUESTS = 16_384
+_MAX_OPEN_REQUESTS = 16_384
 """Further requests wait their turn. One address can be reached from only about 28,000 local ports."""
 _FIRST_OPEN_REQUESTS = 128
 """So many fit under any usual limit on open files."""
@@ -98,7 +98,7 @@ class GatewayClient:
     def _widen(self) -> None:
         """Each request takes a socket. Half of the process's open files are left for the trainer."""
         self._has_widened = True
-        for _ in range(allow_open_files(2 * MAX_OPEN_REQUESTS) // 2 - _FIRST_OPEN_REQUESTS):
+        for _ in range(allow_open_files(2 * _MAX_OPEN_REQUESTS) // 2 - _FIRST_OPEN_REQUESTS):
             self._turns.release()
 
     async def _retry(self, call: _Call) -> bytes:

@@ -23,7 +23,7 @@ from rollout_fleet.weights.retention import SNAPSHOT_EVERY, History, Stored
 from rollout_fleet.weights.store import Contents, Published, write_version
 from rollout_fleet.weights.team import Team
 
-Await = Callable[[Coroutine[Any, Any, Any]], Any]
+_Await = Callable[[Coroutine[Any, Any, Any]], Any]
 """Runs a call on the client's event loop, from another thread."""
 
 _UPLOAD_TRIES = 3
@@ -78,7 +78,7 @@ class GatewayOutlet:
     A trainer in that replica's own pod writes them into the memory that it shares with the agent.
     """
 
-    def __init__(self, gateway: GatewayClient, wait_for: Await) -> None:
+    def __init__(self, gateway: GatewayClient, wait_for: _Await) -> None:
         self._gateway = gateway
         self._wait_for = wait_for
 

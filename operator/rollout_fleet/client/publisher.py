@@ -18,7 +18,7 @@ from rollout_fleet.weights.team import Team
 
 log = logging.getLogger("rollout_fleet")
 
-Retention = Callable[[], tuple[WeightVersion, int] | None]
+_Retention = Callable[[], tuple[WeightVersion, int] | None]
 """The oldest version that the fleet may need and the number to leave, or None if nothing may be deleted."""
 
 
@@ -57,7 +57,7 @@ class Publisher:
         self._spare, self._base = self._base, self._spare
         return SyncSource(uri=uri, digest=self._last.manifest.digest)
 
-    def tidy(self, retention: Retention = lambda: None) -> None:
+    def tidy(self, retention: _Retention = lambda: None) -> None:
         """Starts on a snapshot if one is due, and then on deleting. The next version waits for neither."""
         outlet, last = self._outlet, self._last
         if not isinstance(outlet, StoreOutlet) or last is None:

@@ -13,10 +13,10 @@ from rollout_fleet.protocol import http
 from rollout_fleet.protocol.demand import ANY_VERSION, Demand
 
 MAX_QUEUED = 16_384
-MAX_QUEUED_BYTES = 512 * 2**20
+_MAX_QUEUED_BYTES = 512 * 2**20
 WAIT_SECONDS = 30
 """How long a request waits for any replica to come into rotation."""
-VERSION_WAIT_SECONDS = 600
+_VERSION_WAIT_SECONDS = 600
 """How long it waits for one that has its version. For a free slot it waits as long as its caller does."""
 
 
@@ -104,7 +104,7 @@ class Dispatcher:
 
     async def _wait(self, ticket: Ticket) -> Member:
         self._check_version(ticket.demand)
-        is_full = self._queued >= MAX_QUEUED or self._queued_bytes + ticket.nbytes > MAX_QUEUED_BYTES
+        is_full = self._queued >= MAX_QUEUED or self._queued_bytes + ticket.nbytes > _MAX_QUEUED_BYTES
         if is_full and not ticket.had_a_turn:
             raise NoTurn(429, "QueueFull", f"{self._queued} requests are already waiting at this gateway.")
         called: asyncio.Future[Member] = asyncio.get_running_loop().create_future()
@@ -135,7 +135,7 @@ class Dispatcher:
                 raise NoTurn(
                     503, http.UNAVAILABLE, "No replica can take the request. See `rollout-fleet status`."
                 )
-            if unserved >= VERSION_WAIT_SECONDS:
+            if unserved >= _VERSION_WAIT_SECONDS:
                 raise NoTurn(503, http.UNAVAILABLE, f"No replica came to serve version {demand.lowest}.")
 
     def _leave(self, ticket: Ticket) -> None:

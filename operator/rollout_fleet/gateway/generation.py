@@ -18,7 +18,7 @@ from rollout_fleet.protocol import http
 from rollout_fleet.protocol.demand import Demand
 from rollout_fleet.protocol.relay import DONE, read_events, relay
 
-MAX_ATTEMPTS = 5
+_MAX_ATTEMPTS = 5
 """A request may itself be what breaks engines, so it is not sent to every one in turn."""
 _MAX_BOUNCES = 4
 """After so many replicas that other gateways have filled, a request waits in the next one's engine."""
@@ -49,14 +49,14 @@ class Generation:
 
     async def run(self, ticket: Ticket) -> web.StreamResponse:
         try:
-            while self._refusals + self._losses < MAX_ATTEMPTS:
+            while self._refusals + self._losses < _MAX_ATTEMPTS:
                 async with self._upstream.dispatcher.turn(ticket) as member:
                     response = await self._attempt(member, ticket)
                 if response is not None or (response := await self._after_loss(ticket)) is not None:
                     return response
             # If every replica broke on it, the fault is the request's, and a second try would do no better.
             status, kind = (503, http.UNAVAILABLE) if self._refusals else (500, "InternalServerError")
-            raise NoTurn(status, kind, f"{MAX_ATTEMPTS} replicas failed to answer the request.")
+            raise NoTurn(status, kind, f"{_MAX_ATTEMPTS} replicas failed to answer the request.")
         except NoTurn as refusal:
             return await self._fail(refusal.status, refusal.kind, str(refusal))
         except ConnectionResetError:

@@ -12,8 +12,8 @@ from rollout_fleet.gateway.dispatch import Dispatcher
 from rollout_fleet.gateway.pool import Pool
 from rollout_fleet.protocol.http import GENERATION_PATHS, Withheld
 
-MAX_STREAMS = 4096
-FORGET_SECONDS = 30
+_MAX_STREAMS = 4096
+_FORGET_SECONDS = 30
 """A stream speaks every 5 s, but each time to any one of the gateways."""
 
 
@@ -30,7 +30,7 @@ class DemandMetrics(Collector):
     def note(self, withheld: Withheld) -> None:
         self._streams.pop(withheld.stream, None)
         self._streams[withheld.stream] = withheld, time.monotonic()
-        if len(self._streams) > MAX_STREAMS:
+        if len(self._streams) > _MAX_STREAMS:
             del self._streams[next(iter(self._streams))]
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
@@ -48,7 +48,7 @@ class DemandMetrics(Collector):
         demand.add_metric([self._fleet, "running", ""], self._dispatcher.running)
         demand.add_metric([self._fleet, "queued", ""], self._dispatcher.queued)
         for withheld, heard_at in self._streams.values():
-            if time.monotonic() < heard_at + FORGET_SECONDS:
+            if time.monotonic() < heard_at + _FORGET_SECONDS:
                 demand.add_metric([self._fleet, "slots", withheld.stream], withheld.slots)
                 demand.add_metric([self._fleet, "staleness", withheld.stream], withheld.staleness)
         yield demand

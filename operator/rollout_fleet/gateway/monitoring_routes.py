@@ -20,7 +20,7 @@ from rollout_fleet.protocol.recent import Recent
 from rollout_fleet.protocol.replica import Report
 from rollout_fleet.protocol.vitals import LOAD_PATH, VITALS_PATH, Load, Vitals
 
-SECONDS_PER_REPLICA = 0.01
+_SECONDS_PER_REPLICA = 0.01
 """How long an answer serves. It keeps the share of a gateway's time that they take the same at any size."""
 _AGENT_SECONDS = 4
 _AT_ONCE = 128
@@ -57,7 +57,7 @@ class MonitoringRoutes:
         return http.json_response(await self._vitals.get())
 
     def _lifetime(self) -> float:
-        return SECONDS_PER_REPLICA * len(self._pool.reachable())
+        return _SECONDS_PER_REPLICA * len(self._pool.reachable())
 
     async def _add_up(self) -> bytes:
         totals = EngineTotals()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from rollout_fleet.gateway.pool import Member
 
-MAX_SESSIONS = 65_536
+_MAX_SESSIONS = 65_536
 """How many are remembered. An older one most likely goes where it went before, all the same."""
 _LOAD_MARGIN = 0.25
 """A new session goes to no replica that is this much fuller than the emptiest."""
@@ -40,6 +40,6 @@ class Router:
             near = (member for member in best if member.load < lowest + _LOAD_MARGIN)
             home = max(near, key=lambda member: hash((session, member.key)))
         self._homes[session] = home
-        if len(self._homes) > MAX_SESSIONS:
+        if len(self._homes) > _MAX_SESSIONS:
             self._homes.popitem(last=False)
         return home

@@ -6,20 +6,20 @@ finds them at the end of its prompt, and its first text is then not to be truste
 
 from collections.abc import Awaitable, Callable, Sequence
 
-Detokenize = Callable[[Sequence[int]], Awaitable[str]]
+_Detokenize = Callable[[Sequence[int]], Awaitable[str]]
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _MAX_HELD_TOKENS = 64
 
 
 class Seam:
-    def __init__(self, tokens: list[int], sent: int, detokenize: Detokenize) -> None:
+    def __init__(self, tokens: list[int], sent: int, detokenize: _Detokenize) -> None:
         self._tokens = tokens
         self._sent: int | None = sent
         self._detokenize = detokenize
 
     @classmethod
-    async def find(cls, tokens: list[int], sampled: int, detokenize: Detokenize) -> "Seam | None":
+    async def find(cls, tokens: list[int], sampled: int, detokenize: _Detokenize) -> "Seam | None":
         """`tokens` ends with `sampled` tokens of the answer. None if they end on a whole character."""
         held, text = 0, await detokenize(tokens)
         while text.endswith(_UNFINISHED) and held < min(sampled, _MAX_HELD_TOKENS):

@@ -14,7 +14,7 @@ from rollout_fleet.kube.errors import KubeError
 from rollout_fleet.kube.kinds import POD, Kind
 from rollout_fleet.kube.login import log_in
 
-FIELD_MANAGER = "rollout-fleet"
+_FIELD_MANAGER = "rollout-fleet"
 _CALL_SECONDS = 30
 _WATCH_SECONDS = 60
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
@@ -78,7 +78,7 @@ class Kube:
     async def apply(self, kind: Kind, namespace: str, manifest: Manifest, *subresource: str) -> Manifest:
         """Server-side apply, taking over any field that someone else has changed."""
         path = kind.path(namespace, manifest["metadata"]["name"], *subresource)
-        query = {"fieldManager": FIELD_MANAGER, "force": "true"}
+        query = {"fieldManager": _FIELD_MANAGER, "force": "true"}
         return await self._call(
             "PATCH", path, query, kind.type_meta() | manifest, "application/apply-patch+yaml"
         )

@@ -12,7 +12,7 @@ from rollout_fleet.plugin.adapted import REQUEST
 from rollout_fleet.plugin.staged import StagedWeights
 from rollout_fleet.protocol.adapters import ADAPTER_ID, SCALE, A, B, modules_of
 
-Pair = tuple[torch.Tensor, torch.Tensor]
+_Pair = tuple[torch.Tensor, torch.Tensor]
 """A module's A, and its B times the scale."""
 
 
@@ -23,7 +23,7 @@ class AdapterSlot:
         self._worker = worker
         self._manager = worker.model_runner.lora_manager._adapter_manager
         self._dtype = worker.lora_config.lora_dtype
-        self._pairs: dict[str, Pair] = {}
+        self._pairs: dict[str, _Pair] = {}
         own = {name for _, parts in self._layers() for name in parts}
         mapper = getattr(worker.get_model(), "hf_to_vllm_mapper", None)
         rename = mapper.get_rename_mapper()._map_name if mapper else str
@@ -60,7 +60,7 @@ class AdapterSlot:
             if isinstance(layer, BaseLinearLayerWithLoRA) and len(parts) == layer.n_slices:
                 yield layer, parts
 
-    def _read(self, staged: StagedWeights) -> Iterator[tuple[str, Pair]]:
+    def _read(self, staged: StagedWeights) -> Iterator[tuple[str, _Pair]]:
         for name in self.modules.keys() & modules_of(staged.shapes):
             scaled = staged.tensor(name + B).float() * staged.tensor(name + SCALE).item()
             yield (

@@ -14,7 +14,7 @@ import torch
 
 from rollout_fleet.protocol.dtypes import Bits
 
-MAX_SHARE = 0.2
+_MAX_SHARE = 0.2
 """With more than this share of the elements changed, vLLM's reload needs less time and memory."""
 _CPU_ELEMENTS, _DEVICE_ELEMENTS = 2**20, 2**24
 """Compared at once. Little fits a CPU's cache, and little of a serving GPU's memory is free."""
@@ -85,7 +85,7 @@ class Edit:
         return replace(self, old_bits=self.new_bits, new_bits=self.old_bits)
 
 
-KnownChanges = Callable[[str], Iterable[tuple[Bits, torch.Tensor, torch.Tensor]]]
+_KnownChanges = Callable[[str], Iterable[tuple[Bits, torch.Tensor, torch.Tensor]]]
 """For a tensor's name: rising places, with their old and new values."""
 
 
@@ -95,7 +95,7 @@ class Drifted(Exception):
 
 @torch.inference_mode()
 def follow_changes(
-    placements: Sequence[Placement], changes: KnownChanges, stop: threading.Event
+    placements: Sequence[Placement], changes: _KnownChanges, stop: threading.Event
 ) -> list[Edit] | None:
     """As `find_edits`, in a time that follows the size of the change."""
     edits = []
@@ -121,7 +121,7 @@ def find_edits(
     placements: Sequence[Placement], read: Callable[[str], torch.Tensor], stop: threading.Event
 ) -> list[Edit] | None:
     """Writes nothing, so it may run beside decoding. Returns None if it was stopped or a reload is better."""
-    room = MAX_SHARE * sum(placement.live.numel() for placement in placements)
+    room = _MAX_SHARE * sum(placement.live.numel() for placement in placements)
     edits = []
     for placement in placements:
         for live, source in _slices(placement.live, placement.part_of(read(placement.tensor))):

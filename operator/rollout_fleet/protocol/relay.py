@@ -10,7 +10,7 @@ from aiohttp import web
 from rollout_fleet.protocol.http import EVENT_STREAM, REFUSAL_HEADER, REPLICA_LOST, VERSION_GONE, error_event
 
 DONE = b"data: [DONE]\n\n"
-Screen = Callable[[bytes], Awaitable[bytes]]
+_Screen = Callable[[bytes], Awaitable[bytes]]
 _PASSED_HEADERS = ("Content-Type", "Retry-After", REFUSAL_HEADER)
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 30_000}
 
@@ -43,7 +43,7 @@ async def _unchanged(data: bytes) -> bytes:
 async def relay(
     request: web.Request,
     upstream: aiohttp.ClientResponse,
-    screen: Screen = _unchanged,
+    screen: _Screen = _unchanged,
 ) -> web.StreamResponse:
     """Raises ClientError only while the caller has seen nothing, so that the request can be sent again.
 
@@ -65,7 +65,7 @@ async def relay(
 
 
 async def _pump(
-    events: bytes, source: aiohttp.StreamReader, response: web.StreamResponse, screen: Screen
+    events: bytes, source: aiohttp.StreamReader, response: web.StreamResponse, screen: _Screen
 ) -> bytes:
     """Returns the error event that the stream still needs, so that one which broke never looks finished."""
     while events:

@@ -55,7 +55,7 @@ class Block:
 Run = tuple[Block, ...]
 """Blocks that hold whole tensors between them: one block of small tensors, or those of one large tensor."""
 
-Visit = Callable[[Block, list[Bits]], None]
+_Visit = Callable[[Block, list[Bits]], None]
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Tensors:
     def nbytes(self) -> int:
         return bytes_in(self.runs)
 
-    def watched(self, visit: Visit) -> "Tensors":
+    def watched(self, visit: _Visit) -> "Tensors":
         """`visit` sees each block as it is read, and may raise to stop the work."""
 
         def read(block: Block) -> list[Bits]:

@@ -18,7 +18,7 @@ from rollout_fleet.weights.folder import Folder, Write
 if TYPE_CHECKING:
     from obstore.store import ObjectStore
 
-RETRY_SECONDS = 60
+_RETRY_SECONDS = 60
 _PART_BYTES = 8 * 2**20
 # Azure's tokens travel in the query, and errors end up in a status that many can read.
 _QUERY = re.compile(r"(?<=[^\s])\?[^\s)\"]+")
@@ -38,7 +38,7 @@ class BucketFolder(Folder):
         name, *parts = rest.split("/")
         with _as_os_error(uri):
             store = from_url(
-                f"{scheme}://{name}", retry_config={"retry_timeout": timedelta(seconds=RETRY_SECONDS)}
+                f"{scheme}://{name}", retry_config={"retry_timeout": timedelta(seconds=_RETRY_SECONDS)}
             )
         return cls(store, f"{scheme}://{name}", tuple(filter(None, parts)))
 
