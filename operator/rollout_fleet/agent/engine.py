@@ -40,7 +40,7 @@ _SLEEP_SECONDS = 600
 _HEALTH_INTERVAL = 0.5
 _PROBE_TRIES = 12
 _FIRST = -(2**31)
-_GENERATED = re.compile(rb"^vllm:generation_tokens_total\S* (\S+)$", re.MULTILINE)
+GENERATED_TOKENS = re.compile(rb"^vllm:generation_tokens_total[ {].*?(\S+)$", re.MULTILINE)
 
 
 class EngineError(Exception):
@@ -158,9 +158,8 @@ class Engine:
     async def sleep(self, level: int) -> str | None:
         """Running requests stay, and lose their KV. Returns the digest that the ranks still hold."""
         replies = await self._on_all_ranks("rest", str(level), timeout=_CALL_SECONDS)
-        await self._call(
-            "POST", "/sleep", query={"level": str(level), "mode": "keep"}, timeout=_SLEEP_SECONDS
-        )
+        query = {"level": str(level), "mode": "keep"}
+        await self._call("POST", "/sleep", query=query, timeout=_SLEEP_SECONDS)
         return _held_by_all(replies)
 
     async def wake(self, tag: str) -> None:
@@ -218,7 +217,7 @@ class Engine:
         return _decode(answer, _ServerInfo).vllm_config
 
     async def tokens_generated(self) -> float:
-        return sum(float(count) for count in _GENERATED.findall(await self._call("GET", "/metrics")))
+        return sum(map(float, GENERATED_TOKENS.findall(await self._call("GET", "/metrics"))))
 
     async def end(self) -> bool:
         """Ends the process, for the kubelet to start another. Returns False if it is too stuck to end."""

@@ -9,6 +9,7 @@ import aiohttp
 from aiohttp import web
 from prometheus_client import generate_latest
 
+from rollout_fleet.agent.engine import GENERATED_TOKENS
 from rollout_fleet.agent.replica import Replica
 from rollout_fleet.protocol.exposition import metrics_response
 from rollout_fleet.protocol.http import METRICS_PATH, json_response
@@ -21,7 +22,6 @@ _FRESH_SECONDS = 0.25
 
 # The rest of the engine's page is about its Python process, under the same names as the agent's own.
 _VLLM_LINE = re.compile(rb"^(?:# (?:HELP|TYPE) )?vllm:(?!\w+_created[ {]).*\n", re.MULTILINE)
-_TOKENS = re.compile(rb"^vllm:generation_tokens_total[ {].*?(\S+)$", re.MULTILINE)
 _CACHE_USAGE = re.compile(rb"^vllm:kv_cache_usage_perc[ {].*?(\S+)$", re.MULTILINE)
 
 
@@ -39,7 +39,7 @@ class MonitoringRoutes:
 
     async def _load(self, _: web.Request) -> web.Response:
         page, read_at = await self._engine_page.get()
-        tokens, usage = (list(map(float, pattern.findall(page))) for pattern in (_TOKENS, _CACHE_USAGE))
+        tokens, usage = (list(map(float, each.findall(page))) for each in (GENERATED_TOKENS, _CACHE_USAGE))
         load = Load(
             running=self._replica.gate.running,
             held=self._replica.gate.waiting,

@@ -140,7 +140,7 @@ class AgentRoutes:
         after = request.query.get("after")
         report = self._replica.report
         await self._replica.changes.until(lambda: report().revision != after, paths.REPORT_HOLD_SECONDS)
-        return web.Response(body=msgspec.json.encode(report()), content_type="application/json")
+        return http.json_response(report())
 
     async def _drain(self, _: web.Request) -> web.Response:
         """The engine's preStop hook. vLLM would abort its running requests at SIGTERM."""

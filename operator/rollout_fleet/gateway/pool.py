@@ -19,6 +19,9 @@ log = logging.getLogger(__name__)
 Discover = Callable[[], Awaitable[Collection[str] | None]]
 """Returns the agents' URLs, or None if it cannot tell."""
 
+HEAR_SECONDS = 3
+"""How long news of a replica is waited for. A new gateway has none, and another may hear it sooner."""
+
 _DISCOVERY_SECONDS = 1
 _ASSUMED_SLOTS = 256
 """For an agent that does not tell."""

@@ -15,14 +15,12 @@ from rollout_fleet.gateway.generation import Generation, Upstream
 from rollout_fleet.gateway.metrics import DemandMetrics
 from rollout_fleet.gateway.monitoring_routes import MonitoringRoutes
 from rollout_fleet.gateway.order import Order
-from rollout_fleet.gateway.pool import Member, Pool
+from rollout_fleet.gateway.pool import HEAR_SECONDS, Member, Pool
 from rollout_fleet.gateway.routing import session_key
 from rollout_fleet.protocol import direct, http
 from rollout_fleet.protocol.demand import Demand
 from rollout_fleet.protocol.vitals import VITALS_PATH
 
-_FIRST_REPORT_SECONDS = 3
-"""A gateway that has just started knows of no replica yet."""
 _END_SESSION_PATH = "/finish_session"
 _CONTROL_PATHS = (http.ABORT_PATH, http.RESET_CACHE_PATH)
 _OPEN_PATHS = {
@@ -94,7 +92,7 @@ class GatewayRoutes:
         if continuation not in ("on", "off"):
             raise http.BadRequest(f"{http.CONTINUATION_HEADER} must be on or off.")
         if http.MIN_VERSION_HEADER in headers or http.EXACT_VERSION_HEADER in headers:
-            await self._pool.changes.until(self._pool.reachable, _FIRST_REPORT_SECONDS)  # for the epoch
+            await self._pool.changes.until(self._pool.reachable, HEAR_SECONDS)  # for the epoch
         session = session_key(headers[http.SESSION_HEADER]) if headers.get(http.SESSION_HEADER) else None
         ticket = Ticket(Demand.of(headers, self._pool.epoch), session, order.slots, len(order.body))
         followed = order if continuation == "on" and order.can_continue() else None
@@ -134,7 +132,7 @@ class GatewayRoutes:
             except (aiohttp.ClientError, TimeoutError):
                 return False
 
-        await self._pool.changes.until(self._pool.reachable, _FIRST_REPORT_SECONDS)
+        await self._pool.changes.until(self._pool.reachable, HEAR_SECONDS)
         done = await asyncio.gather(*map(tell, self._pool.reachable()))
         if not all(done):
             return http.refusal(
@@ -148,7 +146,7 @@ class GatewayRoutes:
                 self._demand.note(msgspec.convert(dict(request.query), http.Withheld, strict=False))
             except msgspec.ValidationError as error:
                 raise http.BadRequest(f"The query is not that of a stream: {error}.") from error
-        await self._pool.changes.until(self._pool.in_rotation, _FIRST_REPORT_SECONDS)
+        await self._pool.changes.until(self._pool.in_rotation, HEAR_SECONDS)
         members = self._pool.in_rotation()
         paused = any(
             each.report and each.report.directive.state is not FleetState.SERVING for each in members

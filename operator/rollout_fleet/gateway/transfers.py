@@ -9,13 +9,10 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from rollout_fleet.gateway.pool import Member, Pool
+from rollout_fleet.gateway.pool import HEAR_SECONDS, Member, Pool
 from rollout_fleet.protocol import direct, http
 from rollout_fleet.protocol.direct import BrokenOff
 from rollout_fleet.protocol.replica import Report
-
-_HEAR_SECONDS = 3
-"""Another gateway may have heard of a replica, or of its group, a moment sooner."""
 
 
 class Transfers:
@@ -26,7 +23,7 @@ class Transfers:
 
     async def started(self) -> dict[Member, Report]:
         """One that lacks the target is among them, since a transfer is its way back."""
-        await self._pool.changes.until(self._started, _HEAR_SECONDS)
+        await self._pool.changes.until(self._started, HEAR_SECONDS)
         return self._started()
 
     async def size(self) -> int:
@@ -53,7 +50,7 @@ class Transfers:
 
     async def present_group(self) -> direct.Group:
         """For a trainer that does not say which is its own."""
-        await self._pool.changes.until(self._groups, _HEAR_SECONDS)
+        await self._pool.changes.until(self._groups, HEAR_SECONDS)
         if not self._groups():
             raise BrokenOff("No replica has joined the trainer. Call /init_weight_transfer_engine again.")
         return self._groups().most_common(1)[0][0]
@@ -84,7 +81,7 @@ class Transfers:
         def members() -> list[Member]:
             return [each for each, report in self._started().items() if report.group == group.name]
 
-        if not await self._pool.changes.until(lambda: len(members()) == group.replicas, _HEAR_SECONDS):
+        if not await self._pool.changes.until(lambda: len(members()) == group.replicas, HEAR_SECONDS):
             raise BrokenOff(
                 f"Only {len(members())} of the {group.replicas} replicas that joined the trainer are left. "
                 "Join again."

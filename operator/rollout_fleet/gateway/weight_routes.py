@@ -9,13 +9,10 @@ import msgspec
 from aiohttp import web
 from yarl import URL
 
-from rollout_fleet.gateway.pool import Member, Pool
+from rollout_fleet.gateway.pool import HEAR_SECONDS, Member, Pool
 from rollout_fleet.protocol import http
 from rollout_fleet.protocol.relay import relay
 from rollout_fleet.protocol.transfer import REPLICA_GONE, UploadRequest, UploadSlot
-
-_FIND_SECONDS = 3
-"""Another gateway may have heard of a replica a moment sooner."""
 
 
 class WeightRoutes:
@@ -65,7 +62,7 @@ class WeightRoutes:
             return [each for each in self._pool.reachable() if _name_of(each) == request.query.get("replica")]
 
         body = await request.read()
-        await self._pool.changes.until(named, _FIND_SECONDS)
+        await self._pool.changes.until(named, HEAR_SECONDS)
         for member in named():
             try:
                 async with self._session.post(
