@@ -9,7 +9,7 @@ import urllib.request
 
 import yaml
 
-from tests.support.processes import ROOT, Process, hack_output
+from tests.support.processes import ROOT, Process, hack_output, loopback_address
 
 CHART = ROOT / "charts/rollout-fleet"
 _POD = "__meta_kubernetes_pod_"
