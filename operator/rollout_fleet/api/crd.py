@@ -145,7 +145,7 @@ def _reference_rows(schema: Manifest, prefix: str) -> Iterator[str]:
             if isinstance(default, bool)
             else default
         )
-        yield f"| `{prefix}{name}` | {kind} | {shown} | {field['description']} |"
+        yield f"| `{prefix}{name}` | {kind} | {shown} | {' '.join(field['description'].split())} |"
         yield from _reference_rows(field, f"{prefix}{name}.")
 
 

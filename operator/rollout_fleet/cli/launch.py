@@ -28,7 +28,7 @@ def arrange(words: Sequence[str]) -> list[str]:
         elif flag == _PROGRAM_FLAG or flag in _VERB_FLAGS:
             value = next(remaining, None) if flag == word else word.removeprefix(flag).removeprefix("=")
             if value is None:
-                raise ValueError(f"{flag} needs a value.")
+                _fail(f"{flag} needs a value.", 2)
             (front if flag == _PROGRAM_FLAG else deferred).extend((flag, value))
         else:
             rest.append(word)

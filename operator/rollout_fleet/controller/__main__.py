@@ -29,7 +29,7 @@ from rollout_fleet.protocol.relay import open_session
 log = logging.getLogger("rollout_fleet.controller")
 
 
-async def run_operator(flags: argparse.Namespace) -> None:
+async def _run_operator(flags: argparse.Namespace) -> None:
     task = asyncio.current_task()
     assert task
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)  # until kopf sets its own
@@ -81,7 +81,7 @@ def _abdicate() -> None:
     os._exit(1)
 
 
-def parse_flags() -> argparse.Namespace:
+def _parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="The Rollout Fleet operator.")
     parser.add_argument("--image", required=True, help="the image for agents and gateways")
     parser.add_argument("--pull-policy", default="IfNotPresent")
@@ -108,6 +108,6 @@ if __name__ == "__main__":
     allow_open_files(2**20)
     try:
         with contextlib.suppress(asyncio.CancelledError):
-            uvloop.run(run_operator(parse_flags()))
+            uvloop.run(_run_operator(_parse_flags()))
     except KubeError as error:
         raise SystemExit(f"Cannot read the fleet's resources. Are the CRDs installed? {error}") from error

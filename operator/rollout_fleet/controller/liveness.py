@@ -14,7 +14,7 @@ from rollout_fleet.protocol.process import serving_page
 
 log = logging.getLogger(__name__)
 
-Key = tuple[Kind, str]
+_Key = tuple[Kind, str]
 """With the object's uid."""
 
 
@@ -26,7 +26,7 @@ class Mirror:
 
     def __init__(self, selectors: Mapping[Kind, str]) -> None:
         self._selectors = selectors
-        self._versions: dict[Key, str] = {}
+        self._versions: dict[_Key, str] = {}
         self.fault: str | None = None
 
     def note(self, kind: Kind, uid: str, version: str, *, is_deleted: bool) -> None:
@@ -37,7 +37,7 @@ class Mirror:
 
     async def audit(self, kube: Kube, namespace: str | None, seconds: float) -> None:
         """An object may lag for a moment. One that is as far behind at the next look has been missed."""
-        earlier: set[tuple[Key, str | None]] = set()
+        earlier: set[tuple[_Key, str | None]] = set()
         while True:
             await asyncio.sleep(seconds)
             try:
@@ -49,7 +49,7 @@ class Mirror:
             self.fault = f"The watch has missed changes to: {', '.join(missed)}." if missed else None
             earlier = behind
 
-    async def _find_behind(self, kube: Kube, namespace: str | None) -> set[tuple[Key, str | None]]:
+    async def _find_behind(self, kube: Kube, namespace: str | None) -> set[tuple[_Key, str | None]]:
         before = dict(self._versions)
         listed = {
             (kind, uid): version

@@ -15,7 +15,7 @@ from rollout_fleet.protocol import exposition
 _PREFIX = "rollout_fleet_"
 
 
-class FleetMeter:
+class _FleetMeter:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         self._fleet: RolloutReplica | None = None
@@ -94,15 +94,15 @@ def _gauge(name: str, meaning: str, value: float) -> Iterable[Metric]:
     return gauge.collect()
 
 
-class FleetMeters(Collector):
+class _FleetMeters(Collector):
     """The meters of all fleets, under the labels `namespace` and `fleet`."""
 
     def __init__(self) -> None:
-        self._meters: dict[tuple[str, str], FleetMeter] = {}
+        self._meters: dict[tuple[str, str], _FleetMeter] = {}
 
-    def of(self, namespace: str, fleet: str) -> FleetMeter:
+    def of(self, namespace: str, fleet: str) -> _FleetMeter:
         if (namespace, fleet) not in self._meters:
-            self._meters[namespace, fleet] = FleetMeter()
+            self._meters[namespace, fleet] = _FleetMeter()
         return self._meters[namespace, fleet]
 
     def forget(self, namespace: str, fleet: str) -> None:
@@ -119,6 +119,6 @@ class FleetMeters(Collector):
         return merged.values()
 
 
-METERS = FleetMeters()
+METERS = _FleetMeters()
 REGISTRY = exposition.build_registry()
 REGISTRY.register(METERS)

@@ -18,7 +18,7 @@ from rollout_fleet.protocol.logs import describing
 
 log = logging.getLogger(__name__)
 
-Resource = TypeVar("Resource", RolloutReplica, WeightSync)
+_Resource = TypeVar("_Resource", RolloutReplica, WeightSync)
 
 _PROGRESS_SECONDS = 2
 """Within one phase a sync's status is written this seldom, however many replicas report."""
@@ -65,7 +65,7 @@ class StatusWriter:
             except KubeError as error:
                 log.warning("Could not post that event: %s", error)
 
-    def _freshest(self, seen: Resource) -> Resource:
+    def _freshest(self, seen: _Resource) -> _Resource:
         written, _ = self._written.get(seen.metadata.uid, (None, 0))
         is_newer = written and int(written.metadata.resource_version) > int(seen.metadata.resource_version)
         return written if is_newer and isinstance(written, type(seen)) else seen

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 FleetKey = tuple[str, str]
 """Namespace and name."""
 
-STUCK_SECONDS = 300
+_STUCK_SECONDS = 300
 _RESYNC_SECONDS = 10
 _BUSY_RESYNC_SECONDS = 1
 """While a deadline may pass or progress may be unwritten."""
@@ -45,7 +45,7 @@ class Workers:
     @property
     def fault(self) -> str | None:
         """A pass that fails is tried again, but one that hangs would hold its fleet for ever."""
-        late = (key for key, since in self._passing.items() if time.monotonic() > since + STUCK_SECONDS)
+        late = (key for key, since in self._passing.items() if time.monotonic() > since + _STUCK_SECONDS)
         return next((f"A pass over fleet {'/'.join(key)} does not end." for key in late), None)
 
     async def aclose(self) -> None:
