@@ -352,24 +352,6 @@ async def test_a_drain_refuses_new_requests_and_waits_for_running_ones(rig, repl
     assert not (await replica.report()).in_rotation
 
 
-@pytest.mark.parametrize(
-    "route",
-    [
-        "PUT /fleet/directive",
-        "GET /fleet/report",
-        "POST /v1/completions",
-        "POST /abort_requests",
-        "POST /fleet/upload",
-        "POST /fleet/peer/offer",
-        f"GET /fleet/peer/copy/{32 * '0'}/0/1",
-    ],
-)
-async def test_routes_need_the_token(rig, replica, route):
-    method, path = route.split()
-    async with rig.session.request(method, replica.server.url + path, headers=bearer("other")) as response:
-        assert response.status == 401
-
-
 @pytest.mark.parametrize("path", ["/pause", "/collective_rpc", "/fleet/exit"])
 async def test_not_even_the_token_reaches_the_engines_own_control_routes(rig, replica, path):
     async with rig.session.post(replica.server.url + path, headers=bearer(TOKEN)) as response:

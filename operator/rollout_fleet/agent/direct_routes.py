@@ -27,7 +27,7 @@ class DirectRoutes:
         app.router.add_post(direct.ABANDON_PATH, self._abandon)
 
     async def _join(self, request: web.Request) -> web.Response:
-        join = msgspec.json.decode(await request.read(), type=direct.Join)
+        join = await http.read_body(request, direct.Join)
         engine, layout = self._replica.engine, self._state.layout
         if engine is None or layout is None or self._replica.intake.version:
             raise BrokenOff("This replica's engine is starting, or is in the middle of a transfer.")
@@ -51,7 +51,7 @@ class DirectRoutes:
         return fault
 
     async def _start(self, request: web.Request) -> web.Response:
-        call, intake = msgspec.json.decode(await request.read(), type=direct.Call), self._replica.intake
+        call, intake = await http.read_body(request, direct.Call), self._replica.intake
         if is_paused := await self._replica.changes.until(
             lambda: intake.version == call.version, _HOLD_SECONDS
         ):
@@ -59,7 +59,7 @@ class DirectRoutes:
         return http.json_response(direct.Progress(done=is_paused))
 
     async def _pass_on(self, request: web.Request) -> web.Response:
-        call = msgspec.json.decode(await request.read(), type=direct.Call)
+        call = await http.read_body(request, direct.Call)
         update_info = self._own_part(bytes(call.update_info)) if request.path == direct.UPDATE_PATH else None
         await self._replica.intake.submit(call, update_info)
         return http.json_response(direct.Progress(done=True))

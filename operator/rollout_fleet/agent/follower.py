@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 import aiohttp
-import msgspec
 from aiohttp import web
 
 from rollout_fleet.agent.crew import SHARE_PATH, Share
@@ -19,11 +18,13 @@ from rollout_fleet.protocol.relay import open_session
 from rollout_fleet.weights.errors import BadWeights
 
 _READY_SECONDS = 3
+_MAX_SHARE_BYTES = 2**20
 
 
 def build_follower(*, leader: str, stage: Path, store: str | None, token: str) -> web.Application:
     follower = _Follower(leader, StagingArea(stage, store, token), token)
-    app = web.Application(middlewares=[build_guard(token)])
+    app = http.build_server(_MAX_SHARE_BYTES)
+    app.middlewares.append(build_guard(token))
     app.add_routes(
         [
             web.post(SHARE_PATH, follower.take_share),
@@ -50,7 +51,7 @@ class _Follower:
             yield
 
     async def take_share(self, request: web.Request) -> web.Response:
-        share = msgspec.json.decode(await request.read(), type=Share)
+        share = await http.read_body(request, Share)
         job = Job(share.release, in_place=share.in_place, peers=(self._leader,))
         try:
             async with self._staging:

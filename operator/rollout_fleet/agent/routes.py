@@ -55,7 +55,8 @@ class AgentRoutes:
         self._token = token
 
     def build_app(self) -> web.Application:
-        app = web.Application(client_max_size=http.MAX_REQUEST_BYTES, middlewares=[build_guard(self._token)])
+        app = http.build_server()
+        app.middlewares.append(build_guard(self._token))
         app.add_routes(
             [
                 *(web.post(path, self._generate) for path in http.GENERATION_PATHS),
@@ -131,7 +132,7 @@ class AgentRoutes:
         return web.json_response({"success": True})
 
     async def _take_directive(self, request: web.Request) -> web.Response:
-        self._replica.state.accept(msgspec.json.decode(await request.read(), type=paths.Push))
+        self._replica.state.accept(await http.read_body(request, paths.Push))
         self._replica.changed()
         await asyncio.shield(self._replica.save())
         return web.Response(status=204)

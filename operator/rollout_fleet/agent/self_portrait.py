@@ -28,6 +28,8 @@ def with_model_names(names: Sequence[str], listing: bytes) -> bytes:
 
 
 def _without_secrets(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_without_secrets(each) for each in value]
     if not isinstance(value, dict):
         return value
     return {name: None if _SECRET.search(name) else _without_secrets(each) for name, each in value.items()}

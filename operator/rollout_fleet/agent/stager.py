@@ -3,8 +3,11 @@
 import asyncio
 import logging
 
+from msgspec.structs import replace
+
 from rollout_fleet.agent.replica import Replica
 from rollout_fleet.agent.staging import Job, Staged, StagingArea
+from rollout_fleet.protocol.logs import hide_secrets
 from rollout_fleet.protocol.replica import Failure, Release
 from rollout_fleet.weights.errors import BadWeights, IncompleteWeights
 
@@ -62,7 +65,7 @@ class Stager:
         failure = await self._try_to_stage(release)
         if failure:
             log.warning("Cannot stage version %s: %s", release.version, failure.message)
-            self._state.failures[release.id] = failure
+            self._state.failures[release.id] = replace(failure, message=hide_secrets(failure.message))
         else:
             self._state.failures.pop(release.id, None)
         self._note("")

@@ -2,7 +2,6 @@
 
 import asyncio
 
-import msgspec
 from aiohttp import web
 
 from rollout_fleet.agent import peers
@@ -20,6 +19,7 @@ from rollout_fleet.protocol.transfer import REPLICA_GONE, UploadRequest, UploadS
 from rollout_fleet.weights.blocks import BLOCK_BYTES
 
 _HASH = "[0-9a-f]{32}"
+_SIZE = "[0-9]{1,32}"
 
 
 class TransferRoutes:
@@ -38,7 +38,8 @@ class TransferRoutes:
                 web.post(peers.OFFER_PATH, self._offer),
                 web.get(f"{peers.PIECE_PATH}/{{hash:{_HASH}}}", self._give_piece),
                 web.get(
-                    f"{peers.COPY_PATH}/{{digest:{_HASH}}}/{{start:[0-9]+}}/{{size:[0-9]+}}", self._give_block
+                    f"{peers.COPY_PATH}/{{digest:{_HASH}}}/{{start:{_SIZE}}}/{{size:{_SIZE}}}",
+                    self._give_block,
                 ),
             ]
         )
@@ -50,7 +51,7 @@ class TransferRoutes:
         return http.json_response({fused_name(name): dtype for name, dtype in dtypes.items()} | dtypes)
 
     async def _begin_upload(self, request: web.Request) -> web.Response:
-        upload = msgspec.json.decode(await request.read(), type=UploadRequest)
+        upload = await http.read_body(request, UploadRequest)
         if min(upload.version.epoch, upload.version.version) < 0:
             raise BadRequest(f"There is no version {upload.version}.")
         await asyncio.to_thread(self._area.uploads.begin, upload.version)
@@ -76,7 +77,7 @@ class TransferRoutes:
         return http.json_response({})
 
     async def _offer(self, request: web.Request) -> web.Response:
-        wish = msgspec.json.decode(await request.read(), type=Wish)
+        wish = await http.read_body(request, Wish)
         await self._replica.changes.until(
             lambda: self._offer_for(wish) or self._is_hopeless(wish), peers.HOLD_SECONDS
         )

@@ -37,7 +37,7 @@ async def build_bridge() -> web.Application:
         try:
             order = msgspec.json.decode(await request.read(), type=bridge.Order)
             return http.json_response(await _carry_out(order, resources))
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             return http.error_response(400, "BadRequestError", str(error))
         except (Unavailable, TimeoutError) as error:
             return http.refusal(http.UNAVAILABLE, str(error))
@@ -47,7 +47,7 @@ async def build_bridge() -> web.Application:
     async def report_health(_: web.Request) -> web.Response:
         return web.Response()
 
-    app = web.Application(client_max_size=MAX_ORDER_BYTES)
+    app = http.build_server(MAX_ORDER_BYTES)
     app.router.add_post(bridge.fleet_path(f"{{namespace:{_NAME}}}", f"{{name:{_NAME}}}"), take_order)
     app.router.add_get(http.HEALTH_PATH, report_health)
     app.on_cleanup.append(lambda _: kube.close())

@@ -32,7 +32,8 @@ def _read(path: Path) -> Manifest:
         raise ValueError(f"{path} is larger than 1 MiB, which no manifest is.")
     try:
         documents = _parse(path.read_bytes())
-    except (yaml.YAMLError, RecursionError) as error:
+    # PyYAML has no error of its own for a value that does not suit its tag, as in `!!bool x`.
+    except (yaml.YAMLError, RecursionError, LookupError) as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from error
     fleets = [
         item for item in documents if isinstance(item, dict) and item.get("kind") == ROLLOUT_REPLICA.name

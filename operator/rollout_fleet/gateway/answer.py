@@ -100,17 +100,20 @@ class Answer:
         return len(self._tokens)
 
     async def take(self, data: bytes) -> bytes:
-        """Returns the event as the caller is to see it."""
-        event = _read_event(data)
-        if event.error:
-            raise Failed(event.error)
-        if self._earlier:
-            data = msgspec.json.encode(await self._rewritten(msgspec.json.decode(data), *self._earlier))
+        """Returns the event as the caller is to see it. Raises DecodeError if it is no chunk of vLLM's."""
+        try:
             event = _read_event(data)
-        elif not self._identity:
-            first = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
-            self._identity = {name: first[name].copy() for name in _IDENTITY if name in first}
-        self._note(event)
+            if event.error:
+                raise Failed(event.error)
+            if self._earlier:
+                data = msgspec.json.encode(await self._rewritten(msgspec.json.decode(data), *self._earlier))
+                event = _read_event(data)
+            elif not self._identity:
+                first = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+                self._identity = {name: first[name].copy() for name in _IDENTITY if name in first}
+            self._note(event)
+        except (UnicodeDecodeError, RecursionError, OverflowError) as error:
+            raise msgspec.DecodeError(str(error)) from error
         return data
 
     def ending(self) -> list[bytes]:

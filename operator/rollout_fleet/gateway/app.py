@@ -14,7 +14,7 @@ from rollout_fleet.gateway.state_routes import StateRoutes
 from rollout_fleet.gateway.sync_routes import SyncRoutes
 from rollout_fleet.gateway.transfers import Transfers
 from rollout_fleet.gateway.weight_routes import WeightRoutes
-from rollout_fleet.protocol.http import MAX_REQUEST_BYTES, RESET_CACHE_PATH
+from rollout_fleet.protocol.http import RESET_CACHE_PATH, build_server
 from rollout_fleet.protocol.process import essential_task
 from rollout_fleet.protocol.relay import open_session
 
@@ -29,7 +29,7 @@ async def build_gateway(
         async with session, essential_task(pool.run(discover)):
             yield
 
-    app = web.Application(client_max_size=MAX_REQUEST_BYTES)
+    app = build_server()
     routes, transfers = GatewayRoutes(pool, session, token, auth, fleet), Transfers(pool, session, token)
     bridge_client = BridgeClient(session, bridge, token)
     routes.add_to(app)

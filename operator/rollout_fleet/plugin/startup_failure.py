@@ -8,6 +8,8 @@ import contextlib
 import logging
 from pathlib import Path
 
+from rollout_fleet.protocol.logs import hide_secrets
+
 _MAX_CHARACTERS = 1000
 
 
@@ -21,7 +23,8 @@ class StartupFailureHandler(logging.Handler):
         error = record.exc_info[1] if record.exc_info else None
         if self._recording and error is not None:
             self._recording = False
-            self._write(" ".join(f"{type(error).__name__}: {error}".split())[:_MAX_CHARACTERS])
+            cause = hide_secrets(f"{type(error).__name__}: {error}")
+            self._write(" ".join(cause.split())[:_MAX_CHARACTERS])
 
     def started(self) -> None:
         """Nothing logged so far was fatal, and later errors are not failures to start."""

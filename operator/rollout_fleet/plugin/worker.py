@@ -10,6 +10,7 @@ from rollout_fleet.plugin.cpu_engine import allocate_stage_input
 from rollout_fleet.plugin.rank import Rank
 from rollout_fleet.plugin.startup_failure import StartupFailureHandler
 from rollout_fleet.protocol.engine import FAILURE_FILE_VARIABLE, RankReply
+from rollout_fleet.protocol.logs import hide_secrets
 
 log = logging.getLogger("vllm.rollout_fleet")
 
@@ -34,5 +35,5 @@ class FleetWorker:
             reply = msgspec.structs.replace(reply, call_id=call_id, holds=self._fleet_rank.holds)
         except Exception as error:
             log.exception("A call from the agent failed")
-            reply = RankReply(call_id, error=f"{type(error).__name__}: {error}")
+            reply = RankReply(call_id, error=hide_secrets(f"{type(error).__name__}: {error}"))
         return msgspec.to_builtins(reply)

@@ -82,6 +82,11 @@ def backlog_for(slots: int) -> int:
     return slots // 8 + 1
 
 
+def build_server(max_request_bytes: int = MAX_REQUEST_BYTES) -> web.Application:
+    """It inflates no body. aiohttp would do so even while it discards one that was refused."""
+    return web.Application(client_max_size=max_request_bytes, handler_args={"auto_decompress": False})
+
+
 def read_fields(body: bytes) -> dict[str, msgspec.Raw]:
     try:
         return msgspec.json.decode(body, type=dict[str, msgspec.Raw])
@@ -99,7 +104,7 @@ async def read_body(request: web.Request, kind: type[T]) -> T:
 def message_of(error: bytes) -> str:
     try:
         return str(msgspec.json.decode(error)["error"]["message"])
-    except (msgspec.DecodeError, KeyError, TypeError):
+    except (ValueError, RecursionError, KeyError, TypeError):
         return error[:300].decode(errors="replace")
 
 

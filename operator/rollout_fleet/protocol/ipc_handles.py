@@ -26,8 +26,16 @@ def to_json(value: Any) -> Any:
 
 
 def from_json(value: Any) -> Any:
+    """Raises ValueError for anything that `to_json` does not write."""
+    try:
+        return _revived(value)
+    except (KeyError, TypeError, RecursionError) as error:
+        raise ValueError(f"A transfer's arguments are malformed: {error!r:.200}.") from error
+
+
+def _revived(value: Any) -> Any:
     if isinstance(value, list):
-        return [from_json(each) for each in value]
+        return [_revived(each) for each in value]
     if not isinstance(value, dict):
         return value
     if value.keys() == {_BYTES}:
@@ -36,7 +44,7 @@ def from_json(value: Any) -> Any:
         return _torch_values()[value[_TORCH]]
     if any(key.endswith("_pickled") and each is not None for key, each in value.items()):
         raise ValueError("Pickled arguments are never loaded. Send them through run.direct_transfer().")
-    return {key: from_json(each) for key, each in value.items()}
+    return {key: _revived(each) for key, each in value.items()}
 
 
 @cache

@@ -37,7 +37,10 @@ class Ledger(msgspec.Struct, frozen=True):
     @classmethod
     def from_config_map(cls, config_map: Manifest) -> "Ledger":
         """Raises ValueError if the ConfigMap holds no ledger that this release can read."""
-        ledger = msgspec.json.decode(config_map.get("data", {}).get(_KEY, ""), type=cls)
+        try:
+            ledger = msgspec.json.decode(config_map.get("data", {}).get(_KEY, ""), type=cls)
+        except RecursionError:
+            raise ValueError("it is nested too deeply") from None
         if ledger.format > FORMAT:
             raise ValueError(f"it has format {ledger.format}, which needs a newer Rollout Fleet")
         return ledger

@@ -46,15 +46,20 @@ def describing(**fields: object) -> Iterator[None]:
         _task_fields.reset(token)
 
 
-class JsonFormatter(logging.Formatter):
+def hide_secrets(text: str, environment: Mapping[str, str] = os.environ) -> str:
     """Hides the secrets of the environment, and whatever looks like a credential in a header or a URL."""
+    values = (environment[name].strip() for name in environment if _SECRET_VARIABLE.search(name))
+    for secret in sorted((each for each in values if len(each) >= _SHORTEST_SECRET), key=len, reverse=True):
+        text = text.replace(secret, _HIDDEN)
+    return _CREDENTIALS.sub(_HIDDEN, text)
 
+
+class JsonFormatter(logging.Formatter):
     def __init__(self, component: str, fields: Fields, environment: Mapping[str, str]) -> None:
         super().__init__()
         self._component = component
         self._fields = fields
-        values = (value.strip() for name, value in environment.items() if _SECRET_VARIABLE.search(name))
-        self._secrets = sorted((each for each in values if len(each) >= _SHORTEST_SECRET), key=len)[::-1]
+        self._secrets = {name: value for name, value in environment.items() if _SECRET_VARIABLE.search(name)}
 
     def format(self, record: logging.LogRecord) -> str:
         about = {**self._fields, **_task_fields.get()(), **vars(record)}
@@ -64,16 +69,11 @@ class JsonFormatter(logging.Formatter):
             "component": self._component,
             **{name: str(about[name]) for name in _FIELDS if about.get(name)},
             "logger": record.name,
-            "message": self.hide_secrets(record.getMessage()),
+            "message": hide_secrets(record.getMessage(), self._secrets),
         }
         if record.exc_info:
-            line["exception"] = self.hide_secrets(self.formatException(record.exc_info))
+            line["exception"] = hide_secrets(self.formatException(record.exc_info), self._secrets)
         return json.dumps(line)
-
-    def hide_secrets(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, _HIDDEN)
-        return _CREDENTIALS.sub(_HIDDEN, text)
 
 
 def configure_logging(component: str, **fields: str) -> None:
@@ -84,6 +84,6 @@ def configure_logging(component: str, **fields: str) -> None:
 
     def report_crash(_: object, error: BaseException, __: object) -> None:
         """As plain text, since the operator reads a container's last lines to say why it ended."""
-        sys.stderr.write(formatter.hide_secrets("".join(traceback.format_exception(error))))
+        sys.stderr.write(hide_secrets("".join(traceback.format_exception(error))))
 
     sys.excepthook = report_crash

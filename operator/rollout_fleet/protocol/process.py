@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 import uvloop
 from aiohttp import web
 
-from rollout_fleet.protocol.http import TOKEN_VARIABLE
+from rollout_fleet.protocol.http import TOKEN_VARIABLE, build_server
 from rollout_fleet.protocol.open_files import allow_open_files
 
 
@@ -47,7 +47,7 @@ async def serving_page(
     async def answer(_: web.Request) -> web.Response:
         return render()
 
-    app = web.Application()
+    app = build_server()
     app.router.add_get(path, answer)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
     await runner.setup()

@@ -26,6 +26,9 @@ _PLAIN_PATTERN = re.compile(
     r"\^?(?:[\w.|()\[\]-]|\\[.d])*(?:(?:\.\*|\\d\+)(?:[\w.|()\[\]-]|\\[.d])*){0,3}\$?"
 )
 """Keys are regular expressions, and one with nested repeats could take for ever to match."""
+_MAX_WAYS = 4096
+_WAYS_PER_REPEAT = 16
+_MAX_MODULE_NAME = 256
 _UNSUPPORTED = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out", "modules_to_save"),
     *("layer_replication", "alora_invocation_tokens", "trainable_token_indices", "target_parameters"),
@@ -51,7 +54,7 @@ class AdapterConfig(msgspec.Struct, frozen=True):
                 msgspec.json.decode(text, type=cls),
             )
             for pattern in config.alpha_pattern or ():
-                if not (_PLAIN_PATTERN.fullmatch(pattern) and re.compile(pattern)):
+                if not (_is_plain(pattern) and re.compile(pattern)):
                     raise ValueError(
                         f"the key {pattern!r} of alpha_pattern is too intricate; name the module"
                     )
@@ -70,14 +73,25 @@ class AdapterConfig(msgspec.Struct, frozen=True):
     def scales(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, float]:
         """The third tensor of each module. Its rank is that of its A."""
         scales = {}
+        patterns = [
+            (re.compile(rf"(.*\.)?({key})$"), alpha) for key, alpha in (self.alpha_pattern or {}).items()
+        ]
         for module in modules_of(shapes):
-            patterns = (self.alpha_pattern or {}).items()
-            own = (alpha for key, alpha in patterns if re.match(rf"(.*\.)?({key})$", module))
+            if len(module) > _MAX_MODULE_NAME:
+                raise BadWeights(f"The name of module {module:.80} has over {_MAX_MODULE_NAME} characters.")
+            own = (alpha for pattern, alpha in patterns if pattern.match(module))
             rank = max((*shapes[module + A][:1], 1))
             scales[module + SCALE] = next(own, self.lora_alpha) / (
                 math.sqrt(rank) if self.use_rslora else rank
             )
         return scales
+
+
+def _is_plain(pattern: str) -> bool:
+    """Choices in a row multiply the ways that a match has to try, as repeats do."""
+    choices = math.prod(part.count("|") + 1 for part in re.split(r"[()]", pattern))
+    repeats = pattern.count("*") + pattern.count("+")
+    return choices * _WAYS_PER_REPEAT**repeats <= _MAX_WAYS and bool(_PLAIN_PATTERN.fullmatch(pattern))
 
 
 def adapter_tensors(tensors: Iterable[tuple[str, T]], active: str | None = None) -> dict[str, T]:

@@ -21,7 +21,7 @@ from rollout_fleet.weights.folder import Folder
 from rollout_fleet.weights.tensor import Form, RawTensor
 
 MAX_HEADER_BYTES = 100 * 2**20
-_Size = Annotated[int, msgspec.Meta(ge=0)]
+_Size = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 
 
 class _HeaderEntry(msgspec.Struct):

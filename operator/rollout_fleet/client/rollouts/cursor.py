@@ -77,9 +77,8 @@ class Cursor:
         states = [_read_state(each) for each in ([saved] if isinstance(saved, Mapping) else saved)]
         ranks = {(state.own.rank, state.own.world_size) for state in states}
         before = max((world_size for _, world_size in ranks), default=1)
-        if (self._rank, self._world_size) not in ranks and ranks != {
-            (rank, before) for rank in range(before)
-        }:
+        has_all = len(ranks) == before and all(rank < size == before for rank, size in ranks)
+        if (self._rank, self._world_size) not in ranks and not has_all:
             raise ValueError(
                 f"This is rank {self._rank} of {self._world_size}. Give it its own state, or a list of the "
                 f"states of all {before} earlier ranks."
