@@ -89,6 +89,12 @@ async def test_logprobs_owe_nothing_to_the_models_generation_config(fleet, promp
     assert logprob_error(trajectory, {WeightVersion(0, 0): 0}) < TOLERANCE
 
 
+async def test_a_repetition_penalty_applies_when_it_is_asked_for(fleet):
+    trajectory = await sample(fleet, max_tokens=64, seed=1, extra_body={"repetition_penalty": 1.5})
+
+    assert logprob_error(trajectory, {WeightVersion(0, 0): 0}) > TOLERANCE
+
+
 async def test_a_seeded_group_repeats_and_its_samples_differ(fleet):
     first, second = await fleet.generate(["Hi", "Hi"], group_size=3, seed=5, max_tokens=12)
 

@@ -90,6 +90,20 @@ def test_only_a_hybrid_pods_trainer_has_kubernetes_credentials():
     assert [each["resources"].get("limits") for each in spec["containers"]] == [{}, None]
 
 
+def test_a_pod_under_any_user_id_has_a_name_a_home_and_shared_memory():
+    template = {"spec": {"securityContext": {"runAsUser": 1000640000}}}
+    spec = pod(parallelism={"tensor": 2}, podTemplate=template)["spec"]
+    variables = {each["name"]: each.get("value") for each in spec["containers"][0]["env"]}
+    volumes = {each["name"]: each.get("emptyDir") for each in spec["volumes"]}
+    mounts = spec["containers"][0]["volumeMounts"]
+    writable = {each["mountPath"]: volumes[each["name"]] for each in mounts if not each.get("readOnly")}
+
+    assert (spec["securityContext"]["runAsUser"], spec["securityContext"]["runAsGroup"]) == (1000640000, 0)
+    assert variables["USER"]
+    # With no sizeLimit, a volume in memory is as large as the pod's memory, not the runtime's 64 MiB.
+    assert writable == {variables["HOME"]: {}, "/dev/shm": {"medium": "Memory"}}
+
+
 def test_a_users_variable_replaces_the_default_whole():
     own = {"name": "HOME", "valueFrom": {"configMapKeyRef": {"name": "paths", "key": "home"}}}
 

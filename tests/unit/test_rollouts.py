@@ -65,7 +65,7 @@ async def test_prompts_of_every_kind_come_out_as_whole_groups(run):
 
 @pytest.mark.parametrize("count", [0, 3])
 async def test_fewer_prompts_than_replicas_or_none(rig, count):
-    for _ in range(4):
+    for _ in range(8):
         await rig.add_replica()
     run = await rig.begin(await rig.add_gateway(), model(0))
 

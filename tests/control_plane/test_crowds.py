@@ -1,0 +1,59 @@
+"""Swaps under many requests. They need no API server, but take too long for the unit tier."""
+
+import asyncio
+
+import pytest
+
+from rollout_fleet.protocol.open_files import allow_open_files
+from tests.support.engine_contract import sample
+from tests.support.rig import Rig
+from tests.support.toy_weights import save_toy
+from tests.support.waiting import soon
+from tests.unit.test_agent import assert_true_labels
+
+
+@pytest.fixture
+async def rig(tmp_path):
+    async with Rig(tmp_path, patience=120) as rig:
+        yield rig
+
+
+async def swap_to(rig, replica, number):
+    save_toy(rig.store / str(number), number)
+    assert (await replica.swap(rig.release(number))).serving.version == number
+
+
+async def test_200_clients_through_50_swaps_all_finish_and_none_meets_a_paused_engine(rig):
+    replica, fleet = await rig.add_replica(step_seconds=0.02), await rig.add_gateway()
+
+    async def client():
+        while not swapped.done():
+            assert_true_labels(await sample(fleet, [1], max_tokens=24))
+
+    async def swap_many_times():
+        for number in range(1, 51):
+            await swap_to(rig, replica, number)
+
+    swapped = asyncio.create_task(swap_many_times())
+    await asyncio.gather(swapped, *(client() for _ in range(200)))
+
+    assert replica.simulated.arrivals_while_paused == 0
+
+
+async def test_a_swap_does_not_queue_behind_2000_slow_streams(rig):
+    assert allow_open_files(2**14) >= 13_000, "Each stream takes six sockets. Raise `ulimit -Hn`."
+    replica, _ = await rig.add_replica(step_seconds=0), await rig.add_gateway()
+    engine, never = replica.simulated, asyncio.Event()
+    engine._next_step = never.wait
+    body = {"prompt": [1], "max_tokens": 10, "stream": True}
+    url = rig.gateway.url + "/v1/completions"
+    streams = []
+    for count in range(200, 2001, 200):
+        streams += [asyncio.ensure_future(rig.session.post(url, json=body)) for _ in range(200)]
+        await soon(lambda count=count: len(engine.sequences) == count, 120)
+    await swap_to(rig, replica, 1)
+
+    assert (len(engine.sequences), any(stream.done() for stream in streams)) == (2000, False)
+    for stream in streams:
+        stream.cancel()
+    await soon(lambda: not engine.sequences, 120)
