@@ -21,8 +21,8 @@ def test_each_fleet_has_its_own_token_and_only_its_secret_holds_it(kubectl, simu
     assert simulated.token not in shown and own not in shown
 
 
-def test_the_bridge_can_neither_list_secrets_nor_make_fleets(kubectl):
-    requests = ("get secrets", "list secrets", "create rr", "delete ws")
+def test_the_bridge_reads_no_secret_but_the_tokens_of_its_fleets(kubectl):
+    requests = ("get secrets/policy-token", "get secrets/third-token", "list secrets", "create rr")
     allowed = [each for each in requests if may(kubectl, "rollout-fleet:rollout-fleet-bridge", each)]
 
-    assert allowed == ["get secrets"]
+    assert allowed == ["get secrets/policy-token"]

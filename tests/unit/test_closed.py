@@ -15,7 +15,8 @@ from rollout_fleet.agent.follower import build_follower
 from rollout_fleet.agent.self_portrait import as_one_server
 from rollout_fleet.api.rollout_replica import GatewayAuth
 from rollout_fleet.bridge.routes import MAX_ORDER_BYTES, build_bridge
-from rollout_fleet.controller.children import TRAINER_LABEL, build_network_policy
+from rollout_fleet.controller.children import TRAINER_LABEL, build_gateway, build_network_policy, spec_hash
+from rollout_fleet.controller.settings import Settings
 from rollout_fleet.plugin.startup_failure import StartupFailureHandler
 from rollout_fleet.protocol.http import MAX_REQUEST_BYTES, bearer
 from rollout_fleet.protocol.replica import AGENT_PORT, DRAIN_PATH
@@ -238,6 +239,13 @@ def test_an_engines_failure_to_start_brings_no_secret_into_its_pods_status(tmp_p
 
 def test_a_secret_in_a_list_of_the_engines_configuration_is_not_shown():
     assert "a-key" not in str(as_one_server({"connectors": [{"api_key": "a-key"}]}))
+
+
+def test_a_new_token_replaces_the_replicas_and_the_gateways():
+    fleet, settings = test_pods.fleet(), Settings("fleet:1", {})
+    old, new = ([build_gateway(fleet, each, settings), spec_hash(fleet, each)] for each in ("old", "new"))
+
+    assert old[0] != new[0] and old[1] != new[1]
 
 
 def test_only_the_agents_port_is_open_to_pods_that_are_not_the_fleets_own():
