@@ -1,12 +1,15 @@
 """Swaps under many requests. They need no API server, but take too long for the unit tier."""
 
 import asyncio
+from functools import partial
 
 import pytest
 
+from rollout_fleet.agent.engine import Engine
+from rollout_fleet.protocol.http import COMPLETIONS_PATH, bearer
 from rollout_fleet.protocol.open_files import allow_open_files
 from tests.support.engine_contract import sample
-from tests.support.rig import Rig
+from tests.support.rig import TOKEN, Rig
 from tests.support.toy_weights import save_toy
 from tests.support.waiting import soon
 from tests.unit.test_agent import assert_true_labels
@@ -23,33 +26,42 @@ async def swap_to(rig, replica, number):
     assert (await replica.swap(rig.release(number))).serving.version == number
 
 
-async def test_200_clients_through_50_swaps_all_finish_and_none_meets_a_paused_engine(rig):
-    replica, fleet = await rig.add_replica(step_seconds=0.02), await rig.add_gateway()
+async def test_200_clients_through_50_swaps_all_finish_and_none_is_sent_to_a_paused_engine(rig, monkeypatch):
+    """The pause may overtake a request that is on its way. That one freezes with those that are running."""
+    replica, fleet = await rig.add_replica(step_seconds=0.03), await rig.add_gateway()
+    send, was_paused = Engine.request, []
 
-    async def client():
+    def note_and_send(engine, method, path, body):
+        if path == COMPLETIONS_PATH:
+            was_paused.append(replica.simulated.paused)
+        return send(engine, method, path, body)
+
+    monkeypatch.setattr(Engine, "request", note_and_send)
+
+    async def client(length):
         while not swapped.done():
-            assert_true_labels(await sample(fleet, [1], max_tokens=24))
+            assert_true_labels(await sample(fleet, [1], max_tokens=length))
 
     async def swap_many_times():
         for number in range(1, 51):
             await swap_to(rig, replica, number)
 
     swapped = asyncio.create_task(swap_many_times())
-    await asyncio.gather(swapped, *(client() for _ in range(200)))
+    await asyncio.gather(swapped, *(client(10 + number % 20) for number in range(200)))
 
-    assert replica.simulated.arrivals_while_paused == 0
+    assert len(was_paused) > 200 and not any(was_paused)
 
 
 async def test_a_swap_does_not_queue_behind_2000_slow_streams(rig):
-    assert allow_open_files(2**14) >= 13_000, "Each stream takes six sockets. Raise `ulimit -Hn`."
-    replica, _ = await rig.add_replica(step_seconds=0), await rig.add_gateway()
+    assert allow_open_files(2**14) >= 9000, "Each stream takes four sockets. Raise `ulimit -Hn`."
+    replica = await rig.add_replica()
     engine, never = replica.simulated, asyncio.Event()
     engine._next_step = never.wait
     body = {"prompt": [1], "max_tokens": 10, "stream": True}
-    url = rig.gateway.url + "/v1/completions"
+    open_stream = partial(rig.session.post, replica.server.url + COMPLETIONS_PATH, headers=bearer(TOKEN))
     streams = []
     for count in range(200, 2001, 200):
-        streams += [asyncio.ensure_future(rig.session.post(url, json=body)) for _ in range(200)]
+        streams += [asyncio.ensure_future(open_stream(json=body)) for _ in range(200)]
         await soon(lambda count=count: len(engine.sequences) == count, 120)
     await swap_to(rig, replica, 1)
 
