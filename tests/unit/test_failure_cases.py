@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
@@ -191,28 +192,32 @@ async def test_the_streams_of_a_deleted_pod_all_end_whole(rig, replica, fleet, e
     assert len(other.simulated.requests) == (0 if ends_in_time else 20)
 
 
-async def test_while_a_pod_is_pending_the_others_restart_once_and_then_wait(tmp_path, monkeypatch, capsys):
+async def test_while_a_pod_is_pending_the_others_restart_once_and_then_wait(monkeypatch, capsys):
     """The kubelet starts a launcher again, after its back-off, each time that it ends."""
     monkeypatch.setattr(launch, "BEAT_SECONDS", 0.02)
-    starts, port, printed = tmp_path / "starts", free_port(), []
-    starts.touch()
+    starts, port, printed = [], free_port(), []
+
+    async def start_engine(*command):
+        starts.append(command)
+        return SimpleNamespace(returncode=None, wait=asyncio.Event().wait, kill=lambda: None)
+
+    monkeypatch.setattr(asyncio, "create_subprocess_exec", start_engine)
 
     def start(pod):
-        command = ["sh", "-c", 'echo >> "$0"; exec sleep 600', starts]
-        return asyncio.create_task(launch.launch(command, Seat.of(pod, 2), "127.0.0.1", port))
+        return asyncio.create_task(launch.launch(["vllm"], Seat.of(pod, 2), "127.0.0.1", port))
 
     leader, follower = start("policy-0"), start("policy-1")
     try:
-        await soon(lambda: len(starts.read_text()) == 2)
+        await soon(lambda: len(starts) == 2)
         follower.cancel()
-        assert await leader == 1
+        assert await asyncio.wait_for(leader, 30) == 1
         capsys.readouterr()
         leader = start("policy-0")
         await soon(lambda: printed.append(capsys.readouterr().out) or "for policy-1" in "".join(printed))
-        assert (leader.done(), len(starts.read_text())) == (False, 2)
+        assert (leader.done(), len(starts)) == (False, 2)
 
         follower = start("policy-1")
-        await soon(lambda: len(starts.read_text()) == 4)
+        await soon(lambda: len(starts) == 4)
     finally:
         for task in (leader, follower):
             task.cancel()
