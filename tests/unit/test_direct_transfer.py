@@ -81,5 +81,5 @@ def test_ipc_handles_travel_without_pickle():
     assert from_json(json.loads(json.dumps(to_json(info)))) == info
     with pytest.raises(ValueError, match="never loaded"):
         from_json({"ipc_handles_pickled": "gAR9Lg=="})
-    with pytest.raises(KeyError):
+    with pytest.raises(ValueError, match="malformed"):
         from_json({"$torch": "load"})
