@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, JsonValue
 from rollout_fleet.api.meta import Model, rules
 
 _OWNED_FLAGS = (
-    "host|port|uds|root-path|api-key|ssl-.+|config|model|served-model-name|seed|headless"
+    "host|port|uds|root-path|api-key|ssl-.+|config|model|served-model-name|seed|headless|grpc|grpc-port"
     "|worker-extension-cls|api-server-count|disable-log-stats|scheduling-policy"
     "|node-rank|r|master-addr|data-parallel-.+|dp[a-z]|lora-modules|default-mm-loras|max-loras"
 )
@@ -18,6 +18,12 @@ _FLAGS_WITH_FIELDS = (
     "|pipeline-parallel-size|pp|data-parallel-size|dp|enable-expert-parallel|ep|nnodes|n"
     "|enable-lora|max-lora-rank|enable-sleep-mode|weight-transfer-config([.].+)?"
 )
+_SHORTENED_FLAGS = (
+    *("ud/s", "ro/ot-path", "api-k/ey", "hea/dless", "disable-log-s/tats", "nod/e-rank", "master-a/ddr"),
+    *("lora-m/odules", "default-m/m-loras", "max-lora/s", "grpc-/port", "enable-epl/b", "enable-el/astic-ep"),
+    *("nn/odes", "enable-ex/pert-parallel", "enable-lor/a", "trust-rem/ote-code", "we/ight-transfer-config"),
+)
+"""vLLM takes any start of a flag that fits no other, which is from the `/` on. No later flag undoes these."""
 _NVIDIA_GPU = "nvidia.com/gpu"
 CAN_SLEEP = (
     "self.engine.device == 'cpu' || (has(self.engine.sleepMode) ? self.engine.sleepMode : "
@@ -29,6 +35,13 @@ CAN_SLEEP = (
 def _none_of(flags: str) -> str:
     """vLLM reads `_` in a flag as `-`, and a value after `=`."""
     return f"!self.matches('^--?({flags.replace('-', '[-_]')})(=|$)')"
+
+
+def _none_shortened() -> str:
+    """Each further letter but the last is optional. Nested groups would cost more than CEL allows."""
+    cuts = (flag.split("/") for flag in _SHORTENED_FLAGS)
+    starts = "|".join(start + "".join(f"{letter}?" for letter in rest[:-1]) for start, rest in cuts)
+    return f"!self.matches('^(--({starts.replace('-', '[-_]')})([=.]|$)|-[nr][0-9])')"
 
 
 _ExtraArg = Annotated[
@@ -47,6 +60,10 @@ _ExtraArg = Annotated[
             (
                 _none_of(_UNSUPPORTED_FLAGS),
                 "The fleet cannot prove weights that move between ranks. Remove this flag.",
+            ),
+            (
+                _none_shortened(),
+                "vLLM would read this as short for a flag that extraArgs may not have. Remove it.",
             ),
             (
                 "!self.matches('^--[a-z0-9_.-]+ ')",

@@ -6,6 +6,7 @@ from datetime import datetime
 from rollout_fleet.api.meta import COMPONENT_LABEL, REPLICA, Manifest
 from rollout_fleet.controller.children import SPEC_HASH_ANNOTATION
 from rollout_fleet.controller.views import PodView, Problem
+from rollout_fleet.protocol.logs import hide_secrets
 
 _ORDINARY_WAITS = ("PodInitializing", "ContainerCreating", "CrashLoopBackOff")
 _ERROR_LINE = re.compile(r"\b(\w+(Error|Exception)|error): .*")
@@ -59,7 +60,7 @@ def _cause(ended: Manifest) -> str:
     """The message is the plugin's one line, or else the last lines of the container's log."""
     if ended.get("reason") == "OOMKilled":
         return "it ran out of memory. Raise its memory limit in spec.podTemplate."
-    message = ended.get("message", "")
+    message = hide_secrets(ended.get("message", ""))
     if match := _PYDANTIC_CAUSE.search(message):
         return match[2][:_MAX_CHARACTERS]
     errors = [match[0] for match in _ERROR_LINE.finditer(message)]

@@ -289,13 +289,15 @@ spec:
                       type: string
                       x-kubernetes-validations:
                       - message: The fleet sets this flag itself. Remove it from extraArgs.
-                        rule: '!self.matches(''^--?(host|port|uds|root[-_]path|api[-_]key|ssl[-_].+|config|model|served[-_]model[-_]name|seed|headless|worker[-_]extension[-_]cls|api[-_]server[-_]count|disable[-_]log[-_]stats|scheduling[-_]policy|node[-_]rank|r|master[-_]addr|data[-_]parallel[-_].+|dp[a[-_]z]|lora[-_]modules|default[-_]mm[-_]loras|max[-_]loras)(=|$)'')
+                        rule: '!self.matches(''^--?(host|port|uds|root[-_]path|api[-_]key|ssl[-_].+|config|model|served[-_]model[-_]name|seed|headless|grpc|grpc[-_]port|worker[-_]extension[-_]cls|api[-_]server[-_]count|disable[-_]log[-_]stats|scheduling[-_]policy|node[-_]rank|r|master[-_]addr|data[-_]parallel[-_].+|dp[a[-_]z]|lora[-_]modules|default[-_]mm[-_]loras|max[-_]loras)(=|$)'')
                           || !(!self.matches(''^--?(tensor[-_]parallel[-_]size|tp|dtype|max[-_]model[-_]len|max[-_]num[-_]seqs|gpu[-_]memory[-_]utilization|enforce[-_]eager|(no[-_])?enable[-_]prefix[-_]caching|revision|trust[-_]remote[-_]code|logprobs[-_]mode|pipeline[-_]parallel[-_]size|pp|data[-_]parallel[-_]size|dp|enable[-_]expert[-_]parallel|ep|nnodes|n|enable[-_]lora|max[-_]lora[-_]rank|enable[-_]sleep[-_]mode|weight[-_]transfer[-_]config([.].+)?)(=|$)''))'
                       - message: This flag has a field of its own under spec.engine or spec.parallelism. Set that
                           instead.
                         rule: '!self.matches(''^--?(tensor[-_]parallel[-_]size|tp|dtype|max[-_]model[-_]len|max[-_]num[-_]seqs|gpu[-_]memory[-_]utilization|enforce[-_]eager|(no[-_])?enable[-_]prefix[-_]caching|revision|trust[-_]remote[-_]code|logprobs[-_]mode|pipeline[-_]parallel[-_]size|pp|data[-_]parallel[-_]size|dp|enable[-_]expert[-_]parallel|ep|nnodes|n|enable[-_]lora|max[-_]lora[-_]rank|enable[-_]sleep[-_]mode|weight[-_]transfer[-_]config([.].+)?)(=|$)'')'
                       - message: The fleet cannot prove weights that move between ranks. Remove this flag.
                         rule: '!self.matches(''^--?(enable[-_]eplb|enable[-_]elastic[-_]ep)(=|$)'')'
+                      - message: vLLM would read this as short for a flag that extraArgs may not have. Remove it.
+                        rule: '!self.matches(''^(--(ud|roo?t?[-_]?p?a?t?|api[-_]ke?|head?l?e?s?|disable[-_]log[-_]st?a?t?|node?[-_]?r?a?n?|master[-_]ad?d?|lora[-_]mo?d?u?l?e?|default[-_]mm?[-_]?l?o?r?a?|max[-_]lora|grpc[-_]p?o?r?|enable[-_]epl|enable[-_]ela?s?t?i?c?[-_]?e?|nno?d?e?|enable[-_]exp?e?r?t?[-_]?p?a?r?a?l?l?e?|enable[-_]lor|trust[-_]remo?t?e?[-_]?c?o?d?|wei?g?h?t?[-_]?t?r?a?n?s?f?e?r?[-_]?c?o?n?f?i?)([=.]|$)|-[nr][0-9])'')'
                       - message: Give a flag and its value as two list items, or join them with '='.
                         rule: '!self.matches(''^--[a-z0-9_.-]+ '')'
                     maxItems: 64
