@@ -145,3 +145,56 @@ def test_closing_frees_leases_threads_and_files_and_deleting_frees_the_rows(tmp_
         with pytest.raises(QueueError, match="was deleted"):
             other.put({"x": [1]})
     assert list(tmp_path.iterdir()) == [tmp_path / "notes.txt"]
+
+
+def test_a_closed_queue_can_be_deleted_and_no_pickle_brings_it_back(tmp_path):
+    with TrajectoryQueue(tmp_path / "a ?#%20 queue") as queue:
+        queue.put({"x": [0]})
+        pickled = pickle.dumps(queue)
+    for _ in range(2):
+        queue.close(delete=True)
+
+    with pickle.loads(pickled) as copy, pytest.raises(QueueError, match="There is no queue in"):
+        copy.put({"x": [1]})
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_closing_a_partitions_handle_releases_only_its_own_batches(queue):
+    queue.put({"x": [0, 1]})
+    kept = queue.get("train", "x", 1)
+    with queue.partition("default") as view:
+        released = view.get("train", "x", 1)
+
+    assert queue.get("train", "x", 2, min_size=1, timeout=0).ids == released.ids
+    kept.ack()
+
+
+FORKER = """
+import os, pickle
+from rollout_fleet import QueueError
+
+queue, closed = TrajectoryQueue(sys.argv[1]), TrajectoryQueue(sys.argv[2])
+queue.put({"x": ["before"]})
+closed.close()
+wait, go = os.pipe()
+if not os.fork():
+    os.read(wait, 1)
+    copy = pickle.loads(pickle.dumps(queue))
+    for each in (queue, copy, *sys.argv[1:]):
+        try:
+            handle = TrajectoryQueue(each) if isinstance(each, str) else each
+            print(len(handle.put({"x": ["child"]})))
+        except QueueError as error:
+            print("'spawn'" in str(error))
+    queue.close()
+    sys.exit()
+queue.put({"x": ["after"]})
+os.write(go, b"!")
+os.wait()
+print(*queue.get("train", "x", 9, min_size=1)["x"])
+"""
+
+
+def test_a_forked_child_is_refused_a_queue_that_was_open_and_does_it_no_harm(tmp_path):
+    with child(FORKER, tmp_path / "open", tmp_path / "closed") as process:
+        assert process.stdout.read().split() == b"True True True 1 before after".split()

@@ -21,7 +21,8 @@ class QueueActor:
     """The ledger's operations run on the event loop, files on threads, and a wait costs one sleeping task."""
 
     def __init__(self, folder: str) -> None:
-        self._desk = FolderDesk(folder)
+        is_restart = ray.get_runtime_context().was_current_actor_reconstructed
+        self._desk = FolderDesk(folder, create=not is_restart)
         self._desk.run(leases.renew_all)
         self._changes = self._desk.changes()
         self._signal = Signal()

@@ -4,7 +4,9 @@ Values go between here and the store. The ledger hears of them only once they ar
 """
 
 import contextlib
+import copy
 import logging
+import os
 import threading
 import time
 import weakref
@@ -62,12 +64,16 @@ class Connection:
         self._lock = threading.Lock()
         self._renewer: threading.Thread | None = None
         self._closed = threading.Event()
+        self._is_deleted = False
+        self._process = os.getpid()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Connection, (self._desk, self._payloads, self.lease_seconds)
+        return Connection, (copy.copy(self._desk), self._payloads, self.lease_seconds)
 
     @property
     def desk(self) -> Desk:
+        if os.getpid() != self._process:
+            raise QueueError("A queue cannot be used across a fork. Start processes with the method 'spawn'.")
         if self._closed.is_set():
             raise QueueError("The queue is closed.")
         return self._desk
@@ -122,12 +128,25 @@ class Connection:
         return (threading.get_ident(), partition, task) in held
 
     def close(self, delete: bool) -> None:
-        if self._closed.is_set() and not delete:
-            return
-        if delete:
-            self._names.close()
-            self.desk.run(partitions.clear_all)
-            self._delete(self.desk.run(freeing.garbage))
+        """In a forked child there is nothing to release, since the leases and files are the parent's."""
+        if not self._closed.is_set() and os.getpid() == self._process:
+            try:
+                if delete:
+                    self._empty()
+            except BaseException:
+                self._end(delete=False)
+                raise
+            self._end(delete)
+        elif delete and not self._is_deleted:
+            copy.copy(self).close(delete=True)
+        self._is_deleted |= delete
+
+    def _empty(self) -> None:
+        self._names.close()
+        self._desk.run(partitions.clear_all)
+        self._delete(self._desk.run(freeing.garbage))
+
+    def _end(self, delete: bool) -> None:
         self._closed.set()
         with self._lock:
             tokens, renewer = list(self._holds), self._renewer

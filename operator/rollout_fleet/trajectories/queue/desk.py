@@ -21,7 +21,7 @@ _LOOK_SECONDS = 0.01
 
 
 class Desk(Protocol):
-    """Safe across threads. Pickling one gives another way to the same ledger."""
+    """Safe across threads. Pickling or copying one gives another way to the same ledger."""
 
     @property
     def store(self) -> Store:
@@ -36,26 +36,26 @@ class Desk(Protocol):
 
 
 class FolderDesk:
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
+    def __init__(self, folder: str | os.PathLike[str], create: bool = True) -> None:
+        """Unless it may create the queue, it opens it on first use: an error in unpickling reaches nobody."""
         self.folder = Path(folder).resolve()
-        try:
-            (self.folder / PAYLOADS).mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise QueueError(f"{self.folder} cannot hold a queue: {error.strerror}.") from error
         self.store = FolderStore(self.folder / PAYLOADS)
-        self._ledger = Ledger(self.folder / _LEDGER)
+        self._ledger: Ledger | None = None
         self._lock = threading.Lock()
-        self._process = os.getpid()
         self._is_closed = False
+        if create:
+            try:
+                (self.folder / PAYLOADS).mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise QueueError(f"{self.folder} cannot hold a queue: {error.strerror}.") from error
+            self._ledger = Ledger(self.folder / _LEDGER, create=True)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return FolderDesk, (self.folder,)
+        return FolderDesk, (self.folder, False)
 
     def run(self, operation: Callable[Concatenate[Ledger, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        if os.getpid() != self._process:
-            raise QueueError("SQLite cannot be used across a fork. Start processes with the method 'spawn'.")
         with self._lock, self._open_ledger().transaction():
-            return operation(self._ledger, *args, **kwargs)
+            return operation(self._open_ledger(), *args, **kwargs)
 
     def changes(self) -> int:
         with self._lock:
@@ -72,7 +72,8 @@ class FolderDesk:
             self.run(partitions.mark_deleted)
         with self._lock:
             self._is_closed = True
-            self._ledger.close()
+            if self._ledger:
+                self._ledger.close()
         if delete:
             for suffix in ("", "-wal", "-shm"):
                 (self.folder / (_LEDGER + suffix)).unlink(missing_ok=True)
@@ -83,4 +84,5 @@ class FolderDesk:
     def _open_ledger(self) -> Ledger:
         if self._is_closed:
             raise QueueError("The queue is closed.")
+        self._ledger = self._ledger or Ledger(self.folder / _LEDGER, create=False)
         return self._ledger

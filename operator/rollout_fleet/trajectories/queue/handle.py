@@ -1,6 +1,9 @@
 """`TrajectoryQueue`, the same class whether its ledger is in this process or in a Ray actor."""
 
+import contextlib
+import copy
 import os
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 from uuid import uuid4
@@ -10,6 +13,7 @@ from rollout_fleet.trajectories.queue.arguments import MAX_CALL_ROWS, Version
 from rollout_fleet.trajectories.queue.batch import Batch
 from rollout_fleet.trajectories.queue.connection import LEASE_SECONDS, Connection
 from rollout_fleet.trajectories.queue.desk import FolderDesk
+from rollout_fleet.trajectories.queue.errors import QueueError
 from rollout_fleet.trajectories.queue.ledger import freeing, partitions
 from rollout_fleet.trajectories.queue.messages import Ask, Key, QueueStats
 from rollout_fleet.trajectories.queue.samplers import Sampler
@@ -26,6 +30,9 @@ class TrajectoryQueue:
     """
 
     TRAJECTORY_FIELDS = group_rows.FIELDS
+
+    _batches: weakref.WeakSet[Batch] | None = None
+    """Only in a handle from `partition`, which borrows its connection: all that is its own to close."""
 
     def __init__(
         self,
@@ -54,9 +61,14 @@ class TrajectoryQueue:
         queue._connection, queue._partition = connection, partition
         return queue
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return self._over, (copy.copy(self._connection), self._partition)
+
     def partition(self, name: str) -> Self:
-        """The same queue, working on another partition."""
-        return self._over(self._connection, arguments.name("A partition's name", name))
+        """The same queue, working on another partition. Closing it only releases the batches that it gave."""
+        view = self._over(self._connection, arguments.name("A partition's name", name))
+        view._batches = weakref.WeakSet()
+        return view
 
     def partitions(self) -> list[str]:
         """Those that have been written to since they were last cleared."""
@@ -110,7 +122,10 @@ class TrajectoryQueue:
         """
         seconds = arguments.seconds("timeout", timeout)
         ask = self._build_ask(task, fields, size, min_size, sampler, version, max_staleness)
-        return reader.read(self._connection, ask, sampler if callable(sampler) else None, seconds)
+        batch = reader.read(self._connection, ask, sampler if callable(sampler) else None, seconds)
+        if batch and self._batches is not None:
+            self._batches.add(batch)
+        return batch
 
     def finish(self) -> None:
         """No new rows will come, so readers get what is left, and then None. Rows can still gain fields."""
@@ -126,7 +141,12 @@ class TrajectoryQueue:
 
     def close(self, *, delete: bool = False) -> None:
         """Releases this handle's batches, thread and files. `delete` also ends the queue itself, for all."""
-        self._connection.close(delete)
+        if delete or self._batches is None:
+            self._connection.close(delete)
+            return
+        for batch in list(self._batches):
+            with contextlib.suppress(QueueError):  # the lease then runs out
+                batch.release()
 
     def __enter__(self) -> Self:
         return self

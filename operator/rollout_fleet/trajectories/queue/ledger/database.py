@@ -2,6 +2,7 @@
 
 import sqlite3
 import time
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,9 +11,9 @@ from typing import Any
 import msgspec
 
 from rollout_fleet.trajectories.queue.errors import QueueError
+from rollout_fleet.trajectories.queue.ledger import connections
 from rollout_fleet.trajectories.queue.ledger.schema import APPLICATION_ID, FORMAT, TABLES
 
-BUSY_SECONDS = 120
 DEFAULT_MAX_ROWS = 1_000_000
 
 EACH = "(SELECT value FROM json_each(?))"
@@ -22,14 +23,15 @@ EACH = "(SELECT value FROM json_each(?))"
 class Ledger:
     """For one thread at a time."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, create: bool) -> None:
         self.path = path
         with self._explaining():
-            self._db = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+            self._db = connections.connect(path, create)
+            weakref.finalize(self, connections.close, self._db).atexit = False
             try:
                 self._prepare()
             except BaseException:
-                self._db.close()
+                self.close()
                 raise
 
     @contextmanager
@@ -68,11 +70,11 @@ class Ledger:
         self.run("UPDATE queue SET changes = changes + 1")
 
     def close(self) -> None:
-        self._db.close()
+        connections.close(self._db)
 
     def _prepare(self) -> None:
         self._check_format()
-        deadline = time.monotonic() + BUSY_SECONDS
+        deadline = time.monotonic() + connections.BUSY_SECONDS
         while True:
             try:
                 self.value("PRAGMA journal_mode = WAL")
