@@ -2,10 +2,12 @@
 
 import subprocess
 import sys
+from collections import namedtuple
 
 import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
 
 from rollout_fleet import Balanced, QueueError, TrajectoryQueue, WholeGroups
 
@@ -22,6 +24,11 @@ LOOP.append(LOOP)
         ({"x": [1], "y": [1, 2]}, {}, "same number of rows"),
         ({"x": [{"a": object()}]}, {}, "'x'.*holds a object"),
         ({"x": [{1, 2}]}, {}, "holds a set"),
+        ({"x": [TensorDict(a=torch.ones(2))]}, {}, "'x'.*holds a TensorDict"),
+        ({"x": [namedtuple("Point", "a b")(1, 2)]}, {}, "'x'.*named tuple"),
+        ({"x": np.array(["a"], "T")}, {}, "'x'.*StringDType.*Use a list"),
+        ({"x": [1, 2]}, {"ids": {"a", "b"}}, "ids must be a list"),
+        ({"x": [1]}, {"versions": {0: 5}}, "versions must be a list"),
         ({"x": [LOOP]}, {}, "nested more than 64"),
         ({"x": [torch.eye(2).to_sparse()]}, {}, "sparse"),
         ({"x": [np.array([None])]}, {}, "object array"),

@@ -91,6 +91,23 @@ def test_batches_convert_to_tensordicts_and_back(queue):
         assert data.get(name).tolist() == fields[name]
 
 
+@pytest.mark.parametrize(
+    ("column", "dtype"),
+    [
+        ([0, 0.5], torch.float64),
+        ([True, 2], torch.int64),
+        ([np.float32(0.5), 1, torch.tensor(2)], torch.float64),
+        ([2**53 + 1, 0.5], None),
+        ([None, 0.5], None),
+    ],
+)
+def test_mixed_numbers_become_a_tensor_if_one_holds_them(queue, column, dtype):
+    queue.put({"x": column})
+    got = queue.get("train", "x", len(column)).to_tensordict().get("x")
+
+    assert (got.dtype if torch.is_tensor(got) else None, got.tolist()) == (dtype, column)
+
+
 def test_balanced_ranks_get_even_lengths_and_the_same_number_of_batches(queue):
     queue.put({"token_ids": [[0] * length for length in (90, 80, 70, 10, 20, 30, 5)]})
     queue.finish()

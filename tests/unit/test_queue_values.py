@@ -91,6 +91,8 @@ def test_views_and_odd_values_return_as_they_went_in():
         square.clone().requires_grad_(),
         (square * 1j).conj(),
         square.numpy()[::-1, ::2],
+        np.array([(1, [0.5, 2]), (3, [4, 5])], [("a b\n", ">i2"), ("é", "f4", 2)]),
+        [np.zeros(2, np.dtype("i1,f8", align=True)), np.ones(1, "i4,f4")[0]],
         [np.float32(1.5), np.str_(""), {2**70: "\ud800", "\ud800": 1}],
     ):
         assert plain(round_trip(column)) == plain(column)

@@ -137,7 +137,7 @@ def _keys(what: str, values: Iterable[Key], rows: int) -> list[Key]:
 
 def _for_each_row(what: str, values: Any, rows: int) -> list[Any]:
     values = values.tolist() if hasattr(values, "tolist") else values
-    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+    if isinstance(values, str | bytes | set | frozenset | Mapping) or not isinstance(values, Iterable):
         raise TypeError(f"{what} must be a list with an item for each row, but it is {values!r:.80}.")
     if len(listed := list(values)) != rows:
         raise ValueError(f"The fields have {rows} rows, but {what} has {len(listed)} items.")

@@ -1,10 +1,13 @@
 """Tensors and arrays as raw bytes and a short description. torch is loaded only to make a tensor."""
 
+import ast
+import contextlib
 import sys
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.lib.format import descr_to_dtype
 
 Buffer = bytes | bytearray | memoryview
 
@@ -20,15 +23,15 @@ def is_array(value: object) -> bool:
 
 def describe(array: Any, skip: int = 0) -> str:
     """As in `torch.float32 8,1024` or `<i8 17`, without the first `skip` dimensions."""
-    dtype = array.dtype.str if isinstance(array, np.ndarray) else str(array.dtype)
+    dtype = _name(array.dtype) if isinstance(array, np.ndarray) else str(array.dtype)
     return f"{dtype} {','.join(map(str, array.shape[skip:]))}"
 
 
 def to_bytes(array: Any) -> memoryview:
     """Without a copy, where it is contiguous and on the host."""
     if isinstance(array, np.ndarray):
-        if array.dtype.hasobject or array.dtype.names is not None or isinstance(array, np.ma.MaskedArray):
-            raise TypeError(f"it is a masked, structured or object array ({array.dtype}). Use a list")
+        if array.dtype.hasobject or isinstance(array, np.ma.MaskedArray):
+            raise TypeError(f"it is a masked, StringDType or object array ({array.dtype}). Use a list")
         return (
             np.ascontiguousarray(array).reshape(-1).view(np.uint8).data if array.nbytes else memoryview(b"")
         )
@@ -54,11 +57,25 @@ def from_bytes(description: str, data: bytearray, rows: int | None = None) -> An
 
 
 @lru_cache(4096)
+def _name(dtype: np.dtype[Any]) -> str:
+    """A dtype that another package adds to NumPy has a name that means something else, or nothing."""
+    with contextlib.suppress(TypeError, ValueError):
+        name = dtype.str if dtype.names is None else ascii(dtype.descr)
+        if _dtype(name) == dtype:
+            return name
+    raise TypeError(f"its dtype, {dtype}, cannot be made again from its name. Use a tensor or another dtype")
+
+
+def _dtype(name: str) -> np.dtype[Any]:
+    return descr_to_dtype(ast.literal_eval(name)) if name.startswith("[") else np.dtype(name)
+
+
+@lru_cache(4096)
 def _parse(description: str) -> tuple[Any, tuple[int, ...]]:
-    name, _, sizes = description.partition(" ")
+    name, _, sizes = description.rpartition(" ")
     shape = tuple(int(size) for size in sizes.split(",") if size)
     if not name.startswith("torch."):
-        if (dtype := np.dtype(name)).hasobject:
+        if (dtype := _dtype(name)).hasobject:
             raise ValueError("Stored arrays hold no objects.")
         return dtype, shape
     import torch

@@ -28,16 +28,32 @@ def _convert(column: Any) -> Any:
         return column
     if not len(column):
         return torch.empty(0)
-    items, kinds = [_as_tensor(item) for item in column], set(map(type, column))
-    if kinds == {bool} or (kinds == {int} and all(abs(item) < 2**63 for item in items)):
-        return torch.tensor(items)
-    if kinds == {float}:
-        return torch.tensor(items, dtype=torch.float64)
+    items = [_as_tensor(item) for item in column]
     if columns.is_jagged(items):
         return torch.nested.as_nested_tensor(items, layout=torch.jagged)
     if all(arrays.is_tensor(item) and not item.ndim and item.dtype == items[0].dtype for item in items):
         return torch.stack(items)
+    numbers = [item.item() if arrays.is_tensor(item) and not item.ndim else item for item in items]
+    if (dtype := _exact_dtype(numbers)) is not None:
+        return torch.tensor(numbers, dtype=dtype)
     return NonTensorStack(*(NonTensorData(item) for item in column))
+
+
+def _exact_dtype(items: list[Any]) -> Any:
+    """One that holds them all unchanged, if they are numbers and there is one."""
+    import torch
+
+    kinds = set(map(type, items))
+    if not kinds <= {bool, int, float, complex}:
+        return None
+    integers = [item for item in items if type(item) is int]
+    if kinds == {bool}:
+        return torch.bool
+    if kinds <= {bool, int}:
+        return torch.int64 if all(-(2**63) <= item < 2**63 for item in integers) else None
+    if any(abs(item) > 2**53 for item in integers):
+        return None
+    return torch.complex128 if complex in kinds else torch.float64
 
 
 def _as_tensor(value: Any) -> Any:

@@ -43,6 +43,10 @@ def _prepare(value: Any, depth: int, plain: frozenset[type]) -> object:
         return value
     if depth >= MAX_DEPTH:
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep, or contains itself")
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        raise TypeError(f"it holds a named tuple, {kind.__name__}, whose names would be lost. Use _asdict()")
+    if isinstance(value, Mapping) and hasattr(value, "batch_size"):
+        raise TypeError(f"it holds a {kind.__name__}. Use to_dict(), or make each of its keys a field")
     if isinstance(value, list | tuple):
         is_flat = plain.issuperset(map(type, value))
         items = list(value) if is_flat else [_prepare(item, depth + 1, plain) for item in value]
