@@ -166,6 +166,18 @@ def test_staleness_counts_at_reading_from_a_groups_oldest_row(tmp_path):
         assert (queue.stats().rows, queue.stats().tasks["train"].stale) == (0, 4)
 
 
+def test_a_row_takes_the_version_of_fields_that_it_gains_but_not_of_a_repeat(queue):
+    numbered(queue, 0, 1, 2)
+    numbered(queue, 3, 4, groups=["g", "g"], versions=9)
+    assert drain(queue, "early", "y") == []
+    queue.put({"y": [0] * 4}, ids=range(4), versions=[0, 9, 9, 0])
+    queue.put({"y": [0] * 2}, ids=[1, 4], versions=[0, 9])
+
+    assert queue.get("log", "y", 5).versions == [0, 9, 9, 0, 0]
+    for task in ("early", "late"):
+        assert drain(queue, task, "y", version=9, max_staleness=1) == [1, 2]
+
+
 @pytest.mark.parametrize("limit", [{"max_rows": 2}, {"max_bytes": 2}])
 def test_a_full_queue_holds_new_rows_until_the_last_tasks_have_read(tmp_path, limit):
     with TrajectoryQueue(tmp_path, free_after=["a", "b"], **limit) as queue, ThreadPoolExecutor() as threads:

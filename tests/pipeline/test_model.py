@@ -118,6 +118,9 @@ class QueueMachine(RuleBasedStateMachine):
                 assert not fits
         if fits and fate != "dies before":
             self.rows |= {row: Row(version) for row in new}
+            for row in map(self.rows.get, ids):
+                if row.is_live and name not in row.values:
+                    row.version = min(row.version, version)
             self.note_values(name, ids, values)
 
     @rule(

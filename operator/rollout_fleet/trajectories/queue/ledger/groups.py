@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from rollout_fleet.trajectories.queue.ledger import runs
 from rollout_fleet.trajectories.queue.ledger.database import EACH, Ledger
 from rollout_fleet.trajectories.queue.ledger.schema import LOST
 from rollout_fleet.trajectories.queue.messages import Key, Stamp, Write
@@ -19,8 +20,7 @@ class Tally:
 
     def admit(self, seq: int, stamp: Stamp | None) -> None:
         self.lead = seq if self.lead is None else self.lead
-        stamps = [each for each in (self.oldest, stamp) if each]
-        self.oldest = min(stamps, key=lambda each: (each[0] or 0, each[1]), default=None)
+        self.oldest = _older(self.oldest, stamp)
 
 
 def tally(ledger: Ledger, part: int, write: Write, new: list[int]) -> dict[Key, Tally]:
@@ -48,10 +48,31 @@ def tally(ledger: Ledger, part: int, write: Write, new: list[int]) -> dict[Key, 
 
 def age(ledger: Ledger, part: int, key: Key, oldest: Stamp) -> None:
     """Gives the rows that the group already has its oldest version."""
-    seqs = ledger.column(
-        "UPDATE runs INDEXED BY runs_by_group SET epoch = ?, version = ? WHERE part = ? AND group_key = ? "
-        "RETURNING seq",
-        *(*oldest, part, key),
+    members = "SELECT seq FROM runs INDEXED BY runs_by_group WHERE part = ? AND group_key = ?"
+    _set_stamp(ledger, part, ledger.column(members, part, key), oldest)
+
+
+def stamp(ledger: Ledger, part: int, stamps: dict[int, Stamp]) -> None:
+    """Notes the versions of fields that runs have gained, by the runs' seqs. The oldest holds."""
+    by_group: dict[Key, Stamp] = {}
+    for run in runs.load(ledger, part, list(stamps)):
+        had = None if run.version is None else (run.epoch, run.version)
+        if (oldest := _older(had, stamps[run.seq])) and oldest != had:
+            if run.group_key is None:
+                _set_stamp(ledger, part, [run.seq], oldest)
+            else:
+                by_group[run.group_key] = _older(by_group.get(run.group_key), oldest) or oldest
+    for key, oldest in by_group.items():
+        age(ledger, part, key, oldest)
+
+
+def _older(first: Stamp | None, second: Stamp | None) -> Stamp | None:
+    return min(filter(None, (first, second)), key=lambda each: (each[0] or 0, each[1]), default=None)
+
+
+def _set_stamp(ledger: Ledger, part: int, seqs: list[int], oldest: Stamp) -> None:
+    ledger.run(
+        f"UPDATE runs SET epoch = ?, version = ? WHERE part = ? AND seq IN {EACH}", *oldest, part, seqs
     )
     ledger.run(
         "UPDATE todo SET epoch = ?, version = ? "

@@ -45,6 +45,9 @@ def commit(ledger: Ledger, write: Write) -> list[str] | NotYet:
             "UPDATE todo SET missing = missing - ? WHERE task = ? AND seq = ?",
             [(count, task, seq) for seq, count in gained.items()],
         )
+    if write.stamps and old:
+        grown = [place for place in old if any((old[place].seq, field) not in had for field in write.pieces)]
+        groups.stamp(ledger, part, {old[place].seq: write.stamps[place] for place in grown})
     ledger.note_change()
     return freeing.abandon(ledger, write.chunks)
 
@@ -64,11 +67,17 @@ def _has_room(ledger: Ledger, part: int, write: Write, new: int, tallies: dict[K
 
 
 def _find_runs(ledger: Ledger, part: int, write: Write, known: dict[Key, int], bounds: set[int]) -> Placed:
-    """The rows that exist, split so that none of their runs crosses one of the write's pieces."""
+    """The rows that exist, split so that none of their runs crosses one of the write's pieces or versions."""
     places = {known[key]: place for place, key in enumerate(write.keys) if key in known} if known else {}
     cuts = [seq for seq, place in places.items() if place in bounds or places.get(seq - 1) != place - 1]
+    if stamps := write.stamps:
+        cuts += [seq for seq, place in places.items() if stamps[place] != stamps[place - 1]]
     found = {places[run.seq]: run for run in runs.isolate(ledger, part, list(places), cuts)}
     for first, run in found.items():
+        if run.group_key is not None and write.group_size not in (None, run.group_size):
+            raise ValueError(
+                f"Group {run.group_key!r} has the size {run.group_size}, not {write.group_size}."
+            )
         for place, group in enumerate((write.groups or [])[first : first + run.rows], first):
             if group != run.group_key:
                 raise ValueError(f"Row {write.keys[place]!r} is in group {run.group_key!r}, not {group!r}.")
