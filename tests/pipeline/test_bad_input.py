@@ -77,13 +77,6 @@ def test_a_read_that_cannot_work_does_not_wait(tmp_path, more, complaint):
         queue.get(**{"task": "train", "fields": "x", "size": 1, "timeout": 5} | more)
 
 
-def test_groups_that_cannot_all_fit_are_not_waited_for(tmp_path):
-    with TrajectoryQueue(tmp_path, max_rows=10) as queue:
-        queue.put({"x": range(4)}, groups=["g"] * 4)
-        with pytest.raises(ValueError, match="room for 12 rows"):
-            queue.get("train", "x", 3, sampler=WholeGroups(), timeout=5)
-
-
 def test_settings_stay_with_the_folder(tmp_path):
     with TrajectoryQueue(tmp_path, max_rows=1, free_after="train") as queue:
         queue.put({"x": [0]})

@@ -1,6 +1,5 @@
 """The queue in a folder: reading, samplers, staleness, room, and the end of a partition."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,6 +9,8 @@ import torch
 from tensordict import TensorDict
 
 from rollout_fleet import Balanced, QueueError, RowsLost, TrajectoryQueue, WeightVersion, WholeGroups
+from tests.pipeline.waiters import watch_waiters
+from tests.support.waiting import eventually
 
 
 def numbered(queue, *ids, **more):
@@ -179,7 +180,7 @@ def test_a_row_takes_the_version_of_fields_that_it_gains_but_not_of_a_repeat(que
 
 
 @pytest.mark.parametrize("limit", [{"max_rows": 2}, {"max_bytes": 2}])
-def test_a_full_queue_holds_new_rows_until_the_last_tasks_have_read(tmp_path, limit):
+def test_a_full_queue_holds_new_rows_until_the_last_tasks_have_read(tmp_path, monkeypatch, limit):
     with TrajectoryQueue(tmp_path, free_after=["a", "b"], **limit) as queue, ThreadPoolExecutor() as threads:
         numbered(queue, 0, 1, groups=["g", "g"], group_size=3)
         numbered(queue, 2, groups=["g"], timeout=0)
@@ -189,17 +190,22 @@ def test_a_full_queue_holds_new_rows_until_the_last_tasks_have_read(tmp_path, li
             numbered(queue, 3, timeout=0.01)
         assert sorted((tmp_path / "payloads").iterdir()) == files
 
+        waiters = watch_waiters(queue, monkeypatch)
         held = threads.submit(numbered, queue, 3, timeout=60)
+        eventually(lambda: waiters)
         assert drain(queue, "a") == [0, 1, 2]
-        time.sleep(0.1)
+        with pytest.raises(TimeoutError):
+            numbered(queue, 4, timeout=0)
         assert not held.done()
         assert drain(queue, "b") == [0, 1, 2]
         assert held.result() == drain(queue, "a") == [3]
 
 
-def test_a_waiting_reader_holds_up_nobody(queue):
+def test_a_waiting_reader_holds_up_nobody(queue, monkeypatch):
+    waiters = watch_waiters(queue, monkeypatch)
     with ThreadPoolExecutor() as threads:
         waiting = threads.submit(queue.get, "train", "reward", 1, timeout=60)
+        eventually(lambda: waiters)
         numbered(queue, 0)
         with queue.get("reward", "x", 1) as batch:
             assert not waiting.done()

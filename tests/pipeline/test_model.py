@@ -14,6 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from rollout_fleet import LeaseLost, TrajectoryQueue, WholeGroups
 from rollout_fleet.trajectories.queue.ledger import writing
 from rollout_fleet.trajectories.queue.ledger.database import Ledger
+from rollout_fleet.trajectories.queue.messages import NotYet
 
 GROUP_SIZE, MAX_ROWS, LEASE_SECONDS = 2, 8, 10_000
 FIELDS = {"reward": ["text"], "train": ["text", "reward"]}
@@ -56,6 +57,7 @@ class QueueMachine(RuleBasedStateMachine):
         self.clock = patch.object(Ledger, "now", staticmethod(lambda: self.now))
         self.clock.start()
         self.rows, self.leases, self.handles = {}, [], []
+        self.trainer_waits = False
         self.open()
 
     def open(self):
@@ -99,24 +101,27 @@ class QueueMachine(RuleBasedStateMachine):
         ids = [row for row in ids if (group_of(row) is not None) == is_grouped]
         groups = {"groups": [*map(group_of, ids)], "group_size": GROUP_SIZE} if is_grouped else {}
         values, new = self.fresh_values(name, ids), [row for row in ids if row not in self.rows]
-        only_completes = all(is_grouped and self.members(row) for row in new)
-        fits = only_completes or len(new) + sum(row.is_live for row in self.rows.values()) <= MAX_ROWS
+        starting = [row for row in new if not (is_grouped and self.members(row))]
+        fits = not starting or len(starting) + sum(row.is_live for row in self.rows.values()) <= MAX_ROWS
         run = self.queue._connection.desk.run
 
-        def dying(operation, *arguments):
-            if operation is not writing.commit or fate == "returns":
-                return run(operation, *arguments)
-            if fate == "dies after":
-                run(operation, *arguments)
-            raise Crash
+        outcomes = []
 
-        with patch.object(self.queue._connection.desk, "run", dying), suppress(Crash):
-            try:
-                self.queue.put({name: values}, ids=ids, versions=version, timeout=0, **groups)
-                assert fits
-            except TimeoutError:
-                assert not fits
-        if fits and fate != "dies before":
+        def dying(operation, *arguments):
+            if operation is not writing.commit:
+                return run(operation, *arguments)
+            if fate != "dies before":
+                outcomes.append(run(operation, *arguments))
+            if fate != "returns":
+                raise Crash
+            return outcomes[-1]
+
+        with patch.object(self.queue._connection.desk, "run", dying), suppress(Crash, TimeoutError):
+            self.queue.put({name: values}, ids=ids, versions=version, timeout=0, **groups)
+        is_taken = bool(outcomes) and not isinstance(outcomes[-1], NotYet)
+        # The limit may give way to a trainer that waits. When it must is tested in test_waiting.py.
+        assert fate == "dies before" or is_taken == fits or (is_taken and self.trainer_waits)
+        if is_taken:
             self.rows |= {row: Row(version) for row in new}
             for row in map(self.rows.get, ids):
                 if row.is_live and name not in row.values:
@@ -157,7 +162,9 @@ class QueueMachine(RuleBasedStateMachine):
             )
         except TimeoutError:
             assert len(units) < size
+            self.trainer_waits |= task == "train"
             return
+        self.trainer_waits &= task != "train"
         assert len(units) >= size and batch.ids == [row for unit in units[:size] for row in unit]
         assert batch.group_ids == [*map(group_of, batch.ids)]
         assert dict(batch) == {

@@ -14,6 +14,8 @@ from rollout_fleet import Balanced, Fenced, QueueError, WeightVersion
 from rollout_fleet.integrations.ray import shared_queue, shared_rollouts
 from rollout_fleet.integrations.ray.actor_desk import ActorStore
 from rollout_fleet.trajectories.queue.ledger import leases, reading, writing
+from tests.pipeline.waiters import watch_waiters
+from tests.support.waiting import eventually
 from tests.unit.test_probe import model
 
 pytestmark = pytest.mark.usefixtures("ray_address")
@@ -54,7 +56,7 @@ def test_processes_that_ask_at_once_get_one_actor(tmp_path):
         shared_queue("raced")
 
 
-def test_a_killed_actor_goes_on_from_its_ledger_with_its_waiting_readers(tmp_path):
+def test_a_killed_actor_goes_on_from_its_ledger_with_its_waiting_readers(tmp_path, monkeypatch):
     queue, values = (
         shared_queue("restarted", tmp_path / "queue", lease_seconds=600),
         np.random.rand(4, 50_000),
@@ -65,8 +67,10 @@ def test_a_killed_actor_goes_on_from_its_ledger_with_its_waiting_readers(tmp_pat
     queue.get("train", "x", 1).ack()
     held, first = queue.get("train", "x", 1), pid_of(desk)
 
+    waiters = watch_waiters(queue, monkeypatch)
     with ThreadPoolExecutor(40) as threads:
         waiting = [threads.submit(queue.get, f"task {n}", "y", 1, timeout=240) for n in range(40)]
+        eventually(lambda: len(waiters) == 40, 240)
         os.kill(first, signal.SIGKILL)
         rest = queue.get("train", "x", 2, timeout=240)
         held.write({"y": ["late"]})

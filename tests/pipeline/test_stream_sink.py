@@ -6,6 +6,8 @@ from dataclasses import replace
 import pytest
 
 from rollout_fleet import QueueError, TrajectoryQueue, WeightVersion, WholeGroups
+from rollout_fleet.trajectories.queue.ledger import partitions, writing
+from rollout_fleet.trajectories.queue.messages import Write, Writer
 from tests.support.waiting import soon
 from tests.unit.test_probe import model
 
@@ -66,6 +68,79 @@ async def test_a_partition_ends_when_all_ranks_have(run, queue):
         queue.get("train", "text", 3, timeout=0)
     await start(1).wait()
     assert len(await read_all(queue)) == 3
+
+
+@pytest.mark.parametrize("ranks_after", [1, 2, 3])
+async def test_a_resume_from_a_state_older_than_the_queue_doubles_no_group(run, queue, ranks_after):
+    def start(rank, ranks, state=None):
+        return run.rollouts(
+            list("abcde"), max_tokens=1, rank=rank, world_size=ranks, queue=queue, state=state
+        )
+
+    streams = [start(rank, 2) for rank in range(2)]
+    states = [stream.state_dict() for stream in streams]
+    for stream in streams:
+        await stream.wait()
+    for rank in range(ranks_after):
+        await start(rank, ranks_after, states[rank] if ranks_after == 2 else states).wait()
+
+    assert sorted(group.index for group in await read_all(queue)) == list(range(5))
+
+
+async def test_a_partition_ends_when_all_of_its_streams_have(run, queue):
+    gate = asyncio.Event()
+
+    async def late_prompts():
+        await gate.wait()
+        yield "late"
+
+    run.rollouts(late_prompts(), max_tokens=1, queue=queue)
+    await run.rollouts(["early"], max_tokens=1, queue=queue).wait()
+    with pytest.raises(TimeoutError):
+        queue.get("train", "text", 2, timeout=0)
+    gate.set()
+    assert [group.prompt for group in await read_all(queue)] == ["early", "late"]
+
+
+@pytest.mark.parametrize("dead_rank", [0, 1])
+async def test_the_ranks_of_an_earlier_run_neither_end_a_partition_nor_keep_it_open(run, queue, dead_rank):
+    desk = queue._connection.desk
+    for rank in range(2):
+        desk.run(partitions.add_writer, "default", Writer(f"old {rank}", "old", run.epoch - 1, rank, 2), [])
+        desk.run(partitions.note_writer, f"old {rank}", rank != dead_rank, None)
+
+    for rank in range(2):
+        await run.rollouts(["a", "b"], max_tokens=1, rank=rank, world_size=2, queue=queue).wait()
+        assert desk.run(partitions.ending, "default").is_finished == (rank == 1)
+    with pytest.raises(QueueError, match="has taken over"):
+        desk.run(writing.commit, Write("default", [], epoch=run.epoch - 1))
+
+
+async def test_a_stream_replaces_one_that_was_closed_after_an_error(run, queue):
+    async with run.rollouts([{"prompt": "a", "picture": object()}], max_tokens=1, queue=queue) as stream:
+        with pytest.raises(QueueError, match="stopped"):
+            await read_all(queue)
+        await soon(lambda: stream._sink._error, 60)
+    with pytest.raises(QueueError, match="stopped"):
+        await read_all(queue)
+
+    run.rollouts(["b"], max_tokens=1, queue=queue)
+    assert [group.prompt for group in await read_all(queue)] == ["b"]
+
+
+async def test_a_group_with_no_reward_reaches_a_trainer_that_asks_for_rewards(run, queue):
+    async def play(episode):
+        await episode.generate()
+        return episode.metadata["score"]
+
+    rows = [{"prompt": "a", "score": None}, {"prompt": "b", "score": 1}]
+    run.rollouts(rows, max_tokens=1, episode=play, queue=queue)
+    groups = await read_all(queue, [*FIELDS, "reward"])
+    assert {group.prompt: group.rewards for group in groups} == {"a": [None], "b": [1]}
+
+    with queue.get("judge", "text", 2) as batch:
+        batch.write({"score": [5, 5]})
+    assert queue.get("judged", [*FIELDS, "score"], 1).to_groups(reward="score")[0].rewards == [5]
 
 
 async def test_an_error_reaches_the_readers_and_the_stream_can_go_on(run, queue):

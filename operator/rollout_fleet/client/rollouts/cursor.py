@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
+from uuid import uuid4
 
 import msgspec
 
@@ -23,10 +24,19 @@ class Share(msgspec.Struct, frozen=True):
         return index < self.read and index % self.world_size == self.rank and index not in self.pending
 
 
+class _Origin(msgspec.Struct, frozen=True, order=True):
+    """A rank of the stream as it first started. Its prompts keep its name, whichever rank has them later."""
+
+    rank: _Count
+    world_size: Annotated[int, msgspec.Meta(ge=1)]
+    name: str
+
+
 class _State(msgspec.Struct):
     own: Share
     earlier: tuple[Share, ...] = ()
     """From before a restart. They count until this rank has read past them."""
+    origins: tuple[_Origin, ...] = ()
 
 
 class Cursor:
@@ -39,6 +49,17 @@ class Cursor:
         self._check = ""
         self._pending: set[int] = set()
         self._earlier: tuple[Share, ...] = ()
+        self._fresh = _Origin(rank, world_size, uuid4().hex[:12])
+        self._origins: tuple[_Origin, ...] = (self._fresh,)
+
+    @property
+    def names(self) -> list[str]:
+        return [origin.name for origin in self._origins]
+
+    def name_for(self, index: int) -> str:
+        """Sets this stream's prompt apart from other streams', and is the same after any resume."""
+        owners = (each for each in self._origins if index % each.world_size == each.rank)
+        return next(owners, self._fresh).name
 
     def advance(self, check: str) -> int | None:
         """Notes the source's next prompt. Returns its index if this rank is to sample it."""
@@ -70,7 +91,8 @@ class Cursor:
 
     def state_dict(self) -> dict[str, Any]:
         own = Share(self._rank, self._world_size, self._read, frozenset(self._pending), self._check)
-        plain = msgspec.json.decode(msgspec.json.encode(_State(own, self._earlier), order="deterministic"))
+        state = _State(own, self._earlier, self._origins)
+        plain = msgspec.json.decode(msgspec.json.encode(state, order="deterministic"))
         return {"format": FORMAT, **plain}
 
     def load(self, saved: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
@@ -87,6 +109,7 @@ class Cursor:
         self._earlier = tuple(
             {share for state in states for share in (state.own, *state.earlier) if share.read}
         )
+        self._origins = tuple(sorted({each for state in states for each in state.origins})) or self._origins
 
 
 def _read_state(saved: object) -> _State:

@@ -67,7 +67,18 @@ class AsyncRollouts:
         self._flights = Flights(pacing, self._cursor, epoch)
         if state is not None:
             self._cursor.load(state)
-        self._sink = None if queue is None else QueueSink(queue, self._borrow, self._settle, rank, world_size)
+        self._sink: QueueSink | None = None
+        if queue is not None:
+            self._sink = QueueSink(
+                queue,
+                self._borrow,
+                self._settle,
+                self._cursor,
+                epoch=epoch,
+                rank=rank,
+                world_size=world_size,
+                with_rewards=bool(recipe.reward or recipe.episode),
+            )
 
     @property
     def stats(self) -> RolloutStats:

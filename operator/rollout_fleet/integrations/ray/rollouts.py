@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, Unpack
 
 from rollout_fleet.api.version import WeightVersion
@@ -40,6 +40,7 @@ class SharedRollouts:
         *,
         version: WeightVersion,
         sampler: Balanced | None = None,
+        holding: Iterable[Batch] | None = None,
         timeout: float | None = None,
     ) -> Batch | None:
         """Leases `size` whole groups that no other rank has. `version` is the last one that was published.
@@ -57,7 +58,7 @@ class SharedRollouts:
         connection = self._queue._connection
         deadline = time.monotonic() + arguments.seconds("timeout", timeout)
         ask = self._queue._build_ask(
-            TASK, _FIELDS, size, None, sampler or WholeGroups(), version, self._max_staleness
+            TASK, _FIELDS, size, None, sampler or WholeGroups(), version, self._max_staleness, holding
         )
 
         def seconds_left() -> float:

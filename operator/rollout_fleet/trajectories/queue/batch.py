@@ -80,10 +80,11 @@ class Batch:
     def to_tensordict(self) -> "TensorDict":
         return to_tensordict(self._fields, len(self))
 
-    def to_groups(self) -> list[Group]:
-        """For rows from a stream or `put_groups`, read with `TRAJECTORY_FIELDS`."""
+    def to_groups(self, reward: str = "reward") -> list[Group]:
+        """For rows from a stream or `put_groups`, read with `TRAJECTORY_FIELDS`. `reward` names a field."""
         stamp = self._hold.ask.version
-        return group_rows.to_groups(self._fields, self.group_ids, self.versions, stamp[1] if stamp else None)
+        fields = self._fields if reward == "reward" else self._fields | {"reward": self[reward]}
+        return group_rows.to_groups(fields, self.group_ids, self.versions, stamp[1] if stamp else None)
 
     def __enter__(self) -> Self:
         return self

@@ -11,7 +11,8 @@ import threading
 import time
 import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 
 from rollout_fleet.trajectories.queue import chunks, columns
 from rollout_fleet.trajectories.queue.chunk_names import ChunkNames
@@ -28,13 +29,23 @@ _LEASE_LOOK_SECONDS = 1
 """A lease runs out with no change to the ledger, so a reader looks again this often."""
 _LONGEST_REST_SECONDS = 0.05
 
+_reader: ContextVar[tuple[object, object] | None] = ContextVar("reader", default=None)
+
+
+def _this_reader() -> object:
+    """A thread, in one context. `asyncio.to_thread` reuses threads, but gives each call a new context."""
+    found, thread = _reader.get(), threading.current_thread()
+    if found is None or found[0] is not thread:
+        _reader.set(found := (thread, object()))
+    return found[1]
+
 
 @dataclass(eq=False)
 class Hold:
     """Its lease is renewed for as long as something refers to it."""
 
     ask: Ask
-    thread: int = field(default_factory=threading.get_ident)
+    reader: object
 
 
 class Patience:
@@ -72,8 +83,7 @@ class Connection:
 
     @property
     def desk(self) -> Desk:
-        if os.getpid() != self._process:
-            raise QueueError("A queue cannot be used across a fork. Start processes with the method 'spawn'.")
+        self._check_process()
         if self._closed.is_set():
             raise QueueError("The queue is closed.")
         return self._desk
@@ -111,7 +121,7 @@ class Connection:
 
     def hold(self, ask: Ask) -> Hold:
         with self._lock:
-            self._holds[ask.token] = hold = Hold(ask)
+            self._holds[ask.token] = hold = Hold(ask, _this_reader())
             if self._renewer is None:
                 self._renewer = threading.Thread(target=self._renew, name="rollout-fleet-leases", daemon=True)
                 self._renewer.start()
@@ -121,11 +131,15 @@ class Connection:
         with self._lock:
             self._holds.pop(hold.ask.token, None)
 
-    def is_holding(self, partition: str, task: str) -> bool:
-        """Whether this thread is."""
+    def holds(self, partition: str, task: str) -> list[Hold]:
+        self._check_process()
         with self._lock:
-            held = [(each.thread, each.ask.partition, each.ask.task) for each in self._holds.values()]
-        return (threading.get_ident(), partition, task) in held
+            held = list(self._holds.values())
+        return [each for each in held if (each.ask.partition, each.ask.task) == (partition, task)]
+
+    def held_by_caller(self, partition: str, task: str) -> list[str]:
+        """Their tokens."""
+        return [each.ask.token for each in self.holds(partition, task) if each.reader is _this_reader()]
 
     def close(self, delete: bool) -> None:
         """In a forked child there is nothing to release, since the leases and files are the parent's."""
@@ -140,6 +154,10 @@ class Connection:
         elif delete and not self._is_deleted:
             copy.copy(self).close(delete=True)
         self._is_deleted |= delete
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise QueueError("A queue cannot be used across a fork. Start processes with the method 'spawn'.")
 
     def _empty(self) -> None:
         self._names.close()

@@ -15,8 +15,9 @@ FIELDS = ("token_ids", "loss_mask", "logprobs", "versions", "text", "finish_reas
 
 
 def from_groups(
-    partition: str, groups: Sequence[Group], ids: Sequence[Key], with_rewards: bool = False
+    partition: str, groups: Sequence[Group], ids: Sequence[Key], with_rewards: bool | None
 ) -> tuple[Write, dict[str, columns.Encoded]]:
+    """If `with_rewards` is None, the rows have a reward field if any of them has a reward."""
     rows = [
         (key, place, group, each)
         for key, group in zip(ids, groups, strict=True)
@@ -35,7 +36,7 @@ def from_groups(
         "metadata": [each.metadata for each in trajectories],
         "origin": [_origin(group, each) for _, _, group, each in rows],
     }
-    if with_rewards or any(each.reward is not None for each in trajectories):
+    if any(each.reward is not None for each in trajectories) if with_rewards is None else with_rewards:
         fields["reward"] = [each.reward for each in trajectories]
     encoded, count = arguments.encode_fields(fields)
     oldest = [_oldest(each) for each in trajectories]

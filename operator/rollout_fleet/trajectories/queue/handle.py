@@ -94,14 +94,19 @@ class TrajectoryQueue:
         return write.keys
 
     def put_groups(
-        self, groups: Iterable[Group], *, ids: Iterable[Key] | None = None, timeout: float | None = None
+        self,
+        groups: Iterable[Group],
+        *,
+        ids: Iterable[Key] | None = None,
+        with_rewards: bool | None = None,
+        timeout: float | None = None,
     ) -> list[Key]:
         """Makes a row of each trajectory, with `TRAJECTORY_FIELDS`. `ids` and the result are the groups'."""
         seconds, listed = arguments.seconds("timeout", timeout), list(groups)
         if not all(isinstance(group, Group) for group in listed):
             raise TypeError("Give a list of groups, as generate() and a stream's batches() return.")
         keys = arguments.build_write(self._partition, len(listed), ids, None, None, None).keys
-        self._connection.write(*group_rows.from_groups(self._partition, listed, keys), seconds)
+        self._connection.write(*group_rows.from_groups(self._partition, listed, keys, with_rewards), seconds)
         return keys
 
     def get(
@@ -114,14 +119,16 @@ class TrajectoryQueue:
         sampler: Sampler | None = None,
         version: Version | None = None,
         max_staleness: int | None = None,
+        holding: Iterable[Batch] | None = None,
         timeout: float | None = None,
     ) -> Batch | None:
         """Waits for rows that have `fields` and that `task` has not had, and leases them.
 
-        Returns None once the partition is finished and the task has had all of it.
+        Returns None once the partition is finished and the task has had all of it, but for the batches
+        that the caller is `holding`. By default, those are the ones that this thread took.
         """
         seconds = arguments.seconds("timeout", timeout)
-        ask = self._build_ask(task, fields, size, min_size, sampler, version, max_staleness)
+        ask = self._build_ask(task, fields, size, min_size, sampler, version, max_staleness, holding)
         batch = reader.read(self._connection, ask, sampler if callable(sampler) else None, seconds)
         if batch and self._batches is not None:
             self._batches.add(batch)
@@ -163,6 +170,7 @@ class TrajectoryQueue:
         sampler: Sampler | None,
         version: Version | None,
         max_staleness: int | None,
+        holding: Iterable[Batch] | None,
     ) -> Ask:
         if not (wanted := arguments.names("A field's name", fields)):
             raise ValueError("Name one or more fields to read.")
@@ -183,5 +191,13 @@ class TrajectoryQueue:
             else arguments.count("max_staleness", max_staleness, 0),
             in_groups=in_groups,
             seat=seat,
-            is_holding=self._connection.is_holding(self._partition, task),
+            holding=self._held_tokens(task, holding),
         )
+
+    def _held_tokens(self, task: str, holding: Iterable[Batch] | None) -> list[str]:
+        if holding is None:
+            return self._connection.held_by_caller(self._partition, task)
+        batches = list(holding)
+        if not all(isinstance(batch, Batch) for batch in batches):
+            raise TypeError(f"holding must be a list of batches, but it is {holding!r:.80}.")
+        return [batch._hold.ask.token for batch in batches if not batch._ending]

@@ -30,8 +30,20 @@ class Write:
     stamps: list[Stamp] | None = None
     token: str | None = None
     """Of the lease under which fields are written back."""
+    epoch: int | None = None
+    """Of the run whose stream writes."""
     pieces: dict[str, list[Piece]] = field(default_factory=dict)
     chunks: list[str] = field(default_factory=list)
+
+
+class Writer(NamedTuple):
+    """One rank of a stream that writes into a partition."""
+
+    name: str
+    stream: str
+    epoch: int
+    rank: int
+    ranks: int
 
 
 class Seat(NamedTuple):
@@ -54,8 +66,8 @@ class Ask:
     max_staleness: int | None = None
     in_groups: bool = False
     seat: Seat | None = None
-    is_holding: bool = False
-    """Whether the reader holds a batch of this task, so that a wait for leases might be one for itself."""
+    holding: list[str] = field(default_factory=list)
+    """The tokens of batches that the reader will not end before this call returns."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +86,8 @@ class NotYet:
     """The partition is finished, and nothing more will become ready for this reader."""
     failure: str | None = None
     """Why a stream that writes here has stopped."""
+    may_grow: bool = True
+    """Whether more rows may become ready, other than from a lease that ends."""
 
 
 @dataclass(frozen=True)

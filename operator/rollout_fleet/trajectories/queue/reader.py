@@ -1,6 +1,9 @@
 """One read, from the wait for a batch to its values."""
 
 import contextlib
+import logging
+import math
+import time
 from dataclasses import replace
 from uuid import uuid4
 
@@ -13,11 +16,14 @@ from rollout_fleet.trajectories.queue.ledger import leases, reading
 from rollout_fleet.trajectories.queue.messages import Ask, Grant, Key, NotYet, ReadyRow
 from rollout_fleet.trajectories.queue.samplers import OwnSampler
 
+log = logging.getLogger("rollout_fleet")
+
 _NAMED_ROWS = 20
 
 
 def read(connection: Connection, ask: Ask, sampler: OwnSampler | None, seconds: float) -> Batch | None:
     patience = Patience(connection.desk, seconds)
+    warn_at = time.monotonic() + connection.lease_seconds
     while True:
         desk = connection.desk
         answer = _sample(desk, ask, sampler) if sampler else desk.run(reading.take, ask)
@@ -36,6 +42,18 @@ def read(connection: Connection, ask: Ask, sampler: OwnSampler | None, seconds: 
                 f"Task {ask.task!r} had no batch of {ask.min_size} from partition {ask.partition!r} in "
                 f"{seconds:g} s. {desk.run(reading.explain, ask)}"
             )
+        elif not answer.may_grow and time.monotonic() > warn_at:
+            warn_at = math.inf
+            _warn_of_own_batches(connection, ask)
+
+
+def _warn_of_own_batches(connection: Connection, ask: Ask) -> None:
+    if any(each.ask.token not in ask.holding for each in connection.holds(ask.partition, ask.task)):
+        log.warning(
+            "Task %r is at its end, and waits for batches that this process holds. If the caller holds them "
+            "itself, give them to get() as `holding`.",
+            ask.task,
+        )
 
 
 def _sample(desk: Desk, ask: Ask, sampler: OwnSampler) -> Grant | NotYet:
@@ -43,13 +61,28 @@ def _sample(desk: Desk, ask: Ask, sampler: OwnSampler) -> Grant | NotYet:
     while True:
         rows, not_yet = desk.run(reading.offer, ask)
         offered = {row.id for row in rows}
-        if not (chosen := list(sampler(rows, ask.size) or ()) if rows else []):
+        if not (chosen := _choose(sampler, rows, ask.size, is_last=not not_yet.may_grow)):
+            if rows and not_yet.is_over:
+                raise QueueError(
+                    f"Partition {ask.partition!r} is finished, but the sampler of task {ask.task!r} takes "
+                    f"none of the {len(rows)} rows that it is offered. Read them with another sampler."
+                )
+            desk.run(reading.decline, ask, len(rows))
             return not_yet
         keys = [row.id for row in chosen if isinstance(row, ReadyRow) and row.id in offered]
         if len(set(keys)) < len(chosen):
             raise ValueError(f"A sampler must return rows that it was given, each once, not {chosen!r:.200}.")
         if grant := desk.run(reading.claim, ask, keys):
             return grant
+
+
+def _choose(sampler: OwnSampler, rows: list[ReadyRow], size: int, is_last: bool) -> list[ReadyRow]:
+    """When no more rows will come, it asks for ever shorter batches."""
+    shorter = range(min(size - 1, len(rows)), 0, -1) if is_last else ()
+    for each in (size, *shorter) if rows else ():
+        if chosen := list(sampler(list(rows), each) or ()):
+            return chosen
+    return []
 
 
 def _fetch(connection: Connection, ask: Ask, grant: Grant) -> Batch | None:

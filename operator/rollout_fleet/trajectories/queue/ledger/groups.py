@@ -17,6 +17,7 @@ class Tally:
     rows_before: int = 0
     oldest: Stamp | None = None
     is_lost: bool = False
+    joining: int = 0
 
     def admit(self, seq: int, stamp: Stamp | None) -> None:
         self.lead = seq if self.lead is None else self.lead
@@ -38,7 +39,8 @@ def tally(ledger: Ledger, part: int, write: Write, new: list[int]) -> dict[Key, 
             raise ValueError(f"Group {key!r} has the size {size}, not {write.group_size}.")
         groups[key] = Tally(size, lead, rows, None if version is None else (epoch, version), state == LOST)
     for key, group in groups.items():
-        if (rows := group.rows_before + joining[key]) > group.size:
+        group.joining = joining[key]
+        if (rows := group.rows_before + group.joining) > group.size:
             raise ValueError(
                 f"Group {key!r} has the size {group.size}, but would get {rows} rows. To write a group in "
                 "parts, give group_size from the first."

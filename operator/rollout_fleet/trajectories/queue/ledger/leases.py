@@ -50,7 +50,9 @@ def acknowledge(ledger: Ledger, token: str) -> list[str]:
 
 def release(ledger: Ledger, tokens: list[str]) -> None:
     """A rank's share stays that rank's, so that all ranks take the same number of batches."""
-    ended = ledger.run(f"UPDATE leases SET token = NULL WHERE token IN {EACH} RETURNING id, rank", tokens)
+    ended = ledger.run(
+        f"UPDATE leases SET token = NULL, is_parked = 0 WHERE token IN {EACH} RETURNING id, rank", tokens
+    )
     if found := ended.fetchall():
         _dissolve(ledger, [lease for lease, rank in found if rank is None])
 

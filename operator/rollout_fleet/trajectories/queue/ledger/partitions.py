@@ -1,10 +1,12 @@
 """A queue's settings, and the life of a partition: made on first use, finished by its writers, cleared."""
 
 import json
+from collections import Counter
 from typing import NamedTuple
 
-from rollout_fleet.trajectories.queue.ledger.database import Ledger
-from rollout_fleet.trajectories.queue.messages import QueueStats, Settings, TaskStats
+from rollout_fleet.trajectories.queue.errors import QueueError
+from rollout_fleet.trajectories.queue.ledger.database import EACH, Ledger
+from rollout_fleet.trajectories.queue.messages import QueueStats, Settings, TaskStats, Writer
 
 
 class Ending(NamedTuple):
@@ -53,12 +55,26 @@ def names(ledger: Ledger) -> list[str]:
     return ledger.column("SELECT name FROM partitions WHERE written ORDER BY name")
 
 
-def add_writer(ledger: Ledger, partition: str, name: str, rank: int, ranks: int) -> None:
-    """It takes the place of any earlier writer of its rank. The partition ends when all ranks are done."""
+def add_writer(ledger: Ledger, partition: str, writer: Writer, resumes: list[str]) -> None:
+    """It ends the records of other runs, and replaces those of the streams that it resumes or that failed."""
     if ending(ledger, partition).is_finished:
         ledger.run("DELETE FROM writers WHERE part_name = ?", partition)
-    ledger.run("DELETE FROM writers WHERE part_name = ? AND ranks != ?", partition, ranks)
-    ledger.run("REPLACE INTO writers VALUES (?, ?, ?, ?, 0, NULL)", partition, rank, ranks, name)
+    ledger.run(
+        "DELETE FROM writers WHERE part_name = ? AND (epoch IS NOT ? OR ((rank = ? OR ranks != ?) "
+        f"AND (stream IN {EACH} OR (is_done AND failure IS NOT NULL))))",
+        *(partition, writer.epoch, writer.rank, writer.ranks, resumes),
+    )
+    ledger.run("REPLACE INTO writers VALUES (?, ?, ?, ?, ?, ?, 0, NULL)", partition, *writer)
+
+
+def check_epoch(ledger: Ledger, partition: str, epoch: int) -> None:
+    if other := ledger.column(
+        "SELECT epoch FROM writers WHERE part_name = ? AND epoch != ?", partition, epoch
+    ):
+        raise QueueError(
+            f"This stream's run has epoch {epoch}, but one with epoch {other[0]} has taken over partition "
+            f"{partition!r}. Give each run that is still going a partition of its own."
+        )
 
 
 def note_writer(ledger: Ledger, name: str, is_done: bool, failure: str | None) -> None:
@@ -68,15 +84,21 @@ def note_writer(ledger: Ledger, name: str, is_done: bool, failure: str | None) -
 
 def finish(ledger: Ledger, partition: str) -> None:
     ledger.run("DELETE FROM writers WHERE part_name = ?", partition)
-    ledger.run("INSERT INTO writers VALUES (?, 0, 1, NULL, 1, NULL)", partition)
+    ledger.run("INSERT INTO writers VALUES (?, NULL, NULL, NULL, 0, 1, 1, NULL)", partition)
     ledger.note_change()
 
 
 def ending(ledger: Ledger, partition: str) -> Ending:
-    ((is_finished, failure),) = ledger.run(
-        "SELECT sum(is_done) = max(ranks), max(failure) FROM writers WHERE part_name = ?", partition
-    )
-    return Ending(bool(is_finished), failure)
+    """It is finished when all writers have ended well, and no rank has yet to start a stream that others ran."""
+    writers = ledger.run(
+        "SELECT ranks, count(*), min(is_done), max(failure) FROM writers WHERE part_name = ? "
+        "GROUP BY ranks, rank",
+        partition,
+    ).fetchall()
+    failure = next((failure for *_, failure in writers if failure), None)
+    alike = Counter((ranks, streams) for ranks, streams, is_done, _ in writers if is_done)
+    are_done = alike.total() == len(writers) and all(count == ranks for (ranks, _), count in alike.items())
+    return Ending(bool(writers) and are_done and not failure, failure)
 
 
 def clear(ledger: Ledger, partition: str) -> None:
@@ -94,6 +116,7 @@ def clear(ledger: Ledger, partition: str) -> None:
         ledger.run(f"DELETE FROM {table} WHERE part = ?", part)
     if ending(ledger, partition).is_finished:
         ledger.run("DELETE FROM writers WHERE part_name = ?", partition)
+    ledger.run("DELETE FROM writers WHERE part_name = ? AND is_done AND failure IS NOT NULL", partition)
     ledger.run("UPDATE writers SET failure = NULL WHERE part_name = ?", partition)
     ledger.run("UPDATE chunks SET cells = 0, due = 0, part = NULL WHERE part = ?", part)
     ledger.run("DELETE FROM partitions WHERE id = ?", part)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing
 from itertools import chain, islice
 
-from rollout_fleet.trajectories.queue.ledger import leases, partitions, runs, tasks
+from rollout_fleet.trajectories.queue.ledger import leases, partitions, room, runs, tasks
 from rollout_fleet.trajectories.queue.ledger.database import EACH, Ledger
 from rollout_fleet.trajectories.queue.ledger.tasks import Task
 from rollout_fleet.trajectories.queue.messages import Ask, Grant, Key, NotYet, ReadyRow, Seat
@@ -26,10 +26,10 @@ def take(ledger: Ledger, ask: Ask) -> Grant | NotYet:
     if lease is None:
         ranks = ask.seat.ranks if ask.seat else 1
         units = _ready_units(ledger, task, ask.size * ranks, ask.in_groups)
-        if len(units) < ask.min_size * ranks and _may_grow(ledger, task, ask):
-            _check_room(ledger, ask, units, ask.min_size * ranks)
-            return _not_yet(ledger, task, ask)
-        if not units:
+        wanted = ask.min_size * ranks
+        if not units or (len(units) < wanted and _may_grow(ledger, task, ask)):
+            _check_room(ledger, ask, wanted)
+            room.note_wait(ledger, task.id, wanted, ask.in_groups, ask.holding)
             return _not_yet(ledger, task, ask)
         lease = _deal(ledger, task, ask.seat, units) if ask.seat else _lease(ledger, task, units)
     return _grant(ledger, task, ask, lease)
@@ -49,6 +49,12 @@ def offer(ledger: Ledger, ask: Ask) -> tuple[list[ReadyRow], NotYet]:
         for seq, key in enumerate(run.keys, run.seq)
     ]
     return rows[:count], _not_yet(ledger, task, ask)
+
+
+def decline(ledger: Ledger, ask: Ask, offered: int) -> None:
+    """A user's sampler took none of that many rows, so it wants more, if more can be offered."""
+    wanted = min(offered + 1, max(OFFERED_ROWS, ask.size))
+    room.note_wait(ledger, tasks.prepare(ledger, ask).id, wanted, False, ask.holding)
 
 
 def claim(ledger: Ledger, ask: Ask, keys: list[Key]) -> Grant | None:
@@ -82,16 +88,16 @@ def explain(ledger: Ledger, ask: Ask) -> str:
         key = runs.load(ledger, task.part, [seq])[0].keys[0]
         present = ledger.column("SELECT field FROM pieces WHERE part = ? AND seq = ?", task.part, seq)
         text += f" Row {key!r} lacks {sorted(set(ask.fields) - set(present))}, and has {present}."
+    if out := ledger.value("SELECT count(*) FROM leases WHERE task = ?", task.id):
+        text += f" Batches that are out: {out}."
     return text
 
 
-def _check_room(ledger: Ledger, ask: Ask, units: list[Unit], wanted: int) -> None:
-    """A reader whose batch cannot fit would wait for ever. Groups to come count as the smallest so far."""
-    sizes = list(map(len, units))
-    needed = sum(sizes) + (wanted - len(units)) * min(sizes, default=1)
+def _check_room(ledger: Ledger, ask: Ask, wanted: int) -> None:
+    """A group to come may have a single row."""
     max_rows = ledger.value("SELECT max_rows FROM queue")
-    if needed > max_rows and not partitions.ending(ledger, ask.partition).is_finished:
-        raise ValueError(f"This batch needs room for {needed} rows, and the queue's max_rows is {max_rows}.")
+    if wanted > max_rows and not partitions.ending(ledger, ask.partition).is_finished:
+        raise ValueError(f"This batch needs room for {wanted} rows, and the queue's max_rows is {max_rows}.")
 
 
 def _ready_runs(ledger: Ledger, task: Task, rows: int) -> list[range]:
@@ -144,13 +150,17 @@ def _may_grow(ledger: Ledger, task: Task, ask: Ask) -> bool:
 
 
 def _not_yet(ledger: Ledger, task: Task, ask: Ask) -> NotYet:
-    """A reader outlasts the leases whose rows would come to it if their holder died."""
-    may_return = not ask.is_holding and ledger.value(
-        "SELECT 1 FROM leases WHERE task = ?1 AND ifnull(rank = ?2 OR ranks != ?3, 1) LIMIT 1",
-        *(task.id, *(ask.seat[:2] if ask.seat else (None, 0))),
+    """A reader outlasts the leases whose rows would come to it if their holder died.
+
+    Those that it holds are excepted, and then the parked ones too, since their holders may be waiting for it.
+    """
+    may_return = ledger.value(
+        "SELECT 1 FROM leases WHERE task = ?1 AND ifnull(rank = ?2 OR ranks != ?3, 1) AND (token IS NULL "
+        "OR NOT (token IN (SELECT value FROM json_each(?4)) OR (is_parked AND ?5))) LIMIT 1",
+        *(task.id, *(ask.seat[:2] if ask.seat else (None, 0)), ask.holding, bool(ask.holding)),
     )
-    is_over = not may_return and not _may_grow(ledger, task, ask)
-    return NotYet(ledger.changes(), is_over, partitions.ending(ledger, ask.partition).failure)
+    may_grow, failure = _may_grow(ledger, task, ask), partitions.ending(ledger, ask.partition).failure
+    return NotYet(ledger.changes(), not (may_return or may_grow), failure, may_grow)
 
 
 def _waiting_share(ledger: Ledger, task: Task, seat: Seat) -> int | None:
@@ -189,6 +199,7 @@ def _grant(ledger: Ledger, task: Task, ask: Ask, lease: int, order: list[int] | 
         "UPDATE leases SET token = ?, seconds = ?, deadline = ? WHERE id = ?",
         *(ask.token, ask.lease_seconds, ledger.now() + ask.lease_seconds, lease),
     )
+    room.end_wait(ledger, task.id, [ask.token, *ask.holding])
     # A share may have been dealt to a reader that asked for other fields.
     ledger.run("UPDATE todo SET lease = NULL WHERE lease = ? AND missing", lease)
     seqs = ledger.column("SELECT seq FROM todo WHERE lease = ?", lease)

@@ -14,10 +14,13 @@ CREATE TABLE partitions (
     id INTEGER PRIMARY KEY, name TEXT UNIQUE,
     written INTEGER DEFAULT 0, rows INTEGER DEFAULT 0, bytes INTEGER DEFAULT 0, lost INTEGER DEFAULT 0
 );
+
+-- One for each rank of each stream. `stream` stays the same when it is resumed, and `name` does not.
 CREATE TABLE writers (
-    part_name TEXT, rank INTEGER, ranks INTEGER, name TEXT, is_done INTEGER, failure TEXT,
-    PRIMARY KEY (part_name, rank)
+    part_name TEXT, name TEXT UNIQUE, stream TEXT, epoch INTEGER, rank INTEGER, ranks INTEGER,
+    is_done INTEGER, failure TEXT
 );
+CREATE INDEX writers_by_partition ON writers (part_name);
 
 -- `seq` is a row's place in its partition.
 CREATE TABLE keys (part INTEGER, key, seq INTEGER, PRIMARY KEY (part, key)) WITHOUT ROWID;
@@ -40,9 +43,11 @@ CREATE TABLE chunks (id INTEGER PRIMARY KEY, name TEXT UNIQUE, part INTEGER, cel
 CREATE INDEX chunks_by_part ON chunks (part);
 CREATE INDEX chunks_unused ON chunks (due) WHERE cells = 0;
 
+-- `wanted` is the batch that a reader last asked for in vain, in rows or `in_groups`, until one gets a batch.
 CREATE TABLE tasks (
     id INTEGER PRIMARY KEY, part INTEGER, name TEXT, fields TEXT,
-    done INTEGER DEFAULT 0, stale INTEGER DEFAULT 0, UNIQUE (part, name)
+    done INTEGER DEFAULT 0, stale INTEGER DEFAULT 0,
+    wanted INTEGER DEFAULT 0, in_groups INTEGER DEFAULT 0, UNIQUE (part, name)
 );
 
 -- The runs that a task has yet to finish. `missing` counts the fields that it still waits for.
@@ -56,10 +61,11 @@ CREATE INDEX todo_leased ON todo (lease) WHERE lease IS NOT NULL;
 CREATE INDEX todo_by_version ON todo (task, version) WHERE version IS NOT NULL;
 CREATE INDEX todo_by_epoch ON todo (task, epoch) WHERE epoch IS NOT NULL;
 
--- A lease with no token is a share that was dealt to a rank, and waits for that rank.
+-- A lease with no token is a share that was dealt to a rank, and waits for that rank. One `is_parked`
+-- if its holder asked for another batch in vain, and so may not end it before that comes.
 CREATE TABLE leases (
     id INTEGER PRIMARY KEY AUTOINCREMENT, task INTEGER, rank INTEGER, ranks INTEGER,
-    token TEXT UNIQUE, seconds REAL, deadline REAL
+    token TEXT UNIQUE, seconds REAL, deadline REAL, is_parked INTEGER DEFAULT 0
 );
 CREATE INDEX leases_by_task ON leases (task, rank);
 

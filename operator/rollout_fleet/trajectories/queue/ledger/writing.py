@@ -6,7 +6,7 @@ from collections import Counter
 from itertools import accumulate, pairwise
 
 from rollout_fleet.trajectories.queue.errors import QueueError
-from rollout_fleet.trajectories.queue.ledger import freeing, groups, leases, partitions, runs
+from rollout_fleet.trajectories.queue.ledger import freeing, groups, leases, partitions, room, runs
 from rollout_fleet.trajectories.queue.ledger.database import EACH, Ledger
 from rollout_fleet.trajectories.queue.ledger.groups import Tally
 from rollout_fleet.trajectories.queue.ledger.runs import Run
@@ -22,6 +22,8 @@ def commit(ledger: Ledger, write: Write) -> list[str] | NotYet:
     """Takes the whole write and returns garbage, or takes none of it while the partition is full."""
     if write.token and not leases.is_held(ledger, write.token):
         return freeing.abandon(ledger, write.chunks)
+    if write.epoch is not None:
+        partitions.check_epoch(ledger, write.partition, write.epoch)
     part = partitions.find(ledger, write.partition)
     known = runs.find_keys(ledger, part, write.keys)
     new = [place for place, key in enumerate(write.keys) if key not in known]
@@ -53,17 +55,10 @@ def commit(ledger: Ledger, write: Write) -> list[str] | NotYet:
 
 
 def _has_room(ledger: Ledger, part: int, write: Write, new: int, tallies: dict[Key, Tally]) -> bool:
-    """Rows of groups that have begun always have room, since those groups cannot leave without them."""
     if partitions.ending(ledger, write.partition).is_finished:
         raise QueueError(f"Partition {write.partition!r} is finished. Clear it, or write to another.")
-    ((max_rows, max_bytes, rows, size),) = ledger.run(
-        "SELECT max_rows, max_bytes, rows, bytes FROM queue, partitions WHERE id = ?", part
-    )
-    if new > max_rows:
-        raise ValueError(f"This write has {new} new rows, and the queue's max_rows is {max_rows}.")
-    if tallies and all(group.rows_before for group in tallies.values()):
-        return True
-    return bool(rows + new <= max_rows and (max_bytes is None or size < max_bytes))
+    begun = sum(group.joining for group in tallies.values() if group.rows_before)
+    return room.admits(ledger, part, new - begun)
 
 
 def _find_runs(ledger: Ledger, part: int, write: Write, known: dict[Key, int], bounds: set[int]) -> Placed:
