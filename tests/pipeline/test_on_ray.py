@@ -145,6 +145,8 @@ async def test_ranks_share_a_stream_through_publishes_and_a_restart(rig, simulat
             assert {each.versions[-1] for each in group} == {version}
         if version.version == 2:
             os.kill(await asyncio.to_thread(pid_of, streams[0]._desk), signal.SIGKILL)
+            with pytest.raises(Fenced, match="the stream has moved on"):
+                await asyncio.to_thread(streams[0].get, 2, version=WeightVersion(0, 0), timeout=240)
         version = (await run.publish(model(version.version + 1), version=version.version + 1)).version
 
     assert sorted(seen) == list(range(prompts))
@@ -156,11 +158,14 @@ async def test_a_shared_stream_passes_on_errors_and_shuts_out_an_earlier_run(rig
     run = await rig.begin(simulated_fleet, model(0))
 
     def use():
+        prompts = ["", {"prompt": "a", "picture": object()}, "b"]
         stream = shared_rollouts(
-            "faulty", tmp_path / "stream", fleet={"url": rig.gateway.url}, prompts=["", "b"], max_tokens=1
+            "faulty", tmp_path / "stream", fleet={"url": rig.gateway.url}, prompts=prompts, max_tokens=1
         )
         version = WeightVersion(run.epoch, 0)
         with pytest.raises(ValueError, match="Prompt 0 must be"):
+            stream.get(2, version=version, timeout=240)
+        with pytest.raises(TypeError, match="cannot be stored"):
             stream.get(2, version=version, timeout=240)
         with pytest.raises(Fenced):
             stream.get(2, version=WeightVersion(0, 0), timeout=240)
