@@ -39,12 +39,15 @@ def build_input(mode, tokenizer):
     return lazy_stack([TensorDict({mode: prompt(question)}) for question in QUESTIONS])
 
 
+def true_logprobs(tokens):
+    with torch.no_grad():
+        return build_model(0)(tokens[None]).logits[0, :-1].log_softmax(-1).gather(-1, tokens[1:, None])[:, 0]
+
+
 def assert_true_logprobs(row, mask):
     attended = row["masks"].all_attention_mask
     tokens, given = row["tokens"].full[attended], row["log_probs"].full[attended]
-    with torch.no_grad():
-        true = build_model(0)(tokens[None]).logits[0, :-1].log_softmax(-1).gather(-1, tokens[1:, None])[:, 0]
-    assert (true - given[1:])[mask[attended][1:]].abs().max() < TOLERANCE
+    assert (true_logprobs(tokens) - given[1:])[mask[attended][1:]].abs().max() < TOLERANCE
 
 
 @pytest.mark.parametrize("pad_output", [False, True])
@@ -65,9 +68,41 @@ async def test_it_generates_and_scores(with_real_fleet, tokenizer, mode, pad_out
         assert row["tokens"].full[sampled].tolist() == row["tokens"].response.tolist()
         assert row["weight_versions", "full"].tolist() == [-1] * (len(sampled) - 6) + [0] * 6
         assert_true_logprobs(row, sampled)
+        if mode != "history":
+            expected = tokenizer.encode(question) + row["tokens"].response.tolist()
+            assert row["tokens"].full[row["masks"].all_attention_mask].tolist() == expected
     for row in scored.unbind(0):
         assert_true_logprobs(row, row["masks"].all_attention_mask)
     assert (len({len(row["tokens"].full) for row in generated.unbind(0)}) == 1) == pad_output
+
+
+@pytest.mark.parametrize(
+    ("special", "pad_output", "given", "real"),
+    [
+        ("bos", False, "_ab", slice(0, 3)),
+        ("bos", True, "___ab_", slice(2, 5)),
+        ("eos", False, "ab_", slice(0, 3)),
+        ("eos", True, "_ab___", slice(1, 4)),
+        (None, True, "__a_b__", slice(2, 5)),
+    ],
+)
+async def test_a_real_token_with_the_pad_id_is_scored(with_real_fleet, special, pad_output, given, real):
+    tokens = torch.tensor([ord(letter) for letter in given])
+
+    class Tokenizer:
+        pad_token_id = ord("_")
+        eos_token_id = pad_token_id if special == "eos" else 0
+
+        def __call__(self, text):
+            return {"input_ids": [*map(ord, "_" * (special == "bos") + text)]}
+
+    options = {"tokenizer": Tokenizer(), "input_mode": "tokens", "generate": False, "pad_output": pad_output}
+    data = lazy_stack([TensorDict(tokens=Tokens(full=tokens))])
+    (row,) = await with_real_fleet(lambda fleet: FleetWrapper(fleet, **options)(data))
+
+    expected = torch.zeros(len(tokens))
+    expected[real][1:] = true_logprobs(tokens[real])
+    assert (row["log_probs"].full - expected).abs().max() < TOLERANCE
 
 
 async def test_its_scores_of_a_chat_are_those_of_torchrls_own_wrapper(with_real_fleet, tokenizer):

@@ -1,7 +1,7 @@
 """Reads one row of a TensorDict as token ids, from a chat history, a text or tokens."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torchrl.data.llm import History
@@ -43,8 +43,32 @@ def from_text(text: object, tokenizer: Any) -> Input:
     return Input(tokens, torch.ones_like(tokens, dtype=torch.bool), text=text)
 
 
-def from_tokens(tokens: object, attended: Any, assistant: Any, pad_id: int | None, is_padded: bool) -> Input:
-    """With no mask that fits, padding is dropped from the left, and if `is_padded` from the right too."""
+@dataclass(frozen=True)
+class Padding:
+    """How to find the padding of a row that has no mask."""
+
+    id: int
+    begins: bool
+    """Whether a sequence begins with this id, as its BOS."""
+    ends: bool
+    """Whether a sequence ends with this id, as its EOS."""
+
+    @classmethod
+    def of(cls, tokenizer: Any, pad_id: int, is_prompt: bool) -> Self:
+        begins = tokenizer("a")["input_ids"][0] == pad_id
+        return cls(pad_id, begins, not is_prompt and tokenizer.eos_token_id == pad_id)
+
+    def mask(self, tokens: torch.Tensor) -> torch.Tensor:
+        mask = torch.zeros_like(tokens, dtype=torch.bool)
+        if others := (tokens != self.id).nonzero().flatten().tolist():
+            mask[max(0, others[0] - self.begins) : others[-1] + 1 + self.ends] = True
+        else:
+            mask[-1:] = self.begins
+        return mask
+
+
+def from_tokens(tokens: object, attended: Any, assistant: Any, padding: Padding | None) -> Input:
+    """With neither a mask that fits nor `padding`, every token counts."""
     if not isinstance(tokens, torch.Tensor) or tokens.ndim != 1 or tokens.is_floating_point():
         raise TypeError(f"With input_mode='tokens' each row must be a vector of ids, not {tokens!r:.80}.")
     tokens = tokens.cpu()
@@ -53,8 +77,5 @@ def from_tokens(tokens: object, attended: Any, assistant: Any, pad_id: int | Non
         return mask.cpu().bool() if isinstance(mask, torch.Tensor) and mask.shape == tokens.shape else None
 
     if (mask := fitting(attended)) is None:
-        is_real = tokens != (-1 if pad_id is None else pad_id)
-        mask = is_real.cumsum(0) > 0
-        if is_padded:
-            mask &= is_real.flip(0).cumsum(0).flip(0) > 0
+        mask = padding.mask(tokens) if padding else torch.ones_like(tokens, dtype=torch.bool)
     return Input(tokens, mask, fitting(assistant))

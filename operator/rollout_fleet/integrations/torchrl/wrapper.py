@@ -9,7 +9,7 @@ from torchrl.modules.llm.policies.common import LLMWrapperBase
 from rollout_fleet.client.blocking import Fleet
 from rollout_fleet.client.loop_thread import run_blocking
 from rollout_fleet.integrations.torchrl import inputs, outputs
-from rollout_fleet.integrations.torchrl.inputs import Input
+from rollout_fleet.integrations.torchrl.inputs import Input, Padding
 from rollout_fleet.integrations.torchrl.outputs import Widths
 from rollout_fleet.integrations.torchrl.settings import to_sampling
 
@@ -61,6 +61,8 @@ class FleetWrapper(LLMWrapperBase):  # type: ignore[misc]
         self._calls = 0
         self.model, self.tokenizer = fleet, tokenizer
         self.input_mode, self.generate, self.pad_output = input_mode, generate, pad_output
+        has_padded_input = pad_output and input_mode == "tokens"
+        self._padding = Padding.of(tokenizer, self._pad_id or 0, generate) if has_padded_input else None
         self.inplace = not self.num_samples if inplace is None else inplace
         self.text_key, self.tokens_key, self.masks_key, self.log_probs_key = (
             "text",
@@ -108,7 +110,7 @@ class FleetWrapper(LLMWrapperBase):  # type: ignore[misc]
         if self.input_mode == "text":
             return inputs.from_text(value, self.tokenizer)
         masks = (row.get(("masks", name), None) for name in ("all_attention_mask", "all_assistant_mask"))
-        return inputs.from_tokens(value, next(masks), next(masks), self._pad_id, self.pad_output)
+        return inputs.from_tokens(value, next(masks), next(masks), self._padding)
 
     def _generate(self, given: list[Input]) -> list[Any]:
         """With a seed, each sample of each call has one of its own, so repeated prompts differ."""
