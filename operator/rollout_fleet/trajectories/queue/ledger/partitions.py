@@ -89,7 +89,7 @@ def finish(ledger: Ledger, partition: str) -> None:
 
 
 def ending(ledger: Ledger, partition: str) -> Ending:
-    """It is finished when all writers have ended well, and no rank has yet to start a stream that others ran."""
+    """Finished when all writers have ended well, and every rank has run as many streams as the others."""
     writers = ledger.run(
         "SELECT ranks, count(*), min(is_done), max(failure) FROM writers WHERE part_name = ? "
         "GROUP BY ranks, rank",
