@@ -18,7 +18,7 @@ def running_ray():
     assert os.environ.get("ROLLOUT_FLEET_SEALED"), (
         "Run this through hack/sealed, as `make test-pipeline` does."
     )
-    os.environ["PYTHONPATH"] = str(ROOT)
+    os.environ["PYTHONPATH"] = f"{ROOT / 'operator'}:{ROOT}"
     # pytest's folders have paths too long for Ray's sockets.
     with tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True) as folder:
         context = ray.init(
