@@ -1,6 +1,5 @@
 """The queue in a folder: reading, samplers, staleness, room, and the end of a partition."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,6 +9,8 @@ import torch
 from tensordict import TensorDict
 
 from rollout_fleet import Balanced, QueueError, RowsLost, TrajectoryQueue, WeightVersion, WholeGroups
+from tests.pipeline.waiters import watch_waiters
+from tests.support.waiting import eventually
 
 
 def numbered(queue, *ids, **more):
@@ -91,6 +92,23 @@ def test_batches_convert_to_tensordicts_and_back(queue):
         assert data.get(name).tolist() == fields[name]
 
 
+@pytest.mark.parametrize(
+    ("column", "dtype"),
+    [
+        ([0, 0.5], torch.float64),
+        ([True, 2], torch.int64),
+        ([np.float32(0.5), 1, torch.tensor(2)], torch.float64),
+        ([2**53 + 1, 0.5], None),
+        ([None, 0.5], None),
+    ],
+)
+def test_mixed_numbers_become_a_tensor_if_one_holds_them(queue, column, dtype):
+    queue.put({"x": column})
+    got = queue.get("train", "x", len(column)).to_tensordict().get("x")
+
+    assert (got.dtype if torch.is_tensor(got) else None, got.tolist()) == (dtype, column)
+
+
 def test_balanced_ranks_get_even_lengths_and_the_same_number_of_batches(queue):
     queue.put({"token_ids": [[0] * length for length in (90, 80, 70, 10, 20, 30, 5)]})
     queue.finish()
@@ -149,8 +167,20 @@ def test_staleness_counts_at_reading_from_a_groups_oldest_row(tmp_path):
         assert (queue.stats().rows, queue.stats().tasks["train"].stale) == (0, 4)
 
 
+def test_a_row_takes_the_version_of_fields_that_it_gains_but_not_of_a_repeat(queue):
+    numbered(queue, 0, 1, 2)
+    numbered(queue, 3, 4, groups=["g", "g"], versions=9)
+    assert drain(queue, "early", "y") == []
+    queue.put({"y": [0] * 4}, ids=range(4), versions=[0, 9, 9, 0])
+    queue.put({"y": [0] * 2}, ids=[1, 4], versions=[0, 9])
+
+    assert queue.get("log", "y", 5).versions == [0, 9, 9, 0, 0]
+    for task in ("early", "late"):
+        assert drain(queue, task, "y", version=9, max_staleness=1) == [1, 2]
+
+
 @pytest.mark.parametrize("limit", [{"max_rows": 2}, {"max_bytes": 2}])
-def test_a_full_queue_holds_new_rows_until_the_last_tasks_have_read(tmp_path, limit):
+def test_a_full_queue_holds_new_rows_until_the_last_tasks_have_read(tmp_path, monkeypatch, limit):
     with TrajectoryQueue(tmp_path, free_after=["a", "b"], **limit) as queue, ThreadPoolExecutor() as threads:
         numbered(queue, 0, 1, groups=["g", "g"], group_size=3)
         numbered(queue, 2, groups=["g"], timeout=0)
@@ -160,17 +190,22 @@ def test_a_full_queue_holds_new_rows_until_the_last_tasks_have_read(tmp_path, li
             numbered(queue, 3, timeout=0.01)
         assert sorted((tmp_path / "payloads").iterdir()) == files
 
+        waiters = watch_waiters(queue, monkeypatch)
         held = threads.submit(numbered, queue, 3, timeout=60)
+        eventually(lambda: waiters)
         assert drain(queue, "a") == [0, 1, 2]
-        time.sleep(0.1)
+        with pytest.raises(TimeoutError):
+            numbered(queue, 4, timeout=0)
         assert not held.done()
         assert drain(queue, "b") == [0, 1, 2]
         assert held.result() == drain(queue, "a") == [3]
 
 
-def test_a_waiting_reader_holds_up_nobody(queue):
+def test_a_waiting_reader_holds_up_nobody(queue, monkeypatch):
+    waiters = watch_waiters(queue, monkeypatch)
     with ThreadPoolExecutor() as threads:
         waiting = threads.submit(queue.get, "train", "reward", 1, timeout=60)
+        eventually(lambda: waiters)
         numbered(queue, 0)
         with queue.get("reward", "x", 1) as batch:
             assert not waiting.done()

@@ -14,6 +14,8 @@ from rollout_fleet import Balanced, Fenced, QueueError, WeightVersion
 from rollout_fleet.integrations.ray import shared_queue, shared_rollouts
 from rollout_fleet.integrations.ray.actor_desk import ActorStore
 from rollout_fleet.trajectories.queue.ledger import leases, reading, writing
+from tests.pipeline.waiters import watch_waiters
+from tests.support.waiting import eventually
 from tests.unit.test_probe import model
 
 pytestmark = pytest.mark.usefixtures("ray_address")
@@ -54,7 +56,7 @@ def test_processes_that_ask_at_once_get_one_actor(tmp_path):
         shared_queue("raced")
 
 
-def test_a_killed_actor_goes_on_from_its_ledger_with_its_waiting_readers(tmp_path):
+def test_a_killed_actor_goes_on_from_its_ledger_with_its_waiting_readers(tmp_path, monkeypatch):
     queue, values = (
         shared_queue("restarted", tmp_path / "queue", lease_seconds=600),
         np.random.rand(4, 50_000),
@@ -65,8 +67,10 @@ def test_a_killed_actor_goes_on_from_its_ledger_with_its_waiting_readers(tmp_pat
     queue.get("train", "x", 1).ack()
     held, first = queue.get("train", "x", 1), pid_of(desk)
 
+    waiters = watch_waiters(queue, monkeypatch)
     with ThreadPoolExecutor(40) as threads:
         waiting = [threads.submit(queue.get, f"task {n}", "y", 1, timeout=240) for n in range(40)]
+        eventually(lambda: len(waiters) == 40, 240)
         os.kill(first, signal.SIGKILL)
         rest = queue.get("train", "x", 2, timeout=240)
         held.write({"y": ["late"]})
@@ -141,6 +145,8 @@ async def test_ranks_share_a_stream_through_publishes_and_a_restart(rig, simulat
             assert {each.versions[-1] for each in group} == {version}
         if version.version == 2:
             os.kill(await asyncio.to_thread(pid_of, streams[0]._desk), signal.SIGKILL)
+            with pytest.raises(Fenced, match="the stream has moved on"):
+                await asyncio.to_thread(streams[0].get, 2, version=WeightVersion(0, 0), timeout=240)
         version = (await run.publish(model(version.version + 1), version=version.version + 1)).version
 
     assert sorted(seen) == list(range(prompts))
@@ -152,11 +158,14 @@ async def test_a_shared_stream_passes_on_errors_and_shuts_out_an_earlier_run(rig
     run = await rig.begin(simulated_fleet, model(0))
 
     def use():
+        prompts = ["", {"prompt": "a", "picture": object()}, "b"]
         stream = shared_rollouts(
-            "faulty", tmp_path / "stream", fleet={"url": rig.gateway.url}, prompts=["", "b"], max_tokens=1
+            "faulty", tmp_path / "stream", fleet={"url": rig.gateway.url}, prompts=prompts, max_tokens=1
         )
         version = WeightVersion(run.epoch, 0)
         with pytest.raises(ValueError, match="Prompt 0 must be"):
+            stream.get(2, version=version, timeout=240)
+        with pytest.raises(TypeError, match="cannot be stored"):
             stream.get(2, version=version, timeout=240)
         with pytest.raises(Fenced):
             stream.get(2, version=WeightVersion(0, 0), timeout=240)

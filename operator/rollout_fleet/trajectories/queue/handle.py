@@ -1,6 +1,9 @@
 """`TrajectoryQueue`, the same class whether its ledger is in this process or in a Ray actor."""
 
+import contextlib
+import copy
 import os
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 from uuid import uuid4
@@ -10,6 +13,7 @@ from rollout_fleet.trajectories.queue.arguments import MAX_CALL_ROWS, Version
 from rollout_fleet.trajectories.queue.batch import Batch
 from rollout_fleet.trajectories.queue.connection import LEASE_SECONDS, Connection
 from rollout_fleet.trajectories.queue.desk import FolderDesk
+from rollout_fleet.trajectories.queue.errors import QueueError
 from rollout_fleet.trajectories.queue.ledger import freeing, partitions
 from rollout_fleet.trajectories.queue.messages import Ask, Key, QueueStats
 from rollout_fleet.trajectories.queue.samplers import Sampler
@@ -26,6 +30,9 @@ class TrajectoryQueue:
     """
 
     TRAJECTORY_FIELDS = group_rows.FIELDS
+
+    _batches: weakref.WeakSet[Batch] | None = None
+    """Only in a handle from `partition`, which borrows its connection: all that is its own to close."""
 
     def __init__(
         self,
@@ -54,9 +61,14 @@ class TrajectoryQueue:
         queue._connection, queue._partition = connection, partition
         return queue
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return self._over, (copy.copy(self._connection), self._partition)
+
     def partition(self, name: str) -> Self:
-        """The same queue, working on another partition."""
-        return self._over(self._connection, arguments.name("A partition's name", name))
+        """The same queue, working on another partition. Closing it only releases the batches that it gave."""
+        view = self._over(self._connection, arguments.name("A partition's name", name))
+        view._batches = weakref.WeakSet()
+        return view
 
     def partitions(self) -> list[str]:
         """Those that have been written to since they were last cleared."""
@@ -82,14 +94,19 @@ class TrajectoryQueue:
         return write.keys
 
     def put_groups(
-        self, groups: Iterable[Group], *, ids: Iterable[Key] | None = None, timeout: float | None = None
+        self,
+        groups: Iterable[Group],
+        *,
+        ids: Iterable[Key] | None = None,
+        with_rewards: bool | None = None,
+        timeout: float | None = None,
     ) -> list[Key]:
         """Makes a row of each trajectory, with `TRAJECTORY_FIELDS`. `ids` and the result are the groups'."""
         seconds, listed = arguments.seconds("timeout", timeout), list(groups)
         if not all(isinstance(group, Group) for group in listed):
             raise TypeError("Give a list of groups, as generate() and a stream's batches() return.")
         keys = arguments.build_write(self._partition, len(listed), ids, None, None, None).keys
-        self._connection.write(*group_rows.from_groups(self._partition, listed, keys), seconds)
+        self._connection.write(*group_rows.from_groups(self._partition, listed, keys, with_rewards), seconds)
         return keys
 
     def get(
@@ -102,15 +119,20 @@ class TrajectoryQueue:
         sampler: Sampler | None = None,
         version: Version | None = None,
         max_staleness: int | None = None,
+        holding: Iterable[Batch] | None = None,
         timeout: float | None = None,
     ) -> Batch | None:
         """Waits for rows that have `fields` and that `task` has not had, and leases them.
 
-        Returns None once the partition is finished and the task has had all of it.
+        Returns None once the partition is finished and the task has had all of it, but for the batches
+        that the caller is `holding`. By default, those are the ones that this thread took.
         """
         seconds = arguments.seconds("timeout", timeout)
-        ask = self._build_ask(task, fields, size, min_size, sampler, version, max_staleness)
-        return reader.read(self._connection, ask, sampler if callable(sampler) else None, seconds)
+        ask = self._build_ask(task, fields, size, min_size, sampler, version, max_staleness, holding)
+        batch = reader.read(self._connection, ask, sampler if callable(sampler) else None, seconds)
+        if batch and self._batches is not None:
+            self._batches.add(batch)
+        return batch
 
     def finish(self) -> None:
         """No new rows will come, so readers get what is left, and then None. Rows can still gain fields."""
@@ -126,7 +148,12 @@ class TrajectoryQueue:
 
     def close(self, *, delete: bool = False) -> None:
         """Releases this handle's batches, thread and files. `delete` also ends the queue itself, for all."""
-        self._connection.close(delete)
+        if delete or self._batches is None:
+            self._connection.close(delete)
+            return
+        for batch in list(self._batches):
+            with contextlib.suppress(QueueError):  # the lease then runs out
+                batch.release()
 
     def __enter__(self) -> Self:
         return self
@@ -143,6 +170,7 @@ class TrajectoryQueue:
         sampler: Sampler | None,
         version: Version | None,
         max_staleness: int | None,
+        holding: Iterable[Batch] | None,
     ) -> Ask:
         if not (wanted := arguments.names("A field's name", fields)):
             raise ValueError("Name one or more fields to read.")
@@ -163,5 +191,13 @@ class TrajectoryQueue:
             else arguments.count("max_staleness", max_staleness, 0),
             in_groups=in_groups,
             seat=seat,
-            is_holding=self._connection.is_holding(self._partition, task),
+            holding=self._held_tokens(task, holding),
         )
+
+    def _held_tokens(self, task: str, holding: Iterable[Batch] | None) -> list[str]:
+        if holding is None:
+            return self._connection.held_by_caller(self._partition, task)
+        batches = list(holding)
+        if not all(isinstance(batch, Batch) for batch in batches):
+            raise TypeError(f"holding must be a list of batches, but it is {holding!r:.80}.")
+        return [batch._hold.ask.token for batch in batches if not batch._ending]

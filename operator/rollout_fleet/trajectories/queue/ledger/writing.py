@@ -6,7 +6,7 @@ from collections import Counter
 from itertools import accumulate, pairwise
 
 from rollout_fleet.trajectories.queue.errors import QueueError
-from rollout_fleet.trajectories.queue.ledger import freeing, groups, leases, partitions, runs
+from rollout_fleet.trajectories.queue.ledger import freeing, groups, leases, partitions, room, runs
 from rollout_fleet.trajectories.queue.ledger.database import EACH, Ledger
 from rollout_fleet.trajectories.queue.ledger.groups import Tally
 from rollout_fleet.trajectories.queue.ledger.runs import Run
@@ -22,6 +22,8 @@ def commit(ledger: Ledger, write: Write) -> list[str] | NotYet:
     """Takes the whole write and returns garbage, or takes none of it while the partition is full."""
     if write.token and not leases.is_held(ledger, write.token):
         return freeing.abandon(ledger, write.chunks)
+    if write.epoch is not None:
+        partitions.check_epoch(ledger, write.partition, write.epoch)
     part = partitions.find(ledger, write.partition)
     known = runs.find_keys(ledger, part, write.keys)
     new = [place for place, key in enumerate(write.keys) if key not in known]
@@ -45,30 +47,32 @@ def commit(ledger: Ledger, write: Write) -> list[str] | NotYet:
             "UPDATE todo SET missing = missing - ? WHERE task = ? AND seq = ?",
             [(count, task, seq) for seq, count in gained.items()],
         )
+    if write.stamps and old:
+        grown = [place for place in old if any((old[place].seq, field) not in had for field in write.pieces)]
+        groups.stamp(ledger, part, {old[place].seq: write.stamps[place] for place in grown})
     ledger.note_change()
     return freeing.abandon(ledger, write.chunks)
 
 
 def _has_room(ledger: Ledger, part: int, write: Write, new: int, tallies: dict[Key, Tally]) -> bool:
-    """Rows of groups that have begun always have room, since those groups cannot leave without them."""
     if partitions.ending(ledger, write.partition).is_finished:
         raise QueueError(f"Partition {write.partition!r} is finished. Clear it, or write to another.")
-    ((max_rows, max_bytes, rows, size),) = ledger.run(
-        "SELECT max_rows, max_bytes, rows, bytes FROM queue, partitions WHERE id = ?", part
-    )
-    if new > max_rows:
-        raise ValueError(f"This write has {new} new rows, and the queue's max_rows is {max_rows}.")
-    if tallies and all(group.rows_before for group in tallies.values()):
-        return True
-    return bool(rows + new <= max_rows and (max_bytes is None or size < max_bytes))
+    begun = sum(group.joining for group in tallies.values() if group.rows_before)
+    return room.admits(ledger, part, new - begun)
 
 
 def _find_runs(ledger: Ledger, part: int, write: Write, known: dict[Key, int], bounds: set[int]) -> Placed:
-    """The rows that exist, split so that none of their runs crosses one of the write's pieces."""
+    """The rows that exist, split so that none of their runs crosses one of the write's pieces or versions."""
     places = {known[key]: place for place, key in enumerate(write.keys) if key in known} if known else {}
     cuts = [seq for seq, place in places.items() if place in bounds or places.get(seq - 1) != place - 1]
+    if stamps := write.stamps:
+        cuts += [seq for seq, place in places.items() if stamps[place] != stamps[place - 1]]
     found = {places[run.seq]: run for run in runs.isolate(ledger, part, list(places), cuts)}
     for first, run in found.items():
+        if run.group_key is not None and write.group_size not in (None, run.group_size):
+            raise ValueError(
+                f"Group {run.group_key!r} has the size {run.group_size}, not {write.group_size}."
+            )
         for place, group in enumerate((write.groups or [])[first : first + run.rows], first):
             if group != run.group_key:
                 raise ValueError(f"Row {write.keys[place]!r} is in group {run.group_key!r}, not {group!r}.")
