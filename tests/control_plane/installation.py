@@ -84,10 +84,10 @@ class Installation:
         return Process(command, log, {"KUBECONFIG": kubeconfig or self.kubeconfig})
 
     def show_operator_pod(self):
-        """Gives the Deployment's pod the address at which the operator has its metrics."""
-        for pod in eventually(lambda: self.kubectl.list("pods", "app.kubernetes.io/name=rollout-fleet")):
-            status = {"podIP": self._address, "podIPs": [{"ip": self._address}]}
-            self.kubectl.patch("pod", pod["metadata"]["name"], {"status": status}, "--subresource=status")
+        """Gives one of the Deployment's pods the address at which the operator has its metrics."""
+        pod, *_ = eventually(lambda: self.kubectl.list("pods", "app.kubernetes.io/name=rollout-fleet"))
+        status = {"podIP": self._address, "podIPs": [{"ip": self._address}]}
+        self.kubectl.patch("pod", pod["metadata"]["name"], {"status": status}, "--subresource=status")
 
     def __exit__(self, *_):
         self.operator.kill()
