@@ -58,7 +58,8 @@ def test_one_replica_proves_a_version_and_then_max_paused_holds(kubectl, simulat
     eventually(lambda: sum(loads(simulated)) >= 3)
     time.sleep(0.5)
     assert sum(engine.paused for engine in simulated.engines.values()) == 2
-    assert (fleet.status().current, fleet.status().target) == (WeightVersion(0, 0), WeightVersion(0, 1))
+    eventually(lambda: fleet.status().target == WeightVersion(0, 1))
+    assert fleet.status().current == WeightVersion(0, 0)
     assert fleet.status().holds("Ready")
 
     release_loads(simulated)
@@ -161,7 +162,7 @@ def test_a_sync_is_not_failed_while_a_silent_replica_may_be_landing_it(kubectl, 
     )
     simulated.cut_off(prover)
     kubectl("annotate", "rr/policy", "rolloutfleet.dev/epoch=1")
-    eventually(lambda: kubectl.condition("ws", name, "Finished")["reason"] == "Withdrawing")
+    eventually(lambda: kubectl.condition("ws", name, "Finished").get("reason") == "Withdrawing")
     release_loads(simulated)
     simulated.reconnect(prover)
 

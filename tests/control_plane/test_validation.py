@@ -110,7 +110,11 @@ def test_an_unusual_manifest_that_can_work_is_taken(kubectl, manifest):
     assert "created" in kubectl.apply(manifest, "--dry-run=server").stdout
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "docs/examples").glob("*.yaml")), ids=lambda path: path.name)
+# Argo CD's is a patch, which test_monitoring.py checks.
+EXAMPLES = sorted(path for path in (ROOT / "docs/examples").glob("*.yaml") if "argocd" not in path.name)
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
 def test_every_example_is_taken(kubectl, path):
     assert "created" in kubectl("apply", "--dry-run=server", "-f", path).stdout
 
