@@ -70,7 +70,11 @@ class GrowingFleet:
         async def is_ready():
             fleet = await self._kube.get(kinds.ROLLOUT_REPLICA, NAMESPACE, "policy")
             stateful_set = await self._kube.get(kinds.STATEFUL_SET, NAMESPACE, "policy")
-            return fleet["status"]["readyReplicas"] == stateful_set["status"].get("availableReplicas") == size
+            return (
+                fleet.get("status", {}).get("readyReplicas")
+                == stateful_set["status"].get("availableReplicas")
+                == size
+            )
 
         await self._kube.patch(kinds.ROLLOUT_REPLICA, NAMESPACE, "policy", {"spec": {"replicas": size}})
         for index in range(len(self._engines), size):
@@ -212,6 +216,7 @@ def run():
         mock.patch("rollout_fleet.agent.engine._HEALTH_INTERVAL", HEALTH_SECONDS),
     ):
         figures, samples = uvloop.run(measure_sizes(Path(folder, "sizes")))
+        print(figures, flush=True)
         growth, memory = uvloop.run(measure_long_run(Path(folder, "long-run")))
     method = {"health_check_seconds": HEALTH_SECONDS, "replicas_in_long_run": 1}
     return {"engine": "simulated", "method": method, "figures": figures | growth, "samples": samples | memory}
