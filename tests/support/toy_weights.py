@@ -28,8 +28,11 @@ def toy_tensors(seed):
 def load_staged(path, names=None):
     copy = HostCopy.open(Path(path))
     return {
-        name: copy.read(seat.start, seat.end).view(f"f{int(seat.dtype[-2:]) // 8}").reshape(seat.shape).copy()
-        for name, seat in copy.record.tensors.items()
+        name: copy.read(extent.start, extent.end)
+        .view(f"f{int(extent.dtype[-2:]) // 8}")
+        .reshape(extent.shape)
+        .copy()
+        for name, extent in copy.record.tensors.items()
         if names is None or name in names
     }
 

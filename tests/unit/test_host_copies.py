@@ -82,8 +82,8 @@ def test_every_wanted_version_reads_true_whatever_is_staged_dropped_or_folded(mo
             await trainer.area.tidy(held, None)
             for digest, weights in held.items():
                 assert same(trainer.area.copies.path(digest), weights)
-                seat = opened[digest].record.tensors["a"]
-                assert opened[digest].read(seat.start, seat.end).tobytes() == weights["a"].tobytes()
+                extent = opened[digest].record.tensors["a"]
+                assert opened[digest].read(extent.start, extent.end).tobytes() == weights["a"].tobytes()
 
     with tempfile.TemporaryDirectory() as folder:
         asyncio.run(play(Trainer(Path(folder))))
@@ -117,3 +117,15 @@ async def test_a_copy_that_a_peer_is_reading_outlasts_its_version(tmp_path, monk
     trainer.area.copies.lease(first.digest)
     await trainer.area.tidy(wanted, None)
     assert not first.path.exists()
+
+
+async def test_under_fast_syncs_only_the_copies_that_peers_read_last_stay(tmp_path):
+    trainer, digests = Trainer(tmp_path), []
+    for _ in range(10):
+        trainer.step(0.01)
+        digests.append((await trainer.stage()).digest)
+        for digest in (digests[0], digests[-1]):  # one peer is slow
+            trainer.area.copies.lease(digest)
+        await trainer.area.tidy({digests[-1]}, None)
+
+    assert trainer.area.copies.held.keys() == {digests[0], *digests[-3:]}

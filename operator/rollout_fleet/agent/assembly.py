@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from rollout_fleet.agent.host_copies import HostCopies, seat
+from rollout_fleet.agent.host_copies import HostCopies, lay_out
 from rollout_fleet.agent.overlay import OverlayTooLarge, write_overlay
 from rollout_fleet.protocol.dtypes import Bits
 from rollout_fleet.protocol.engine import Layout
@@ -74,7 +74,7 @@ class Assembly:
     def _full_copy(self) -> tuple[CopyRecord, dict[str, str]]:
         path = self._new_file("base")
         hashes = write_blocks(path, patched(self._checkpoint.start, self._chain).watched(self._inspect))
-        return CopyRecord(path.name, seat(self._forms)), hashes
+        return CopyRecord(path.name, lay_out(self._forms)), hashes
 
     def _inspect_changes(self, block: Block, new: Bits, parts: list[Bits]) -> None:
         """What has not changed was checked before. A doubtful value is tracked down to its tensor."""

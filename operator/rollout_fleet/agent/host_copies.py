@@ -14,13 +14,15 @@ import msgspec
 from msgspec.structs import replace
 
 from rollout_fleet.agent.overlay import forms_of
-from rollout_fleet.protocol.host_copy import CopyRecord, HostCopy, Seat, Stretch, map_file
+from rollout_fleet.protocol.host_copy import CopyRecord, Extent, HostCopy, Stretch, map_file
 from rollout_fleet.weights.blocks import THREADS, Scratch, Tensors, in_parallel, plan_runs
 from rollout_fleet.weights.manifest import digest_of, record_tensors
 from rollout_fleet.weights.tensor import Form
 
 LEASE_SECONDS = 15
 """A copy that a peer is reading stays for so long after each read, even if this replica has moved on."""
+_MOST_LEASES = 4
+"""Each child in the peer tree reads one copy at a time, so only those that were read last need stay."""
 
 
 class HostCopies:
@@ -64,7 +66,8 @@ class HostCopies:
         return False
 
     def keep_only(self, digests: Collection[str | None]) -> None:
-        leased = {digest for digest in self.held if self._leases.get(digest, 0) > time.monotonic()}
+        latest = sorted(self.held, key=lambda digest: self._leases.get(digest, 0))[-_MOST_LEASES:]
+        leased = {digest for digest in latest if self._leases.get(digest, 0) > time.monotonic()}
         self._forget(self.held.keys() - {*digests} - leased)
         for base in {copy.record.base for copy in self.held.values()}:
             self._fold(base)
@@ -109,13 +112,13 @@ def tensors_of(copy: HostCopy) -> Tensors:
     )
 
 
-def seat(forms: Mapping[str, Form]) -> dict[str, Seat]:
+def lay_out(forms: Mapping[str, Form]) -> dict[str, Extent]:
     """Where each tensor lies when the model's blocks are laid end to end."""
-    seats, end = {}, 0
+    extents, end = {}, 0
     for name in (span.name for run in plan_runs(forms) for span in run[0].spans):
         start, end = end, end + forms[name].nbytes
-        seats[name] = Seat(forms[name].dtype, forms[name].shape, start, end)
-    return seats
+        extents[name] = Extent(forms[name].dtype, forms[name].shape, start, end)
+    return extents
 
 
 def _write_first_overlay(copy: HostCopy) -> None:

@@ -52,7 +52,7 @@ def write_overlay(
 
 
 def forms_of(copy: HostCopy) -> dict[str, Form]:
-    return {name: Form(seat.dtype, seat.shape) for name, seat in copy.record.tensors.items()}
+    return {name: Form(extent.dtype, extent.shape) for name, extent in copy.record.tensors.items()}
 
 
 def _apply(chain: Sequence[Patches], block: Block, values: Bits) -> tuple[Bits, Bits, Bits]:

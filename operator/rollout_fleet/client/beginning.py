@@ -15,7 +15,7 @@ from rollout_fleet.client.publication import AsyncPublication
 from rollout_fleet.client.publisher import Publisher
 from rollout_fleet.client.readiness import START_SECONDS, can_take_weights
 from rollout_fleet.client.resources import FleetResources
-from rollout_fleet.client.run import AsyncRun, Order
+from rollout_fleet.client.run import AsyncRun, PublishOrder
 from rollout_fleet.client.sampler import Sampler
 from rollout_fleet.client.weights_source import Source
 from rollout_fleet.protocol.http import DTYPES_PATH
@@ -45,7 +45,7 @@ class Beginning:
             return error  # it is raised once the other ranks can hear of it
 
     def start(
-        self, found: RolloutReplica | Exception, model: Source | Contents, order: Order
+        self, found: RolloutReplica | Exception, model: Source | Contents, order: PublishOrder
     ) -> tuple[AsyncRun, AsyncPublication]:
         """`Contents` are written as they are, with no copy."""
         team = _form_team(is_collective=isinstance(model, Source) and model.is_collective)
@@ -67,7 +67,9 @@ class Beginning:
         )
         return run, wait_on(self._loop, run._submit(contents, order))
 
-    def _check(self, found: RolloutReplica | Exception, order: Order) -> tuple[RolloutReplica, Folder | None]:
+    def _check(
+        self, found: RolloutReplica | Exception, order: PublishOrder
+    ) -> tuple[RolloutReplica, Folder | None]:
         if isinstance(found, Exception):
             raise found
         order.check(found)

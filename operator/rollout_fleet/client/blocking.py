@@ -13,7 +13,7 @@ from rollout_fleet.client.loop_thread import run_blocking
 from rollout_fleet.client.publication import AsyncPublication
 from rollout_fleet.client.rollouts.flights import RolloutStats
 from rollout_fleet.client.rollouts.stream import AsyncRollouts
-from rollout_fleet.client.run import AsyncRun, Order
+from rollout_fleet.client.run import AsyncRun, PublishOrder
 from rollout_fleet.client.syncing import SyncOptions
 from rollout_fleet.client.weights_source import Source, Weights
 from rollout_fleet.protocol.probe import Probe
@@ -125,7 +125,7 @@ class Run:
     ) -> Publication:
         """Returns once the weights are copied. They are written and served in the background."""
         # On the caller's thread, so that the copy is ordered after the work on its CUDA stream.
-        return Publication(self._inner._publish(model, Order(version, keep, probe, options, adapter)))
+        return Publication(self._inner._publish(model, PublishOrder(version, keep, probe, options, adapter)))
 
     direct_transfer = _on_loop(AsyncRun.direct_transfer)
 
@@ -169,7 +169,7 @@ class Fleet:
         **options: Unpack[SyncOptions],
     ) -> Run:
         """Claims a new epoch, which shuts out any earlier run, and returns once the fleet serves `model`."""
-        source, order = Source(model, collective, adapter), Order(version, keep, probe, options)
+        source, order = Source(model, collective, adapter), PublishOrder(version, keep, probe, options)
         start = run_blocking(self._inner._await_start(order))
         run = run_blocking(self._inner._adopt(*start(source, order)))
         # The last publish must not be lost at exit. When plain `atexit` hooks run, thread pools take no work.

@@ -23,7 +23,7 @@ from rollout_fleet.client.publication import AsyncPublication
 from rollout_fleet.client.readiness import START_SECONDS, can_take_weights, is_ready
 from rollout_fleet.client.resources import FleetResources
 from rollout_fleet.client.rollback import check_present, find_source, find_stored
-from rollout_fleet.client.run import AsyncRun, Order
+from rollout_fleet.client.run import AsyncRun, PublishOrder
 from rollout_fleet.client.sampler import Sampler
 from rollout_fleet.client.sampling import Sampling
 from rollout_fleet.client.states import CONTROL_SECONDS, States
@@ -35,7 +35,7 @@ from rollout_fleet.protocol.probe import Probe
 from rollout_fleet.trajectories.trajectory import Group, Prompt
 from rollout_fleet.weights.store import Contents
 
-Start = Callable[[Source | Contents, Order], tuple[AsyncRun, AsyncPublication]]
+Start = Callable[[Source | Contents, PublishOrder], tuple[AsyncRun, AsyncPublication]]
 
 
 class AsyncFleet:
@@ -132,14 +132,15 @@ class AsyncFleet:
     ) -> AsyncRun:
         """Claims a new epoch, which shuts out any earlier run, and returns once the fleet serves `model`."""
         return await self._begin(
-            await asyncio.to_thread(Source, model, collective, adapter), Order(version, keep, probe, options)
+            await asyncio.to_thread(Source, model, collective, adapter),
+            PublishOrder(version, keep, probe, options),
         )
 
-    async def _begin(self, model: Source | Contents, order: Order) -> AsyncRun:
+    async def _begin(self, model: Source | Contents, order: PublishOrder) -> AsyncRun:
         start = await self._await_start(order)
         return await self._adopt(*await asyncio.to_thread(start, model, order))
 
-    async def _await_start(self, order: Order) -> Start:
+    async def _await_start(self, order: PublishOrder) -> Start:
         order.check()
         beginning = Beginning(self._resources, self._gateway)
         return partial(beginning.start, await beginning.await_fleet())

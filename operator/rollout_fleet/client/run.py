@@ -36,7 +36,7 @@ from rollout_fleet.weights.team import Team
 
 
 @dataclass(frozen=True)
-class Order:
+class PublishOrder:
     """All that `publish` is told but the weights."""
 
     number: int
@@ -135,7 +135,9 @@ class AsyncRun:
         **options: Unpack[SyncOptions],
     ) -> AsyncPublication:
         """Returns once the weights are copied. They are written and served in the background."""
-        return await asyncio.to_thread(self._publish, model, Order(version, keep, probe, options, adapter))
+        return await asyncio.to_thread(
+            self._publish, model, PublishOrder(version, keep, probe, options, adapter)
+        )
 
     def direct_transfer(self, **options: Unpack[SyncOptions]) -> DirectTransfer:
         """For weights that go straight to the engines. Call its methods off the event loop."""
@@ -160,7 +162,7 @@ class AsyncRun:
         _unless(await self._flush())
         return self._announce(version, asyncio.create_task(self._resources.post_sync(self._fleet, spec)))
 
-    def _publish(self, model: Weights, order: Order) -> AsyncPublication:
+    def _publish(self, model: Weights, order: PublishOrder) -> AsyncPublication:
         """Memory holds the last version and this one at most, however far the trainer outruns the store."""
 
         def get_ready() -> Source:
@@ -196,7 +198,7 @@ class AsyncRun:
             )
         return None
 
-    async def _submit(self, contents: Contents, order: Order) -> AsyncPublication:
+    async def _submit(self, contents: Contents, order: PublishOrder) -> AsyncPublication:
         version, earlier = WeightVersion(self.epoch, int(order.number)), set(self._unfinished)
 
         async def write_and_post() -> str:
@@ -223,7 +225,7 @@ class AsyncRun:
             finished.add_done_callback(partial(self._note_ending, publication))
 
     def _write_and_post(
-        self, contents: Contents, version: WeightVersion, order: Order, in_doubt: bool
+        self, contents: Contents, version: WeightVersion, order: PublishOrder, in_doubt: bool
     ) -> str:
         in_full = self._team.lead(lambda: in_doubt, bool)
         source = self._publisher.write(version, contents, in_full=in_full, keep=order.keep)

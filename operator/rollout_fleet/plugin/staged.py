@@ -16,7 +16,7 @@ class StagedWeights:
         overlays = self._copy.record.overlays
         self.parent = overlays[-1].parent if overlays else None
         """The digest of the weights that `changes` starts from."""
-        self.shapes = {name: seat.shape for name, seat in self._copy.record.tensors.items()}
+        self.shapes = {name: extent.shape for name, extent in self._copy.record.tensors.items()}
 
     def as_expected(self, names: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
         """Sorted names keep each layer's tensors together, so that vLLM buffers one layer at a time."""
@@ -28,20 +28,22 @@ class StagedWeights:
                 yield name, self.tensor(name)
 
     def _cut(self, name: str, start: int, end: int) -> torch.Tensor:
-        seat = self._copy.record.tensors[name]
-        width = ITEM_BYTES[seat.dtype]
-        return _as_tensor(self._copy.read(seat.start + start * width, seat.start + end * width), seat.dtype)
+        extent = self._copy.record.tensors[name]
+        width = ITEM_BYTES[extent.dtype]
+        return _as_tensor(
+            self._copy.read(extent.start + start * width, extent.start + end * width), extent.dtype
+        )
 
     def tensor(self, name: str) -> torch.Tensor:
-        seat = self._copy.record.tensors[name]
-        values = _as_tensor(self._copy.read(seat.start, seat.end), seat.dtype)
+        extent = self._copy.record.tensors[name]
+        values = _as_tensor(self._copy.read(extent.start, extent.end), extent.dtype)
         # torch counts a pair of packed four-bit values as one element.
-        return values.view(*seat.shape[:-1], -1) if seat.dtype == "F4" else values.view(seat.shape)
+        return values.view(*extent.shape[:-1], -1) if extent.dtype == "F4" else values.view(extent.shape)
 
     def changes(self, name: str) -> Iterator[tuple[Bits, torch.Tensor, torch.Tensor]]:
-        seat = self._copy.record.tensors[name]
-        for places, old, new in self._copy.changes(-1, seat.start, seat.end):
-            yield places, _as_tensor(old, seat.dtype), _as_tensor(new, seat.dtype)
+        extent = self._copy.record.tensors[name]
+        for places, old, new in self._copy.changes(-1, extent.start, extent.end):
+            yield places, _as_tensor(old, extent.dtype), _as_tensor(new, extent.dtype)
 
 
 def _as_tensor(bits: Bits, dtype: str) -> torch.Tensor:

@@ -19,7 +19,7 @@ from rollout_fleet.protocol.dtypes import Bits
 PLACE = np.dtype("<u4")
 
 
-class Seat(msgspec.Struct, frozen=True, array_like=True):
+class Extent(msgspec.Struct, frozen=True, array_like=True):
     """A tensor, and where its bytes lie in the base file."""
 
     dtype: str
@@ -47,7 +47,7 @@ class Overlay(msgspec.Struct, frozen=True):
 
 class CopyRecord(msgspec.Struct, frozen=True):
     base: str
-    tensors: dict[str, Seat]
+    tensors: dict[str, Extent]
     overlays: tuple[Overlay, ...] = ()
 
 
