@@ -1,4 +1,4 @@
-"""One operator and a real API server, with up to 1,000 real agents and simulated engines in one process."""
+"""One operator and a real API server, with up to 1,000 real agents and simulated engines in two processes."""
 
 import asyncio
 import base64
@@ -11,21 +11,20 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import aiohttp
 import msgspec
 import uvloop
 
-from rollout_fleet.agent.app import build_agent
 from rollout_fleet.client.syncing import TTL_SECONDS
 from rollout_fleet.kube import kinds
 from rollout_fleet.kube.client import Kube
 from rollout_fleet.protocol.open_files import allow_open_files
-from rollout_fleet.protocol.replica import AGENT_PORT
+from tests.benchmarks.agent_host import HEALTH_SECONDS, AgentHost
 from tests.control_plane.installation import Installation
 from tests.support.control_plane import control_plane
 from tests.support.kubectl import RUNNING, fleet_manifest, sync_manifest
 from tests.support.processes import loopback_address
-from tests.support.rig import Server
-from tests.support.simulated_engine import SimulatedEngine, fingerprint
+from tests.support.simulated_engine import fingerprint
 from tests.support.toy_weights import save_toy, toy_tensors
 from tests.support.waiting import soon
 
@@ -34,8 +33,7 @@ SYNCS = {8: 40, 100: 9, 1000: 5}
 LONG_RUN = (500, 5000)
 IDLE_SECONDS = 35
 """Longer than a watch, and than three of the operator's idle passes."""
-HEALTH_SECONDS = 60
-"""An agent asks its engine twice a second, which one core cannot do for 1,000 of them."""
+HOSTS = 2
 _WRITES = tuple(f'verb="{verb}"' for verb in ("POST", "PUT", "PATCH", "APPLY", "DELETE"))
 
 
@@ -48,10 +46,16 @@ class GrowingFleet:
         self._cleanup = cleanup
         self._store = f"file://{folder}/store"
         self._network = loopback_address().split(".")[1]
-        self._engines = []
+        self._hosts = []
+        self._size = 0
         self.version = 0
 
     async def start(self):
+        session = await self._cleanup.enter_async_context(aiohttp.ClientSession())
+        for number in range(HOSTS):
+            self._hosts.append(AgentHost(session, self._folder / f"host-{number}.log"))
+            self._cleanup.callback(self._hosts[-1].process.kill)
+        await asyncio.gather(*(host.await_start() for host in self._hosts))
         for seed in (0, 1):
             save_toy(self._folder / f"store/{seed}", seed + 1)
         manifest = fleet_manifest(
@@ -77,18 +81,14 @@ class GrowingFleet:
             )
 
         await self._kube.patch(kinds.ROLLOUT_REPLICA, NAMESPACE, "policy", {"spec": {"replicas": size}})
-        for index in range(len(self._engines), size):
-            name, host = f"policy-{index}", f"127.{self._network}.{index // 250 + 1}.{index % 250 + 1}"
+        for index in range(self._size, size):
+            name, address = f"policy-{index}", f"127.{self._network}.{index // 250 + 1}.{index % 250 + 1}"
             (stage := self._folder / name).mkdir()
-            self._engines.append(SimulatedEngine())
-            engine = await self._serve(self._engines[-1].build_app(), host, 8001)
-            agent = build_agent(
-                engine_url=engine.url, ranks=1, stage=stage, store=self._store, token=self._token
-            )
-            await self._serve(agent, host, AGENT_PORT)
+            await self._hosts[index % HOSTS].add_replica(address, stage, self._store, self._token)
             await soon(partial(self._kube.get, kinds.POD, NAMESPACE, name), 300, 0.1)
-            status = {"metadata": {"name": name}, "status": RUNNING | {"podIP": host}}
+            status = {"metadata": {"name": name}, "status": RUNNING | {"podIP": address}}
             await self._kube.apply(kinds.POD, NAMESPACE, status, "status")
+        self._size = size
         await soon(is_ready, 600, 0.5)
         await self.sync()
 
@@ -99,7 +99,7 @@ class GrowingFleet:
             NAMESPACE, lambda sync: sync.get("status", {}).get("phase") == "Complete"
         )
         wanted = fingerprint(toy_tensors(self.version % 2 + 1))
-        assert all(engine.weights == wanted for engine in self._engines)
+        assert [each for host in self._hosts for each in await host.weights()] == [wanted] * self._size
         return seconds
 
     async def round_trip(self):
@@ -151,11 +151,6 @@ class GrowingFleet:
         following = asyncio.create_task(follow())
         yield events
         following.cancel()
-
-    async def _serve(self, app, *address):
-        server = await Server().start(app, *address)
-        self._cleanup.push_async_callback(server.stop)
-        return server
 
 
 @contextlib.asynccontextmanager
@@ -211,12 +206,9 @@ async def measure_long_run(folder):
 
 def run():
     allow_open_files(2**20)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch("rollout_fleet.agent.engine._HEALTH_INTERVAL", HEALTH_SECONDS),
-    ):
+    with tempfile.TemporaryDirectory() as folder:
         figures, samples = uvloop.run(measure_sizes(Path(folder, "sizes")))
         print(figures, flush=True)
         growth, memory = uvloop.run(measure_long_run(Path(folder, "long-run")))
-    method = {"health_check_seconds": HEALTH_SECONDS, "replicas_in_long_run": 1}
+    method = {"agent_processes": HOSTS, "health_check_seconds": HEALTH_SECONDS, "replicas_in_long_run": 1}
     return {"engine": "simulated", "method": method, "figures": figures | growth, "samples": samples | memory}

@@ -193,6 +193,30 @@ async def test_restarts_need_neither_the_store_nor_the_operator(rig, replica, fl
     await assert_serves(fleet, 5)
 
 
+async def test_an_agent_whose_saved_state_a_power_cut_wiped_waits_for_the_operator(
+    replica, fleet, save_weights
+):
+    await replica.swap(save_weights(5))
+    await replica.server.stop()
+    (replica.stage / "state.json").write_bytes(bytes(500))
+    replica.simulated.restart()
+    await replica.restart_agent()
+    assert (await replica.report()).activity == "Waiting for the operator."
+
+    await replica.direct()
+
+    await assert_serves(fleet, 5)
+
+
+@pytest.mark.parametrize("withdrawn", [{"permit": None}, {"candidate": None}])
+async def test_a_restart_brings_back_no_permit_that_was_taken_away(rig, replica, withdrawn):
+    await replica.direct(candidate=(late := rig.release(1)), permit=late.id)
+    await replica.direct(**withdrawn)
+    await replica.restart_agent()
+
+    assert (await replica.report()).directive == replica.directive
+
+
 async def test_a_damaged_host_copy_is_fetched_again(replica, fleet, save_weights):
     await replica.swap(save_weights(5))
     await replica.server.stop()

@@ -37,6 +37,8 @@ class Crew:
         self._headers = http.bearer(token)
 
     async def run(self) -> None:
+        if not self._followers:
+            await asyncio.Future()
         while True:
             await self._replica.changes.until(self._state.next_to_share)
             if release := self._state.next_to_share():

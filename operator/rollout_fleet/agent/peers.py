@@ -1,6 +1,7 @@
 """Gets weights from another agent. It blocks, so that large transfers stay off the event loop."""
 
 import http.client
+import threading
 import time
 from collections.abc import Callable, Mapping
 
@@ -51,11 +52,19 @@ class PeerFailed(Exception):
 
 
 class Peer:
+    """Each thread keeps its connection until `close`."""
+
     def __init__(self, url: str, token: str) -> None:
         self._url = URL(url)
         self._headers = bearer(token)
+        self._connections: dict[int, http.client.HTTPConnection] = {}
+
+    def close(self) -> None:
+        while self._connections:
+            self._connections.popitem()[1].close()
 
     def await_offer(self, wish: Wish, on_wait: Callable[[str], None]) -> Offer:
+        self.close()  # after long work here, the peer may have dropped an idle connection
         # Two agents that wait for each other pass old values back and forth, so only a new one counts.
         seen: dict[str, float] = {}
         while True:
@@ -91,19 +100,21 @@ class Peer:
         )
 
     def _call(self, method: str, path: str, body: bytes | None = None) -> bytes:
-        connection = http.client.HTTPConnection(
-            self._url.host or "", self._url.port, timeout=PATIENCE_SECONDS
-        )
+        connection = self._connections.get(threading.get_ident()) or self._connect()
         try:
             connection.request(method, path, body, self._headers)
             response = connection.getresponse()
             answer = response.read()
         except (OSError, http.client.HTTPException) as error:
-            raise PeerFailed(f"{self._url} did not answer: {error}") from error
-        finally:
             connection.close()
+            raise PeerFailed(f"{self._url} did not answer: {error}") from error
         if response.status != 200:
             raise PeerFailed(
                 f"{self._url} answered {response.status}: {answer[:200].decode(errors='replace')}"
             )
         return answer
+
+    def _connect(self) -> http.client.HTTPConnection:
+        connection = http.client.HTTPConnection(self._url.host or "", self._url.port, PATIENCE_SECONDS)
+        self._connections[threading.get_ident()] = connection
+        return connection

@@ -1,14 +1,16 @@
 """One replica's state, the gate that follows it, and the report that tells of it."""
 
 import asyncio
-import contextlib
 import logging
+import os
+import sys
 import time
 import uuid
 from functools import partial
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from rollout_fleet.agent.engine import Engine
 from rollout_fleet.agent.gate import Gate
@@ -26,6 +28,16 @@ log = logging.getLogger(__name__)
 class _Saved(msgspec.Struct, frozen=True):
     push: Push | None
     proven: Release | None
+
+
+def _read(state_file: Path) -> _Saved:
+    try:
+        return msgspec.json.decode(state_file.read_bytes(), type=_Saved)
+    except FileNotFoundError:
+        pass
+    except msgspec.DecodeError as error:  # as after a loss of power
+        log.warning("The agent's saved state is damaged, so it waits for the operator: %s", error)
+    return _Saved(None, None)
 
 
 class Replica:
@@ -46,21 +58,27 @@ class Replica:
         self.engine: Engine | None = None
         self.engine_stuck = False
         """The engine was told to end and has not, so only its liveness probe can end it."""
-        with contextlib.suppress(FileNotFoundError):
-            saved = msgspec.json.decode(state_file.read_bytes(), type=_Saved)
-            self.state.push, self.state.proven = saved.push, saved.proven
+        saved = _read(state_file)
+        self.state.push, self.state.proven = saved.push, saved.proven
         self.changed()
 
     def changed(self) -> None:
         self.gate.set_mode(self.state.refusal(), frozen=self.state.frozen or bool(self.state.asleep))
         self.changes.notify()
 
+    async def take(self, push: Push) -> None:
+        state, before = self.state, self.state.push
+        state.accept(push)
+        self.changed()
+        if before is None or state.binding(before.directive) != state.binding(state.directive):
+            await asyncio.shield(self.save())
+
     def report(self) -> Report:
         """Its revision changes exactly when its contents do."""
         report = self.state.report(idle=not self.gate.running)
         if report != self._reported:
             self._reported, self._revisions = report, self._revisions + 1
-        return msgspec.structs.replace(report, revision=f"{self._boot}-{self._revisions}")
+        return replace(report, revision=f"{self._boot}-{self._revisions}")
 
     async def end_timed_pauses(self) -> None:
         state = self.state
@@ -70,7 +88,7 @@ class Replica:
             assert push and push.directive.paused_until
             left = push.directive.paused_until - time.time()
             if not await self.changes.until(partial(lambda seen: state.push is not seen, push), left):
-                serving = msgspec.structs.replace(push.directive, state=FleetState.SERVING, paused_until=None)
+                serving = replace(push.directive, state=FleetState.SERVING, paused_until=None)
                 state.push = Push(push.sequence, serving) if state.push is push else state.push
                 self.changed()
 
@@ -80,7 +98,10 @@ class Replica:
         def write(text: bytes) -> None:
             draft = self._state_file.with_suffix(".draft")
             try:
-                draft.write_bytes(text)
+                with draft.open("wb") as file:
+                    if sys.platform == "linux":  # or ext4 would flush it at the rename, during a pause
+                        os.posix_fallocate(file.fileno(), 0, len(text))
+                    file.write(text)
                 draft.replace(self._state_file)
             except OSError as error:
                 # An old state could bring back an old version, while with none the agent waits for orders.

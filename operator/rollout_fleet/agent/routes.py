@@ -1,6 +1,5 @@
 """The agent's HTTP routes. Only the probes and the metrics answer without the fleet's token."""
 
-import asyncio
 from collections.abc import Callable
 from functools import partial
 
@@ -21,6 +20,7 @@ from rollout_fleet.protocol import replica as paths
 from rollout_fleet.protocol.demand import Demand
 from rollout_fleet.protocol.direct import BROKEN_OFF, BrokenOff
 from rollout_fleet.protocol.engine import WRONG_ENGINE
+from rollout_fleet.protocol.feed import serve_reports
 from rollout_fleet.protocol.relay import Mixed, relay
 
 _PROBE_PATHS = (paths.READY_PATH, paths.ENGINE_LIVE_PATH, paths.AGENT_LIVE_PATH)
@@ -132,16 +132,11 @@ class AgentRoutes:
         return web.json_response({"success": True})
 
     async def _take_directive(self, request: web.Request) -> web.Response:
-        self._replica.state.accept(await http.read_body(request, paths.Push))
-        self._replica.changed()
-        await asyncio.shield(self._replica.save())
+        await self._replica.take(await http.read_body(request, paths.Push))
         return web.Response(status=204)
 
-    async def _report(self, request: web.Request) -> web.Response:
-        after = request.query.get("after")
-        report = self._replica.report
-        await self._replica.changes.until(lambda: report().revision != after, paths.REPORT_HOLD_SECONDS)
-        return http.json_response(report())
+    async def _report(self, request: web.Request) -> web.StreamResponse:
+        return await serve_reports(request, self._replica.report, self._replica.changes)
 
     async def _drain(self, _: web.Request) -> web.Response:
         """The engine's preStop hook. vLLM would abort its running requests at SIGTERM."""

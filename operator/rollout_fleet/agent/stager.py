@@ -14,6 +14,8 @@ from rollout_fleet.weights.errors import BadWeights, IncompleteWeights
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 5
+_TIDY_SECONDS = 0.1
+"""Weights become unwanted in a swap's pause. Their files stay so long, lest their removal lengthen it."""
 
 
 class Stager:
@@ -48,6 +50,7 @@ class Stager:
             for release_id in unwanted - {release.id for release in self._state.wanted()}:
                 self._state.failures.pop(release_id, None)
             self._replica.changed()
+            await self._replica.changes.until(self._state.next_to_stage, _TIDY_SECONDS)
             await self._tidy()
 
     async def _tidy(self) -> None:

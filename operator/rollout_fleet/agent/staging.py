@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -141,7 +142,8 @@ class StagingArea:
             return digest, None
         for url in job.peers:
             try:
-                return self._from_peer(job, Peer(url, self._token))
+                with closing(Peer(url, self._token)) as peer:
+                    return self._from_peer(job, peer)
             except (PeerFailed, BadWeights) as error:
                 trouble = str(error)
                 log.info("Cannot copy version %s from a peer: %s", job.release.version, trouble)

@@ -110,6 +110,15 @@ class ReplicaState:
         if old.candidate and old.candidate.id == target.id:
             self.failures.pop(target.id, None)  # another replica has proven it, so try again
 
+    def binding(self, directive: Directive) -> Directive:
+        """What must outlast a restart: not a candidate with no permit, nor a floor that it is above."""
+        candidate, floor = directive.candidate, directive.floor
+        return replace(
+            directive,
+            candidate=candidate if candidate and candidate.id == directive.permit else None,
+            floor=max(floor, self.proven.version) if self.proven else floor,
+        )
+
     def forget_engine(self, why: str) -> None:
         self.layout = self.engine_holds = self.swapping = self.followed = self.prepared = None
         self.live = self.draining = False

@@ -1,5 +1,6 @@
 """The URIs of weights. What follows the scheme is a path as written: nothing in it is percent-decoded."""
 
+from functools import lru_cache
 from pathlib import PurePosixPath
 from typing import Annotated
 
@@ -38,6 +39,7 @@ def uri_path(uri: str) -> PurePosixPath:
     return PurePosixPath("/", uri.partition("://")[2].lstrip("/"))
 
 
+@lru_cache
 def parts_inside(store: str, uri: str) -> tuple[str, ...] | None:
     """The names that lead from the store to `uri`, or None if it lies outside."""
     if scheme_of(uri) != scheme_of(store) or not uri_path(uri).is_relative_to(uri_path(store)):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import aiohttp
 import msgspec
+from msgspec.structs import replace
 
 from rollout_fleet.controller.views import PodView, ReplicaView
 from rollout_fleet.protocol.feed import follow_reports
@@ -15,6 +16,8 @@ from rollout_fleet.protocol.replica import DIRECTIVE_PATH, Directive, Push, Repo
 from rollout_fleet.protocol.signal import Signal
 
 _PUSH_SECONDS = 5
+_LAZY_SECONDS = 1
+"""A directive that would change nothing for its agent waits so long for one that does."""
 _FIRST_CONTACT_SECONDS = 3
 _SILENCE_SECONDS = 60
 """How long a silent agent is taken to be carrying on with its swap, before another gets its turn."""
@@ -60,13 +63,16 @@ class _Link:
             before = self.report
             self._lost, self.report = (before, time.monotonic()), report
             self.changes.notify()
-            if not (before and report and _tells_nothing_new(before, report)):
+            if not (before and report) or _bears_on_plans(before, report):
                 wake()
 
     async def _keep_pushing(self, session: aiohttp.ClientSession, url: str, token: str) -> None:
         while True:
             await self.changes.until(self._next_push)
-            self._sent = self._next_push()
+            await self.changes.until(lambda: not self._can_wait(), _LAZY_SECONDS)
+            if (push := self._next_push()) is None:
+                continue
+            self._sent = push
             body = msgspec.json.encode(self._sent)
             with contextlib.suppress(aiohttp.ClientError, TimeoutError):
                 async with asyncio.timeout(_PUSH_SECONDS):
@@ -85,15 +91,35 @@ class _Link:
                 return None
         return Push(max(push.sequence if push else 0 for push in (held, sent)) + 1, self._desired)
 
+    def _can_wait(self) -> bool:
+        """Whether all that is new is a floor that the replica is above.
+
+        Gateways take the highest floor that any agent knows, so the root of the peer tree hears at once.
+        """
+        report, desired = self.report, self._desired
+        if not (report and report.serving and desired and desired.peers and self._is_acknowledged()):
+            return False
+        return report.serving >= desired.floor and replace(report.directive, floor=desired.floor) == desired
+
     def _is_acknowledged(self) -> bool:
         held = self.report.push if self.report else None
         return self._sent is None or (held is not None and held.sequence >= self._sent.sequence)
 
 
-def _tells_nothing_new(before: Report, report: Report) -> bool:
-    """What a serving replica is busy with shows only in messages, which the next pass brings up to date."""
-    same = msgspec.structs.replace(report, revision=before.revision, activity=before.activity)
-    return report.in_rotation and same == before
+def _bears_on_plans(before: Report, report: Report) -> bool:
+    """A serving replica's steps along the way show only in messages, which a later pass brings up to date."""
+    old, new = before.directive, report.directive
+    has_new_orders = (old.state, old.pause_policy, old.asleep) != (new.state, new.pause_policy, new.asleep)
+    has_given_up_permit = old.permit not in (None, new.permit, before.proven and before.proven.id)
+    if has_new_orders or has_given_up_permit or not report.in_rotation:
+        return True
+    if report.swapping and report.swapping == new.permit:
+        proven = before.proven if report.swapping == new.target.id else report.proven
+        report = replace(report, swapping=before.swapping, proven=proven)
+    staged = before.staged | report.staged
+    return before != replace(
+        report, revision=before.revision, push=before.push, activity=before.activity, staged=staged
+    )
 
 
 class AgentLinks:

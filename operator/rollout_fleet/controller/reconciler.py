@@ -59,7 +59,8 @@ class Reconciler:
             if self._keeper is None or self._keeper.uid != fleet.metadata.uid:
                 self._keeper, self._ledger = Keeper(self._kube, fleet), None
             try:
-                await self._reconcile_fleet(self._keeper, fleet, seen, now)
+                if not await self._reconcile_fleet(self._keeper, fleet, seen, now):
+                    return
             except Blocked as blocked:
                 replicas = [ReplicaView(crew[0], followers=tuple(crew[1:])) for crew in seen.crews]
                 await self._report_fleet(fleet, seen, replicas, "", blocked.problem, now)
@@ -71,7 +72,8 @@ class Reconciler:
 
     async def _reconcile_fleet(
         self, keeper: Keeper, fleet: RolloutReplica, seen: Observation, now: float
-    ) -> None:
+    ) -> bool:
+        """Returns False if all writes that can wait should, because a sync has only just begun."""
         token = await keeper.token(fleet, now)
         self._ledger = self._ledger or await keeper.read_ledger()
         replicas = await self._links.observe(seen.crews, token)
@@ -92,13 +94,14 @@ class Reconciler:
             now < self._first_seen[uid] + _UNREPORTED_SECONDS and not verdict.phase.is_final
             for uid, verdict in plan.verdicts.items()
         ):
-            return
+            return False
 
         # The fleet's goes first, so that whoever sees a sync complete also sees the fleet at that version.
         await self._report_fleet(fleet, seen, replicas, workloads.spec_hash, problem, now)
         for sync in seen.open_syncs:
             status = build_sync_status(sync, plan.verdicts[sync.metadata.uid], replicas, now)
             await self._writer.write_sync(sync, status, now)
+        return True
 
     async def _keep_workloads(
         self,

@@ -61,6 +61,7 @@ def plan_directives(
         names,
         spec.paused_until.timestamp() if spec.paused_until and spec.state is FleetState.PAUSED else None,
     )
+    permits = _spent_permits(replicas) | permits
     return {
         uid: replace(shared, permit=permits.get(uid), peers=peers.get(uid, ()))
         for uid in (replica.pod.uid for replica in replicas)
@@ -102,6 +103,15 @@ def _kept_permits(replicas: Sequence[ReplicaView], releases: Sequence[Release]) 
         if release.id in replica.open_swaps
         and replica.directives
         and replica.directives[0].permit == release.id
+    }
+
+
+def _spent_permits(replicas: Sequence[ReplicaView]) -> dict[str, str]:
+    """These allow nothing, and to take them back would cost a push to each replica at each sync."""
+    return {
+        replica.pod.uid: report.proven.id
+        for replica in replicas
+        if (report := replica.report) and report.proven and report.directive.permit == report.proven.id
     }
 
 

@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 _Resource = TypeVar("_Resource", RolloutReplica, WeightSync)
 
 _PROGRESS_SECONDS = 2
-"""Within one phase a sync's status is written this seldom, however many replicas report."""
+_LONGEST_PROGRESS_SECONDS = 30
+"""Within one phase, the time between two writes of a sync's status is its age, held between these two."""
 
 
 class StatusWriter:
@@ -45,9 +46,9 @@ class StatusWriter:
 
     async def write_sync(self, sync: WeightSync, status: WeightSyncStatus, now: float) -> None:
         _, written_at = self._written.get(sync.metadata.uid, (None, 0))
-        if status == sync.status or (
-            status.phase is sync.status.phase and now < written_at + _PROGRESS_SECONDS
-        ):
+        age = written_at - sync.metadata.creation_timestamp.timestamp()
+        due = written_at + min(max(age, _PROGRESS_SECONDS), _LONGEST_PROGRESS_SECONDS)
+        if status == sync.status or (status.phase is sync.status.phase and now < due):
             return
         if result := await self._write(kinds.WEIGHT_SYNC, sync.metadata, status):
             self._written[sync.metadata.uid] = WeightSync.model_validate(result), now

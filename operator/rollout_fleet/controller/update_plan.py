@@ -14,6 +14,8 @@ def plan_replacements(
     spec: RolloutReplicaSpec, spec_hash: str, replicas: Sequence[ReplicaView]
 ) -> list[PodView]:
     """Outdated replicas that serve nothing go at once. A new one that never becomes ready stops the rest."""
+    if all(replica.pod.spec_hash == spec_hash and not replica.followers for replica in replicas):
+        return []
     # In a fixed order, so that a pass which has not yet seen the last deletion picks the same pods again.
     ordered = sorted(replicas, key=lambda replica: replica.pod.name)
     serving = [replica for replica in ordered if replica.in_rotation and not replica.terminating]

@@ -25,6 +25,8 @@ _STUCK_SECONDS = 300
 _RESYNC_SECONDS = 10
 _BUSY_RESYNC_SECONDS = 1
 """While a deadline may pass or progress may be unwritten."""
+_REST, _LONGEST_REST = 2, 0.1
+"""A pass reads every replica. It is followed by a rest so many times as long, in which reports gather."""
 _FIRST_BACKOFF, _LAST_BACKOFF = 0.2, 15
 
 
@@ -60,11 +62,12 @@ class Workers:
         try:
             while (seen := observe()).fleet or seen.syncs:
                 woken.clear()
-                self._passing[key] = time.monotonic()
+                self._passing[key], started = time.monotonic(), time.thread_time()
                 succeeded = await _measure_pass(key, reconciler, seen)
                 del self._passing[key]
                 if succeeded:
                     backoff = _FIRST_BACKOFF
+                    await asyncio.sleep(min(_REST * (time.thread_time() - started), _LONGEST_REST))
                     resync = _BUSY_RESYNC_SECONDS if seen.open_syncs else _RESYNC_SECONDS
                     with contextlib.suppress(TimeoutError):
                         await asyncio.wait_for(woken.wait(), resync)

@@ -1,16 +1,48 @@
-"""Follows one agent's reports. The agent holds each request until its state changes, so nobody polls."""
+"""An agent's reports as a stream of JSON lines: one whenever its state changes, so that nobody polls.
+
+Release 0.1 knows no `stream`. Its agents answer with one report, and its followers ask for one at a time.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 
 import aiohttp
 import msgspec
+from aiohttp import web
 
-from rollout_fleet.protocol.http import bearer
+from rollout_fleet.protocol.http import bearer, json_response
 from rollout_fleet.protocol.replica import REPORT_HOLD_SECONDS, REPORT_PATH, Report
+from rollout_fleet.protocol.signal import Signal
 
 _TIMEOUT = aiohttp.ClientTimeout(total=REPORT_HOLD_SECONDS + 10, sock_connect=3)
 _RETRY_SECONDS = 0.5
+
+
+async def serve_reports(
+    request: web.Request, report: Callable[[], Report], changes: Signal
+) -> web.StreamResponse:
+    """Every answer ends in a fixed time, by which a follower tells a quiet agent from a frozen one."""
+    sent, latest = request.query.get("after"), Report()
+
+    def has_news() -> bool:
+        nonlocal latest
+        latest = report()
+        return latest.revision != sent
+
+    if "stream" not in request.query:
+        await changes.until(has_news, REPORT_HOLD_SECONDS)
+        return json_response(latest)
+
+    stream = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
+    loop = asyncio.get_running_loop()
+    end = loop.time() + REPORT_HOLD_SECONDS
+    with suppress(ConnectionError):
+        await stream.prepare(request)
+        while loop.time() < end and await changes.until(has_news, end - loop.time()):
+            sent = latest.revision
+            await stream.write(msgspec.json.encode(latest) + b"\n")
+    return stream
 
 
 async def follow_reports(
@@ -19,7 +51,7 @@ async def follow_reports(
     """Yields each new report for ever, and None whenever the agent stops answering."""
     latest: Report | None = None
     while True:
-        query = {"after": latest.revision if latest else ""}
+        query = {"after": latest.revision if latest else "", "stream": "true"}
         try:
             async with session.get(
                 url + REPORT_PATH,
@@ -28,11 +60,23 @@ async def follow_reports(
                 timeout=_TIMEOUT,
                 raise_for_status=True,
             ) as response:
-                report = msgspec.json.decode(await response.read(), type=Report)
+                async for line in _newest_lines(response.content):
+                    if (report := msgspec.json.decode(line, type=Report)) != latest:
+                        latest = report
+                        yield report
         except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError):
-            report = None
-        if report != latest:
-            latest = report
-            yield report
-        if report is None:
+            if latest:
+                latest = None
+                yield None
             await asyncio.sleep(_RETRY_SECONDS)
+
+
+async def _newest_lines(content: aiohttp.StreamReader) -> AsyncIterator[bytes]:
+    """A report is a whole state, so a follower that has fallen behind skips to the last."""
+    rest = b""
+    async for data in content.iter_any():
+        lines, _, rest = (rest + data).rpartition(b"\n")
+        if lines:
+            yield lines.rpartition(b"\n")[2]
+    if rest:
+        yield rest

@@ -33,7 +33,8 @@ def open_session() -> aiohttp.ClientSession:
     """A session with no connection limit, so that a control call never queues behind open streams."""
     # Idle connections are dropped before vLLM's server does so, at 5 s, which would race with a new request.
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=3, socket_factory=_probed_socket)
-    return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(sock_connect=5))
+    timeout = aiohttp.ClientTimeout(sock_connect=5)
+    return aiohttp.ClientSession(connector=connector, timeout=timeout, cookie_jar=aiohttp.DummyCookieJar())
 
 
 async def _unchanged(data: bytes) -> bytes:

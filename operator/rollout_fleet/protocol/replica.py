@@ -16,7 +16,7 @@ ENGINE_LIVE_PATH = "/probe/engine"
 AGENT_LIVE_PATH = "/probe/agent"
 DRAIN_PATH = "/drain"
 REPORT_HOLD_SECONDS = 10
-"""How long an agent holds a request for its next report when nothing changes."""
+"""How long an agent holds a request for its reports."""
 
 
 class Release(Struct, frozen=True):

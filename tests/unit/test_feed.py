@@ -1,0 +1,110 @@
+"""The stream of an agent's reports, between parts of this release and of the last."""
+
+import asyncio
+import contextlib
+
+import msgspec
+import pytest
+from aiohttp import web
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollout_fleet.protocol import feed
+from rollout_fleet.protocol.http import bearer, json_response
+from rollout_fleet.protocol.replica import REPORT_PATH, Report
+from tests.support.rig import TOKEN
+
+
+@pytest.fixture
+async def follow(rig):
+    """Gives an agent's URL, or a handler that stands in for one. Returns the reports."""
+    async with contextlib.AsyncExitStack() as cleanup:
+
+        async def start(agent):
+            if callable(agent):
+                app = web.Application()
+                app.router.add_get(REPORT_PATH, agent)
+                agent = (await rig.serve(app)).url
+            reports = feed.follow_reports(rig.session, agent, TOKEN)
+            return await cleanup.enter_async_context(contextlib.aclosing(reports))
+
+        yield start
+
+
+async def next_of(reports):
+    return await asyncio.wait_for(anext(reports), 5)
+
+
+async def test_one_request_brings_every_change(rig, replica):
+    url = replica.server.url + REPORT_PATH
+    async with rig.session.get(url, params={"stream": "true"}, headers=bearer(TOKEN)) as stream:
+        seen = [await stream.content.readline()]
+        for name in ("a", "b"):
+            await replica.direct(model_names=(name,))
+            seen.append(await stream.content.readline())
+
+    names = [msgspec.json.decode(line, type=Report).directive.model_names for line in seen]
+    assert names == [(), ("a",), ("b",)]
+
+
+async def test_a_quiet_agent_is_not_taken_for_a_lost_one_but_a_stopped_one_is(replica, follow, monkeypatch):
+    monkeypatch.setattr(feed, "REPORT_HOLD_SECONDS", 0.02)
+    reports = await follow(replica.server.url)
+    assert (await next_of(reports)).in_rotation
+
+    news = asyncio.create_task(next_of(reports))
+    await asyncio.sleep(0.2)
+    assert not news.done()
+
+    await replica.server.stop()
+    assert await news is None
+
+
+async def test_a_follower_of_the_last_release_gets_one_report_when_there_is_a_new_one(rig, replica):
+    async def ask(after):
+        url = replica.server.url + REPORT_PATH
+        async with rig.session.get(url, params={"after": after}, headers=bearer(TOKEN)) as reply:
+            return msgspec.json.decode(await reply.read(), type=Report)
+
+    held = asyncio.create_task(ask((await ask("")).revision))
+    await asyncio.sleep(0.05)
+    assert not held.done()
+
+    await replica.direct(model_names=("a",))
+    assert (await asyncio.wait_for(held, 5)).directive.model_names == ("a",)
+
+
+async def test_an_agent_of_the_last_release_is_followed_one_report_at_a_time(follow):
+    async def answer(request):
+        return json_response(Report(revision=request.query["after"] + "x"))
+
+    reports = await follow(answer)
+
+    assert [(await next_of(reports)).revision for _ in range(3)] == ["x", "xx", "xxx"]
+
+
+async def test_a_stream_that_breaks_off_in_a_report_shows_a_lost_agent(follow):
+    async def answer(_):
+        return web.Response(body=b'{"revision": "1"}\n{"revision": "2", "in_rot')
+
+    reports = await follow(answer)
+
+    assert [await next_of(reports) for _ in range(2)] == [Report(revision="1"), None]
+
+
+@given(count=st.integers(1, 8), cuts=st.sets(st.integers(0, 60)), last_ending=st.sampled_from([b"\n", b""]))
+def test_however_the_bytes_arrive_lines_are_whole_and_in_order_and_end_on_the_last(count, cuts, last_ending):
+    lines = [b"line %d" % number for number in range(count)]
+    data, edges = b"\n".join(lines) + last_ending, sorted({0, *cuts})
+
+    class Content:
+        async def iter_any(self):
+            for start, end in zip(edges, [*edges[1:], None], strict=True):
+                yield data[start:end]
+
+    async def read():
+        return [line async for line in feed._newest_lines(Content())]
+
+    seen = asyncio.run(read())
+    assert seen == [line for line in lines if line in seen]
+    assert seen[-1] == lines[-1]

@@ -1,0 +1,114 @@
+"""What a sync costs the operator: the reports that start a pass, and the pushes and writes that it makes."""
+
+import asyncio
+from datetime import UTC, datetime
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from rollout_fleet import WeightVersion
+from rollout_fleet.api.rollout_replica import FleetState
+from rollout_fleet.api.weight_sync import SyncPhase, WeightSync, WeightSyncStatus
+from rollout_fleet.controller import links
+from rollout_fleet.controller.status_writer import StatusWriter
+from rollout_fleet.protocol.replica import BASE_RELEASE, Directive, Failure, Push, Release, Report
+from tests.support.rig import TOKEN
+from tests.support.waiting import soon
+
+NEW = Release("new", WeightVersion(1, 1), "file:///w/1", "digest")
+
+
+def report(directive=None, **fields):
+    serving = Report(push=Push(1, Directive(**directive or {})), proven=BASE_RELEASE, in_rotation=True)
+    return replace(serving, **fields)
+
+
+TO_PROVE, TO_FOLLOW = {"candidate": NEW, "permit": "new"}, {"target": NEW, "permit": "new"}
+CHANGES = {
+    "takes a candidate": (report(), report({"candidate": NEW}, activity="Staging."), False),
+    "has staged it": (report(), report(staged={"new": "digest"}), True),
+    "cannot stage it": (report(), report(failures={"new": Failure("BadWeights", "")}), True),
+    "takes a permit": (report(), report(TO_PROVE), False),
+    "gives it up unused": (report(TO_PROVE), report(), True),
+    "begins a permitted swap": (report(TO_PROVE), report(TO_PROVE, swapping="new"), False),
+    "begins another swap": (report(), report(swapping="base"), True),
+    "proves a candidate": (
+        report(TO_PROVE, swapping="new"),
+        report(TO_PROVE, swapping="new", proven=NEW),
+        True,
+    ),
+    "proves the target": (
+        report(TO_FOLLOW, swapping="new"),
+        report(TO_FOLLOW, swapping="new", proven=NEW),
+        False,
+    ),
+    "ends its swap": (report(TO_FOLLOW, swapping="new", proven=NEW), report(TO_FOLLOW, proven=NEW), True),
+    "drops old weights": (report(staged={"base": "base"}), report(), False),
+    "takes an order to pause": (report(), report({"state": FleetState.PAUSED}), True),
+    "leaves rotation": (report(), report(in_rotation=False), True),
+    "joins it": (report(in_rotation=False), report(), True),
+    "says why it is out": (report(in_rotation=False), report(in_rotation=False, activity="Draining."), True),
+}
+
+
+@pytest.mark.parametrize(("before", "after", "starts_a_pass"), CHANGES.values(), ids=CHANGES)
+def test_only_a_report_that_may_change_a_plan_starts_a_pass(before, after, starts_a_pass):
+    assert links._bears_on_plans(before, after) == starts_a_pass
+
+
+@pytest.fixture
+async def link(rig, replica, save_weights):
+    """To a replica that serves version 1, has a parent in the peer tree, and knows no floor."""
+    target = (await replica.swap(save_weights(1))).proven
+    link = links._Link(rig.session, replica.server.url, TOKEN, lambda: None)
+    link.direct(directive := Directive(target, peers=("http://127.0.0.1:1",)))
+    await soon(lambda: link.report and link.report.directive == directive)
+    yield link
+    link.close()
+
+
+async def test_a_floor_that_a_replica_is_above_goes_with_the_next_directive(link, monkeypatch):
+    monkeypatch.setattr(links, "_LAZY_SECONDS", 60)
+    first = link.report.push
+    link.direct(raised := replace(first.directive, floor=link.report.serving))
+    await asyncio.sleep(0.1)
+    link.direct(last := replace(raised, model_names=("a",)))
+
+    await soon(lambda: link.report.directive == last)
+    assert link.report.push.sequence == first.sequence + 1
+
+
+@pytest.mark.parametrize(
+    ("floor", "is_root", "lazy_seconds"),
+    [(1, False, 0.05), (2, False, 60), (1, True, 60)],
+    ids=["in the end", "at once to a replica below it", "at once to the root"],
+)
+async def test_a_floor_arrives(link, monkeypatch, floor, is_root, lazy_seconds):
+    monkeypatch.setattr(links, "_LAZY_SECONDS", lazy_seconds)
+    directive = link.report.directive
+    link.direct(directive := replace(directive, peers=() if is_root else directive.peers))
+    await soon(lambda: link.report.directive == directive)
+
+    link.direct(replace(directive, floor=WeightVersion(1, floor)))
+
+    await soon(lambda: link.report.directive.floor == WeightVersion(1, floor))
+
+
+async def test_the_progress_of_a_long_sync_is_written_ever_less_often():
+    spec = {"rolloutReplicaRef": {"name": "policy"}, "version": 1, "source": {"uri": "file:///w/1"}}
+    metadata = {"name": "slow", "uid": "slow", "creationTimestamp": datetime.fromtimestamp(1000, UTC)}
+    sync, written = WeightSync(metadata=metadata, spec=spec), []
+
+    async def apply(kind, namespace, manifest, subresource):
+        nonlocal sync
+        written.append(second)
+        sync = WeightSync(metadata=metadata, spec=spec, status=manifest["status"])
+        return sync
+
+    writer = StatusWriter(SimpleNamespace(apply=apply))
+    for second in range(1, 100):
+        status = WeightSyncStatus(phase=SyncPhase.ROLLING_OUT, updated_replicas=second)
+        await writer.write_sync(sync, status, 1000 + second)
+
+    assert written == [1, 3, 6, 12, 24, 48, 78]
