@@ -10,7 +10,7 @@ import aiohttp
 from aiohttp import web
 
 from rollout_fleet.agent.app import build_agent
-from rollout_fleet.protocol.process import serve
+from rollout_fleet.protocol.process import collect_garbage_seldom, serve
 from rollout_fleet.protocol.replica import AGENT_PORT
 from tests.support.processes import ROOT, Process, free_port
 from tests.support.rig import Server
@@ -74,5 +74,6 @@ def _build_app():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("port", type=int)
+    collect_garbage_seldom()  # a real agent's heap holds one agent
     with mock.patch("rollout_fleet.agent.engine._HEALTH_INTERVAL", HEALTH_SECONDS):
         serve(_build_app(), "127.0.0.1", parser.parse_args().port, 0.1)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 
+import aiohttp
 import msgspec
 import pytest
 from aiohttp import web
@@ -49,15 +50,28 @@ async def test_one_request_brings_every_change(rig, replica):
 
 async def test_a_quiet_agent_is_not_taken_for_a_lost_one_but_a_stopped_one_is(replica, follow, monkeypatch):
     monkeypatch.setattr(feed, "REPORT_HOLD_SECONDS", 0.02)
+    monkeypatch.setattr(feed, "_TIMEOUT", aiohttp.ClientTimeout(sock_read=0.5))
     reports = await follow(replica.server.url)
     assert (await next_of(reports)).in_rotation
 
     news = asyncio.create_task(next_of(reports))
-    await asyncio.sleep(0.2)
+    await asyncio.sleep(0.7)
     assert not news.done()
 
     await replica.server.stop()
     assert await news is None
+
+
+async def test_a_frozen_agent_is_taken_for_a_lost_one(follow, monkeypatch):
+    async def answer(request):
+        await (stream := web.StreamResponse()).prepare(request)
+        await stream.write(b'{"revision": "1"}\n')
+        await asyncio.Future()
+
+    monkeypatch.setattr(feed, "_TIMEOUT", aiohttp.ClientTimeout(sock_read=feed._TIMEOUT.sock_read / 100))
+    reports = await follow(answer)
+
+    assert [await next_of(reports) for _ in range(2)] == [Report(revision="1"), None]
 
 
 async def test_a_follower_of_the_last_release_gets_one_report_when_there_is_a_new_one(rig, replica):
@@ -92,10 +106,12 @@ async def test_a_stream_that_breaks_off_in_a_report_shows_a_lost_agent(follow):
     assert [await next_of(reports) for _ in range(2)] == [Report(revision="1"), None]
 
 
-@given(count=st.integers(1, 8), cuts=st.sets(st.integers(0, 60)), last_ending=st.sampled_from([b"\n", b""]))
-def test_however_the_bytes_arrive_lines_are_whole_and_in_order_and_end_on_the_last(count, cuts, last_ending):
+@given(
+    count=st.integers(1, 8), cuts=st.sets(st.integers(0, 60)), ending=st.sampled_from([b"", b"\n", b"\n\n"])
+)
+def test_however_the_bytes_arrive_lines_are_whole_and_in_order_and_end_on_the_last(count, cuts, ending):
     lines = [b"line %d" % number for number in range(count)]
-    data, edges = b"\n".join(lines) + last_ending, sorted({0, *cuts})
+    data, edges = (ending or b"\n").join(lines) + ending, sorted({0, *cuts})
 
     class Content:
         async def iter_any(self):

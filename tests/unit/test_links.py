@@ -57,6 +57,28 @@ def test_only_a_report_that_may_change_a_plan_starts_a_pass(before, after, start
     assert links._bears_on_plans(before, after) == starts_a_pass
 
 
+@pytest.mark.parametrize(
+    ("fields", "changes", "can_wait"),
+    [
+        ({}, {}, True),
+        ({"staged": {"new": "digest"}}, {}, True),
+        ({"failures": {"new": Failure("StagingFailed", "")}}, {}, False),
+        ({"in_rotation": False}, {}, False),
+        ({}, {"permit": "new"}, False),
+        ({}, {"floor": NEW.version}, False),
+        ({}, {"state": FleetState.PAUSED}, False),
+    ],
+)
+def test_a_replica_may_hear_of_the_proof_together_with_its_permit(fields, changes, can_wait):
+    peers = ("http://parent",)
+    staging, desired = (
+        report({"candidate": NEW, "peers": peers}, **fields),
+        Directive(NEW, peers=peers, **changes),
+    )
+
+    assert links._asks_nothing_new(staging, desired) == can_wait
+
+
 @pytest.fixture
 async def link(rig, replica, save_weights):
     """To a replica that serves version 1, has a parent in the peer tree, and knows no floor."""

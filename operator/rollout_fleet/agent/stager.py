@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 
 from msgspec.structs import replace
 
@@ -16,6 +17,8 @@ log = logging.getLogger(__name__)
 RETRY_SECONDS = 5
 _TIDY_SECONDS = 0.1
 """Weights become unwanted in a swap's pause. Their files stay so long, lest their removal lengthen it."""
+_SWEEP_SECONDS = 60
+"""How often an idle agent looks for files that a broken-off staging left."""
 
 
 class Stager:
@@ -23,11 +26,14 @@ class Stager:
         self._replica = replica
         self._state = replica.state
         self._area = area
+        self._sweep_due = 0.0
 
     async def run(self) -> None:
         while True:
             if not await self._replica.changes.until(self._has_work, RETRY_SECONDS):
-                await self._tidy()  # a peer's lease may have run out
+                has_leftovers = self._area.copies.held.keys() - self._in_use()  # as for a peer's lease
+                if has_leftovers or self._state.failures or time.monotonic() > self._sweep_due:
+                    await self._tidy()
                 await self._retry_goal()
             await self._drop_unwanted()
             if release := self._state.next_to_stage():
@@ -54,9 +60,14 @@ class Stager:
             await self._tidy()
 
     async def _tidy(self) -> None:
-        if wanted := self._state.wanted():
-            in_use = {each.digest for each in wanted} | {each.digest for each in self._state.staged.values()}
-            await self._area.tidy(in_use, self._state.proven.version if self._state.proven else None)
+        if self._state.wanted():
+            self._sweep_due = time.monotonic() + _SWEEP_SECONDS
+            await self._area.tidy(self._in_use(), self._state.proven.version if self._state.proven else None)
+
+    def _in_use(self) -> set[str | None]:
+        return {each.digest for each in self._state.wanted()} | {
+            each.digest for each in self._state.staged.values()
+        }
 
     async def _retry_goal(self) -> None:
         """A candidate gets one try. The target has been proven elsewhere, so it gets as many as it takes."""

@@ -23,10 +23,13 @@ from rollout_fleet.kube.errors import KubeError
 from rollout_fleet.protocol.exposition import serving_metrics
 from rollout_fleet.protocol.logs import configure_logging
 from rollout_fleet.protocol.open_files import allow_open_files
-from rollout_fleet.protocol.process import essential_task
+from rollout_fleet.protocol.process import collect_garbage_seldom, essential_task
 from rollout_fleet.protocol.relay import open_session
 
 log = logging.getLogger("rollout_fleet.controller")
+
+_IDLE_SECONDS = 60
+"""A connection to an agent is kept from one sync to the next. The agent would drop it after 75 s."""
 
 
 async def _run_operator(flags: argparse.Namespace) -> None:
@@ -37,7 +40,7 @@ async def _run_operator(flags: argparse.Namespace) -> None:
     settings = Settings(
         flags.image, engine_images, flags.pull_policy, tuple(flags.pull_secret), flags.bridge_url
     )
-    async with contextlib.AsyncExitStack() as cleanup, open_session() as session:
+    async with contextlib.AsyncExitStack() as cleanup, open_session(_IDLE_SECONDS) as session:
         kube = await Kube.connect()
         cleanup.push_async_callback(kube.close)
         workers, mirror = Workers(kube, session, settings), Mirror(SELECTORS)
@@ -106,6 +109,7 @@ if __name__ == "__main__":
     for chatty in ("kopf", "aiohttp.access"):
         logging.getLogger(chatty).setLevel(logging.WARNING)
     allow_open_files(2**20)
+    collect_garbage_seldom()
     try:
         with contextlib.suppress(asyncio.CancelledError):
             uvloop.run(_run_operator(_parse_flags()))

@@ -16,7 +16,7 @@ from rollout_fleet.protocol.replica import DIRECTIVE_PATH, Directive, Push, Repo
 from rollout_fleet.protocol.signal import Signal
 
 _PUSH_SECONDS = 5
-_LAZY_SECONDS = 1
+_LAZY_SECONDS = 5
 """A directive that would change nothing for its agent waits so long for one that does."""
 _FIRST_CONTACT_SECONDS = 3
 _SILENCE_SECONDS = 60
@@ -92,18 +92,25 @@ class _Link:
         return Push(max(push.sequence if push else 0 for push in (held, sent)) + 1, self._desired)
 
     def _can_wait(self) -> bool:
-        """Whether all that is new is a floor that the replica is above.
-
-        Gateways take the highest floor that any agent knows, so the root of the peer tree hears at once.
-        """
         report, desired = self.report, self._desired
-        if not (report and report.serving and desired and desired.peers and self._is_acknowledged()):
-            return False
-        return report.serving >= desired.floor and replace(report.directive, floor=desired.floor) == desired
+        return bool(report and desired and self._is_acknowledged() and _asks_nothing_new(report, desired))
 
     def _is_acknowledged(self) -> bool:
         held = self.report.push if self.report else None
         return self._sent is None or (held is not None and held.sequence >= self._sent.sequence)
+
+
+def _asks_nothing_new(report: Report, desired: Directive) -> bool:
+    """Whether all that is new is a floor that the replica is above, or that its candidate is proven.
+
+    Gateways take the highest floor and epoch that any agent knows, so the peer tree's root hears at once.
+    """
+    held, target = report.directive, desired.target
+    if not (desired.peers and report.serving and report.serving >= desired.floor):
+        return False
+    if held.candidate and held.candidate.id == target.id and target.id not in report.failures:
+        held = replace(held, target=target, candidate=None)
+    return replace(held, floor=desired.floor) == desired
 
 
 def _bears_on_plans(before: Report, report: Report) -> bool:

@@ -25,8 +25,6 @@ _STUCK_SECONDS = 300
 _RESYNC_SECONDS = 10
 _BUSY_RESYNC_SECONDS = 1
 """While a deadline may pass or progress may be unwritten."""
-_REST, _LONGEST_REST = 2, 0.1
-"""A pass reads every replica. It is followed by a rest so many times as long, in which reports gather."""
 _FIRST_BACKOFF, _LAST_BACKOFF = 0.2, 15
 
 
@@ -67,7 +65,7 @@ class Workers:
                 del self._passing[key]
                 if succeeded:
                     backoff = _FIRST_BACKOFF
-                    await asyncio.sleep(min(_REST * (time.thread_time() - started), _LONGEST_REST))
+                    await asyncio.sleep(_rest_after(time.thread_time() - started))
                     resync = _BUSY_RESYNC_SECONDS if seen.open_syncs else _RESYNC_SECONDS
                     with contextlib.suppress(TimeoutError):
                         await asyncio.wait_for(woken.wait(), resync)
@@ -78,6 +76,11 @@ class Workers:
             reconciler.close()
             del self._running[key]
             METERS.forget(*key)
+
+
+def _rest_after(cpu_seconds: float) -> float:
+    """A pass reads every replica, so in a large fleet reports gather for four times as long as it took."""
+    return 0 if cpu_seconds < 0.001 else min(4 * cpu_seconds, 0.2)
 
 
 async def _measure_pass(key: FleetKey, reconciler: Reconciler, seen: Observation) -> bool:

@@ -15,14 +15,14 @@ from rollout_fleet.protocol.http import bearer, json_response
 from rollout_fleet.protocol.replica import REPORT_HOLD_SECONDS, REPORT_PATH, Report
 from rollout_fleet.protocol.signal import Signal
 
-_TIMEOUT = aiohttp.ClientTimeout(total=REPORT_HOLD_SECONDS + 10, sock_connect=3)
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=3, sock_read=REPORT_HOLD_SECONDS + 10)
 _RETRY_SECONDS = 0.5
 
 
 async def serve_reports(
     request: web.Request, report: Callable[[], Report], changes: Signal
 ) -> web.StreamResponse:
-    """Every answer ends in a fixed time, by which a follower tells a quiet agent from a frozen one."""
+    """A quiet agent sends an empty line now and then, by which a follower tells it from a frozen one."""
     sent, latest = request.query.get("after"), Report()
 
     def has_news() -> bool:
@@ -35,13 +35,13 @@ async def serve_reports(
         return json_response(latest)
 
     stream = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
-    loop = asyncio.get_running_loop()
-    end = loop.time() + REPORT_HOLD_SECONDS
     with suppress(ConnectionError):
         await stream.prepare(request)
-        while loop.time() < end and await changes.until(has_news, end - loop.time()):
-            sent = latest.revision
-            await stream.write(msgspec.json.encode(latest) + b"\n")
+        while True:
+            line = b""
+            if await changes.until(has_news, REPORT_HOLD_SECONDS):
+                sent, line = latest.revision, msgspec.json.encode(latest)
+            await stream.write(line + b"\n")
     return stream
 
 
@@ -76,7 +76,7 @@ async def _newest_lines(content: aiohttp.StreamReader) -> AsyncIterator[bytes]:
     rest = b""
     async for data in content.iter_any():
         lines, _, rest = (rest + data).rpartition(b"\n")
-        if lines:
-            yield lines.rpartition(b"\n")[2]
+        if newest := lines.rstrip().rpartition(b"\n")[2]:
+            yield newest
     if rest:
         yield rest

@@ -1,6 +1,7 @@
 """How the operator, the bridge, the agent and the gateway run as processes."""
 
 import asyncio
+import gc
 import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
@@ -18,6 +19,12 @@ def token_from_environment() -> str:
     if not token:
         raise SystemExit(f"{TOKEN_VARIABLE} is empty. Set it to the fleet's token.")
     return token
+
+
+def collect_garbage_seldom() -> None:
+    """For a process with many links and no large buffers. By default that takes a third of its time."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def serve(

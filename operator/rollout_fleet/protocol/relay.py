@@ -29,10 +29,10 @@ def _probed_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     return probed
 
 
-def open_session() -> aiohttp.ClientSession:
+def open_session(idle_seconds: float = 3) -> aiohttp.ClientSession:
     """A session with no connection limit, so that a control call never queues behind open streams."""
-    # Idle connections are dropped before vLLM's server does so, at 5 s, which would race with a new request.
-    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=3, socket_factory=_probed_socket)
+    # Idle connections must go before the server drops them, which races with a new request. vLLM's waits 5 s.
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=idle_seconds, socket_factory=_probed_socket)
     timeout = aiohttp.ClientTimeout(sock_connect=5)
     return aiohttp.ClientSession(connector=connector, timeout=timeout, cookie_jar=aiohttp.DummyCookieJar())
 

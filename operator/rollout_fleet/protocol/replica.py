@@ -16,7 +16,7 @@ ENGINE_LIVE_PATH = "/probe/engine"
 AGENT_LIVE_PATH = "/probe/agent"
 DRAIN_PATH = "/drain"
 REPORT_HOLD_SECONDS = 10
-"""How long an agent holds a request for its reports."""
+"""The longest that an agent keeps silent towards those who follow its reports."""
 
 
 class Release(Struct, frozen=True):

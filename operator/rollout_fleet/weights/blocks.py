@@ -105,10 +105,11 @@ class Tensors:
 class Scratch(threading.local):
     """One block's room for each thread, since fresh memory costs more than the copy into it."""
 
-    def __init__(self) -> None:
-        self._room = np.empty(BLOCK_BYTES, np.uint8)
+    _room: Bits | None = None
 
     def for_block(self, block: Block) -> Bits:
+        if self._room is None:
+            self._room = np.empty(BLOCK_BYTES, np.uint8)
         return self._room[: block.nbytes]
 
 

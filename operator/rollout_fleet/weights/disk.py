@@ -89,9 +89,14 @@ class DiskFolder(Folder):
         return self._confined(self.path / self._plain(name))
 
     def _confined(self, path: Path) -> Path:
-        if self.within and not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self.within)):
+        if self.within and not _lies_in(os.path.realpath(path), self.within):
             raise BadWeights(f"{path} leads outside the weight store {self.within}.")
         return path
+
+
+def _lies_in(real: str, folder: Path) -> bool:
+    """The folder's own links are followed only if need be, since a shared volume is slow to ask."""
+    return real.startswith(f"{folder}/") or Path(real).is_relative_to(os.path.realpath(folder))
 
 
 def _move_if_free(draft: Path, path: Path) -> None:
