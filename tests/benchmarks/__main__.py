@@ -17,6 +17,7 @@ def describe_hardware():
     processor = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), "")
     return {
         "processor": processor or platform.processor(),
+        "python": f"{platform.python_version()}, {sys.base_prefix}",
         "cores": os.cpu_count(),
         "load": os.getloadavg()[0],
     }

@@ -29,10 +29,12 @@ from tests.support.toy_weights import save_toy, toy_tensors
 from tests.support.waiting import soon
 
 NAMESPACE = "scale"
-SYNCS = {8: 40, 100: 9, 1000: 5}
+SYNCS = {8: 100, 100: 15, 1000: 9}
 LONG_RUN = (500, 5000)
 IDLE_SECONDS = 35
 """Longer than a watch, and than three of the operator's idle passes."""
+SETTLE_SECONDS = 0.3
+"""Before each timing, so that the agents have tidied away the last sync's files."""
 HOSTS = 2
 _WRITES = tuple(f'verb="{verb}"' for verb in ("POST", "PUT", "PATCH", "APPLY", "DELETE"))
 
@@ -174,10 +176,10 @@ async def measure_sizes(folder):
             await fleet.grow_to(size)
             seconds[size], writes = [], await fleet.writes()
             for _ in range(count):
-                await asyncio.sleep(0.1 + size / 500)  # the last sync's files are being tidied
+                await asyncio.sleep(SETTLE_SECONDS + size / 500)
                 seconds[size].append(await fleet.sync())
                 if size == min(SYNCS):
-                    await asyncio.sleep(0.1)
+                    await asyncio.sleep(SETTLE_SECONDS)
                     round_trips.append(await fleet.round_trip())
             print(f"{size} replicas: {statistics.median(seconds[size]):.3f} s for a sync", flush=True)
         busy = await fleet.writes()
@@ -210,5 +212,10 @@ def run():
         figures, samples = uvloop.run(measure_sizes(Path(folder, "sizes")))
         print(figures, flush=True)
         growth, memory = uvloop.run(measure_long_run(Path(folder, "long-run")))
-    method = {"agent_processes": HOSTS, "health_check_seconds": HEALTH_SECONDS, "replicas_in_long_run": 1}
+    method = {
+        "agent_processes": HOSTS,
+        "garbage_collection": "as in the operator",
+        "health_check_seconds": HEALTH_SECONDS,
+        "replicas_in_long_run": 1,
+    }
     return {"engine": "simulated", "method": method, "figures": figures | growth, "samples": samples | memory}

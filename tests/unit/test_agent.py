@@ -11,6 +11,7 @@ from rollout_fleet import WeightVersion
 from rollout_fleet.agent import staging
 from rollout_fleet.api.rollout_replica import FleetState
 from rollout_fleet.protocol.http import bearer
+from rollout_fleet.protocol.replica import Release
 from tests.support.engine_contract import sample, start_generating
 from tests.support.rig import TOKEN
 from tests.support.simulated_engine import cold_tokens
@@ -208,13 +209,38 @@ async def test_an_agent_whose_saved_state_a_power_cut_wiped_waits_for_the_operat
     await assert_serves(fleet, 5)
 
 
-@pytest.mark.parametrize("withdrawn", [{"permit": None}, {"candidate": None}])
-async def test_a_restart_brings_back_no_permit_that_was_taken_away(rig, replica, withdrawn):
-    await replica.direct(candidate=(late := rig.release(1)), permit=late.id)
-    await replica.direct(**withdrawn)
+LATE = Release("late", WeightVersion(1, 9), "file:///nowhere", None)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        [{"candidate": LATE, "permit": "late"}],
+        [{"candidate": LATE, "permit": "late"}, {"permit": None}],
+        [{"candidate": LATE, "permit": "late"}, {"candidate": None}],
+        [{"floor": WeightVersion(1, 1)}],
+        [{"candidate": LATE, "floor": WeightVersion(1, 2)}],
+        [{"candidate": LATE, "state": FleetState.PAUSED}],
+        [{"peers": ()}, {"candidate": LATE, "floor": WeightVersion(1, 1)}],
+    ],
+)
+async def test_permits_floors_and_states_outlast_a_restart(rig, replica, save_weights, changes):
+    await replica.swap(save_weights(1))
+    for change in ({"peers": ((await rig.add_replica()).server.url,)}, *changes):
+        await replica.direct(**change)
     await replica.restart_agent()
 
     assert (await replica.report()).directive == replica.directive
+
+
+async def test_an_idle_agent_sweeps_up_a_stray_file(rig, monkeypatch):
+    monkeypatch.setattr("rollout_fleet.agent.stager.RETRY_SECONDS", 0.02)
+    monkeypatch.setattr("rollout_fleet.agent.stager._SWEEP_SECONDS", 0.1)
+    replica = await rig.add_replica()
+
+    for name in ("first.base", "second.base"):
+        (stray := replica.stage / "copies" / name).touch()
+        await soon(lambda stray=stray: not stray.exists())
 
 
 async def test_a_damaged_host_copy_is_fetched_again(replica, fleet, save_weights):

@@ -1,6 +1,7 @@
 """What a sync costs the operator: the reports that start a pass, and the pushes and writes that it makes."""
 
 import asyncio
+from contextlib import closing
 from datetime import UTC, datetime
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ from rollout_fleet.api.rollout_replica import FleetState
 from rollout_fleet.api.weight_sync import SyncPhase, WeightSync, WeightSyncStatus
 from rollout_fleet.controller import links
 from rollout_fleet.controller.status_writer import StatusWriter
+from rollout_fleet.controller.views import PodView
 from rollout_fleet.protocol.replica import BASE_RELEASE, Directive, Failure, Push, Release, Report
 from tests.support.rig import TOKEN
 from tests.support.waiting import soon
@@ -84,7 +86,7 @@ async def link(rig, replica, save_weights):
     """To a replica that serves version 1, has a parent in the peer tree, and knows no floor."""
     target = (await replica.swap(save_weights(1))).proven
     link = links._Link(rig.session, replica.server.url, TOKEN, lambda: None)
-    link.direct(directive := Directive(target, peers=("http://127.0.0.1:1",)))
+    link.direct(directive := Directive(target, peers=("http://127.0.0.1:1",)), may_wait=True)
     await soon(lambda: link.report and link.report.directive == directive)
     yield link
     link.close()
@@ -93,9 +95,9 @@ async def link(rig, replica, save_weights):
 async def test_a_floor_that_a_replica_is_above_goes_with_the_next_directive(link, monkeypatch):
     monkeypatch.setattr(links, "_LAZY_SECONDS", 60)
     first = link.report.push
-    link.direct(raised := replace(first.directive, floor=link.report.serving))
+    link.direct(raised := replace(first.directive, floor=link.report.serving), may_wait=True)
     await asyncio.sleep(0.1)
-    link.direct(last := replace(raised, model_names=("a",)))
+    link.direct(last := replace(raised, model_names=("a",)), may_wait=True)
 
     await soon(lambda: link.report.directive == last)
     assert link.report.push.sequence == first.sequence + 1
@@ -109,12 +111,33 @@ async def test_a_floor_that_a_replica_is_above_goes_with_the_next_directive(link
 async def test_a_floor_arrives(link, monkeypatch, floor, is_root, lazy_seconds):
     monkeypatch.setattr(links, "_LAZY_SECONDS", lazy_seconds)
     directive = link.report.directive
-    link.direct(directive := replace(directive, peers=() if is_root else directive.peers))
+    link.direct(directive := replace(directive, peers=() if is_root else directive.peers), may_wait=True)
     await soon(lambda: link.report.directive == directive)
 
-    link.direct(replace(directive, floor=WeightVersion(1, floor)))
+    link.direct(replace(directive, floor=WeightVersion(1, floor)), may_wait=True)
 
     await soon(lambda: link.report.directive.floor == WeightVersion(1, floor))
+
+
+async def test_while_one_agent_is_out_of_reach_the_others_hear_of_the_floor_at_once(
+    rig, replica, save_weights, monkeypatch
+):
+    monkeypatch.setattr(links, "_LAZY_SECONDS", 60)
+    target, lost = (await replica.swap(save_weights(1))).proven, await rig.add_replica()
+    await lost.server.stop()
+    pods = [PodView(name, name) for name in ("kept", "lost")]
+    for pod, each in zip(pods, (replica, lost), strict=True):
+        vars(pod)["agent_url"] = each.server.url
+
+    with closing(links.AgentLinks(rig.session, lambda: None)) as agents:
+        await agents.observe([[pod] for pod in pods], TOKEN)
+        for floor in (BASE_RELEASE.version, target.version):
+            directive = Directive(target, floor=floor, peers=(lost.server.url,))
+            agents.direct({"kept": directive, "lost": directive})
+            await replica.until(lambda report, wanted=directive: report.directive == wanted)
+
+    await replica.restart_agent()
+    assert (await replica.report()).directive.floor == target.version
 
 
 async def test_the_progress_of_a_long_sync_is_written_ever_less_often():

@@ -3,9 +3,9 @@
 import asyncio
 import logging
 import os
-import sys
 import time
 import uuid
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -67,10 +67,10 @@ class Replica:
         self.changes.notify()
 
     async def take(self, push: Push) -> None:
-        state, before = self.state, self.state.push
+        state, before = self.state, self.state.directive
         state.accept(push)
         self.changed()
-        if before is None or state.binding(before.directive) != state.binding(state.directive):
+        if not state.only_stages(before):
             await asyncio.shield(self.save())
 
     def report(self) -> Report:
@@ -99,7 +99,8 @@ class Replica:
             draft = self._state_file.with_suffix(".draft")
             try:
                 with draft.open("wb") as file:
-                    if sys.platform == "linux":  # or ext4 would flush it at the rename, during a pause
+                    # Without this ext4 flushes it at the rename, in a swap's pause. Not all systems have it.
+                    with suppress(AttributeError, OSError):
                         os.posix_fallocate(file.fileno(), 0, len(text))
                     file.write(text)
                 draft.replace(self._state_file)

@@ -110,14 +110,13 @@ class ReplicaState:
         if old.candidate and old.candidate.id == target.id:
             self.failures.pop(target.id, None)  # another replica has proven it, so try again
 
-    def binding(self, directive: Directive) -> Directive:
-        """What must outlast a restart: not a candidate with no permit, nor a floor that it is above."""
-        candidate, floor = directive.candidate, directive.floor
-        return replace(
-            directive,
-            candidate=candidate if candidate and candidate.id == directive.permit else None,
-            floor=max(floor, self.proven.version) if self.proven else floor,
-        )
+    def only_stages(self, before: Directive) -> bool:
+        """Whether the directive only adds a candidate, which a restart may lose. The root saves all."""
+        new, proven = self.directive, self.proven
+        if not (new.peers and new.candidate and before.candidate is None and proven):
+            return False
+        is_same = replace(new, candidate=None, floor=before.floor) == before
+        return is_same and new.permit != new.candidate.id and proven.version >= new.floor
 
     def forget_engine(self, why: str) -> None:
         self.layout = self.engine_holds = self.swapping = self.followed = self.prepared = None

@@ -34,15 +34,16 @@ class _Link:
         self.report: Report | None = None
         self._lost: tuple[Report | None, float] = None, 0
         self._desired: Directive | None = None
+        self._may_wait = False
         self._sent: Push | None = None
         self._tasks = [
             asyncio.create_task(self._follow(session, url, token, wake)),
             asyncio.create_task(self._keep_pushing(session, url, token)),
         ]
 
-    def direct(self, directive: Directive) -> None:
-        if directive != self._desired:
-            self._desired = directive
+    def direct(self, directive: Directive, *, may_wait: bool) -> None:
+        if (directive, may_wait) != (self._desired, self._may_wait):
+            self._desired, self._may_wait = directive, may_wait
             self.changes.notify()
 
     def view(self, pod: PodView, followers: tuple[PodView, ...]) -> ReplicaView:
@@ -92,8 +93,9 @@ class _Link:
         return Push(max(push.sequence if push else 0 for push in (held, sent)) + 1, self._desired)
 
     def _can_wait(self) -> bool:
-        report, desired = self.report, self._desired
-        return bool(report and desired and self._is_acknowledged() and _asks_nothing_new(report, desired))
+        if not (self._may_wait and self.report and self._desired):
+            return False
+        return self._is_acknowledged() and _asks_nothing_new(self.report, self._desired)
 
     def _is_acknowledged(self) -> bool:
         held = self.report.push if self.report else None
@@ -157,8 +159,10 @@ class AgentLinks:
         ]
 
     def direct(self, directives: dict[str, Directive]) -> None:
+        """Only the others' floor keeps gateways from a replica that is cut off, so then nothing waits."""
+        all_answer = all(link.report for link in self._links.values())
         for uid, link in self._links.items():
-            link.direct(directives[uid])
+            link.direct(directives[uid], may_wait=all_answer)
 
     def close(self) -> None:
         while self._links:

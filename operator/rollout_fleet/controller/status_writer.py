@@ -25,6 +25,11 @@ _LONGEST_PROGRESS_SECONDS = 30
 """Within one phase, the time between two writes of a sync's status is its age, held between these two."""
 
 
+def _reason_of(status: WeightSyncStatus) -> str | None:
+    finished = status.condition("Finished")
+    return finished.reason if finished else None
+
+
 class StatusWriter:
     def __init__(self, kube: Kube) -> None:
         self._kube = kube
@@ -46,7 +51,8 @@ class StatusWriter:
 
     async def write_sync(self, sync: WeightSync, status: WeightSyncStatus, now: float) -> None:
         _, written_at = self._written.get(sync.metadata.uid, (None, 0))
-        age = written_at - sync.metadata.creation_timestamp.timestamp()
+        has_new_reason = _reason_of(status) != _reason_of(sync.status)
+        age = 0 if has_new_reason else written_at - sync.metadata.creation_timestamp.timestamp()
         due = written_at + min(max(age, _PROGRESS_SECONDS), _LONGEST_PROGRESS_SECONDS)
         if status == sync.status or (status.phase is sync.status.phase and now < due):
             return
