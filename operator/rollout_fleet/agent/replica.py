@@ -24,6 +24,8 @@ from rollout_fleet.protocol.signal import Signal
 
 log = logging.getLogger(__name__)
 
+_QUICK_SWAP_SECONDS = 0.05
+
 
 class _Saved(msgspec.Struct, frozen=True):
     push: Push | None
@@ -46,6 +48,7 @@ class Replica:
     def __init__(self, state_file: Path) -> None:
         self._state_file = state_file
         self._saving = asyncio.Lock()
+        self._on_disk: _Saved | None = None
         self._boot = uuid.uuid4().hex[:8]
         self._revisions = 0
         self._reported = Report()
@@ -67,11 +70,19 @@ class Replica:
         self.changes.notify()
 
     async def take(self, push: Push) -> None:
-        state, before = self.state, self.state.directive
+        """A swap saves all, so one that is due goes first. Its pause then waits for no other save."""
+        state, before, proven = self.state, self.state.directive, self.state.proven
         state.accept(push)
         self.changed()
+        patience = _QUICK_SWAP_SECONDS if state.next_to_swap() and not state.swapping else 0
+
+        async def save() -> None:
+            if patience:
+                await self.changes.until(lambda: state.proven is not proven, patience)
+            await self.save()
+
         if not state.only_stages(before):
-            await asyncio.shield(self.save())
+            await asyncio.shield(save())
 
     def report(self) -> Report:
         """Its revision changes exactly when its contents do."""
@@ -95,7 +106,8 @@ class Replica:
     async def save(self, proven: Release | None = None) -> None:
         """Lets a restarted agent go on with the operator down."""
 
-        def write(text: bytes) -> None:
+        def write(saved: _Saved) -> None:
+            text, self._on_disk = msgspec.json.encode(saved), None
             draft = self._state_file.with_suffix(".draft")
             try:
                 with draft.open("wb") as file:
@@ -104,12 +116,12 @@ class Replica:
                         os.posix_fallocate(file.fileno(), 0, len(text))
                     file.write(text)
                 draft.replace(self._state_file)
+                self._on_disk = saved
             except OSError as error:
                 # An old state could bring back an old version, while with none the agent waits for orders.
                 log.warning("Could not save the agent's state: %s", error)
                 self._state_file.unlink(missing_ok=True)
 
         async with self._saving:
-            await asyncio.to_thread(
-                write, msgspec.json.encode(_Saved(self.state.push, proven or self.state.proven))
-            )
+            if (saved := _Saved(self.state.push, proven or self.state.proven)) != self._on_disk:
+                await asyncio.to_thread(write, saved)

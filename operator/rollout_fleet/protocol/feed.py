@@ -40,6 +40,8 @@ async def serve_reports(
         while True:
             line = b""
             if await changes.until(has_news, REPORT_HOLD_SECONDS):
+                await asyncio.sleep(0)  # the agent's loops take their first step, and it goes in one report
+                latest = report()
                 sent, line = latest.revision, msgspec.json.encode(latest)
             await stream.write(line + b"\n")
     return stream
