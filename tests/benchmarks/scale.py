@@ -4,9 +4,11 @@ import asyncio
 import base64
 import contextlib
 import os
+import re
 import statistics
 import tempfile
 import time
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -37,6 +39,8 @@ SETTLE_SECONDS = 0.3
 """Before each timing, so that the agents have tidied away the last sync's files."""
 HOSTS = 2
 _WRITES = tuple(f'verb="{verb}"' for verb in ("POST", "PUT", "PATCH", "APPLY", "DELETE"))
+_UNCOUNTED = re.compile('resource="leases"|code="422".*resource="endpoints"')
+"""Kubernetes keeps trying to put the pods' loopback addresses into Endpoints, and refuses itself."""
 
 
 class GrowingFleet:
@@ -109,14 +113,12 @@ class GrowingFleet:
         return await self._create("default", lambda _: True)
 
     async def writes(self):
-        """Of all clients, as the API server counts them, once the last sync has been deleted."""
+        """Of all clients and by kind, as the API server counts them, once the last sync has been deleted."""
         await soon(self._has_no_syncs, 60, 0.5)
         page = await asyncio.to_thread(self._installation.kubectl, "get", "--raw", "/metrics")
-        counts = (line for line in page.stdout.splitlines() if line.startswith("apiserver_request_total"))
-        lines = (
-            line for line in counts if 'resource="leases"' not in line and any(v in line for v in _WRITES)
-        )
-        return sum(float(line.rpartition(" ")[2]) for line in lines)
+        lines = (line for line in page.stdout.splitlines() if line.startswith("apiserver_request_total"))
+        counts = (line.rpartition(" ") for line in lines if any(verb in line for verb in _WRITES))
+        return Counter({series: float(count) for series, _, count in counts if not _UNCOUNTED.search(series)})
 
     def operator_mb(self, field):
         status = Path(f"/proc/{self._installation.operator.pid}/status").read_text()
@@ -184,15 +186,17 @@ async def measure_sizes(folder):
             print(f"{size} replicas: {statistics.median(seconds[size]):.3f} s for a sync", flush=True)
         busy = await fleet.writes()
         await asyncio.sleep(IDLE_SECONDS)
+        in_syncs, idle = busy - writes, await fleet.writes() - busy
         medians = {size: statistics.median(each) for size, each in seconds.items()}
         figures = {
             "sync_vs_api_round_trip": medians[8] / statistics.median(round_trips),
             "time_growth_at_10x": medians[1000] / medians[100],
-            "api_writes_per_sync": (busy - writes) / count,
-            "idle_api_writes": await fleet.writes() - busy,
+            "api_writes_per_sync": in_syncs.total() / count,
+            "idle_api_writes": idle.total(),
             "operator_memory_mb": fleet.operator_mb("VmHWM"),
         }
-    return figures, {"sync_seconds": seconds, "round_trip_seconds": round_trips}
+    samples = {"sync_seconds": seconds, "round_trip_seconds": round_trips}
+    return figures, samples | {"writes_in_syncs": in_syncs, "idle_writes": idle}
 
 
 async def measure_long_run(folder):
