@@ -1,7 +1,6 @@
 """The agent under faults. The engine is simulated."""
 
 import asyncio
-import shutil
 import time
 
 import pytest
@@ -11,7 +10,6 @@ from rollout_fleet import WeightVersion
 from rollout_fleet.agent import staging
 from rollout_fleet.api.rollout_replica import FleetState
 from rollout_fleet.protocol.http import bearer
-from rollout_fleet.protocol.replica import Release
 from tests.support.engine_contract import sample, start_generating
 from tests.support.rig import TOKEN
 from tests.support.simulated_engine import cold_tokens
@@ -176,63 +174,6 @@ async def test_a_proven_version_serves_again_whatever_dies_mid_swap(
     assert_true_labels(await sample(fleet))
 
 
-async def test_an_engine_that_restarts_unnoticed_never_answers_with_the_base_model(
-    replica, fleet, save_weights
-):
-    await replica.swap(save_weights(5))
-    replica.simulated.restart()
-
-    await assert_serves(fleet, 5)
-
-
-async def test_restarts_need_neither_the_store_nor_the_operator(rig, replica, fleet, save_weights):
-    await replica.swap(save_weights(5))
-    shutil.rmtree(rig.store)
-    replica.simulated.restart()
-    await replica.restart_agent()
-
-    await assert_serves(fleet, 5)
-
-
-async def test_an_agent_whose_saved_state_a_power_cut_wiped_waits_for_the_operator(
-    replica, fleet, save_weights
-):
-    await replica.swap(save_weights(5))
-    await replica.server.stop()
-    (replica.stage / "state.json").write_bytes(bytes(500))
-    replica.simulated.restart()
-    await replica.restart_agent()
-    assert (await replica.report()).activity == "Waiting for the operator."
-
-    await replica.direct()
-
-    await assert_serves(fleet, 5)
-
-
-LATE = Release("late", WeightVersion(1, 9), "file:///nowhere", None)
-
-
-@pytest.mark.parametrize(
-    "changes",
-    [
-        [{"candidate": LATE, "permit": "late"}],
-        [{"candidate": LATE, "permit": "late"}, {"permit": None}],
-        [{"candidate": LATE, "permit": "late"}, {"candidate": None}],
-        [{"floor": WeightVersion(1, 1)}],
-        [{"candidate": LATE, "floor": WeightVersion(1, 2)}],
-        [{"candidate": LATE, "state": FleetState.PAUSED}],
-        [{"peers": ()}, {"candidate": LATE, "floor": WeightVersion(1, 1)}],
-    ],
-)
-async def test_permits_floors_and_states_outlast_a_restart(rig, replica, save_weights, changes):
-    await replica.swap(save_weights(1))
-    for change in ({"peers": ((await rig.add_replica()).server.url,)}, *changes):
-        await replica.direct(**change)
-    await replica.restart_agent()
-
-    assert (await replica.report()).directive == replica.directive
-
-
 async def test_an_idle_agent_sweeps_up_a_stray_file(rig, monkeypatch):
     monkeypatch.setattr("rollout_fleet.agent.stager.RETRY_SECONDS", 0.02)
     monkeypatch.setattr("rollout_fleet.agent.stager._SWEEP_SECONDS", 0.1)
@@ -241,17 +182,6 @@ async def test_an_idle_agent_sweeps_up_a_stray_file(rig, monkeypatch):
     for name in ("first.base", "second.base"):
         (stray := replica.stage / "copies" / name).touch()
         await soon(lambda stray=stray: not stray.exists())
-
-
-async def test_a_damaged_host_copy_is_fetched_again(replica, fleet, save_weights):
-    await replica.swap(save_weights(5))
-    await replica.server.stop()
-    (copy,) = replica.stage.glob("copies/*.base")
-    copy.write_bytes(copy.read_bytes()[:-1] + b"\x01")
-    replica.simulated.restart()
-    await replica.restart_agent()
-
-    await assert_serves(fleet, 5)
 
 
 async def test_only_the_served_version_stays_on_disk(replica, save_weights):

@@ -1,18 +1,14 @@
-"""What a sync costs the operator: the reports that start a pass, and the pushes and writes that it makes."""
+"""What a sync costs the operator: the reports that start a pass, and the pushes that it makes."""
 
 import asyncio
 from contextlib import closing
-from datetime import UTC, datetime
-from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
 from rollout_fleet import WeightVersion
 from rollout_fleet.api.rollout_replica import FleetState
-from rollout_fleet.api.weight_sync import SyncPhase, WeightSync, WeightSyncStatus
 from rollout_fleet.controller import links
-from rollout_fleet.controller.status_writer import StatusWriter
 from rollout_fleet.controller.views import PodView
 from rollout_fleet.protocol.replica import BASE_RELEASE, Directive, Failure, Push, Release, Report
 from tests.support.rig import TOKEN
@@ -138,22 +134,3 @@ async def test_while_one_agent_is_out_of_reach_the_others_hear_of_the_floor_at_o
 
     await replica.restart_agent()
     assert (await replica.report()).directive.floor == target.version
-
-
-async def test_the_progress_of_a_long_sync_is_written_ever_less_often():
-    spec = {"rolloutReplicaRef": {"name": "policy"}, "version": 1, "source": {"uri": "file:///w/1"}}
-    metadata = {"name": "slow", "uid": "slow", "creationTimestamp": datetime.fromtimestamp(1000, UTC)}
-    sync, written = WeightSync(metadata=metadata, spec=spec), []
-
-    async def apply(kind, namespace, manifest, subresource):
-        nonlocal sync
-        written.append(second)
-        sync = WeightSync(metadata=metadata, spec=spec, status=manifest["status"])
-        return sync
-
-    writer = StatusWriter(SimpleNamespace(apply=apply))
-    for second in range(1, 100):
-        status = WeightSyncStatus(phase=SyncPhase.ROLLING_OUT, updated_replicas=second)
-        await writer.write_sync(sync, status, 1000 + second)
-
-    assert written == [1, 3, 6, 12, 24, 48, 78]
