@@ -9,7 +9,7 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo demo-model test lint test-unit test-engine test-pipeline test-control-plane test-cluster test-gpu \
-	test-faults test-trainers bench generate cluster-up cluster-down image clear-cache .venv
+	test-faults test-benchmarks test-trainers bench generate cluster-up cluster-down image clear-cache .venv
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[.a-z-]+:.*## / { printf "  %-20s %s\n", $$1, $$2 }' Makefile
@@ -53,6 +53,10 @@ test-faults: .venv ## Check the promises under a short schedule of faults
 	@hack/preflight faults && hack/tools >/dev/null
 	$(BIN)/pytest tests/faults $(ARGS)
 
+test-benchmarks: .venv ## Run each benchmark at a tiny size, to see that it still writes its figures
+	@hack/preflight benchmarks && hack/engine >/dev/null && hack/tools >/dev/null && hack/tools seaweedfs >/dev/null
+	$(BIN)/pytest tests/benchmarks $(ARGS)
+
 test-cluster: demo-model ## Test in the local cluster, which is started and removed unless it is up
 	hack/cluster/with build/cluster/run pytest tests/cluster $(ARGS)
 
@@ -67,7 +71,7 @@ test-gpu: .venv ## Test the write path on a CUDA device; it needs no vLLM
 bench: .venv ## Run the benchmarks, or ONLY=name; each writes build/bench/NAME.json
 	$(BIN)/python -m tests.benchmarks $(ONLY)
 
-generate: .venv ## Write the CRDs and docs/resources.md from the pydantic models
+generate: .venv ## Write the CRDs, their admission policies and docs/resources.md from the pydantic models
 	$(BIN)/python -m rollout_fleet.api.crd .
 
 cluster-up: .venv ## Start the local cluster (NODES=2), or update its image and chart

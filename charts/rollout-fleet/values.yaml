@@ -16,15 +16,17 @@ engineImages:
 singleNamespace: false
 
 crds:
-  # Turn this off if the CRDs are applied from crds/, or belong to another release.
+  # Turn this off if the CRDs and their admission policies are applied from crds/, or belong to another release.
   install: true
 
 trainer:
   # Service accounts, as {namespace, name}, to bind to the trainer's role in their own namespace.
   serviceAccounts: []
-  # Fleets whose token and record of targets the role may read. It needs them for rollback, abort and
-  # cache reset, and for generation under `gateway.auth: All`.
+  # Fleets, by name, that the role may sample from, publish to and steer. It can read their API keys,
+  # tokens and records of targets, and no other Secret.
   fleets: []
+  # Lets the role create fleets, as `Fleet.ensure` may. That amounts to running any pod in its namespace.
+  createFleets: false
 
 bridge:
   # Fleets, by name, that TRL, SkyRL or prime-rl may drive. The bridge turns their calls into WeightSyncs,

@@ -70,15 +70,16 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=12)
     flags = parser.parse_args()
 
-    model = AutoModelForCausalLM.from_pretrained(flags.model, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(flags.model, dtype=torch.bfloat16)
     model.to("cuda" if torch.cuda.is_available() else "cpu")
-    torch.manual_seed(0)
-    loosen(model)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5, weight_decay=0, fused=True)
 
     print("Waiting for the fleet to load and serve these weights...", flush=True)
     fleet = Fleet.connect(flags.fleet)
-    run = fleet.begin(rounded(model), version=0)
+    run = fleet.begin(model, version=0)  # which checks that the fleet computes what this model does
+
+    torch.manual_seed(0)
+    loosen(model.float())
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5, weight_decay=0, fused=True)
     stream = run.rollouts(
         sums(), group_size=GROUP_SIZE, max_staleness=1, max_tokens=MAX_TOKENS, seed=0, reward=score
     )

@@ -7,9 +7,21 @@ import platform
 import sys
 from pathlib import Path
 
+from tests.benchmarks.size import RESULTS
 from tests.support.processes import ROOT
 
-BENCHMARKS = ("codec", "swap", "fanout", "rollouts", "gateway", "queue", "scale", "faults", "faults_on_vllm")
+BENCHMARKS = (
+    "codec",
+    "swap",
+    "fanout",
+    "rollouts",
+    "gateway",
+    "queue",
+    "scale",
+    "faults",
+    "faults_on_vllm",
+    "gpu",
+)
 
 
 def describe_hardware():
@@ -23,13 +35,22 @@ def describe_hardware():
     }
 
 
+def has_gpu():
+    import torch
+
+    return torch.cuda.is_available()
+
+
 if __name__ == "__main__":
     names = sys.argv[1:] or BENCHMARKS
     if unknown := set(names) - set(BENCHMARKS):
         sys.exit(f"There is no benchmark named {min(unknown)}. There are: {', '.join(BENCHMARKS)}.")
     for name in names:
+        if name == "gpu" and not sys.argv[1:] and not has_gpu():
+            print("NOT RUN: the gpu benchmark needs a CUDA device.")
+            continue
         result = {"hardware": describe_hardware()} | importlib.import_module(f"tests.benchmarks.{name}").run()
-        path = ROOT / "build/bench" / f"{name}.json"
+        path = RESULTS / f"{name}.json"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(result, indent=2) + "\n")
         print(

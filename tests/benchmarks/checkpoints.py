@@ -1,5 +1,6 @@
 """Consecutive checkpoints from real policy-gradient steps, made once and cached."""
 
+import itertools
 import os
 import shutil
 from pathlib import Path
@@ -8,6 +9,9 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.benchmarks.size import IS_TINY, RESULTS
+from tests.support import tiny_llama
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rollout-fleet")
@@ -19,10 +23,17 @@ METHOD = (
 
 
 def model_folder():
+    if IS_TINY:
+        return str(tiny_llama.save_model(RESULTS / "model", 0))
     return snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
 
 
 def load_checkpoints():
+    if IS_TINY:
+        models = itertools.accumulate(
+            range(KEPT - 1), lambda model, _: tiny_llama.stepped(model), initial=tiny_llama.build_model(0)
+        )
+        return [_in_bfloat16(model) for model in models]
     folder = CACHE / "checkpoints" / f"{RATE}-{STEPS}-{KEPT}"
     if not folder.exists():
         draft = folder.with_name(f"draft-{os.getpid()}")
@@ -64,5 +75,8 @@ def _train(folder):
         optimizer.step()
         optimizer.zero_grad()
         if step > STEPS - KEPT:
-            weights = {name: each.detach().bfloat16() for name, each in model.named_parameters()}
-            save_file(weights, folder / f"{step:03}.safetensors")
+            save_file(_in_bfloat16(model), folder / f"{step:03}.safetensors")
+
+
+def _in_bfloat16(model):
+    return {name: each.detach().bfloat16() for name, each in model.named_parameters()}

@@ -20,9 +20,10 @@ from rollout_fleet.weights.places import version_folder
 from rollout_fleet.weights.store import Published, write_version
 from tests.benchmarks import checkpoints, trainer, xor_zstd
 from tests.benchmarks.samples import Samples
+from tests.benchmarks.size import sized
 from tests.support.contents import copy_of, store_at
 
-REPEATS = 3
+REPEATS = sized(3, tiny=1)
 METHOD = (
     f"{checkpoints.METHOD} Each pair of consecutive checkpoints is timed {REPEATS} times in each direction, "
     f"the two codecs in turn, on {THREADS} threads each. Encoding is the publisher's own path, up to the "

@@ -13,10 +13,11 @@ from rollout_fleet.protocol.replica import BASE_RELEASE
 from rollout_fleet.weights.places import folder_at, open_store
 from tests.benchmarks import checkpoints
 from tests.benchmarks.samples import Samples
+from tests.benchmarks.size import sized
 from tests.support import s3
 from tests.support.rig import Rig
 
-AGENTS = 16
+AGENTS = sized(16, tiny=3)
 METHOD = (
     f"{checkpoints.METHOD} {AGENTS} real agents in one process, with simulated engines and the operator's "
     "plan of peers, stage the first checkpoint in full and the others as deltas. The store is SeaweedFS, "

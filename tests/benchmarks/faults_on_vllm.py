@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 from random import Random
 
+from tests.benchmarks.size import RESULTS, sized
 from tests.faults.checker import check
 from tests.faults.history import History
 from tests.faults.load import Load
@@ -15,8 +16,14 @@ from tests.faults.schedule import Schedule, run_schedule
 from tests.faults.summary import summarize
 from tests.support.processes import ROOT
 
-SCHEDULE = Schedule(faults=12, in_a_round=3, gap_seconds=3, longest_seconds=8, recovery_seconds=300)
-_RESULT = ROOT / "build/bench/faults_on_vllm.json"
+SCHEDULE = Schedule(
+    faults=sized(12, tiny=1),
+    in_a_round=sized(3, tiny=1),
+    gap_seconds=3,
+    longest_seconds=8,
+    recovery_seconds=300,
+)
+_RESULT = RESULTS / "faults_on_vllm.json"
 
 
 async def live_through(folder, history):

@@ -9,20 +9,24 @@ from pathlib import Path
 from statistics import harmonic_mean
 
 from rollout_fleet.protocol.engine import IDENTITY_HEADER, IDENTITY_PATH
+from rollout_fleet.protocol.http import bearer
 from rollout_fleet.protocol.open_files import allow_open_files
 from rollout_fleet.protocol.relay import open_session
 from tests.benchmarks import checkpoints
 from tests.benchmarks.memory import anonymous_bytes
 from tests.benchmarks.processes import Servers, cpu_seconds
 from tests.benchmarks.samples import Samples
+from tests.benchmarks.size import sized
 from tests.engine.vllm_process import running_vllm
 from tests.support.processes import free_port
-from tests.support.rig import Rig
+from tests.support.rig import API_KEY, Rig
 
 ROUTER = "vllm-router==0.1.17"
-STREAMS, STREAM_TOKENS, ROUNDS = 32, 48, 12
-OPEN_STREAMS = 5000
-REPLY_TOKENS, REPLIES = 1024, 1024
+STREAMS, STREAM_TOKENS, ROUNDS = sized((32, 48, 12), tiny=(4, 4, 1))
+OPEN_STREAMS = sized(5000, tiny=50)
+REPLY_TOKENS, REPLIES = sized((1024, 1024), tiny=(256, 64))
+CPU_ROUNDS = sized(3, tiny=1)
+KEY = bearer(API_KEY)
 PROMPT = list(range(1000, 1200))
 METHOD = (
     f"Gateway and agent are processes of their own. Throughput: {STREAMS} streams of {STREAM_TOKENS} tokens "
@@ -35,7 +39,7 @@ METHOD = (
 
 
 async def complete(session, url, body, headers=None):
-    async with session.post(url + "/v1/completions", json=body, headers=headers) as response:
+    async with session.post(url + "/v1/completions", json=body, headers=KEY | (headers or {})) as response:
         answer = await response.read()
     assert response.ok and b'"length"' in answer, answer[-300:]
 
@@ -66,14 +70,14 @@ async def memory(servers, session, folder, samples):
     before = {"gateway": anonymous_bytes(gateway.pid), "agent": anonymous_bytes(agent.pid)}
 
     async def open_stream():
-        response = await session.post(gateway.url + "/v1/completions", json=body)
+        response = await session.post(gateway.url + "/v1/completions", json=body, headers=KEY)
         for _ in range(3):
             assert b"token_ids" in await response.content.readuntil(b"\n\n")
         return response
 
     streams = []
-    for _ in range(OPEN_STREAMS // 1000):
-        streams += await asyncio.gather(*(open_stream() for _ in range(1000)))
+    while missing := OPEN_STREAMS - len(streams):
+        streams += await asyncio.gather(*(open_stream() for _ in range(min(missing, 1000))))
     for name, process in (("gateway", gateway), ("agent", agent)):
         samples[f"{name}_kb_per_stream"].append(
             (anonymous_bytes(process.pid) - before[name]) / 1000 / len(streams)
@@ -114,7 +118,7 @@ async def cpu(servers, session, folder, samples):
             spent = cpu_seconds(process) - before[part]
             samples[f"{part}_cpu_seconds_per_token"].append(spent / replies / REPLY_TOKENS)
 
-    for _ in range(3):
+    for _ in range(CPU_ROUNDS):
         await time_replies("router", router, REPLIES, body)
         await time_replies("gateway", gateway, REPLIES, body)
         await time_replies("gateway_not_continuing", gateway, REPLIES, body, {"X-Continuation": "off"})

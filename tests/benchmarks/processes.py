@@ -1,15 +1,15 @@
 """The fleet's parts as processes of their own, so that each one's time and memory can be told apart."""
 
 import contextlib
-import os
 import sys
 from pathlib import Path
 
 import aiohttp
 
 from rollout_fleet.protocol.http import TOKEN_VARIABLE
+from rollout_fleet.protocol.keys import API_KEY_VARIABLE
 from tests.support.processes import ROOT, Process, free_port
-from tests.support.rig import TOKEN, RigReplica
+from tests.support.rig import API_KEY, TOKEN, RigReplica
 from tests.support.waiting import soon
 
 
@@ -22,7 +22,12 @@ class Servers(contextlib.ExitStack):
         """Returns the process, with its `url`, once it listens."""
         flags = {"host": "127.0.0.1", "port": free_port()} | flags
         arguments = (f"--{name.replace('_', '-')}={value}" for name, value in flags.items())
-        environment = {TOKEN_VARIABLE: TOKEN, "PYTHONPATH": str(ROOT), "NO_PROXY": "127.0.0.1"}
+        environment = {
+            TOKEN_VARIABLE: TOKEN,
+            API_KEY_VARIABLE: API_KEY,
+            "PYTHONPATH": str(ROOT),
+            "NO_PROXY": "127.0.0.1",
+        }
         process = Process([*command, *arguments], self._folder / f"{flags['port']}.log", environment)
         process.port, process.url = flags["port"], f"http://127.0.0.1:{flags['port']}"
         self.callback(process.kill)
@@ -46,7 +51,7 @@ class Servers(contextlib.ExitStack):
         process = await self.module(
             "rollout_fleet.agent", engine_url=engine_url, ranks=1, stage=stage, store=store
         )
-        process.replica = RigReplica(self._rig, engine_url, 1, stage)
+        process.replica = RigReplica(self._rig, engine_url, 1, stage, followers=())
         process.replica.server.url = process.url
         await process.replica.direct()
         await process.replica.until(lambda report: report.in_rotation)
@@ -59,5 +64,10 @@ class Servers(contextlib.ExitStack):
 
 
 def cpu_seconds(process):
-    fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    """Summed over the process's threads, to the nanosecond."""
+    return (
+        sum(
+            int(path.read_text().split()[0]) for path in Path(f"/proc/{process.pid}/task").glob("*/schedstat")
+        )
+        / 1e9
+    )

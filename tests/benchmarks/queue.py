@@ -15,14 +15,16 @@ from tensordict import NonTensorStack, TensorDict
 from rollout_fleet.integrations.ray import shared_queue
 from rollout_fleet.integrations.ray.actor_desk import ActorStore
 from tests.benchmarks.samples import Samples
+from tests.benchmarks.size import sized
 from tests.pipeline.services import running_ray, running_transferqueue
 from tests.support.processes import ROOT
 
-ROWS, BATCH, ROUNDS = 100_000, 1000, 5
+ROWS, BATCH, ROUNDS = sized((100_000, 1000, 5), tiny=(100, 10, 1))
 KINDS = {"dense": ROWS, "ragged": ROWS // 5, "strings": ROWS // 5}
 
 METHOD = f"""One client puts rows in calls of {BATCH}, gets them all in batches of {BATCH}, and clears them.
-Ours is a Ray actor with its ledger and values in a folder on disk, and each batch is acknowledged. The client
+Ours is a Ray actor with its ledger and values in a folder on disk, where each put and acknowledgement is
+synced; a clear's files are deleted in the background, outside the timing. The client
 is on the actor's node and so opens the value files itself; for `remote` it sends all values through the
 actor, as on another node. The baseline is TransferQueue with SimpleStorage and its default two storage units,
 in the same Ray, through its client's put, get_meta, get_data and clear_partition, and through its key-value
@@ -74,6 +76,7 @@ def through_ours(queue, column, rows, samples, name):
                     got = batch["x"]
         with samples.timing(f"{name}.clear"):
             queue.clear()
+    queue._connection.sweeper.wait()  # so that deleting the files slows no other contender
     assert_same(got, column)
 
 

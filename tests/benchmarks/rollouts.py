@@ -13,12 +13,13 @@ import torch
 
 from tests.benchmarks import checkpoints
 from tests.benchmarks.samples import Samples
+from tests.benchmarks.size import sized
 from tests.engine.vllm_process import running_vllm
 from tests.support.rig import Rig
 from tests.unit.test_transfers import model as toy_model
 
 MAX_STALENESS = 4
-WARM_BATCHES = 3
+WARM_BATCHES = sized(3, tiny=1)
 STEP_SECONDS = 0.01
 
 
@@ -41,11 +42,13 @@ class Workload:
 
     def rows(self):
         for index, lengths in enumerate(self.lengths()):
-            yield {"prompt": [100 + index % 1000, 7, 8, 9], "lengths": lengths}
+            yield {"prompt": [100 + index % sized(1000, tiny=100), 7, 8, 9], "lengths": lengths}
 
 
-REAL = Workload(slots=32, group_size=4, longest=96, mean_share=0.35, batches=8)
-SIMULATED = Workload(slots=64, group_size=4, longest=200, mean_share=0.647, batches=12)
+REAL = Workload(slots=32, group_size=4, longest=sized(96, tiny=8), mean_share=0.35, batches=sized(8, tiny=2))
+SIMULATED = Workload(
+    slots=64, group_size=4, longest=sized(200, tiny=10), mean_share=0.647, batches=sized(12, tiny=2)
+)
 METHOD = (
     "Both ways sample the same prompts to the same lengths, through a real gateway and agent, and publish a "
     "version under Keep after each batch, with no training time and no time in Kubernetes. A batch is as "
@@ -140,12 +143,12 @@ async def simulated(folder, samples):
 
 
 def matmul_rate():
-    threads, rates = torch.get_num_threads(), []
+    threads, rates, side = torch.get_num_threads(), [], sized(2048, tiny=128)
     torch.set_num_threads(1)
     for dtype in (torch.bfloat16, torch.float32) * 3:
-        matrix, started = torch.randn(2048, 2048, dtype=dtype), time.perf_counter()
+        matrix, started = torch.randn(side, side, dtype=dtype), time.perf_counter()
         matrix @ matrix
-        rates.append(2 * 2048**3 / (time.perf_counter() - started))
+        rates.append(2 * side**3 / (time.perf_counter() - started))
     torch.set_num_threads(threads)
     return max(rates)
 

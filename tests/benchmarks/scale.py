@@ -22,6 +22,7 @@ from rollout_fleet.kube import kinds
 from rollout_fleet.kube.client import Kube
 from rollout_fleet.protocol.open_files import allow_open_files
 from tests.benchmarks.agent_host import HEALTH_SECONDS, AgentHost
+from tests.benchmarks.size import sized
 from tests.control_plane.installation import Installation
 from tests.support.control_plane import control_plane
 from tests.support.kubectl import RUNNING, fleet_manifest, sync_manifest
@@ -31,9 +32,10 @@ from tests.support.toy_weights import save_toy, toy_tensors
 from tests.support.waiting import soon
 
 NAMESPACE = "scale"
-SYNCS = {8: 100, 100: 15, 1000: 9}
-LONG_RUN = (500, 5000)
-IDLE_SECONDS = 35
+SYNCS = sized({8: 100, 100: 15, 1000: 9}, tiny={1: 1, 2: 1, 3: 1})
+"""How many syncs are timed at each number of replicas."""
+LONG_RUN = sized((500, 5000), tiny=(2, 4))
+IDLE_SECONDS = sized(35, tiny=0)
 """Longer than a watch, and than three of the operator's idle passes."""
 SETTLE_SECONDS = 0.3
 """Before each timing, so that the agents have tidied away the last sync's files."""
@@ -187,10 +189,10 @@ async def measure_sizes(folder):
         busy = await fleet.writes()
         await asyncio.sleep(IDLE_SECONDS)
         in_syncs, idle = busy - writes, await fleet.writes() - busy
-        medians = {size: statistics.median(each) for size, each in seconds.items()}
+        small, medium, large = map(statistics.median, seconds.values())
         figures = {
-            "sync_vs_api_round_trip": medians[8] / statistics.median(round_trips),
-            "time_growth_at_10x": medians[1000] / medians[100],
+            "sync_vs_api_round_trip": small / statistics.median(round_trips),
+            "time_growth_at_10x": large / medium,
             "api_writes_per_sync": in_syncs.total() / count,
             "idle_api_writes": idle.total(),
             "operator_memory_mb": fleet.operator_mb("VmHWM"),

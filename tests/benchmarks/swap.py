@@ -13,12 +13,14 @@ from tests.benchmarks import checkpoints
 from tests.benchmarks.memory import anonymous_bytes, folder_bytes, peak_of
 from tests.benchmarks.processes import Servers
 from tests.benchmarks.samples import Samples
+from tests.benchmarks.size import sized
 from tests.engine.vllm_process import running_vllm
 from tests.support.engine_contract import sample
 from tests.support.rig import Rig
 
-REPEATS = 9
-MEMORY_SYNCS = 24
+REPEATS = sized(9, tiny=1)
+GAP_REPEATS = sized(3, tiny=1)
+MEMORY_SYNCS = sized(24, tiny=2)
 PROMPT = [5, 6, 7]
 METHOD = (
     f"{checkpoints.METHOD} One vLLM on the CPU, in bfloat16, behind a real agent and gateway. The benchmark "
@@ -104,7 +106,7 @@ async def measure(rig, vllm, memory, samples):
         for step, seconds in swap.step_seconds.items():
             samples[f"{step}_step_seconds"].append(seconds)
         await stock_sync(engine, fleet, state, memory, samples)
-    for policy in ("Keep", "Recompute", "Drain", "Abort") * 3:
+    for policy in ("Keep", "Recompute", "Drain", "Abort") * GAP_REPEATS:
         samples[f"gap_seconds_{policy.lower()}"].append(
             await longest_gap(rig, lambda policy=policy: sync(policy))
         )

@@ -6,7 +6,7 @@ from tests.cluster.tiny_fleet import tiny_fleet_manifest
 from tests.support.tiny_llama import build_model, save_model, stepped
 
 
-def test_weights_go_through_a_forwarded_port_and_from_replica_to_replica(kubectl, volume, monkeypatch):
+def test_weights_go_through_a_forwarded_port_and_outlive_all_pods(kubectl, volume, monkeypatch):
     monkeypatch.setattr("rollout_fleet.api.names.endpoint", lambda *_: "http://bare.not-a-namespace.svc:8000")
     pod = {
         "volumes": [{"name": "models", "persistentVolumeClaim": {"claimName": "weights"}}],
@@ -29,6 +29,10 @@ def test_weights_go_through_a_forwarded_port_and_from_replica_to_replica(kubectl
             assert laptop.url.startswith("http://127.0.0.1:")
             assert (status.apply_method, status.updated_replicas) == ("InPlace", 2)
             assert 0 < status.bytes == status.peer_bytes < 50_000
+            assert_serves(generate(laptop), publication.version, model)
+
+            kubectl("delete", "pod", "bare-0", "bare-1", "--grace-period=1")
+            laptop.scale(1, wait=False)
             assert_serves(generate(laptop), publication.version, model)
     finally:
         kubectl("delete", "rr", "bare", "--cascade=foreground")

@@ -7,7 +7,7 @@ import yaml
 
 from rollout_fleet import Fleet, WeightVersion
 from tests.cluster.test_whole_loop import assert_serves, generate
-from tests.cluster.tiny_fleet import tiny_fleet_manifest
+from tests.cluster.tiny_fleet import AS_THE_WRITER, tiny_fleet_manifest
 from tests.support.kubectl import Kubectl
 from tests.support.processes import ROOT
 from tests.support.tiny_llama import TOLERANCE, build_model, save_model
@@ -35,6 +35,14 @@ def test_a_moe_across_two_nodes_syncs_and_restarts_as_one_when_its_follower_is_k
     )
     fused, one_by_one = (build_model(seed, "qwen3_moe") for seed in (1, 2))
     try:
+        # Nothing enforces a NetworkPolicy in the local cluster.
+        kubectl.apply(manifest)
+        eventually(
+            lambda: "not enforce" in kubectl.condition("rr", "wide", "Ready").get("message", ""), 200, 1
+        )
+        assert not any(pod["status"]["containerStatuses"][0]["started"] for pod in pods())
+        manifest["spec"]["parallelism"]["requireNetworkPolicy"] = False
+        kubectl.apply(manifest)
         with Fleet.ensure(manifest, timeout=400) as fleet:
             run = fleet.begin(fused)
             assert len({pod["spec"]["nodeName"] for pod in pods()}) == 2
@@ -87,6 +95,7 @@ def test_the_hybrid_example_trains_on_what_its_engines_sample(kubectl, volume):
     spec["hostCopy"]["modelSize"], spec["gateway"] = "2Mi", {"replicas": 1}
     spec["podTemplate"] = {
         "spec": {
+            **AS_THE_WRITER,
             "terminationGracePeriodSeconds": 1,
             "volumes": [
                 {"name": "models", "persistentVolumeClaim": {"claimName": "weights"}},

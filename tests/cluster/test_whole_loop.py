@@ -32,6 +32,18 @@ def pod_address(kubectl, name):
 
 
 @pytest.fixture
+def complete(fleet, kubectl):
+    """Posts a completion as a plain HTTP client would, with the key that the command prints."""
+    key = kubectl.run("rollout-fleet", "api-key", "tiny").stdout.strip()
+
+    def post(body, path="/v1/completions"):
+        request = urllib.request.Request(fleet.url + path, body, {"Authorization": f"Bearer {key}"})
+        return urllib.request.urlopen(request, timeout=120)
+
+    return post
+
+
+@pytest.fixture
 def in_background(fleet):
     """Starts long requests on both replicas."""
     with ThreadPoolExecutor() as pool:
@@ -126,10 +138,28 @@ def test_from_outside_a_pod_neither_engine_nor_agent_takes_orders(fleet, kubectl
         urllib.request.urlopen(f"http://{address}:8080/drain", data=b"", timeout=5)
 
 
-def test_a_deleted_pod_finishes_its_streams_and_its_successor_catches_up(fleet, kubectl):
+def test_a_container_in_the_pod_cannot_drain_the_replica_without_the_hooks_key(fleet, kubectl):
+    drain = "import urllib.request as r; r.urlopen('http://127.0.0.1:8080/drain', b'')"
+
+    assert (
+        "401" in kubectl("exec", "tiny-0", "-c", "engine", "--", "python3", "-c", drain, check=False).stderr
+    )
+
+
+def test_generating_takes_the_api_key_and_that_key_changes_nothing(fleet, complete):
+    body = json.dumps({"prompt": PROMPT, "max_tokens": 1}).encode()
+
+    with pytest.raises(OSError, match="401"):
+        urllib.request.urlopen(f"{fleet.url}/v1/completions", body, timeout=5)
+    assert complete(body).status == urllib.request.urlopen(f"{fleet.url}/health", timeout=5).status == 200
+    with pytest.raises(OSError, match=r"40[13]"):
+        complete(b"{}", "/reset_prefix_cache")
+
+
+def test_a_deleted_pod_finishes_its_streams_and_its_successor_catches_up(fleet, kubectl, complete):
     version = WeightVersion(fleet.begin(build_model(4), version=4).epoch, 4)
     body = json.dumps({"prompt": PROMPT, "max_tokens": 1000, "ignore_eos": True, "stream": True}).encode()
-    streams = [urllib.request.urlopen(f"{fleet.url}/v1/completions", body, timeout=120) for _ in range(6)]
+    streams = [complete(body) for _ in range(6)]
     kubectl("delete", "pod", "tiny-0", "--wait=false")
 
     assert all(b'"finish_reason":"length"' in stream.read() for stream in streams)
@@ -171,12 +201,14 @@ def test_after_a_sleep_that_drops_the_weights_the_newest_version_serves(fleet):
     assert_serves(generate(fleet), publication.version, 8)
 
 
-def test_a_rolling_update_and_a_scale_down_lose_no_request_and_then_an_adapter_lands(fleet, kubectl):
+def test_a_rolling_update_and_a_scale_down_lose_no_request_and_then_an_adapter_lands(
+    fleet, kubectl, complete
+):
     def keep_asking():
         """Plain HTTP, which tries nothing again."""
         body, endings = json.dumps({"prompt": PROMPT, "max_tokens": 200, "ignore_eos": True}).encode(), []
         while not done.wait(0.5):
-            reply = json.load(urllib.request.urlopen(f"{fleet.url}/v1/completions", body, timeout=120))
+            reply = json.load(complete(body))
             endings.append((reply["choices"][0]["finish_reason"], reply["usage"]["completion_tokens"]))
         return endings
 

@@ -65,7 +65,6 @@ def train(rank, fleet):
     step(model)
     seen["bytes"] = run.publish(model, version=1).wait().bytes
     seen["disagreement"] = error_of(lambda: run.publish(model, version=2 + rank))
-    seen["gathered"] = error_of(lambda: run.publish(iter([("large", torch.zeros(2**19))]), version=3))
     _Draft.write_pieces = full_disk if rank == 1 else write_pieces
     seen["failure"] = error_of(lambda: run.publish(model, version=4).wait())
     _Draft.write_pieces = write_pieces

@@ -59,6 +59,9 @@ class SimulatedFleet:
         self.kubectl.apply(fleet_manifest(replicas=replicas, **spec))
         secret = eventually(lambda: self.kubectl.get("secret", "policy-token"))
         self.token = base64.b64decode(secret["data"]["token"]).decode()
+        secret = eventually(lambda: self.kubectl.get("secret", "policy-api-key"))
+        self.api_key = base64.b64decode(secret["data"]["apiKey"]).decode()
+        self._auth = GatewayAuth(self.kubectl.get("rr", "policy")["spec"]["gateway"]["auth"])
 
         async def discover():
             return [agent.url for agent in self._agents.values()]
@@ -67,7 +70,7 @@ class SimulatedFleet:
 
         def serve_gateway():
             return self.serve(
-                self._run(build_gateway(discover, self.token, GatewayAuth.CONTROL, "policy", bridge))
+                self._run(build_gateway(discover, self.token, self._auth, "policy", bridge, self.api_key))
             ).url
 
         self.url = serve_gateway()
@@ -105,7 +108,7 @@ class SimulatedFleet:
         eventually(lambda: len(self.kubectl.list("pods", selector)) == count)
         for pod in self.kubectl.list("pods", selector):
             address = loopback_address()
-            gateway = build_gateway(self._discover, self.token, GatewayAuth.CONTROL, "policy")
+            gateway = build_gateway(self._discover, self.token, self._auth, "policy", api_key=self.api_key)
             urls.append(self.serve(self._run(with_metrics_port(gateway, address, METRICS_PORT))).url)
             status = {"status": {"podIP": address}}
             self.kubectl.patch("pod", pod["metadata"]["name"], status, "--subresource=status")

@@ -23,7 +23,7 @@ def test_bad_values_are_refused(admin, value, advice):
 
 
 @pytest.mark.parametrize(
-    "request_", ["list secrets", "patch secrets", "create pods", "patch rr", "delete rr"]
+    "request_", ["list secrets", "patch secrets", "create pods", "create rr", "delete rr"]
 )
 def test_the_operator_has_no_right_that_it_does_not_use(kubectl, request_):
     assert may(kubectl, "rollout-fleet:rollout-fleet-operator", "create secrets")

@@ -68,7 +68,7 @@ def test_a_new_run_shuts_out_the_old_one(simulated):
 
     with pytest.raises(Fenced, match="epoch 2"):
         old.publish(weights(3), version=6)
-    assert_serves(fleet, WeightVersion(new.epoch, 3), 2)
+    assert_serves(simulated.connect(), WeightVersion(new.epoch, 3), 2)
 
 
 def test_a_rollback_that_cannot_work_does_not_fence_the_trainer(simulated):

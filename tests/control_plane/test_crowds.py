@@ -54,18 +54,17 @@ async def test_200_clients_through_50_swaps_all_finish_and_none_is_sent_to_a_pau
 
 async def test_a_swap_does_not_queue_behind_2000_slow_streams(rig):
     assert allow_open_files(2**14) >= 9000, "Each stream takes four sockets. Raise `ulimit -Hn`."
-    replica = await rig.add_replica()
-    engine, never = replica.simulated, asyncio.Event()
-    engine._next_step = never.wait
-    body = {"prompt": [1], "max_tokens": 10, "stream": True}
+    replica = await rig.add_replica(step_seconds=0.5, slots=4096)
+    engine = replica.simulated
+    body = {"prompt": [1], "max_tokens": 10_000, "stream": True, "stream_interval": 10_000}
     open_stream = partial(rig.session.post, replica.server.url + COMPLETIONS_PATH, headers=bearer(TOKEN))
     streams = []
-    for count in range(200, 2001, 200):
-        streams += [asyncio.ensure_future(open_stream(json=body)) for _ in range(200)]
-        await soon(lambda count=count: len(engine.sequences) == count, 120)
+    for _ in range(5):
+        streams += await asyncio.gather(*(open_stream(json=body) for _ in range(400)))
     await swap_to(rig, replica, 1)
 
-    assert (len(engine.sequences), any(stream.done() for stream in streams)) == (2000, False)
+    await soon(lambda: len(engine.sequences) == 2000)  # once the agent's own request for a token has ended
+    assert not any(stream.closed for stream in streams)
     for stream in streams:
-        stream.cancel()
+        stream.close()
     await soon(lambda: not engine.sequences, 120)

@@ -38,6 +38,8 @@ def gpu_nodes(kubectl):
         kubectl.patch("node", name, {"spec": {"taints": [taint] if gpus else []}})
     yield
     kubectl("delete", "nodes", "--all")
+    # No kubelet would end them, and until Kubernetes did, they would keep the fleet's namespace from going.
+    kubectl("delete", "pods", "--all", "--force", "--wait=false")
 
 
 def test_cuda_pods_pass_the_restricted_level_and_are_placed_by_gpu_count(kubectl, gpu_nodes):
@@ -93,7 +95,7 @@ def test_drift_is_repaired(kubectl, simulated):
     kubectl("set", "image", "deployment/policy-gateway", "gateway=example.test/other")
     kubectl.patch("service", "policy", {"spec": {"selector": {"rolloutfleet.dev/fleet": "other"}}})
 
-    eventually(lambda: len(kubectl.list(CHILDREN, OWN)) == 6)
+    eventually(lambda: len(kubectl.list(CHILDREN, OWN)) == 7)
     eventually(lambda: kubectl.get("statefulset", "policy")["spec"]["replicas"] == 2)
     eventually(lambda: "example.test/other" not in str(kubectl.get("deployment", "policy-gateway")["spec"]))
     assert kubectl.get("service", "policy")["spec"]["selector"]["rolloutfleet.dev/fleet"] == "policy"

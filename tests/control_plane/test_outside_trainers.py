@@ -1,14 +1,19 @@
 """vLLM's control routes on the gateway, through the real bridge. Calls take turns at two gateways."""
 
 import itertools
+import sys
 import time
 from datetime import datetime
+from pathlib import Path
 
 import pytest
 import requests
+import torch
 from msgspec.structs import replace
 
 from rollout_fleet import WeightVersion
+from rollout_fleet.cli.looking import on_resources
+from rollout_fleet.client.outside_run import issue_run_key
 from tests.control_plane.test_shapes import served
 from tests.support.simulated_engine import cold_tokens
 from tests.support.skyrl_deltas import save_delta
@@ -16,19 +21,33 @@ from tests.support.toy_weights import LAYOUT, save_toy, toy_tensors
 from tests.support.waiting import eventually
 
 
+def cli(kubectl, *words):
+    command = [Path(sys.executable).with_name("rollout-fleet"), *words, "-n", kubectl.namespace]
+    return kubectl.run(*command).stdout.removesuffix("\n")
+
+
+def caller(simulated, key):
+    """Sends the key as the password in the URL, as these trainers do."""
+    urls = itertools.cycle(url.replace("//", f"//run:{key}@") for url in simulated.urls)
+
+    def call(path, status=200, method="POST", **body):
+        reply = requests.request(method, next(urls) + path, json=body or None, timeout=60)
+        assert reply.status_code == status, reply.text
+        return reply.json()
+
+    return call
+
+
+def new_run_key(kubectl):
+    return on_resources(issue_run_key, "policy", kubectl.namespace, None)[0]
+
+
 @pytest.fixture
-def start(simulated, installation):
-    def start(takes_transfers=False, **spec):
+def start(kubectl, simulated, installation):
+    def start(takes_transfers=False, with_token=False, **spec):
         simulated.layout = replace(LAYOUT, takes_transfers=takes_transfers)
         fleet = simulated.start(bridge=installation.bridge_url, **spec)
-        urls = itertools.cycle(url.replace("//", f"//token:{simulated.token}@") for url in simulated.urls)
-
-        def call(path, status=200, method="POST", **body):
-            reply = requests.request(method, next(urls) + path, json=body or None, timeout=60)
-            assert reply.status_code == status, reply.text
-            return reply.json()
-
-        return fleet, call
+        return fleet, caller(simulated, simulated.token if with_token else new_run_key(kubectl))
 
     return start
 
@@ -143,8 +162,76 @@ def test_a_trainers_pause_ends_by_itself_and_a_persons_pause_or_a_sleep_does_not
     assert served(fleet)[1] == cold_tokens(0, 3)
 
 
+CHANGES = {
+    **{path: {} for path in ("/pause", "/resume", "/sleep", "/wake_up")},
+    **{path: {} for path in ("/start_weight_update", "/finish_weight_update")},
+    "/init_weight_transfer_engine": {"init_info": {"rank_offset": 1, "world_size": 3}},
+    "/update_weights": {"weight_dir": "/store/step_9"},
+    "/fetch_weights": {"target_version": 9, "sync_dir": "/store"},
+    "/v1/load_lora_adapter": {"lora_name": "a", "lora_path": "/store/step_9"},
+}
+
+
+@pytest.mark.parametrize("with_token", [False, True], ids=["run key", "token"])
+def test_after_a_rollback_the_old_trainer_can_change_nothing(kubectl, simulated, start, with_token):
+    def folder(step):
+        return str(save_toy(simulated.store / f"step_{step}", step))
+
+    fleet, old = start(takes_transfers=True, with_token=with_token)
+    assert [old("/update_weights", weight_dir=folder(step))["epoch"] for step in (0, 1, 2)] == [1] * 3
+    fleet.rollback(1)
+    generation = kubectl.get("rr", "policy")["metadata"]["generation"]
+
+    assert "run-key policy" in old("/update_weights", 403, weight_dir=folder(3))["error"]["message"]
+    for path, body in CHANGES.items():
+        old(path, 403, **body)
+    if not with_token:
+        for path in ("/abort_requests", "/reset_prefix_cache", "/v1/completions", "/v1/completions"):
+            old(path, 403, prompt=[1])
+    assert served(fleet) == (WeightVersion(2, 1), cold_tokens(1, 3))
+    assert kubectl.get("rr", "policy")["metadata"]["generation"] == generation
+
+    key = cli(kubectl, "run-key", "policy")
+    headers, body = {"Authorization": f"Bearer {key}"}, {"weight_dir": folder(4)}
+    assert requests.post(f"{simulated.url}/update_weights", json=body, headers=headers).json()["epoch"] == 3
+    old("/update_weights", 403, weight_dir=folder(5))
+    assert served(fleet) == (WeightVersion(3, 4), cold_tokens(4, 3))
+
+
+def test_the_token_cannot_take_the_fleet_from_a_python_run(simulated, start):
+    fleet, call = start(with_token=True)
+    fleet.begin({name: torch.from_numpy(each) for name, each in toy_tensors(1).items()}, version=1)
+
+    call("/update_weights", 403, weight_dir=str(save_toy(simulated.store / "step_7", 7)))
+    call("/pause")
+    call("/resume")
+
+    assert served(fleet) == (WeightVersion(1, 1), cold_tokens(1, 3))
+
+
+def test_a_later_run_takes_the_transfers_over_and_an_old_call_cannot_reach_its_own(
+    kubectl, simulated, start, monkeypatch
+):
+    monkeypatch.setattr("rollout_fleet.gateway.bridge_client._RECHECK_SECONDS", 600)
+    monkeypatch.setattr("rollout_fleet.gateway.transfers.HEAR_SECONDS", 1)
+    fleet, old = start(takes_transfers=True)
+    for _ in simulated.urls:
+        old("/init_weight_transfer_engine", **CHANGES["/init_weight_transfer_engine"])
+
+    new = caller(simulated, new_run_key(kubectl))
+    new("/init_weight_transfer_engine", **CHANGES["/init_weight_transfer_engine"])
+    new("/start_weight_update")
+    new("/update_weights", update_info={"seed": 2})
+    old("/update_weights", 409, update_info={"seed": 1})  # this gateway has not yet heard that it is revoked
+    old("/finish_weight_update", 403)
+    old("/resume", 403)
+    new("/finish_weight_update")
+
+    assert served(fleet) == (WeightVersion(2, 1), cold_tokens(2, 3))
+
+
 def test_the_bridge_takes_a_token_only_for_its_own_fleet(kubectl, simulated, start, installation):
-    start()
+    start(with_token=True)
     kubectl("create", "secret", "generic", "other-token", "--from-literal=token=another")
 
     def order(fleet, token):

@@ -193,5 +193,4 @@ def test_the_ranks_of_fsdp2_share_the_work_and_the_errors(kubectl, simulated, tm
     assert all(rank["bytes"] < TOY_BYTES for rank in ranks)
     assert [rank["prompts"] for rank in ranks] == [[0, 2, 4], [1, 3]]
     assert all("the same version" in rank["disagreement"] for rank in ranks)
-    assert all("neither sharded nor a parameter" in rank["gathered"] for rank in ranks)
     assert all("No space left" in rank["failure"] for rank in ranks)

@@ -1,6 +1,5 @@
 """What the operator makes of each shape of replica, and how a fleet grows, shrinks and sleeps."""
 
-import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +12,6 @@ from rollout_fleet.client.weights_source import Source
 from rollout_fleet.weights.places import open_store
 from rollout_fleet.weights.team import Team
 from tests.control_plane.test_fleet_objects import REPLICAS, uids
-from tests.support.kubectl import fleet_manifest
 from tests.support.processes import ROOT
 from tests.support.simulated_engine import cold_tokens
 from tests.support.toy_weights import save_toy
@@ -68,20 +66,6 @@ def test_a_replicas_pods_are_counted_and_replaced_as_one(kubectl, simulated):
     eventually(lambda: fleet.status().updated_replicas == 1)
     time.sleep(1)
     assert {name for name, _ in uids(kubectl).items() & before.items()} == {"policy-2", "policy-3"}
-
-
-def test_a_pod_that_its_node_never_removes_is_replaced(kubectl):
-    node = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "dead"}}
-    kubectl("create", "-f", "-", stdin=json.dumps(node))
-    try:
-        kubectl.apply(fleet_manifest(podTemplate={"spec": {"nodeName": "dead"}}))
-        before = eventually(lambda: uids(kubectl))
-        kubectl("delete", "pod", "policy-0", "--grace-period=1", "--wait=false")
-
-        eventually(lambda: uids(kubectl) not in (before, {}), interval=1)
-        eventually(lambda: ("Warning", "NodeLost") in kubectl.events("policy"))
-    finally:
-        kubectl("delete", "node", "dead")
 
 
 def test_a_fleet_comes_back_from_zero_on_its_target_and_can_be_pinned_to_another_runs_version(

@@ -39,7 +39,7 @@ def test_a_sync_lands_and_is_reported(kubectl, simulated):
     status = kubectl.get("ws", name)["status"]
     assert (status["phase"], status["replicas"], status["updatedReplicas"]) == ("Complete", 3, 3)
     assert (status["bytes"], status["peerBytes"]) == (52 * 4, 2 * 52 * 4)
-    assert status["stepSeconds"].keys() == {"stage", "pause", "load", "reset", "label"}
+    assert status["stepSeconds"].keys() == {"stage", "pause", "load", "reset", "label", "check"}
     assert (status["longestPauseSeconds"] > 0, status["applyMethod"]) == (True, "InPlace")
     assert fleet.status().current == fleet.status().target == WeightVersion(0, 1)
     assert_serves(fleet, WeightVersion(0, 1), 1)
@@ -167,6 +167,27 @@ def test_a_sync_is_not_failed_while_a_silent_replica_may_be_landing_it(kubectl, 
     simulated.reconnect(prover)
 
     assert simulated.ending(name) == COMPLETE
+
+
+def test_a_new_operator_does_not_fail_a_sync_that_a_silent_replica_has_landed(
+    kubectl, simulated, installation
+):
+    fleet = simulated.start(1)
+    hold_loads(simulated)
+    name = simulated.post_sync(1)
+    eventually(lambda: sum(loads(simulated)))
+    installation.operator.kill()
+    simulated.cut_off("policy-0")
+    release_loads(simulated)
+    kubectl("annotate", "rr/policy", "rolloutfleet.dev/epoch=1")
+    installation.start_operator()
+    eventually(lambda: kubectl.condition("ws", name, "Finished").get("reason") in ("Withdrawing", "Fenced"))
+    failed = kubectl.condition("ws", name, "Failed")
+    assert (failed["status"], failed["reason"]) == ("Unknown", "Fenced")
+
+    simulated.reconnect("policy-0")
+    assert simulated.ending(name) == COMPLETE
+    assert_serves(fleet, WeightVersion(0, 1), 1)
 
 
 def test_a_failure_on_the_only_serving_replica_does_not_wait_for_one_that_cannot_serve(simulated):

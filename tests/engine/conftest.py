@@ -5,6 +5,7 @@ import pytest
 from tests.engine.vllm_process import running_vllm
 from tests.support.rig import Rig
 from tests.support.tiny_llama import save_model
+from tests.support.tiny_vision import save_vision_model
 
 
 @pytest.fixture(scope="session")
@@ -16,6 +17,16 @@ def vllm(tmp_path_factory):
 @pytest.fixture(scope="session")
 def two_ranks(tmp_path_factory):
     with running_vllm(tmp_path_factory.mktemp("two-ranks"), 2, family="qwen2", ships_head=True) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def vision(tmp_path_factory):
+    """A step takes half a picture's tokens, so that a swap can fall inside one. It parses tool calls too."""
+    folder = tmp_path_factory.mktemp("vision")
+    model = save_vision_model(folder / "base")
+    flags = ["--max-num-batched-tokens=32", "--enable-auto-tool-choice", "--tool-call-parser=hermes"]
+    with running_vllm(folder, model=model, extra_args=flags) as engine:
         yield engine
 
 

@@ -45,6 +45,22 @@ async def test_a_new_adapter_reads_no_older_cache_and_relabels_running_requests(
     assert logprob_error(throughout, models) < TOLERANCE
 
 
+async def test_the_base_models_name_gives_the_weights_without_the_adapter(rig, replica, fleet, vllm):
+    base, named = build_model(0), {"extra_body": {"model": vllm.model}}
+    await rig.publish(replica, with_adapter(base, 1), 1, adapter=True)
+    running = await start_generating(fleet, replica, **named)
+    await rig.publish(replica, adapted := with_adapter(base, 2), 2, adapter=True)
+    policy, reference = await sample(fleet), await sample(fleet, **named)
+    await fleet.abort()
+
+    assert logprob_error(policy, {WeightVersion(1, 2): adapted}) < TOLERANCE
+    for trajectory in (reference, *await running):
+        assert set(trajectory.versions) == {None, BASE}
+        assert logprob_error(trajectory, {BASE: base}) < TOLERANCE
+    await rig.publish(replica, build_model(3), 3)
+    assert logprob_error(await sample(fleet, **named), {WeightVersion(1, 3): 3}) < TOLERANCE
+
+
 @pytest.mark.parametrize("level", [1, 2])
 async def test_a_peft_folder_is_served_and_comes_back_after_a_sleep(rig, replica, fleet, level):
     (model := with_adapter(build_model(0), 4)).save_pretrained(rig.store / "4")

@@ -96,10 +96,14 @@ async def test_a_repetition_penalty_applies_when_it_is_asked_for(fleet):
 
 
 async def test_a_seeded_group_repeats_and_its_samples_differ(fleet):
-    first, second = await fleet.generate(["Hi", "Hi"], group_size=3, seed=5, max_tokens=12)
+    async def sample_ids():
+        groups = await fleet.generate(["Hi", "Hi"], group_size=3, seed=5, max_tokens=12)
+        return [tuple(each.sampled_ids) for group in groups for each in group]
 
-    assert [each.sampled_ids for each in first] == [each.sampled_ids for each in second]
-    assert len({tuple(each.sampled_ids) for each in first}) == 3
+    first, again = await sample_ids(), await sample_ids()
+
+    assert first == again
+    assert len(set(first)) == 6
 
 
 async def test_the_fleets_name_and_its_model_both_name_the_policy(rig, fleet, vllm):
@@ -121,3 +125,14 @@ async def test_text_survives_tokenize_and_detokenize(rig, fleet):
 async def test_the_engines_own_refusal_reaches_the_caller(fleet):
     with pytest.raises(FleetError, match=r"400.*4096"):
         await sample(fleet, [5] * 5000)
+
+
+@pytest.mark.parametrize("tokens", [4, 200], ids=["passed on", "put together"])
+async def test_each_logprob_of_the_token_route_names_its_token_as_prime_rl_reads_it(rig, fleet, tokens):
+    path = "/inference/v1/generate"
+    (choice,) = await final_choices(rig, path, build_body(path, tokens, logprobs=2) | {"stream": False})
+    entries = choice["logprobs"]["content"]
+    others = [other for entry in entries for other in entry["top_logprobs"]]
+
+    assert [entry["token"] for entry in entries] == [f"token_id:{token}" for token in choice["token_ids"]]
+    assert {each["token"] == f"token_id:{each['token_id']}" for each in (*entries, *others)} == {True}

@@ -30,6 +30,8 @@ def running_vllm(
     spread=None,
     lora=None,
     transfer="gloo",
+    extra_args=(),
+    media_hosts=(),
     **tiny_model,
 ):
     engine = {
@@ -37,9 +39,10 @@ def running_vllm(
         "dtype": dtype,
         "maxNumSeqs": 32,
         "maxModelLen": 1024 if model else None,
-        "extraArgs": [f"--kv-cache-memory-bytes={cache}"],
+        "extraArgs": [f"--kv-cache-memory-bytes={cache}", *extra_args],
         "weightTransfer": transfer,
         "lora": lora,
+        "allowedMediaHosts": media_hosts,
     }
     spec = RolloutReplicaSpec(
         model=str(model or save_model(folder / "base", 0, **tiny_model)),
@@ -51,6 +54,7 @@ def running_vllm(
     environment = build_engine_environment(spec) | {
         "PYTHONPATH": str(folder / "plugin"),
         "HF_HUB_OFFLINE": "1",
+        "HF_HUB_CACHE": str(folder / "hub"),
     }
     port = free_port()
     command = [hack_output("engine"), "serve", *build_engine_args("policy", spec, port)]

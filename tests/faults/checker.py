@@ -5,11 +5,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from rollout_fleet import WeightVersion
-from tests.faults.history import Answered, Asked, Healed, Intrusion, Outage, Published, Serving
+from rollout_fleet.api.weight_sync import SyncPhase
+from tests.faults.history import Answered, Asked, Healed, Intrusion, Judged, Outage, Published, Serving
 
 FALSE_LABEL = "false label"
 STALE_CACHE = "stale cache"
 FORBIDDEN_VERSION = "forbidden version"
+FALSE_STATUS = "false status"
 WENT_BACK = "went back"
 LOST_REQUEST = "lost request"
 STUCK = "stuck"
@@ -31,6 +33,7 @@ def check(history, judge_tokens):
     return [
         *(violation for answer in answers if answer.token_ids for violation in judge_tokens(answer, served)),
         *_check_forbidden(history.events(Published), served),
+        *_check_statuses(history.events(Judged), history.events(Published), served),
         *_check_order(answers, reports),
         *_check_contexts(history.events(Asked), answers, reports, history.events(Healed)),
         *_check_requests(history.events(Asked), answers),
@@ -71,6 +74,21 @@ def _check_forbidden(published, served):
     for version in served:
         if flaw := flaws.get(version.version, "nobody published it"):
             yield Violation(FORBIDDEN_VERSION, f"Version {version} was served, but {flaw}.")
+
+
+def _check_statuses(judgements, published, served):
+    """An ending never changes, a failed version is never served, and a flawed one is never complete."""
+    flaws, last = {each.number: each.flaw for each in published}, {}
+    for judged in judgements:
+        if (before := last.get(judged.sync)) and before.phase.is_final:
+            yield Violation(FALSE_STATUS, f"{judged.sync} went from {before.phase} to {judged.phase}.")
+        if judged.phase is SyncPhase.COMPLETE and (flaw := flaws.get(judged.version.version)):
+            yield Violation(FALSE_STATUS, f"{judged.sync} is complete, but {flaw}.")
+        last[judged.sync] = judged
+    failed = {each.version for each in last.values() if each.phase is SyncPhase.FAILED}
+    tried_again = {each.version for each in last.values() if each.phase is not SyncPhase.FAILED}
+    for version in (failed - tried_again) & served:
+        yield Violation(FALSE_STATUS, f"Version {version} was served, but its sync failed.")
 
 
 def _check_order(answers, reports):

@@ -5,6 +5,7 @@ import time
 import msgspec
 
 from rollout_fleet import WeightVersion
+from rollout_fleet.api.weight_sync import SyncPhase
 
 
 class Event(msgspec.Struct, tag=True, kw_only=True):
@@ -44,6 +45,14 @@ class Serving(Event):
 
     replica: str
     version: WeightVersion | None
+
+
+class Judged(Event):
+    """A sync's status has a new phase."""
+
+    sync: str
+    version: WeightVersion
+    phase: SyncPhase
 
 
 class Healed(Event):
@@ -89,4 +98,6 @@ class History:
         return History, (self._path,)
 
 
-_DECODER = msgspec.json.Decoder(Fault | Published | Asked | Answered | Serving | Healed | Outage | Intrusion)
+_DECODER = msgspec.json.Decoder(
+    Fault | Published | Asked | Answered | Serving | Judged | Healed | Outage | Intrusion
+)

@@ -9,7 +9,7 @@ import aiohttp
 from rollout_fleet import FleetError
 from rollout_fleet.protocol.feed import follow_reports
 from rollout_fleet.protocol.http import bearer
-from tests.faults.history import Answered, Asked, Intrusion, Serving
+from tests.faults.history import Answered, Asked, Intrusion, Judged, Serving
 
 PROMPT = list(range(2, 102))
 """All requests share it, and it fills several blocks of the prefix cache."""
@@ -69,6 +69,18 @@ async def witness(history, session, replica, url, token):
     async for report in follow_reports(session, url, token):
         if (version := report and report.serving) != last:
             history.note(Serving(replica, last := version))
+
+
+async def witness_syncs(history, resources):
+    phases = {}
+    while True:
+        with contextlib.suppress(FleetError):
+            for sync in await resources.syncs():
+                name, phase = sync.metadata.name, sync.status.phase
+                if phase != phases.get(name):
+                    phases[name] = phase
+                    history.note(Judged(name, sync.version, phase))
+        await asyncio.sleep(1)
 
 
 async def intrude(history, session, targets):

@@ -12,7 +12,7 @@ from rollout_fleet.protocol.replica import AGENT_PORT
 from tests.cluster.tiny_fleet import tiny_fleet_manifest
 from tests.faults.checker import FALSE_LABEL, Violation
 from tests.faults.history import Published
-from tests.faults.load import GATEWAY_ORDERS, PROMPT, intrude, witness
+from tests.faults.load import GATEWAY_ORDERS, PROMPT, intrude, witness, witness_syncs
 from tests.support.kubectl import Kubectl
 from tests.support.tiny_llama import TOLERANCE, build_model, logprob_error, save_model
 
@@ -58,7 +58,9 @@ class RealWorld:
         manifest = tiny_fleet_manifest(NAME, save_model(self._folder / "base", 0), replicas=2)
         try:
             async with (
-                await AsyncFleet.ensure(manifest, timeout=400) as self.fleet,
+                await AsyncFleet.ensure(manifest, timeout=400) as self._trainer,
+                # The trainer's own connection would wait for its last version while the operator is down.
+                await AsyncFleet.connect(NAME) as self.fleet,
                 open_session() as session,
             ):
                 token = base64.b64decode(
@@ -72,6 +74,7 @@ class RealWorld:
                         group.create_task(each)
                         for each in (
                             self._train(),
+                            witness_syncs(self._history, self.fleet._resources),
                             intrude(self._history, session, {self.fleet.url: GATEWAY_ORDERS}),
                             *(
                                 witness(self._history, session, name, url, token)
@@ -101,7 +104,7 @@ class RealWorld:
     async def _train(self):
         """A version's weights are those that its number seeds."""
         self._history.note(Published(1))
-        run = await self.fleet.begin(build_model(1), version=1)
+        run = await self._trainer.begin(build_model(1), version=1)
         for number in itertools.count(2):
             await asyncio.sleep(3)
             self._history.note(Published(number))

@@ -20,7 +20,7 @@ from tests.faults.checker import FALSE_LABEL, STALE_CACHE, Violation
 from tests.faults.containers import Container, Freezer
 from tests.faults.history import Published
 from tests.faults.links import Link
-from tests.faults.load import AGENT_ORDERS, GATEWAY_ORDERS, intrude, witness
+from tests.faults.load import AGENT_ORDERS, GATEWAY_ORDERS, intrude, witness, witness_syncs
 from tests.support.kubectl import RUNNING, fleet_manifest, sync_manifest
 from tests.support.processes import loopback_address
 from tests.support.simulated_engine import fingerprint, token_for
@@ -72,6 +72,7 @@ class SimulatedWorld:
             **{f"kill {name}": partial(self._hold, name, Container.killed) for name in self._containers},
             **{f"freeze {name}": partial(self._hold, name, Container.frozen) for name in self._containers},
             "fill a volume": partial(self._hold, "agent", Container.without_room),
+            "kill an agent that is cut off and has a full volume": self._kill_unheard_agent,
             "stop the API server": self._stop_api_server,
             "cut a link": self._cut_link,
             "reset a link": self._reset_link,
@@ -132,6 +133,7 @@ class SimulatedWorld:
             orders[f"http://{address[0]}:8000"] = GATEWAY_ORDERS
         url = (await self._link("127.0.0.1", 0, *gateways)).url
         self._run(programs.trainer, self._namespace, url, self._folder / "trainer", self._history)
+        self._spawn(witness_syncs(self._history, FleetResources(self._kube, self._namespace, "policy")))
         self._spawn(intrude(self._history, session, orders))
         self.fleet = await self._stack.enter_async_context(await AsyncFleet.connect(url=url))
         for pod in await self._kube.list(kinds.POD, self._namespace, labels=f"{COMPONENT_LABEL}={GATEWAY}"):
@@ -177,6 +179,17 @@ class SimulatedWorld:
     async def _hold(self, name, state, random, seconds):
         with state(random.choice(self._containers[name])):
             await asyncio.sleep(seconds)
+
+    async def _kill_unheard_agent(self, random, seconds):
+        """If it has a permit, it may prove a version that neither its volume nor the operator learns of."""
+        index = random.randrange(len(self.replicas))
+        agent, operators_link = self._containers["agent"][index], self._links[2 * index]
+        with agent.without_room():
+            await asyncio.sleep(seconds / 2)
+            operators_link.cut()
+            await asyncio.sleep(seconds / 2)
+            with agent.killed():
+                operators_link.mend()
 
     async def _stop_api_server(self, _, seconds):
         with self._api_server.frozen():

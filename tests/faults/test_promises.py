@@ -3,7 +3,7 @@
 import pytest
 
 from tests.faults import checker
-from tests.faults.history import Answered, Fault, Intrusion
+from tests.faults.history import Answered, Fault, Intrusion, Judged
 from tests.faults.schedule import Schedule
 from tests.faults.simulation import simulation
 
@@ -15,11 +15,12 @@ def simulated(tmp_path_factory):
 
 
 def test_the_promises_hold_under_every_kind_of_fault(simulated):
-    history, violations = simulated.run(Schedule(faults=34, in_a_round=17), seed=1)
+    history, violations = simulated.run(Schedule(faults=36, in_a_round=18), seed=1)
 
     assert violations == []
-    assert len({fault.name for fault in history.events(Fault)}) == 17
+    assert len({fault.name for fault in history.events(Fault)}) == 18
     assert len({version for answer in history.events(Answered) for version in answer.versions}) >= 4
+    assert {"Complete", "Failed"} <= {each.phase for each in history.events(Judged)}
     assert history.events(Intrusion)
     assert simulated.damaged_pieces
 

@@ -113,7 +113,8 @@ def test_the_values_of_a_write_that_broke_off_are_deleted_an_hour_later(queue, t
 
     monkeypatch.setattr(Ledger, "now", staticmethod(lambda: time.time() + 3601))
     queue.put({"x": [2]})
-    assert (orphan.exists(), queue.get("train", "x", 2)["x"]) == (False, [1, 2])
+    eventually(lambda: not orphan.exists())
+    assert queue.get("train", "x", 2)["x"] == [1, 2]
 
 
 def test_an_error_in_the_block_puts_the_batch_back(queue):

@@ -238,7 +238,7 @@ def test_names_are_only_text_and_partitions_are_apart(queue, tmp_path):
     assert queue.partitions() == [odd, "default"]
     other.clear()
     assert (queue.partitions(), drain(queue)) == (["default"], [1])
-    assert len(list((tmp_path / "queue/payloads").iterdir())) == 1
+    eventually(lambda: len(list((tmp_path / "queue/payloads").iterdir())) == 1)
 
 
 @pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_bytes(b"\x07")])

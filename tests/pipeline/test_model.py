@@ -11,7 +11,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from rollout_fleet import LeaseLost, TrajectoryQueue, WholeGroups
+from rollout_fleet import LeaseLost, QueueError, TrajectoryQueue, WholeGroups
 from rollout_fleet.trajectories.queue.ledger import writing
 from rollout_fleet.trajectories.queue.ledger.database import Ledger
 from rollout_fleet.trajectories.queue.messages import NotYet
@@ -82,9 +82,19 @@ class QueueMachine(RuleBasedStateMachine):
             else [each for each in self.rows if group_of(each) == group_of(row)]
         )
 
-    def fresh_values(self, name, ids):
+    def values_for(self, name, ids):
+        """A row that has the field gets the same value again."""
         self.written += 1
-        return [f"{name[0]}{row}.{self.written}" for row in ids]
+        had = {row: self.rows[row].values.get(name) for row in ids if row in self.rows}
+        return [had.get(row) or f"{name[0]}{row}.{self.written}" for row in ids]
+
+    @precondition(lambda self: any(row.is_live for row in self.rows.values()))
+    @rule(which=st.integers(0, 11))
+    def another_value_is_refused_whole(self, which):
+        live = [key for key, row in self.rows.items() if row.is_live]
+        key = live[which % len(live)]
+        with pytest.raises(QueueError, match="already has another value"):
+            self.queue.put({"extra": [0], next(iter(self.rows[key].values)): ["other"]}, ids=[key])
 
     def note_values(self, name, ids, values):
         for row, value in zip(ids, values, strict=True):
@@ -100,7 +110,7 @@ class QueueMachine(RuleBasedStateMachine):
         is_grouped = group_of(ids[0]) is not None
         ids = [row for row in ids if (group_of(row) is not None) == is_grouped]
         groups = {"groups": [*map(group_of, ids)], "group_size": GROUP_SIZE} if is_grouped else {}
-        values, new = self.fresh_values(name, ids), [row for row in ids if row not in self.rows]
+        values, new = self.values_for(name, ids), [row for row in ids if row not in self.rows]
         starting = [row for row in new if not (is_grouped and self.members(row))]
         fits = not starting or len(starting) + sum(row.is_live for row in self.rows.values()) <= MAX_ROWS
         run = self.queue._connection.desk.run
@@ -176,7 +186,7 @@ class QueueMachine(RuleBasedStateMachine):
     @rule(which=st.integers(0, 5), writes=st.booleans(), succeeds=st.sampled_from([True, True, False]))
     def end_a_batch(self, which, writes, succeeds):
         lease = self.leases.pop(which % len(self.leases))
-        batch, values = lease.batch, self.fresh_values("reward", lease.batch.ids)
+        batch, values = lease.batch, self.values_for("reward", lease.batch.ids)
         if lease.is_lost:
             with pytest.raises(LeaseLost):
                 batch.write({"reward": values}) if writes else batch.ack()

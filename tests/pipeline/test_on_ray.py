@@ -15,6 +15,7 @@ from rollout_fleet.integrations.ray import shared_queue, shared_rollouts
 from rollout_fleet.integrations.ray.actor_desk import ActorStore
 from rollout_fleet.trajectories.queue.ledger import leases, reading, writing
 from tests.pipeline.waiters import watch_waiters
+from tests.support.rig import TOKEN
 from tests.support.waiting import eventually
 from tests.unit.test_probe import model
 
@@ -174,3 +175,42 @@ async def test_a_shared_stream_passes_on_errors_and_shuts_out_an_earlier_run(rig
         return group.prompt, group.rewards
 
     assert await asyncio.to_thread(use) == ("b", [None])
+
+
+@pytest.mark.parametrize("by", ["version", "state"])
+async def test_a_shared_stream_goes_back_to_the_checkpoint_of_a_new_run(rig, simulated_fleet, tmp_path, by):
+    def open_stream(**more):
+        prompts = ["", *(f"p{n}" for n in range(1, 21))]
+        fleet = {"url": rig.gateway.url, "token": TOKEN}
+        return shared_rollouts(
+            "resumed",
+            tmp_path / "stream",
+            fleet=fleet,
+            prompts=prompts,
+            max_tokens=1,
+            on_error="skip",
+            **more,
+        )
+
+    async def train(run, stream, steps):
+        trained = []
+        for step in steps:
+            version = WeightVersion(run.epoch, step)
+            if not (batch := await asyncio.to_thread(stream.get, 2, version=version, timeout=240)):
+                break
+            with batch:
+                trained += [group.index for group in batch.to_groups()]
+            await run.publish(model(step + 1), version=step + 1)
+        return trained
+
+    run, stream = await rig.begin(simulated_fleet, model(0)), await asyncio.to_thread(open_stream)
+    had, saved = await train(run, stream, range(3)), stream.state_dict()
+    await train(run, stream, range(3, 7))
+
+    first = 3 if by == "version" else 0  # with its state, a run may number its versions anew
+    run = await simulated_fleet.begin(model(3), version=first)
+    stream = await asyncio.to_thread(open_stream, state=saved if by == "state" else None)
+    rest = await train(run, stream, range(first, 99))
+    await asyncio.to_thread(stream.close, delete=True)
+
+    assert sorted(had + rest) == list(range(1, 21))

@@ -128,18 +128,24 @@ async def test_a_stream_replaces_one_that_was_closed_after_an_error(run, queue):
     assert [group.prompt for group in await read_all(queue)] == ["b"]
 
 
-async def test_a_group_with_no_reward_reaches_a_trainer_that_asks_for_rewards(run, queue):
+async def test_a_reward_that_the_stream_does_not_give_is_left_to_a_worker(run, queue):
     async def play(episode):
         await episode.generate()
-        return episode.metadata["score"]
+        return next(scores[episode.prompt])
 
-    rows = [{"prompt": "a", "score": None}, {"prompt": "b", "score": 1}]
-    run.rollouts(rows, max_tokens=1, episode=play, queue=queue)
+    scores = {"none": iter([None, None]), "some": iter([None, 1]), "all": iter([1, 1])}
+    await run.rollouts(list(scores), group_size=2, max_tokens=1, episode=play, queue=queue).wait()
+    with queue.get("peek", "reward", 6, min_size=1) as scored, queue.get("judge", "text", 6) as batch:
+        unscored = [row for row in batch.ids if row not in scored.ids]
+        queue.put({"reward": [0.0] * 3}, ids=unscored)
+        batch.write({"score": [5] * 6})
+
     groups = await read_all(queue, [*FIELDS, "reward"])
-    assert {group.prompt: group.rewards for group in groups} == {"a": [None], "b": [1]}
-
-    with queue.get("judge", "text", 2) as batch:
-        batch.write({"score": [5, 5]})
+    assert {each.prompt: sorted(each.rewards) for each in groups} == {
+        "none": [0, 0],
+        "some": [0, 1],
+        "all": [1, 1],
+    }
     assert queue.get("judged", [*FIELDS, "score"], 1).to_groups(reward="score")[0].rewards == [5]
 
 

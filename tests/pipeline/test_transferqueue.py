@@ -39,7 +39,7 @@ class AnyBackend:
         assert [len(each) for each in queue.get("log", "ragged", 7)["ragged"]] == list(range(7))
         with queue.get("train", ["dense", "text"], rows) as batch:
             assert torch.equal(batch["dense"], dense) and batch["text"] == texts
-        assert len(keys_in(tq)) == 1
+        eventually(lambda: len(keys_in(tq)) == 1)
 
         with pytest.raises(ValueError, match="payloads=TransferQueueStore"):
             shared_queue("stored")

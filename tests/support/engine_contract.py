@@ -117,12 +117,14 @@ class EngineContract:
         running = await start_generating(fleet, replica, max_tokens=200)
         await replica.direct(state=FleetState.PAUSED, pause_policy=PausePolicy.KEEP)
         await replica.until(lambda report: report.state is FleetState.PAUSED)
-        frozen_at = await engine.tokens_generated()
         waiting = asyncio.create_task(sample(fleet))
-        await replica.swap(release)
+        await replica.swap(release)  # whose check of the logits takes a step or two
+        await asyncio.sleep(0.1)
+        frozen_at = await engine.tokens_generated()
         await asyncio.sleep(0.2)
 
         assert await engine.tokens_generated() == frozen_at
+        assert not (running.done() or waiting.done())
         await replica.direct(state=FleetState.SERVING)
         assert set((await running)[0].versions) == {None, WeightVersion(0, 0), release.version}
         assert set((await waiting).versions) == {None, release.version}

@@ -27,6 +27,7 @@ from tests.support.stand_in_operator import StandInOperator
 from tests.support.waiting import soon
 
 TOKEN = "the-fleet's-token"
+API_KEY = "the-fleet's-api-key"
 
 
 class Server:
@@ -170,7 +171,7 @@ class Rig:
         async def discover():
             return [replica.server.url for replica in self.replicas]
 
-        self.gateway = await self.serve(await build_gateway(discover, TOKEN, auth, "policy"))
+        self.gateway = await self.serve(await build_gateway(discover, TOKEN, auth, "policy", api_key=API_KEY))
         return await self._cleanup.enter_async_context(
             await AsyncFleet.connect(url=self.gateway.url, token=token)
         )

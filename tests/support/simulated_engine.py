@@ -23,6 +23,8 @@ from tests.support.toy_weights import LAYOUT, load_staged, toy_tensors
 BLOCK = 32
 PLAIN_TOKENS = 50_000
 STEP_SECONDS = 0.002
+LOGITS_CHECK = ([0, 1, 2, 3], -(2**31))
+"""The prompt and the priority of the request by which an agent has an idle engine compute logits."""
 
 
 def fingerprint(tensors):
@@ -100,6 +102,7 @@ class SimulatedEngine:
         self.steps = 0
         self.max_model_len = 60_000
         self.requests = deque(maxlen=1000)
+        """The body of each request but the logits check's."""
         self.cuts_off = lambda sequence: False
         """Asked after each chunk. If so, the stream just ends, with no last chunk."""
         self.loads = 0
@@ -109,6 +112,8 @@ class SimulatedEngine:
         """How many resets to come answer `success: false`."""
         self.load_fault = None
         """What the next load does: `crash`, `error` or `mismatch`."""
+        self.diverged = set()
+        """The fingerprints of the weights whose logits are NaN."""
         self.may_prepare = True
         self.may_load = asyncio.Event()
         self.may_load.set()
@@ -129,7 +134,7 @@ class SimulatedEngine:
         self.paused = self._is_preempted = False
         self.generated = self._prompt_tokens = self._cached_tokens = 0
         self._cache = {}
-        self._prepared = self.joined = None
+        self._prepared = self.joined = self._finite_logits = None
         self.asleep, self._may_be_asleep = set(), False
 
     def build_app(self, admits_all=False):
@@ -223,6 +228,8 @@ class SimulatedEngine:
         call = await request.json()
         call_id, method, *arguments = call["args"]
         outcome = {}
+        if method in ("load", "receive"):
+            self._finite_logits = None
         match method:
             case "describe":
                 outcome = {"layout": self.layout, "may_be_asleep": self._may_be_asleep}
@@ -230,6 +237,8 @@ class SimulatedEngine:
                 outcome = self._prepare(*arguments)
             case "load":
                 outcome = await asyncio.shield(self._load(*arguments))
+            case "check_logits":
+                outcome = {"finite_logits": self._finite_logits}
             case "rest":
                 self._may_be_asleep = arguments != ["0"]
                 self.holds = None if arguments == ["2"] else self.holds
@@ -285,8 +294,9 @@ class SimulatedEngine:
 
     async def _complete(self, request):
         body = await request.json()
-        self.requests.append(body)
-        self.arrivals_while_paused += self.paused
+        if (body["prompt"], body.get("priority")) != LOGITS_CHECK:
+            self.requests.append(body)
+            self.arrivals_while_paused += self.paused
         prompt = list(map(ord, body["prompt"])) if isinstance(body["prompt"], str) else body["prompt"]
         room = self.max_model_len - len(prompt)
         if (budget := body.get("max_tokens") or 16) > room:
@@ -352,6 +362,8 @@ class SimulatedEngine:
         self._step.set_result(None)
 
     def _decode(self, sequence):
+        if self._finite_logits is None:
+            self._finite_logits = self.weights not in self.diverged
         if sequence.context_weights is None:
             blocks = (len(sequence.prompt) - 1) // BLOCK
             if not sequence.tokens and sequence.key in self._cache:

@@ -28,6 +28,15 @@ class StandInOperator:
     async def read(self):
         return await asyncio.sleep(self._api_seconds, self._fleet)
 
+    find = read
+
+    async def changes(self):
+        yield self._fleet
+        await asyncio.Event().wait()
+
+    async def neighbours(self):
+        return [self._fleet]
+
     async def until(self, *_):
         return self._fleet
 

@@ -12,7 +12,15 @@ from rollout_fleet import WeightVersion
 
 TOLERANCE = 1e-3
 
-_CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "
+_CHAT_TEMPLATE = (
+    "{% if tools %}tools: {{ tools | tojson }}\n{% endif %}"
+    "{% if documents %}documents: {{ documents | tojson }}\n{% endif %}"
+    "{% for m in messages %}{{ m.role }}{% if m.name %} {{ m.name }}{% endif %}: "
+    "{% if m.reasoning_content %}({{ m.reasoning_content }}) {% endif %}{{ m.content or '' }}"
+    "{% for call in m.tool_calls or [] %}"
+    "[{{ call.function.name }} {{ call.function.arguments | tojson }}]{% endfor %}{{ '\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
 
 
 @cache
@@ -83,8 +91,6 @@ def save_model(folder, seed, ships_head=False, family="llama"):
     (folder / "generation_config.json").write_text(
         '{"repetition_penalty": 1.5, "do_sample": true, "top_k": 2}'
     )
-    for path in (folder, *folder.iterdir()):
-        path.chmod(0o755 if path.is_dir() else 0o644)
     return folder
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from tests.control_plane.conftest import admin, installation  # noqa: F401
 from tests.control_plane.simulated_fleet import SimulatedFleet
+from tests.control_plane.test_outside_trainers import new_run_key
 from tests.engine.vllm_process import running_vllm
 from tests.support.kubectl import Kubectl
 from tests.support.processes import ROOT, hack_output
@@ -30,9 +31,13 @@ def against(admin, installation, tmp_path, monkeypatch):  # noqa: F811
             with running_vllm(tmp_path, model=model, **engine) as vllm:
                 fleet.real_engine_url = vllm.url
                 fleet.start(1, bridge=installation.bridge_url, patience=240)
-                url = fleet.url.replace("//", f"//token:{fleet.token}@")
+                url = fleet.url.replace("//", f"//run:{new_run_key(kubectl)}@")
                 command = [hack_output("trainers"), Path(__file__).with_name("clients") / script, url, model]
-                environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT / "tests/engine")}
+                environment = os.environ | {
+                    "HF_HUB_OFFLINE": "1",
+                    "OPENAI_API_KEY": fleet.api_key,
+                    "PYTHONPATH": str(ROOT / "tests/engine"),
+                }
                 result = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr[-4000:]
         syncs = [sync["status"]["applyMethod"] for sync in kubectl.list("ws")]

@@ -325,7 +325,7 @@ async def test_a_late_directive_does_nothing(replica, fleet):
 
 async def test_a_drain_refuses_new_requests_and_waits_for_running_ones(rig, replica, fleet):
     running = await start_generating(fleet, replica, max_tokens=100)
-    async with rig.session.post(replica.server.url + "/drain") as response:
+    async with rig.session.post(replica.server.url + "/drain", headers=bearer(TOKEN)) as response:
         assert (response.status, replica.simulated.sequences) == (204, set())
 
     assert (await running)[0].finish_reason == "length"

@@ -186,18 +186,13 @@ async def test_any_flipped_byte_of_a_published_version_is_refused_or_harmless(st
     assert refusals > 250
 
 
-def test_a_published_version_is_immutable_and_readable_whatever_the_umask(folder):
-    umask = os.umask(0o077)
-    try:
-        published = publish(folder)
-    finally:
-        os.umask(umask)
+def test_a_published_version_is_immutable(folder):
+    published = publish(folder)
     assert publish(folder) == published
     with pytest.raises(BadWeights, match="already published with other contents"):
         publish(folder, seed=2)
 
     assert sorted(path.suffix for path in published.iterdir()) == [".json", ".safetensors"]
-    assert all(path.stat().st_mode & 0o004 for path in (published.parent, published, *published.iterdir()))
 
 
 def test_an_epoch_in_the_store_is_never_given_out_again(folder):

@@ -1,24 +1,17 @@
-"""What a trainer hands the client: prompts, models and manifests."""
-
-import json
+"""What a trainer hands the client: prompts and models."""
 
 import numpy as np
 import pytest
 import torch
-import yaml
 from safetensors.torch import save_file
 
 from rollout_fleet import Fleet, FleetError, WeightVersion
-from rollout_fleet.client.manifest_file import load_manifest
 from rollout_fleet.client.sampling import as_prompts
 from rollout_fleet.client.syncing import check_sync
 from tests.support.contents import bytes_of, copy_of
-from tests.support.kubectl import fleet_manifest
 from tests.support.simulated_engine import cold_tokens
 
 CHAT = [{"role": "user", "content": "Hi"}]
-MANIFEST = fleet_manifest(engine={"revision": "2026-01-31"})
-TEXT = yaml.safe_dump(MANIFEST).replace("'", "")
 
 
 @pytest.mark.parametrize(
@@ -122,36 +115,3 @@ def test_masters_are_cast_to_the_engines_dtype_for_each_tensor(tmp_path, given):
 def test_what_is_no_model_is_refused(model, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         copy_of(model)
-
-
-@pytest.mark.parametrize(
-    "saved",
-    [
-        TEXT.encode(),
-        TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
-        TEXT.encode("utf-16"),
-        f"---\nkind: PersistentVolumeClaim\n---\n{TEXT}---\n".encode(),
-        json.dumps(MANIFEST, indent="\t").encode(),
-    ],
-    ids=["clean", "Notepad", "PowerShell", "several documents", "JSON with tabs"],
-)
-def test_a_manifest_as_people_save_it(tmp_path, saved):
-    (tmp_path / "fleet.yaml").write_bytes(saved)
-
-    assert load_manifest(tmp_path / "fleet.yaml") == MANIFEST
-
-
-@pytest.mark.parametrize(
-    ("saved", "cause"),
-    [
-        ("", "holds 0"),
-        (f"{TEXT}---\n{TEXT}", "holds 2"),
-        ("a: [", "not valid YAML"),
-        ("kind: RolloutReplica", "metadata.name"),
-    ],
-)
-def test_a_bad_manifest_file_is_refused_by_its_cause(tmp_path, saved, cause):
-    (tmp_path / "fleet.yaml").write_text(saved)
-
-    with pytest.raises(ValueError, match=cause):
-        load_manifest(tmp_path / "fleet.yaml")

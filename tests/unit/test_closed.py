@@ -15,10 +15,12 @@ from rollout_fleet.agent.follower import build_follower
 from rollout_fleet.agent.self_portrait import as_one_server
 from rollout_fleet.api.rollout_replica import GatewayAuth
 from rollout_fleet.bridge.routes import MAX_ORDER_BYTES, build_bridge
-from rollout_fleet.controller.children import TRAINER_LABEL, build_gateway, build_network_policy, spec_hash
+from rollout_fleet.controller.children import TRAINER_LABEL, build_gateway, build_network_policy
 from rollout_fleet.controller.settings import Settings
+from rollout_fleet.controller.spec_hash import spec_hash
 from rollout_fleet.plugin.startup_failure import StartupFailureHandler
 from rollout_fleet.protocol.http import MAX_REQUEST_BYTES, bearer
+from rollout_fleet.protocol.keys import derive_run_key
 from rollout_fleet.protocol.replica import AGENT_PORT, DRAIN_PATH
 from rollout_fleet.weights.checkpoint import open_checkpoint
 from rollout_fleet.weights.disk import DiskFolder
@@ -29,7 +31,7 @@ from rollout_fleet.weights.packing import no_progress, pack, unpack
 from rollout_fleet.weights.places import version_folder
 from tests.support.contents import store_at
 from tests.support.mutations import DEEP
-from tests.support.rig import TOKEN
+from tests.support.rig import API_KEY, TOKEN
 from tests.support.toy_weights import save_toy, toy_tensors
 from tests.unit import test_pods
 
@@ -40,7 +42,8 @@ INFERENCE = {
 }
 READING = {
     *("GET /health", "GET /metrics", "POST /finish_session"),
-    *("GET /fleet/slots", "GET /fleet/dtypes", "GET /fleet/replicas"),
+    *("GET /fleet/slots", "GET /fleet/dtypes", "GET /fleet/replicas", "GET /fleet/live"),
+    "POST /fleet/fit",
 }
 PARSE_NO_BODY = {
     *("POST /drain", "POST /tokenize", "POST /detokenize", "POST /fleet/upload/piece"),
@@ -66,13 +69,13 @@ async def status_of(session, server, route, headers, body=None):
         return response.status
 
 
-async def open_routes(server):
+async def open_routes(server, callers=STRANGERS):
     """As another pod sees them. An agent's own pod calls from 127.0.0.1."""
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(local_addr=("127.0.0.2", 0))) as session:
         return {
             route
             for route in routes_of(server)
-            for headers in STRANGERS
+            for headers in callers
             if await status_of(session, server, route, headers) != 401
         }
 
@@ -112,12 +115,35 @@ async def test_agents_open_only_their_probes_and_metrics_without_the_token(repli
 
 
 @pytest.mark.parametrize(
-    ("auth", "expected"), [(GatewayAuth.CONTROL, INFERENCE | READING), (GatewayAuth.ALL, {"GET /health"})]
+    ("auth", "expected"),
+    [
+        (GatewayAuth.CONTROL, INFERENCE | READING),
+        (GatewayAuth.ALL, {"GET /health", "GET /fleet/live", "GET /metrics"}),
+    ],
 )
 async def test_a_gateway_opens_no_control_route_without_the_token(rig, replica, auth, expected):
     await rig.add_gateway(auth)
 
     assert await open_routes(rig.gateway) == expected
+
+
+async def test_the_api_key_opens_only_what_sampling_needs(rig, replica, follower, bridge):
+    await rig.add_gateway(GatewayAuth.ALL)
+    holder = [bearer(API_KEY)]
+
+    assert await open_routes(rig.gateway, holder) == INFERENCE | READING
+    assert await open_routes(replica.server, holder) == await open_routes(follower, holder) == PROBES
+    assert await open_routes(bridge, holder) == {"GET /health"}
+
+
+async def test_a_run_key_opens_vllms_routes_and_no_way_to_copy_or_upload_weights(rig, replica, bridge):
+    await rig.add_gateway(GatewayAuth.ALL)
+    holder = [bearer(derive_run_key(TOKEN, "1-0123abcd"))]
+    vllms = {route for route in routes_of(rig.gateway) if " /fleet/" not in route}
+
+    assert await open_routes(rig.gateway, holder) == INFERENCE | READING | vllms
+    assert await open_routes(replica.server, holder) == PROBES
+    assert await open_routes(bridge, holder) == {"GET /health"}
 
 
 async def test_the_bridge_opens_only_its_health_without_the_token(bridge):
@@ -243,7 +269,9 @@ def test_a_secret_in_a_list_of_the_engines_configuration_is_not_shown():
 
 def test_a_new_token_replaces_the_replicas_and_the_gateways():
     fleet, settings = test_pods.fleet(), Settings("fleet:1", {})
-    old, new = ([build_gateway(fleet, each, settings), spec_hash(fleet, each)] for each in ("old", "new"))
+    old, new = (
+        [build_gateway(fleet, each, "key", settings), spec_hash(fleet, each)] for each in ("old", "new")
+    )
 
     assert old[0] != new[0] and old[1] != new[1]
 

@@ -71,6 +71,16 @@ def printed(view):
         (fleet(), [sync("Proving", age=900)], "past its timeout"),
         (fleet(), [sync("RollingOut", replicas=8, updatedReplicas=3)], "3 of 8 replicas serve it"),
         (fleet(), [sync("Complete", age=60), sync("Failed", "BadWeights")], "Mend the files"),
+        (
+            fleet(
+                conditions=[
+                    condition("Ready", True, "Ready"),
+                    condition("HoldingWeights", True, "A", "Kept."),
+                ]
+            ),
+            [],
+            "Kept.",
+        ),
     ],
 )
 def test_status_says_why_a_fleet_or_a_sync_is_stuck(stuck, syncs, words):

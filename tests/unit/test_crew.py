@@ -10,6 +10,8 @@ from rollout_fleet.controller.update_plan import plan_replacements
 from rollout_fleet.controller.views import PodView, ReplicaView
 from rollout_fleet.plugin import launch
 from rollout_fleet.protocol.crew import Seat
+from rollout_fleet.protocol.http import bearer
+from rollout_fleet.protocol.keys import derive_drain_key
 from rollout_fleet.protocol.replica import DRAIN_PATH, READY_PATH
 from tests.support.engine_contract import start_generating
 from tests.support.processes import free_port
@@ -94,7 +96,7 @@ async def test_a_follower_that_is_deleted_drains_the_whole_replica(rig, replica,
 
     running = await start_generating(fleet, replica, max_tokens=100)
     assert await is_ready()
-    async with rig.session.post(replica.follower.url + DRAIN_PATH):
+    async with rig.session.post(replica.follower.url + DRAIN_PATH, headers=bearer(derive_drain_key(TOKEN))):
         assert not replica.simulated.sequences
 
     assert ((await running)[0].finish_reason, await is_ready()) == ("length", False)

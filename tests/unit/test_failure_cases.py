@@ -11,9 +11,11 @@ from rollout_fleet import WeightVersion
 from rollout_fleet.agent import staging
 from rollout_fleet.plugin import launch
 from rollout_fleet.protocol.crew import Seat
+from rollout_fleet.protocol.http import bearer
 from rollout_fleet.protocol.replica import DRAIN_PATH, READY_PATH
 from tests.support.engine_contract import chunks_of, sample
 from tests.support.processes import free_port
+from tests.support.rig import TOKEN
 from tests.support.simulated_engine import cold_tokens
 from tests.support.waiting import soon
 from tests.unit import test_pods
@@ -175,7 +177,7 @@ async def test_the_streams_of_a_deleted_pod_all_end_whole(rig, replica, fleet, e
     streams = [await rig.session.post(rig.gateway.url + "/v1/completions", json=body) for _ in range(20)]
     await soon(lambda: has_made(engine, 5))
     other = await rig.add_replica()
-    pre_stop = asyncio.ensure_future(rig.session.post(replica.server.url + DRAIN_PATH))
+    pre_stop = asyncio.ensure_future(rig.session.post(replica.server.url + DRAIN_PATH, headers=bearer(TOKEN)))
     await replica.until(lambda report: not report.in_rotation)
     assert not pre_stop.done()
     if ends_in_time:

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from rollout_fleet import WeightVersion
 from rollout_fleet.api.uris import parts_inside
 from rollout_fleet.cli.flags import parse_duration
-from rollout_fleet.client.manifest_file import load_manifest
+from rollout_fleet.client.manifest_file import load_manifests
 from rollout_fleet.client.rollouts.cursor import Cursor
 from rollout_fleet.gateway.answer import Answer, Failed
 from rollout_fleet.gateway.engine_totals import EngineTotals
@@ -253,7 +253,7 @@ def test_a_manifest_file(tmp_path):
     def parse(text):
         (tmp_path / "fleet.yaml").write_bytes(text)
         with suppress(ValueError):
-            load_manifest(tmp_path / "fleet.yaml")
+            load_manifests(tmp_path / "fleet.yaml")
 
     parse()
 

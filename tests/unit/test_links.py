@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import closing
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
@@ -10,7 +11,16 @@ from rollout_fleet import WeightVersion
 from rollout_fleet.api.rollout_replica import FleetState
 from rollout_fleet.controller import links
 from rollout_fleet.controller.views import PodView
-from rollout_fleet.protocol.replica import BASE_RELEASE, Directive, Failure, Push, Release, Report
+from rollout_fleet.protocol.http import bearer
+from rollout_fleet.protocol.replica import (
+    BASE_RELEASE,
+    DIRECTIVE_PATH,
+    Directive,
+    Failure,
+    Push,
+    Release,
+    Report,
+)
 from tests.support.rig import TOKEN
 from tests.support.waiting import soon
 
@@ -134,3 +144,51 @@ async def test_while_one_agent_is_out_of_reach_the_others_hear_of_the_floor_at_o
 
     await replica.restart_agent()
     assert (await replica.report()).directive.floor == target.version
+
+
+async def test_a_permit_from_an_earlier_operator_counts_until_the_agent_has_taken_a_new_push(rig, replica):
+    vars(pod := PodView("policy-0", "uid", ready=True))["agent_url"] = replica.server.url
+    late = Push((await replica.report()).push.sequence + 2, Directive(candidate=NEW, permit=NEW.id))
+
+    with closing(links.AgentLinks(rig.session, lambda: None)) as agents:
+
+        async def is_settled():
+            (view,) = await agents.observe([[pod]], TOKEN, [NEW.id, "posted later"])
+            return not view.may_land(NEW.id)
+
+        await agents.observe([[pod]], TOKEN, [NEW.id])
+        (view,) = await agents.observe([[pod]], TOKEN, [NEW.id, "posted later"])
+        assert (view.may_land(NEW.id), view.may_land("posted later")) == (True, False)
+        agents.direct({"uid": view.report.directive})
+        await soon(is_settled)
+
+    await rig.session.put(
+        replica.server.url + DIRECTIVE_PATH, data=msgspec.json.encode(late), headers=bearer(TOKEN)
+    )
+    assert (await replica.report()).directive.permit is None
+
+
+async def test_a_permit_that_was_sent_counts_until_the_agent_reports_a_later_push(link, monkeypatch):
+    monkeypatch.setattr(links, "DIRECTIVE_PATH", "/lost-on-the-way")
+    monkeypatch.setattr(links, "_PUSH_SECONDS", 0.05)
+    crew, plain = [PodView("policy-0", "uid")], link.report.directive
+    for directive in (replace(plain, permit=NEW.id), plain):
+        link.direct(directive, may_wait=False)
+        await soon(lambda wanted=directive: link._sent.directive == wanted)
+    assert link.view(crew, frozenset()).may_land(NEW.id)
+
+    monkeypatch.setattr(links, "DIRECTIVE_PATH", DIRECTIVE_PATH)
+    await soon(lambda: not link.view(crew, frozenset()).may_land(NEW.id))
+
+
+async def test_a_new_floor_starts_a_pass_while_another_agent_is_silent(rig, replica, save_weights):
+    target, woken = (await replica.swap(save_weights(1))).proven, asyncio.Event()
+    with closing(links._Link(rig.session, replica.server.url, TOKEN, woken.set)) as link:
+        link.direct(Directive(target), may_wait=False)
+        await soon(lambda: link.has_taken_over)
+        await asyncio.sleep(0.2)  # the swap's last reports start passes too
+        woken.clear()
+
+        link.direct(Directive(target, floor=target.version), may_wait=False)
+
+        await soon(woken.is_set)

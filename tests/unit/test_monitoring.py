@@ -83,12 +83,12 @@ async def test_a_gateway_sums_its_replicas_and_counts_its_own_replies(rig, repli
     assert (await soon(has_all, 30))["rollout_fleet_gateway_requests_total", "200", "policy"] == 1
 
 
-@pytest.mark.parametrize("path", ["/metrics", "/fleet/replicas"])
 @pytest.mark.parametrize(("auth", "status"), [(GatewayAuth.CONTROL, 200), (GatewayAuth.ALL, 401)])
-async def test_only_a_closed_gateway_asks_a_watcher_for_the_token(rig, replica, path, auth, status):
+async def test_a_closed_gateway_asks_a_watcher_for_a_key_and_a_scraper_for_none(rig, replica, auth, status):
     await rig.add_gateway(auth)
-    async with rig.session.get(rig.gateway.url + path) as response:
-        assert response.status == status
+    for path, expected in (("/fleet/replicas", status), ("/metrics", 200)):
+        async with rig.session.get(rig.gateway.url + path) as response:
+            assert response.status == expected
 
 
 async def test_callers_share_one_look_even_if_the_first_leaves():

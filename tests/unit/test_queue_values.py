@@ -130,8 +130,11 @@ SAMPLE_GROUP = Group(
 )
 
 
-def test_a_queue_of_format_1_is_read(tmp_path):
-    with TrajectoryQueue(shutil.copytree(SAMPLE, tmp_path / "queue")) as queue:
+@pytest.mark.parametrize("stamp", [1, 2])
+def test_a_queue_of_each_format_is_read(tmp_path, stamp):
+    with TrajectoryQueue(
+        shutil.copytree(SAMPLE.with_name(f"queue-format-{stamp}"), tmp_path / "queue")
+    ) as queue:
         batch = queue.get("train", list(SAMPLE_FIELDS), 1, sampler=WholeGroups(), timeout=0)
         rollouts = queue.partition("rollouts").get(
             "train", [*queue.TRAJECTORY_FIELDS, "reward"], 1, timeout=0
@@ -145,7 +148,7 @@ def test_a_queue_of_format_1_is_read(tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "complaint"),
-    [("user_version = 2", "needs a newer"), ("application_id = 5", "another program's")],
+    [("user_version = 3", "needs a newer"), ("application_id = 5", "another program's")],
 )
 def test_a_ledger_that_it_does_not_know_is_left_alone(tmp_path, change, complaint):
     ledger = shutil.copytree(SAMPLE, tmp_path / "queue") / "ledger.sqlite"

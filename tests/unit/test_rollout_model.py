@@ -1,6 +1,7 @@
 """The operator's plans and the agent's state machine together, under every order of events that
 Hypothesis can think of. Messages between them arrive late."""
 
+import itertools
 from datetime import UTC, datetime
 
 from hypothesis import settings
@@ -16,13 +17,14 @@ from rollout_fleet.api.weight_sync import SyncPhase, WeightSync
 from rollout_fleet.controller.rollout_plan import adopt_proven, find_floor, plan_directives
 from rollout_fleet.controller.sync_plan import FleetFacts, plan_syncs
 from rollout_fleet.controller.sync_status import build_sync_status
-from rollout_fleet.controller.views import PodView, ReplicaView
+from rollout_fleet.controller.views import SILENCE_SECONDS, PodView, ReplicaView
 from rollout_fleet.protocol.ledger import Ledger
 from rollout_fleet.protocol.replica import BASE_RELEASE, Failure, Push, Release, Report
 from tests.support.toy_weights import LAYOUT
 
 REPLICAS, MAX_PAUSED, NOW = 4, 2, 1000
 CREATED = datetime.fromtimestamp(NOW, UTC)
+_sequences = itertools.count(1)
 any_replica = st.integers(0, REPLICAS - 1)
 
 
@@ -33,24 +35,31 @@ class Agent:
         self.heard = self.state.report(idle=True)
         self.desired = self.sent = None
         self.served = []
+        self.in_transit = None
+        self.is_cut_off = False
+        self.unknown_permits = frozenset()
 
     def view(self):
-        sent = self.sent.directive if self.sent else None
+        sent, heard = self.sent and self.sent.directive, self.heard and self.heard.directive
         return ReplicaView(
-            self.pod, self.heard, tuple(filter(None, (self.desired, sent, self.heard.directive)))
+            self.pod,
+            None if self.is_cut_off else self.heard,
+            tuple(filter(None, (self.desired, sent, heard))),
+            self.heard if self.is_cut_off else None,
+            silent_seconds=SILENCE_SECONDS + 1 if self.is_cut_off else 0,
+            unknown_permits=self.unknown_permits,
         )
 
     def send(self):
-        if (
-            self.desired
-            and self.heard.push == self.sent
-            and (not self.sent or self.sent.directive != self.desired)
-        ):
-            self.sent = Push(self.sent.sequence + 1 if self.sent else 1, self.desired)
+        if self.is_cut_off or self.heard is None:
+            return
+        if self.sent is None or (self.heard.push == self.sent and self.sent.directive != self.desired):
+            self.sent = self.in_transit = Push(next(_sequences), self.desired)
 
     def receive(self):
-        if self.sent:
-            self.state.accept(self.sent)
+        """A push that was under way when the link broke may still arrive."""
+        if self.in_transit:
+            self.state.accept(self.in_transit)
 
     def work(self):
         """Does one step. Versions divisible by 5 fail their proof."""
@@ -68,7 +77,10 @@ class Agent:
             state.staged[release.id] = Staged(release.digest or release.uri, None)
 
     def tell(self):
-        self.heard = self.state.report(idle=True)
+        if not self.is_cut_off:
+            self.heard = self.state.report(idle=True)
+            if self.sent and self.heard.push == self.sent:
+                self.unknown_permits = frozenset()
 
 
 class Rollout(RuleBasedStateMachine):
@@ -84,6 +96,7 @@ class Rollout(RuleBasedStateMachine):
         self.fleet = RolloutReplica(metadata={"name": "policy", "creationTimestamp": CREATED}, spec=spec)
         self.agents = [Agent(f"policy-{index}") for index in range(REPLICAS)]
         self.ledger, self.syncs, self.deleted, self.contents = Ledger(), {}, set(), {}
+        self.now = NOW
         self.settle()
 
     @rule(step=st.integers(-1, 3))
@@ -98,7 +111,8 @@ class Rollout(RuleBasedStateMachine):
             "source": source,
         }
         self.syncs[uid] = WeightSync(
-            metadata={"name": uid, "uid": uid, "creationTimestamp": CREATED}, spec=spec
+            metadata={"name": uid, "uid": uid, "creationTimestamp": datetime.fromtimestamp(self.now, UTC)},
+            spec=spec,
         )
 
     @rule()
@@ -114,16 +128,16 @@ class Rollout(RuleBasedStateMachine):
     @rule()
     def reconcile(self):
         replicas = [agent.view() for agent in self.agents]
-        self.ledger = adopt_proven(self.ledger, replicas, NOW)
-        floor = find_floor(self.ledger, replicas, NOW)
+        self.ledger = adopt_proven(self.ledger, replicas, self.now)
+        floor = find_floor(self.ledger, replicas, self.now)
         still_open = self.open_syncs()
-        plan = plan_syncs(still_open, FleetFacts(self.fleet, self.ledger, floor, replicas, NOW))
+        plan = plan_syncs(still_open, FleetFacts(self.fleet, self.ledger, floor, replicas, self.now))
         directives = plan_directives(self.fleet.spec, self.ledger, plan.candidate, floor, replicas)
         for agent in self.agents:
             agent.desired = directives[agent.pod.uid]
             agent.send()
         for sync in still_open:
-            status = build_sync_status(sync, plan.verdicts[sync.metadata.uid], replicas, NOW)
+            status = build_sync_status(sync, plan.verdicts[sync.metadata.uid], replicas, self.now)
             self.syncs[sync.metadata.uid] = sync.model_copy(update={"status": status})
 
     @rule(
@@ -191,6 +205,69 @@ class Rollout(RuleBasedStateMachine):
 
 TestRollout = Rollout.TestCase
 TestRollout.settings = settings(max_examples=60, stateful_step_count=60)
+
+
+class RolloutUnderFaults(Rollout):
+    """Links break for longer than the operator waits, deadlines pass, and operators and agents restart."""
+
+    @rule(index=any_replica)
+    def cut_or_mend_a_link(self, index):
+        self.agents[index].is_cut_off ^= True
+
+    @rule(then=st.sampled_from(["claim_epoch", "pass_a_deadline"]), restart=st.booleans())
+    def lose_a_prover(self, then, restart):
+        """The order of events that matters most is too long to come up by chance."""
+        self.post_sync(1)
+        for _ in range(3):
+            self.let_a_round_pass()
+            if provers := [agent for agent in self.agents if agent.state.swapping]:
+                provers[0].is_cut_off = True
+                break
+        if restart:
+            self.restart_the_operator()
+        getattr(self, then)()
+        self.reconcile()
+
+    @rule()
+    def pass_a_deadline(self):
+        self.now += 700
+
+    @rule()
+    def restart_the_operator(self):
+        for agent in self.agents:
+            agent.desired = agent.sent = agent.heard = None
+            agent.unknown_permits = frozenset(sync.metadata.uid for sync in self.open_syncs())
+            agent.tell()
+
+    @rule(index=any_replica)
+    def restart_an_agent(self, index):
+        state = self.agents[index].state
+        self.agents[index].state = ReplicaState(state.push, state.proven, layout=LAYOUT)
+
+    def no_more_than_max_paused_swap_at_once(self):
+        """A replica that is long silent loses its turn, and may still be swapping."""
+
+    only_one_replica_swaps_to_a_version_that_none_has_proven = None
+    a_version_has_one_content = None
+
+    @invariant()
+    def status_tells_the_truth(self):
+        floor = max(agent.state.directive.floor for agent in self.agents)
+        routed = [each.state.proven.version for each in self.agents if each.state.in_rotation]
+        for uid, sync in self.syncs.items():
+            if sync.status.phase is SyncPhase.COMPLETE:
+                assert all(version >= sync.version for version in routed if version >= floor)
+            if sync.status.phase is SyncPhase.FAILED:
+                assert all(agent.state.proven.id != uid for agent in self.agents)
+
+    def teardown(self):
+        for agent in getattr(self, "agents", ()):
+            agent.is_cut_off = False
+        super().teardown()
+
+
+TestRolloutUnderFaults = RolloutUnderFaults.TestCase
+TestRolloutUnderFaults.settings = settings(max_examples=40, stateful_step_count=40)
 
 
 def test_a_stalled_replica_leaves_rotation_even_if_no_sync_lives_to_its_deadline():

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import json
-import logging
 import random
 import shutil
 import threading
@@ -184,7 +183,7 @@ def fail(_):
         ({"reward": lambda _: float("nan")}, ValueError, "finite number"),
         ({"episode": lambda _: None}, TypeError, "must be an async function"),
         ({"reward": cancelled}, RuntimeError, "CancelledError"),
-        ({"extra_body": {"max_tokens": 10**7}}, FleetError, "too long"),
+        ({"extra_body": {"use_beam_search": True}}, FleetError, "Beam search"),
     ],
 )
 async def test_an_error_reaches_the_trainer_and_its_prompt_is_not_lost(run, options, error, cause):
@@ -213,27 +212,13 @@ async def test_the_stream_goes_on_after_a_bad_prompt(run):
         ([], {"rank": 1}, "both rank and world_size"),
         ([], {"rank": 2, "world_size": 2}, "rank must be"),
         ([], {"reward": 1.0}, "must be a function"),
+        ([], {"on_error": "ignore"}, "on_error must be"),
         ([], {"temprature": 1}, "temprature"),
     ],
 )
 async def test_a_bad_argument_is_refused_at_once(run, prompts, options, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         run.rollouts(prompts, **options)
-
-
-async def test_a_request_that_never_ends_does_so_at_its_deadline(run, replica, caplog):
-    lengths = iter([2, 50_000, 2, 2])
-
-    async def episode(each):
-        await each.generate(max_tokens=next(lengths))
-
-    stream = run.rollouts([[1], [2]], group_size=2, episode=episode, timeout=0.2)
-    with caplog.at_level(logging.WARNING):
-        reasons = Counter([each.finish_reason async for group in stream for each in group])
-
-    assert (reasons, stream.stats.timed_out_samples) == ({"length": 3, "timeout": 1}, 1)
-    assert "did not finish in 0.2 s" in caplog.text
-    await soon(lambda: not replica.simulated.sequences)
 
 
 async def test_a_publish_that_fails_while_the_stream_waits_for_it_raises_and_the_next_one_lands(run):

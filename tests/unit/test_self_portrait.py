@@ -17,8 +17,11 @@ def test_the_configuration_holds_no_secret():
     }
 
 
-async def test_an_adapters_name_means_the_policy_and_any_other_is_left_for_the_engine(replica, fleet):
+async def test_an_adapters_name_means_the_policy_and_any_other_is_left_for_the_engine(
+    replica, fleet, save_weights
+):
     await replica.direct(model_names=("trl-policy-v1",))
+    await replica.swap(save_weights(1, model_name="trl-policy-v1"))
     for name in ("trl-policy-v1", "other"):
         await sample(fleet, extra_body={"model": name})
 

@@ -4,13 +4,17 @@ import shutil
 
 import numpy as np
 import pytest
+import safetensors.torch
+import torch
 import zstandard
+from msgspec.structs import replace
 from safetensors.numpy import save_file
 
+from rollout_fleet.protocol.served_model import ServedModel, sampling
 from tests.support.engine_contract import sample
 from tests.support.simulated_engine import cold_tokens
 from tests.support.skyrl_deltas import save_delta
-from tests.support.toy_weights import save_toy, toy_tensors
+from tests.support.toy_weights import LAYOUT, save_toy, toy_tensors
 
 
 @pytest.fixture
@@ -50,6 +54,30 @@ async def test_deltas_from_another_base_are_refused(replica, delta):
     release = delta(1, 7, 1)
 
     assert "fails its checksum" in (await replica.offer(release)).failures[release.id].message
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+async def test_a_base_that_is_not_the_fleets_model_is_refused_though_each_checksum_holds(rig, dtype):
+    def save_base(tensors):
+        (rig.store / "base").mkdir(exist_ok=True)
+        safetensors.torch.save_file(tensors, rig.store / "base/model.safetensors")
+
+    def as_bytes(tensors):
+        return {name: tensor.view(torch.uint8).numpy() for name, tensor in tensors.items()}
+
+    model, samples = {name: torch.from_numpy(each).to(dtype) for name, each in toy_tensors(0).items()}, {}
+    list(sampling(model.items(), samples))
+    served = ServedModel("the/model", "{}", weight_samples=samples)
+    replica = await rig.add_replica(layout=replace(LAYOUT, model=served))
+    trained = model | {"model.norm.weight": model["model.norm.weight"] + 1}
+    uri = f"file://{save_delta(rig.store, 1, as_bytes(model), as_bytes(trained))}"
+
+    save_base(model | {"model.layers.0.mlp.weight": model["model.layers.0.mlp.weight"] * 1.01})
+    (failure,) = (await replica.offer(rig.release(1, uri=uri))).failures.values()
+    assert "not the fleet's model, the/model: their model.layers.0.mlp.weight differ" in failure.message
+
+    save_base(model)
+    assert "release-2" in (await replica.offer(rig.release(2, uri=uri))).staged
 
 
 @pytest.mark.parametrize(

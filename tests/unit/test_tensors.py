@@ -2,7 +2,11 @@
 
 import math
 
+import pytest
+import torch
+
 from rollout_fleet import Group, Trajectory, WeightVersion, to_tensors
+from tests.support.tiny_llama import build_model
 
 
 def trajectory(tokens, reward=None):
@@ -45,6 +49,19 @@ def test_packed():
     assert (packed["input_ids"], packed["position_ids"]) == ([[1, 2, 3, 1, 4, 5]], [[0, 1, 2, 0, 1, 0]])
     assert (packed["cu_seqlens"], packed["group_ids"]) == ([0, 3, 5, 6], [0, 0, 1])
     assert math.isnan(packed["rewards"][2])
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_transformers_reads_each_sample_of_a_batch_as_if_it_were_alone(packed):
+    model, samples = build_model(0), [trajectory(list(range(start, 2 * start))) for start in (5, 9, 3)]
+    batch = to_tensors(samples, packed=packed)
+    with torch.no_grad():
+        logits = model(**batch).logits
+        alone = torch.cat([model(torch.tensor([each.token_ids])).logits[0] for each in samples])
+
+    torch.testing.assert_close(
+        logits[0] if packed else logits[batch["attention_mask"]], alone, atol=1e-4, rtol=0
+    )
 
 
 def test_one_trajectory_or_none():

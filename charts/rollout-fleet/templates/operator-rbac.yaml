@@ -14,7 +14,8 @@ metadata:
 rules:
   - apiGroups: [rolloutfleet.dev]
     resources: [rolloutreplicas]
-    verbs: [list, watch]
+    # It patches only the state of a fleet whose timed pause has run out.
+    verbs: [list, watch, patch]
   - apiGroups: [rolloutfleet.dev]
     resources: [weightsyncs]
     verbs: [list, watch, delete]
@@ -40,7 +41,7 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch, delete]
-  # Each fleet's token. The operator can neither list Secrets nor change one.
+  # Each fleet's token and API key. The operator can neither list Secrets nor change one.
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get, create]

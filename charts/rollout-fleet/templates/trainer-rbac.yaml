@@ -6,11 +6,16 @@ metadata:
 rules:
   - apiGroups: [rolloutfleet.dev]
     resources: [rolloutreplicas]
-    verbs: [get, watch, create, patch]
+    verbs: [get, list, watch{{ if .Values.trainer.createFleets }}, create{{ end }}]
   - apiGroups: [rolloutfleet.dev]
     resources: [weightsyncs]
     verbs: [get, list, watch, create]
   {{- with .Values.trainer.fleets }}
+  # The admission policies limit a patch to the fleet's state, and WeightSyncs to these fleets.
+  - apiGroups: [rolloutfleet.dev]
+    resources: [rolloutreplicas]
+    verbs: [patch]
+    resourceNames: {{ toJson . }}
   # A rollback looks its version up in the fleet's record of targets.
   - apiGroups: [""]
     resources: [configmaps]
@@ -24,6 +29,7 @@ rules:
     verbs: [get]
     resourceNames:
       {{- range . }}
+      - {{ . }}-api-key
       - {{ . }}-token
       {{- end }}
   {{- end }}

@@ -1,4 +1,5 @@
-# Two pods of one GPU, each of which the engine and hybrid.py use in turn. The chart is installed as rollout-fleet.
+# Two pods of one GPU, each of which the engine and hybrid.py use in turn.
+# The chart is installed as rollout-fleet, and has hybrid in trainer.fleets.
 apiVersion: v1
 kind: ServiceAccount
 metadata:

@@ -8,6 +8,7 @@ from rollout_fleet.agent.app import build_agent
 from rollout_fleet.agent.follower import build_follower
 from rollout_fleet.protocol.crew import POD_NAME_VARIABLE, Seat
 from rollout_fleet.protocol.engine import ENGINE_PORT
+from rollout_fleet.protocol.keys import DRAIN_KEY_FILE, derive_drain_key
 from rollout_fleet.protocol.logs import configure_logging
 from rollout_fleet.protocol.process import serve, token_from_environment
 from rollout_fleet.protocol.replica import AGENT_PORT
@@ -27,6 +28,10 @@ if __name__ == "__main__":
     name = os.environ.get(POD_NAME_VARIABLE, "")
     configure_logging("agent", fleet=name.rpartition("-")[0], replica=name)
     token = token_from_environment()
+    # An agent that starts again finds its key in place, and must not fail on a volume that has filled up.
+    drain_key, key_file = derive_drain_key(token), flags.stage / DRAIN_KEY_FILE
+    if not key_file.exists() or key_file.read_text() != drain_key:
+        key_file.write_text(drain_key)
     seat = Seat.of(name, flags.nodes) if flags.nodes > 1 else None
     crew = [f"http://{pod}.{flags.domain}:{flags.port}" for pod in seat.pods] if seat else []
     if seat and seat.rank:

@@ -50,7 +50,7 @@ class Assembly:
             check_fit(self._forms, self._layout)
         try:
             record, hashes = (self._overlay() if in_place else None) or self._full_copy()
-            return self._judge(hashes, expected), record
+            return self._judge(record, hashes, expected), record
         except BaseException:
             for path in self._files:
                 path.unlink(missing_ok=True)
@@ -90,11 +90,13 @@ class Assembly:
             for span, part in zip(block.spans, parts, strict=True):
                 check_finite(span.name, self._forms[span.name], part, self._layout)
 
-    def _judge(self, hashes: Mapping[str, str], expected: str | None) -> str:
+    def _judge(self, copy: CopyRecord, hashes: Mapping[str, str], expected: str | None) -> str:
         records = record_tensors(self._forms, hashes)
         self._checkpoint.verify(records)
         if self._layout:
             check_tied_head(records, self._layout)
+            if self._layout.fixed:
+                self._copies.fixed.check(self._copies.open(copy), records, self._layout)
         digest = digest_of(records)
         if expected not in (None, digest):
             raise BadWeights(f"{self._checkpoint.where} has digest {digest}, but {expected} is expected.")

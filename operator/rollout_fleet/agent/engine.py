@@ -6,7 +6,7 @@ import logging
 import math
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -53,6 +53,10 @@ class ProofFailed(Exception):
 
 class ProbeFailed(ProofFailed):
     """The engine holds the weights, but they do not give the logprobs that their trainer expects."""
+
+
+class Diverged(ProofFailed):
+    """The engine holds the weights, but the logits that they give are not finite."""
 
 
 class _Rejected(EngineError):
@@ -119,8 +123,10 @@ class Engine:
     async def describe(self) -> tuple[Layout, str | None, bool]:
         """The checkpoint that the ranks expect, the digest that all hold, and whether they may be asleep."""
         replies = await self._on_all_ranks("describe", timeout=_SURVEY_SECONDS)
-        layout = Layout.of_all([reply.layout for reply in replies if reply.layout])
-        return layout, _held_by_all(replies), any(reply.may_be_asleep for reply in replies)
+        layouts = [reply.layout for reply in replies if reply.layout]
+        if len(commits := {str(layout.model_revision) for layout in layouts}) > 1:
+            raise EngineError(f"The ranks loaded different commits of the model: {sorted(commits)}.")
+        return Layout.of_all(layouts), _held_by_all(replies), any(reply.may_be_asleep for reply in replies)
 
     async def prepare(self, job: str, digest: str, path: Path | None) -> bool:
         """Has the ranks compare their parameters with these weights. Returns whether `job` is done."""
@@ -188,11 +194,17 @@ class Engine:
                 return
         raise ProbeFailed("The engine gave no logprobs for the probe.")
 
-    async def ask_for_a_token(self) -> None:
+    async def ask_for_a_token(self, prompt: Sequence[int] = (0,)) -> None:
         """It goes ahead of all other requests. What comes of it shows in `tokens_generated`."""
-        body = {"prompt": [0], "max_tokens": 1, "priority": _FIRST, "cache_salt": uuid.uuid4().hex}
+        body = {"prompt": [*prompt], "max_tokens": 1, "priority": _FIRST, "cache_salt": uuid.uuid4().hex}
         with contextlib.suppress(EngineError):
             await self._call("POST", COMPLETIONS_PATH, body=body)
+
+    async def are_logits_finite(self, timeout: float) -> bool | None:
+        """Tells of the first step since the last load. Returns None until there has been one."""
+        replies = await self._on_all_ranks("check_logits", timeout=timeout)
+        verdicts = [reply.finite_logits for reply in replies if reply.finite_logits is not None]
+        return all(verdicts) if verdicts else None
 
     async def freeze(self) -> None:
         """Stops decoding. In this mode a request that is still on its way waits, and is not refused."""
@@ -208,6 +220,13 @@ class Engine:
         """Returns False if blocks are still held."""
         query = {"reset_running_requests": str(recompute_running).lower(), "reset_external": "true"}
         return _decode(await self._call("POST", RESET_CACHE_PATH, query=query), _Success).success
+
+    async def reset_encoder_cache(self) -> None:
+        """Drops what the model's encoders made of pictures and sound, and the scheduler's record of it."""
+        await self._call("POST", "/reset_encoder_cache")
+
+    async def zero_kv_cache(self) -> None:
+        await self._on_all_ranks("zero_kv_cache", timeout=_CALL_SECONDS)
 
     async def label(self, version: WeightVersion) -> None:
         await self._call("POST", "/update_weight_version", body={"new_version": engine_label(version)})

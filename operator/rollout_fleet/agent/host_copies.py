@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from rollout_fleet.agent.fixed_tensors import FixedTensors
 from rollout_fleet.agent.overlay import forms_of
 from rollout_fleet.protocol.host_copy import CopyRecord, Extent, HostCopy, Stretch, map_file
 from rollout_fleet.weights.blocks import THREADS, Scratch, Tensors, in_parallel, plan_runs
@@ -29,6 +30,7 @@ class HostCopies:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._leases: dict[str, float] = {}
+        self.fixed = FixedTensors()
         self.held: Mapping[str, HostCopy] = {}
         """Replaced and never changed, so that any thread may read it."""
         folder.mkdir(exist_ok=True)
@@ -48,6 +50,12 @@ class HostCopies:
         draft.write_bytes(msgspec.json.encode(record))
         draft.replace(self.path(digest))
         self._hold(digest, record)
+
+    def open(self, record: CopyRecord) -> HostCopy:
+        # A base is mapped once, since a new mapping pays for each page again.
+        mapped = [copy.base for copy in self.held.values() if copy.record.base == record.base]
+        base = mapped[0] if mapped else map_file(self._folder / record.base, mmap.ACCESS_WRITE)
+        return HostCopy(self._folder, record, base)
 
     def lease(self, digest: str) -> HostCopy | None:
         if copy := self.held.get(digest):
@@ -90,10 +98,7 @@ class HostCopies:
                 self.add(digest, replace(copy.record, overlays=copy.record.overlays[1:]))
 
     def _hold(self, digest: str, record: CopyRecord) -> None:
-        # A base is mapped once, since a new mapping pays for each page again.
-        mapped = [copy.base for copy in self.held.values() if copy.record.base == record.base]
-        base = mapped[0] if mapped else map_file(self._folder / record.base, mmap.ACCESS_WRITE)
-        self.held = {**self.held, digest: HostCopy(self._folder, record, base)}
+        self.held = {**self.held, digest: self.open(record)}
 
     def _forget(self, digests: Collection[str]) -> None:
         self.held = {digest: copy for digest, copy in self.held.items() if digest not in digests}

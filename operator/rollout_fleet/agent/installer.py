@@ -1,10 +1,12 @@
-"""Carries out one swap, and goes back if the new version fails its proof."""
+"""Carries out one swap, and goes back if the new version fails its proof or its trial."""
 
 import logging
+from collections.abc import Callable
+from contextlib import ExitStack
 
 from msgspec.structs import replace
 
-from rollout_fleet.agent.engine import Engine, EngineError, ProbeFailed, ProofFailed
+from rollout_fleet.agent.engine import Diverged, Engine, EngineError, ProbeFailed, ProofFailed
 from rollout_fleet.agent.intake import NothingSent
 from rollout_fleet.agent.replica import Replica
 from rollout_fleet.agent.steering import Steering
@@ -15,11 +17,21 @@ from rollout_fleet.protocol.replica import Failure, Release
 
 log = logging.getLogger(__name__)
 
-_REASONS: dict[type[ProofFailed], str] = {ProbeFailed: "ProbeFailed", NothingSent: "TransferFailed"}
-
 
 class _ProbePutOff(ProofFailed):
     """The fleet went back to sleep meanwhile. Staged weights get another try when it wakes."""
+
+
+class _NotSaved(ProofFailed):
+    """A restarted agent would not know of the version, and would go back to the one before."""
+
+
+_REASONS: dict[type[ProofFailed], str] = {
+    ProbeFailed: "ProbeFailed",
+    Diverged: "Diverged",
+    NothingSent: "TransferFailed",
+    _NotSaved: "StateNotSaved",
+}
 
 
 class Installer:
@@ -30,6 +42,8 @@ class Installer:
         self._steering = steering
         self._swap = Swap(engine, replica.gate)
         self._probe: Probe | None = None
+        self._has_decoded = False
+        """Whether the engine has run on the new weights."""
 
     async def swap_to(self, release: Release) -> None:
         state, staged = self._state, self._state.staged[release.id]
@@ -37,22 +51,22 @@ class Installer:
             state.failures[release.id] = failure  # it was staged before the engine had started
             return
         self._probe = None if release.id == state.goal.id else staged.probe  # a goal has passed it somewhere
+        previous = state.proven if state.live or state.asleep else None
         policy, state.swapping = self._choose_policy(release), release
         state.kept_swaps += policy is InFlightPolicy.KEEP
         self._replica.changed()
-        with self._replica.gate.held():
-            await self._swap.pause(release, policy, stop_draining=lambda: state.halted)
-            installed = await self._install_or_go_back(release, policy)
-            await self._replica.save(installed)  # first, so that no restart takes back what was reported
-            state.proven, state.live = installed, True
-            self._replica.changed()
-            await self._steering.follow_state()
-        if installed.id == release.id:
+        try:
+            await self._try(release, policy)
+        except ProofFailed as error:
+            with self._replica.gate.held():
+                await self._go_back(release, previous, error)
+        else:
             state.last_swap = record = self._swap.record(release, staged)
             self._replica.meter.count_swap(record)
             log.info("Serving version %s after a pause of %.3f s", release.version, record.pause_seconds)
         state.swapping = None
         self._replica.changed()
+        self._replica.flush_soon()
 
     def _choose_policy(self, release: Release) -> InFlightPolicy:
         state = self._state
@@ -66,23 +80,78 @@ class Installer:
             return InFlightPolicy.RECOMPUTE  # which frees the slots, so that the probe need not wait for one
         return release.policy
 
-    async def _install_or_go_back(self, release: Release, policy: InFlightPolicy) -> Release:
-        """Returns what the engine has proven: `release`, or else what it served before."""
+    async def _try(self, release: Release, policy: InFlightPolicy) -> None:
+        if policy is InFlightPolicy.ABORT:
+            self._replica.trial.withhold(False)  # the callers must hear of the abort, even in a frozen fleet
+        with ExitStack() as pause:
+            pause.enter_context(self._replica.gate.held())
+            await self._swap.pause(release, policy, stop_draining=lambda: self._state.halted)
+            installed = await self._install(release, policy)
+            if self._probe and self._state.stays_asleep:
+                raise _ProbePutOff("A probe cannot run until the fleet is fully awake.")
+            if self._state.needs_trial(release):
+                await self._put_on_trial(installed, open_gate=pause.close)
+                self._replica.trial.withhold(self._state.frozen and policy is not InFlightPolicy.ABORT)
+                await self._steering.follow_state(is_resumed=True)
+            else:
+                await self._serve(installed)
+                await self._steering.follow_state()
+                self._swap.end_pause()
+
+    async def _put_on_trial(self, release: Release, open_gate: Callable[[], None]) -> None:
+        """Resumes the engine, and serves the release if it computes what it should."""
+        state, self._has_decoded = self._state, True
+        state.waking = bool(state.asleep)
+        with self._replica.trial.held():
+            if self._probe:
+                await self._swap.probe(self._probe, release.timeout, self._steering.resume)
+                self._swap.end_pause()
+            else:
+                await self._steering.resume()
+                self._swap.end_pause()
+                state.on_trial = release
+                self._replica.changed()
+                open_gate()
+                await self._swap.check_logits(state.ordinary_tokens, release.timeout)
+            await self._serve(release)
+
+    async def _serve(self, release: Release) -> None:
+        """Saves the release first, so that no restart takes back a version that a caller has seen.
+
+        The goal may go unsaved, since the operator names it again to an agent that has lost its orders.
+        """
         state = self._state
-        previous = state.proven if state.live or state.asleep else None
         try:
-            return await self._install(release, policy)
-        except ProofFailed as error:
-            log.error("Version %s failed its proof: %s", release.version, error)
-            if release.group or not isinstance(error, _ProbePutOff):
-                state.failures[release.id] = Failure(_REASONS.get(type(error), "ProofFailed"), str(error))
-            if previous is None or not state.is_staged(previous) or state.unreceivable(previous):
-                raise EngineError(f"Version {release.version} failed its proof. {error}") from error
-        self._probe = None
-        try:
-            return await self._install(previous, InFlightPolicy.RECOMPUTE)
-        except ProofFailed as error:
-            raise EngineError(f"Going back to version {previous.version} failed. {error}") from error
+            await self._replica.save(release)
+        except OSError as error:
+            if release.version > state.goal.version:
+                message = f"This replica cannot save its state: {error}. Make room on its volume `stage`."
+                raise _NotSaved(message) from error
+        state.proven, state.live = release, True
+        state.on_trial, state.waking = None, False
+        self._replica.changed()
+
+    async def _go_back(self, release: Release, previous: Release | None, error: ProofFailed) -> None:
+        state = self._state
+        state.on_trial, state.waking = None, False
+        log.error("Version %s failed its proof: %s", release.version, error)
+        if release.group or not isinstance(error, _ProbePutOff):
+            reason = _REASONS.get(type(error), "ProofFailed")
+            state.failures[release.id] = Failure(reason, str(error), local=isinstance(error, _NotSaved))
+        if self._has_decoded:
+            await self._swap.discard_requests()
+        # A replica that has just woken must put the version before on trial too, in a swap of its own.
+        if previous and state.can_load(previous) and (state.live or not self._has_decoded):
+            try:
+                await self._serve(await self._install(previous, InFlightPolicy.RECOMPUTE))
+            except ProofFailed as second:
+                raise EngineError(f"Going back to version {previous.version} failed. {second}") from second
+            await self._steering.follow_state()
+        elif self._has_decoded:
+            # The engine itself is sound, so it waits, paused and out of rotation, for a version that is too.
+            state.live, state.followed = False, state.ordered
+        else:
+            raise EngineError(f"Version {release.version} failed its proof. {error}") from error
 
     async def _install(self, release: Release, policy: InFlightPolicy) -> Release:
         state, staged = self._state, self._state.staged[release.id]
@@ -90,11 +159,11 @@ class Installer:
         if state.engine_holds != staged.digest:
             await self._swap.load(self._receive(release) if release.group else self._load(release))
         state.engine_holds = staged.digest
-        await self._swap.settle(release, policy)
-        if self._probe:
-            if state.asleep and state.directive.asleep:
-                raise _ProbePutOff("A probe cannot run until the fleet is fully awake.")
-            await self._swap.probe(self._probe, self._replica.trial, release.timeout, self._steering.resume)
+        if staged.is_adapter:
+            state.adapter_versions.add(release.version)
+        else:
+            state.adapter_versions.discard(release.version)
+        await self._swap.settle(release, policy, has_encoder=bool(state.layout and state.layout.has_encoder))
         return replace(release, digest=staged.digest)
 
     async def _load(self, release: Release) -> ApplyMethod:

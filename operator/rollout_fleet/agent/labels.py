@@ -10,10 +10,16 @@ from rollout_fleet.api.version import WeightVersion
 
 _LABEL = re.compile(rb'"version": ?"fleet:(\d+):(\d+)"')
 _FIRST_SPAN = re.compile(rb'"weight_versions": ?\[(?=\{"version": ?"(fleet:\d+:\d+)")')
+_SCORED_TOKEN = re.compile(rb'\{"token_id": ?(\d+),')
 
 
 def engine_label(version: WeightVersion) -> str:
     return f"fleet:{version.epoch}:{version.version}"
+
+
+def version_of(label: str) -> WeightVersion:
+    _, epoch, version = label.split(":")
+    return WeightVersion(int(epoch), int(version))
 
 
 def publish_labels(reply: bytes) -> bytes:
@@ -29,3 +35,8 @@ def with_context_label(reply: bytes, admitted: WeightVersion) -> bytes:
     label = engine_label(admitted).encode()
     empty = b'{"version":"%b","start":0,"end":0},' % label
     return _FIRST_SPAN.sub(lambda found: found[0] if found[1] == label else found[0] + empty, reply)
+
+
+def with_token_names(reply: bytes) -> bytes:
+    """Gives each logprob of the token-in, token-out route a `token` beside its `token_id`, for prime-rl."""
+    return _SCORED_TOKEN.sub(lambda found: b'{"token":"token_id:%b",%b' % (found[1], found[0][1:]), reply)

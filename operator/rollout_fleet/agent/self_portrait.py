@@ -1,7 +1,6 @@
 """Corrects what an engine says of itself, for trainers that take the fleet for one vLLM server."""
 
 import re
-from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -12,7 +11,7 @@ _SECRET = re.compile(r"(^|_)(hf_token|api_key|access_key|secret|password|credent
 
 
 def as_one_server(config: dict[str, Any]) -> dict[str, Any]:
-    """A sync reaches every copy of the model, and an adapter's name stays good long after its weights."""
+    """A sync reaches every copy of the model, and a new adapter never has to wait for a free place."""
     shown: dict[str, Any] = _without_secrets(config)
     shown["parallel_config"] = (shown.get("parallel_config") or {}) | {"data_parallel_size": 1}
     if shown.get("lora_config"):
@@ -20,10 +19,10 @@ def as_one_server(config: dict[str, Any]) -> dict[str, Any]:
     return shown
 
 
-def with_model_names(names: Sequence[str], listing: bytes) -> bytes:
+def with_model_name(name: str, listing: bytes) -> bytes:
     models = msgspec.json.decode(listing)
     if cards := models.get("data"):
-        cards += [cards[0] | {"id": name} for name in names]
+        cards.append(cards[0] | {"id": name})
     return msgspec.json.encode(models)
 
 

@@ -6,8 +6,10 @@ import time
 
 from msgspec.structs import replace
 
+from rollout_fleet.agent.backoff import Backoff
 from rollout_fleet.agent.replica import Replica
 from rollout_fleet.agent.staging import Job, Staged, StagingArea
+from rollout_fleet.api.uris import UPLOAD_SCHEME, scheme_of
 from rollout_fleet.protocol.logs import hide_secrets
 from rollout_fleet.protocol.replica import Failure, Release
 from rollout_fleet.weights.errors import BadWeights, IncompleteWeights
@@ -15,6 +17,9 @@ from rollout_fleet.weights.errors import BadWeights, IncompleteWeights
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 5
+MAX_RETRY_SECONDS = 120
+"""A try at a failing target may read the whole checkpoint, so the waits between tries double up to this."""
+_NOT_FOUND = ("MissingWeights", "StagingFailed")
 _TIDY_SECONDS = 0.1
 """Weights become unwanted in a swap's pause. Their files stay so long, lest their removal lengthen it."""
 _SWEEP_SECONDS = 60
@@ -27,6 +32,7 @@ class Stager:
         self._state = replica.state
         self._area = area
         self._sweep_due = 0.0
+        self._backoff = Backoff(RETRY_SECONDS, MAX_RETRY_SECONDS)
 
     async def run(self) -> None:
         while True:
@@ -71,8 +77,16 @@ class Stager:
 
     async def _retry_goal(self) -> None:
         """A candidate gets one try. The target has been proven elsewhere, so it gets as many as it takes."""
-        if self._state.goal.id in self._state.failures and not self._state.swapping:
-            await self._stage(self._state.goal)
+        state, goal = self._state, self._state.goal
+        if state.swapping:
+            return
+        if failure := state.failures.get(goal.id):
+            # A trainer may upload the version again at any time, and looking for that reads nothing.
+            awaits_upload = scheme_of(goal.uri or "") == UPLOAD_SCHEME and failure.reason in _NOT_FOUND
+            if awaits_upload or self._backoff.is_due((goal.id, state.directive.peers)):
+                await self._stage(goal)
+        elif state.live and state.proven and state.proven.id == goal.id:
+            self._backoff.reset()
 
     async def _stage(self, release: Release) -> None:
         self._note(f"Staging version {release.version}.")

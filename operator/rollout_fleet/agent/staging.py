@@ -28,6 +28,7 @@ from rollout_fleet.weights.blocks import Tensors
 from rollout_fleet.weights.checkpoint import Checkpoint, open_checkpoint
 from rollout_fleet.weights.errors import BadWeights, IncompleteWeights
 from rollout_fleet.weights.folder import Folder
+from rollout_fleet.weights.model_files import check_checkpoint_files
 from rollout_fleet.weights.places import folder_at, open_store
 
 log = logging.getLogger(__name__)
@@ -165,6 +166,7 @@ class StagingArea:
         if skyrl.is_delta(folder):
             return self._from_skyrl(job, folder)
         checkpoint = open_checkpoint(folder, self._held())
+        check_checkpoint_files(checkpoint, job.layout.model if job.layout else None)
         manifest = checkpoint.manifest
         job.probe, job.store_bytes = manifest.probe if manifest else None, checkpoint.nbytes
         expected = job.release.digest or (manifest.digest if manifest else None)
@@ -176,7 +178,8 @@ class StagingArea:
             return tensors_of(self.copies.held[digest]) if self.copies.is_sound(digest) else None
 
         given = job.release.delta_base
-        name, checkpoint = skyrl.open_deltas(folder, self._locate(given, "") if given else None, find_held)
+        base, served = self._locate(given, "") if given else None, job.layout.model if job.layout else None
+        name, checkpoint = skyrl.open_deltas(folder, base, find_held, served)
         job.probe, job.store_bytes = None, checkpoint.nbytes
         assembled = self._assemble(job, checkpoint, job.release.digest)
         assert assembled

@@ -1,17 +1,21 @@
 """What an agent knows, and what follows from it. Nothing here does I/O."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from rollout_fleet.agent.staging import Staged
 from rollout_fleet.api.rollout_replica import WEIGHTS, FleetState, PausePolicy
+from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.protocol.direct import Group
-from rollout_fleet.protocol.engine import Layout
+from rollout_fleet.protocol.engine import Layout, RequestDefaults
 from rollout_fleet.protocol.http import PAUSED, UNAVAILABLE
 from rollout_fleet.protocol.replica import NOT_IN_GROUP, Directive, Failure, Push, Release, Report, SwapRecord
+from rollout_fleet.weights import manifest
 
 _Orders = tuple[FleetState, PausePolicy, tuple[str, ...]]
+_OWN_TOKENS = 4
 
 
 @dataclass
@@ -24,6 +28,8 @@ class ReplicaState:
     last_swap: SwapRecord | None = None
     kept_swaps: int = 0
     """How many swaps have left running requests their KV."""
+    adapter_versions: set[WeightVersion] = field(default_factory=set)
+    """The versions that this agent has installed as adapters."""
     uploads: tuple[str, ...] = ()
     staging_note: str = ""
     engine_note: str = ""
@@ -37,6 +43,10 @@ class ReplicaState:
     live: bool = False
     """Whether the engine has proven `proven` and carries its label."""
     swapping: Release | None = None
+    on_trial: Release | None = None
+    """A release that the engine decodes with already, while its answers are held back."""
+    waking: bool = False
+    """Whether the engine has left its sleep for a trial, and becomes live if that is passed."""
     followed: _Orders | None = None
     """The state that the engine and its running requests were last brought to."""
     prepared: str | None = None
@@ -72,6 +82,21 @@ class ReplicaState:
         return self.stopping_by in (PausePolicy.ABORT, PausePolicy.KEEP)
 
     @property
+    def stays_asleep(self) -> bool:
+        return bool(self.asleep and self.directive.asleep)
+
+    @property
+    def decoding_with(self) -> Release | None:
+        """The release that a request gets if it is admitted now."""
+        return self.on_trial or self.proven
+
+    @property
+    def ordinary_tokens(self) -> Sequence[int]:
+        """A prompt for the agent's own requests. One of padding alone would give only zeros."""
+        model = self.layout.model if self.layout else None
+        return model.probe_tokens[:_OWN_TOKENS] if model and model.probe_tokens else range(_OWN_TOKENS)
+
+    @property
     def is_decoding(self) -> bool:
         """Whether a request in the engine should be getting tokens."""
         return self.live and not (self.swapping or self.asleep or self.frozen or self.must_follow())
@@ -94,11 +119,22 @@ class ReplicaState:
         )
 
     @property
+    def model_revision(self) -> str | None:
+        return self.layout.model_revision if self.layout else None
+
+    @property
+    def _has_fleets_revision(self) -> bool:
+        """Whether the engine loaded the hub commit that the operator chose for all replicas, or a folder."""
+        return self.model_revision in (None, self.directive.model_revision)
+
+    @property
     def in_rotation(self) -> bool:
-        """A replica stays in it while it sleeps, and its gate lets nothing through until it is live."""
-        if not (self.live or self.asleep) or self.draining or self.proven is None or self._contradicts_target:
+        """A replica stays in it while it sleeps and wakes, and lets no answer out until it is live."""
+        has_version = self.live or self.asleep or self.waking
+        if not has_version or self.draining or self.proven is None or self._contradicts_target:
             return False
-        return self.proven.version >= self.directive.floor and self.goal.id not in self.failures
+        is_recent = self.proven.version >= self.directive.floor
+        return is_recent and self.goal.id not in self.failures and self._has_fleets_revision
 
     def accept(self, push: Push) -> None:
         """Ignores a late or doubled push, and never lets the target or the floor go back."""
@@ -118,9 +154,16 @@ class ReplicaState:
         is_same = replace(new, candidate=None, floor=before.floor) == before
         return is_same and new.permit != new.candidate.id and proven.version >= new.floor
 
+    def withdraws_permit(self, before: Directive) -> bool:
+        """Whether the directive takes away a permit for a candidate that has not been proven."""
+        candidate, new = before.candidate, self.directive
+        if candidate is None or before.permit != candidate.id:
+            return False
+        return candidate.id not in (new.permit, new.target.id, self.proven and self.proven.id)
+
     def forget_engine(self, why: str) -> None:
-        self.layout = self.engine_holds = self.swapping = self.followed = self.prepared = None
-        self.live = self.draining = False
+        self.layout = self.engine_holds = self.swapping = self.on_trial = self.followed = self.prepared = None
+        self.live = self.waking = self.draining = False
         self.ranks, self.asleep, self.shared, self.group = 0, (), set(), None
         self.engine_note = why
         # The fault may lie in a staged file, so each is verified again before a new engine loads it.
@@ -137,6 +180,9 @@ class ReplicaState:
     def is_staged(self, release: Release) -> bool:
         """In every pod of the replica."""
         return self._is_here(release) and self._is_shared(self.staged[release.id])
+
+    def can_load(self, release: Release) -> bool:
+        return self.is_staged(release) and not self.unreceivable(release)
 
     def _is_here(self, release: Release) -> bool:
         staged = self.staged.get(release.id)
@@ -178,6 +224,10 @@ class ReplicaState:
     def must_wake_weights(self) -> bool:
         return self.push is not None and WEIGHTS in self.asleep and WEIGHTS not in self.directive.asleep
 
+    def must_wake_cache(self) -> bool:
+        """Whether the engine took its version while its cache slept, and may now decode with it."""
+        return self.live and bool(self.asleep) and not self.directive.asleep
+
     def must_follow(self) -> bool:
         return self.live and self.followed != self.ordered
 
@@ -197,16 +247,27 @@ class ReplicaState:
             allowed += [candidate] if self._can_try(candidate) else []
         if not self.live or (goal != self.proven and (permit == goal.id or not self.in_rotation)):
             allowed.append(goal)
-        usable = (each for each in allowed if self.is_staged(each) and not self.unreceivable(each))
+        usable = (each for each in allowed if self.can_load(each))
         return next((each for each in usable if each.id not in self.failures), None)
 
     def _can_try(self, candidate: Release) -> bool:
         """A probe needs the cache. An adapter is checked against the weights that its run has published."""
         staged, goal = self.staged.get(candidate.id), self.staged.get(self.goal.id)
-        if staged is None or (staged.probe and self.asleep and self.directive.asleep):
+        if staged is None or not self._has_fleets_revision:
+            return False
+        if staged.probe and self.stays_asleep:
             return False
         needs_goal = staged.is_adapter and not (goal and goal.is_adapter)
         return self.live or not needs_goal or self.goal.id in self.failures
+
+    def needs_trial(self, release: Release) -> bool:
+        """Whether the engine must show what the release computes before any caller sees it.
+
+        A candidate must. The goal may have landed while no engine could decode, so an engine that wakes or
+        starts on it must too.
+        """
+        is_unknown = release.id != self.goal.id or not self.live
+        return is_unknown and release.uri is not None and not self.stays_asleep
 
     def next_to_prepare(self) -> Staged | None:
         """The weights of the swap that is likely to come next, so that no permit has to wait for this."""
@@ -245,6 +306,9 @@ class ReplicaState:
             return f"Cannot reach version {self.goal.version}: {failure.message}"
         if self.layout is None:
             return f"Waiting for the engine to start. {self.engine_note}".strip()
+        if not self._has_fleets_revision:
+            wanted = self.directive.model_revision or "not chosen yet"
+            return f"The engine loaded commit {self.model_revision} of the model. The fleet's is {wanted}."
         return self.staging_note
 
     def _has_followed(self, *, idle: bool) -> bool:
@@ -275,4 +339,8 @@ class ReplicaState:
             last_swap=self.last_swap,
             activity=self.activity(),
             name=self.name,
+            model_revision=self.model_revision,
+            manifest_formats=(manifest.FORMAT,),
+            max_model_len=self.layout.max_model_len if self.layout else 0,
+            request_defaults=self.layout.request_defaults if self.layout else RequestDefaults(),
         )

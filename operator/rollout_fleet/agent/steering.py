@@ -14,18 +14,14 @@ class Steering:
         self._state = replica.state
         self._engine = engine
 
-    async def follow_state(self) -> None:
+    async def follow_state(self, *, is_resumed: bool = False) -> None:
         """For a live engine. The gate has followed already, so this is for the requests past it."""
         state = self._state
-        ordered, policy, stays_asleep = (
-            state.ordered,
-            state.stopping_by,
-            state.asleep and state.directive.asleep,
-        )
+        ordered, policy, stays_asleep = state.ordered, state.stopping_by, state.stays_asleep
         if policy is PausePolicy.ABORT:
             await abort_running(self._engine, self._replica.gate)
         if not stays_asleep:
-            if state.asleep or policy is not PausePolicy.KEEP:
+            if not is_resumed and (state.asleep or policy is not PausePolicy.KEEP):
                 await self.resume()
             if policy is PausePolicy.KEEP:
                 await self._engine.freeze()

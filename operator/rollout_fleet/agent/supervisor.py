@@ -38,23 +38,29 @@ class Supervisor:
     async def run(self) -> None:
         while True:
             engine = await Engine.await_start(self._session, self._engine_url, self._ranks)
-            self._give_up(await self._serve(engine))
+            try:
+                await self._serve(engine)
+            except EngineError as error:
+                self._give_up(error)
             while not await engine.end():
                 self._replica.engine_stuck = True
             self._replica.engine_stuck = False
 
-    async def _serve(self, engine: Engine) -> EngineError:
-        """Runs for as long as this process can be trusted."""
+    async def _serve(self, engine: Engine) -> None:
+        """Runs for as long as this process can be trusted, and then raises EngineError.
+
+        A TaskGroup would lose the agent's cancellation if the engine failed at the same moment.
+        """
         self._replica.engine = engine
+        loops = (engine.watch_health(), watch_progress(self._replica, engine), self._converge(engine))
+        tasks = [asyncio.create_task(loop) for loop in loops]
         try:
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(engine.watch_health())
-                tasks.create_task(watch_progress(self._replica, engine))
-                tasks.create_task(self._converge(engine))
-        except* EngineError as errors:
-            cause = errors.exceptions[0]
-        assert isinstance(cause, EngineError)
-        return cause
+            ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        await next(task for task in tasks if task in ended)
 
     def _give_up(self, error: EngineError) -> None:
         log.error("Restarting the engine: %s", error)
@@ -84,6 +90,8 @@ class Supervisor:
                 await steering.wake_weights()
                 # Weights that come back from host memory have not been compared since.
                 audited -= AUDIT_SECONDS if state.engine_holds else 0
+            elif state.must_wake_cache():
+                state.live = False  # so the cache wakes in a swap, which puts the version on trial
             elif state.must_follow():
                 await steering.follow_state()
             elif state.must_sleep(idle=self._is_idle):
@@ -129,7 +137,8 @@ class Supervisor:
 
     def _has_orders(self) -> bool:
         state = self._state
-        return state.must_wake_weights() or state.must_follow() or state.must_sleep(idle=self._is_idle)
+        must_wake = state.must_wake_weights() or state.must_wake_cache()
+        return must_wake or state.must_follow() or state.must_sleep(idle=self._is_idle)
 
     @property
     def _is_idle(self) -> bool:

@@ -5,13 +5,12 @@ It is safe to run again from any point, so it also serves for a new engine and f
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from rollout_fleet.agent.engine import Engine, EngineError, ProbeFailed
+from rollout_fleet.agent.engine import Diverged, Engine, EngineError
 from rollout_fleet.agent.gate import Gate
 from rollout_fleet.agent.staging import Staged
-from rollout_fleet.agent.trial import Trial
 from rollout_fleet.api.weight_sync import ApplyMethod, InFlightPolicy
 from rollout_fleet.protocol.probe import Probe
 from rollout_fleet.protocol.replica import Release, SwapRecord
@@ -22,6 +21,9 @@ RESET_SECONDS = 30
 _ABORT_ROUNDS = 10
 _PROBE_HEAD_START = 0.1
 _DECODE_SECONDS = 30
+_LOGITS_POLL_SECONDS = 0.002
+_BUSY_HEAD_START = 0.05
+"""How long callers' requests get to bring about a step, before the agent sends one of its own."""
 
 
 class Swap:
@@ -31,7 +33,7 @@ class Swap:
         self._engine = engine
         self._gate = gate
         self._seconds: dict[str, float] = {}
-        self._paused_at = 0.0
+        self._paused_at = self._pause_seconds = 0.0
         self._method: ApplyMethod | None = None
 
     async def pause(
@@ -50,7 +52,7 @@ class Swap:
         with self._step("load"):
             self._method = await loading
 
-    async def settle(self, release: Release, policy: InFlightPolicy) -> None:
+    async def settle(self, release: Release, policy: InFlightPolicy, *, has_encoder: bool) -> None:
         """Once every rank has proven the release."""
         if policy is not InFlightPolicy.KEEP:
             with self._step("reset"):
@@ -58,28 +60,55 @@ class Swap:
         with self._step("label"):
             self._gate.renew_salt()
             await self._engine.label(release.version)
+            if has_encoder:  # no salt is part of this cache's keys, so it goes under Keep too
+                await self._engine.reset_encoder_cache()
 
-    async def probe(
-        self, probe: Probe, trial: Trial, timeout: float, resume: Callable[[], Awaitable[None]]
-    ) -> None:
-        """If it fails, the engine is paused again, and the requests that it had are sent elsewhere."""
+    def end_pause(self) -> None:
+        self._pause_seconds = time.monotonic() - self._paused_at
+
+    async def probe(self, probe: Probe, timeout: float, resume: Callable[[], Awaitable[None]]) -> None:
+        with self._step("probe"):
+            answered = asyncio.create_task(self._engine.run_probe(probe, timeout))
+            try:
+                if self._gate.running:  # it must be in line before they take the slots back
+                    await asyncio.wait([answered], timeout=_PROBE_HEAD_START)
+                await resume()
+                await answered
+            finally:
+                answered.cancel()
+
+    async def check_logits(self, prompt: Sequence[int], timeout: float) -> None:
+        """Raises Diverged unless the first step after the load gives finite logits."""
+
+        async def keep_decoding() -> None:
+            await asyncio.sleep(_BUSY_HEAD_START if self._gate.running or self._gate.waiting else 0)
+            while True:
+                await self._engine.ask_for_a_token(prompt)
+                await asyncio.sleep(_BUSY_HEAD_START)
+
+        asking, started = asyncio.create_task(keep_decoding()), time.monotonic()
         try:
-            with trial.held(), self._step("probe"):
-                answered = asyncio.create_task(self._engine.run_probe(probe, timeout))
-                try:
-                    if self._gate.running:  # it must be in line before they take the slots back
-                        await asyncio.wait([answered], timeout=_PROBE_HEAD_START)
-                    await resume()
-                    await answered
-                finally:
-                    answered.cancel()
-        except ProbeFailed:
-            await self._engine.freeze()
-            await self._engine.abort_all()
-            raise
+            with self._step("check"):
+                while (are_finite := await self._engine.are_logits_finite(timeout)) is None:
+                    if (waited := time.monotonic() - started) > timeout:
+                        raise EngineError(f"The engine computed no logits in {timeout:g} s.")
+                    await asyncio.sleep(max(_LOGITS_POLL_SECONDS, waited / 20))
+        finally:
+            asking.cancel()
+        if not are_finite:
+            raise Diverged(
+                "Its weights are finite, but they give logits that are NaN or infinite. "
+                "The training has probably diverged, so resume it from an earlier checkpoint."
+            )
+
+    async def discard_requests(self) -> None:
+        """Pauses the engine after a failed trial. The requests that it had are sent elsewhere."""
+        await self._engine.freeze()
+        await self._engine.abort_all()
+        await self._engine.zero_kv_cache()
 
     def record(self, release: Release, staged: Staged) -> SwapRecord:
-        steps, pause = {"stage": staged.seconds, **self._seconds}, time.monotonic() - self._paused_at
+        steps, pause = {"stage": staged.seconds, **self._seconds}, self._pause_seconds
         return SwapRecord(release.id, staged.store_bytes, steps, pause, self._method, staged.peer_bytes)
 
     async def _reset_cache(self) -> None:

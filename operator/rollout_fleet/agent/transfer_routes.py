@@ -13,10 +13,12 @@ from rollout_fleet.agent.staging import StagingArea
 from rollout_fleet.api.uris import upload_uri
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.protocol import http
+from rollout_fleet.protocol.engine import Layout
 from rollout_fleet.protocol.experts import fused_name
 from rollout_fleet.protocol.http import BadRequest
-from rollout_fleet.protocol.transfer import REPLICA_GONE, UploadRequest, UploadSlot
+from rollout_fleet.protocol.transfer import FIT_PATH, REPLICA_GONE, UploadRequest, UploadSlot
 from rollout_fleet.weights.blocks import BLOCK_BYTES
+from rollout_fleet.weights.verdict import Outline, judge
 
 _HASH = "[0-9a-f]{32}"
 _SIZE = "[0-9]{1,32}"
@@ -33,6 +35,7 @@ class TransferRoutes:
         app.add_routes(
             [
                 web.get(http.DTYPES_PATH, self._dtypes),
+                web.post(FIT_PATH, self._judge),
                 web.post(http.UPLOAD_PATH, self._begin_upload),
                 web.post(http.UPLOAD_PIECE_PATH, self._take_upload),
                 web.post(peers.OFFER_PATH, self._offer),
@@ -45,10 +48,17 @@ class TransferRoutes:
         )
 
     async def _dtypes(self, _: web.Request) -> web.Response:
+        dtypes = self._layout().dtypes
+        return http.json_response({fused_name(name): dtype for name, dtype in dtypes.items()} | dtypes)
+
+    async def _judge(self, request: web.Request) -> web.Response:
+        version = await http.read_body(request, Outline)
+        return http.json_response(await asyncio.to_thread(judge, version, self._layout()))
+
+    def _layout(self) -> Layout:
         if self._state.layout is None:
             raise Refused(http.UNAVAILABLE, "This replica's engine has not started.")
-        dtypes = self._state.layout.dtypes
-        return http.json_response({fused_name(name): dtype for name, dtype in dtypes.items()} | dtypes)
+        return self._state.layout
 
     async def _begin_upload(self, request: web.Request) -> web.Response:
         upload = await http.read_body(request, UploadRequest)

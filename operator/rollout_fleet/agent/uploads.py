@@ -30,7 +30,8 @@ class Uploads:
             if earlier <= version:
                 self.folder(upload_uri(earlier)).clear()
         self.folder(upload_uri(version)).path.mkdir()
-        self.folder(upload_uri(version)).path.chmod(0o777)  # a trainer in this pod may be any user
+        # A trainer in this pod may be any user, and its files take the agent's group.
+        self.folder(upload_uri(version)).path.chmod(0o2777)
 
     def write(self, version: WeightVersion, file: str, offset: int, data: bytes) -> None:
         """Raises FileNotFoundError if that upload was not begun here, or is over."""

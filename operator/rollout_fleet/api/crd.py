@@ -1,4 +1,4 @@
-"""Generates the CRDs and their reference page: `python -m rollout_fleet.api.crd CHECKOUT`."""
+"""Generates the CRDs, their admission policies and their page: `python -m rollout_fleet.api.crd CHECKOUT`."""
 
 import json
 import sys
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import yaml
 
+from rollout_fleet.api.admission_policy import build_admission_policies
 from rollout_fleet.api.meta import GROUP, VERSION, Manifest, Model, rules
 from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.weight_sync import WeightSync
@@ -164,9 +165,10 @@ def generated_files() -> dict[str, str]:
     """The text of every generated file, by its path in the checkout."""
     crds = _build_crds()
     files = {"docs/resources.md": _reference_page(crds)}
-    for crd in crds:
-        name = f"{crd['spec']['names']['plural']}.yaml"
-        text = f"# {_NOTICE}\n" + yaml.safe_dump(crd, sort_keys=False, width=110)
+    documents = {f"{crd['spec']['names']['plural']}.yaml": [crd] for crd in crds}
+    documents["admission-policies.yaml"] = build_admission_policies()
+    for name, manifests in documents.items():
+        text = f"# {_NOTICE}\n" + yaml.safe_dump_all(manifests, sort_keys=False, width=110)
         files[f"crds/{name}"] = text
         # Helm never upgrades a chart's crds/ folder, so the chart has them as templates.
         files[f"charts/rollout-fleet/templates/crds/{name}"] = (

@@ -9,8 +9,10 @@ from rollout_fleet.api.meta import Model, rules
 _OWNED_FLAGS = (
     "host|port|uds|root-path|api-key|ssl-.+|config|model|served-model-name|seed|headless|grpc|grpc-port"
     "|worker-extension-cls|api-server-count|disable-log-stats|scheduling-policy"
-    "|node-rank|r|master-addr|data-parallel-.+|dp[a-z]|lora-modules|default-mm-loras|max-loras"
+    "|node-rank|r|master-addr|lora-modules|default-mm-loras|max-loras"
 )
+_OWNED_DATA_PARALLEL_FLAGS = "data-parallel-.+|dp[a-z]"
+"""These have a rule of their own, since the API server limits a rule's cost, which grows with its pattern."""
 _UNSUPPORTED_FLAGS = "enable-eplb|enable-elastic-ep"
 _FLAGS_WITH_FIELDS = (
     "tensor-parallel-size|tp|dtype|max-model-len|max-num-seqs|gpu-memory-utilization|enforce-eager"
@@ -22,6 +24,7 @@ _SHORTENED_FLAGS = (
     *("ud/s", "ro/ot-path", "api-k/ey", "hea/dless", "disable-log-s/tats", "nod/e-rank", "master-a/ddr"),
     *("lora-m/odules", "default-m/m-loras", "max-lora/s", "grpc-/port", "enable-epl/b", "enable-el/astic-ep"),
     *("nn/odes", "enable-ex/pert-parallel", "enable-lor/a", "trust-rem/ote-code", "we/ight-transfer-config"),
+    "ec-t/ransfer-config",
 )
 """vLLM takes any start of a flag that fits no other, which is from the `/` on. No later flag undoes these."""
 _NVIDIA_GPU = "nvidia.com/gpu"
@@ -50,7 +53,11 @@ _ExtraArg = Annotated[
         max_length=2048,
         json_schema_extra=rules(
             (
-                f"{_none_of(_OWNED_FLAGS)} || !({_none_of(_FLAGS_WITH_FIELDS)})",
+                _none_of(_OWNED_FLAGS),
+                "The fleet sets this flag itself. Remove it from extraArgs.",
+            ),
+            (
+                f"{_none_of(_OWNED_DATA_PARALLEL_FLAGS)} || !({_none_of('data-parallel-size')})",
                 "The fleet sets this flag itself. Remove it from extraArgs.",
             ),
             (
@@ -62,6 +69,11 @@ _ExtraArg = Annotated[
                 "The fleet cannot prove weights that move between ranks. Remove this flag.",
             ),
             (
+                _none_of("ec-transfer-config([.].+)?"),
+                "No swap can reset an external encoder cache, so it would serve stale features. "
+                "Remove this flag.",
+            ),
+            (
                 _none_shortened(),
                 "vLLM would read this as short for a flag that extraArgs may not have. Remove it.",
             ),
@@ -69,6 +81,19 @@ _ExtraArg = Annotated[
                 "!self.matches('^--[a-z0-9_.-]+ ')",
                 "Give a flag and its value as two list items, or join them with '='.",
             ),
+        ),
+    ),
+]
+
+_Host = Annotated[
+    str,
+    Field(
+        max_length=253,
+        json_schema_extra=rules(
+            (
+                "self.matches('^[a-z0-9][a-z0-9._-]*$')",
+                "Give one host in lower case, such as images.example.com, with no scheme, port or wildcard.",
+            )
         ),
     ),
 ]
@@ -148,6 +173,9 @@ class EngineSpec(Model):
     """Starts vLLM so that it can free its GPU memory. The default is true for nvidia.com/gpu alone."""
     weight_transfer: str | None = Field(default=None, pattern="^[a-z][a-z0-9_]{0,62}$")
     """vLLM's backend for direct transfers, such as nccl or ipc."""
+    allowed_media_hosts: list[_Host] = Field(default_factory=list, max_length=64)
+    """Hosts from which a request may have the engine fetch images, audio or video. Redirects are never
+    followed. With none, media must be inline, as data: URLs."""
     env: list[EnvVar] = Field(default_factory=list, max_length=128)
     """Environment variables for the engine, as in a container."""
     extra_args: list[_ExtraArg] = Field(default_factory=list, max_length=64)

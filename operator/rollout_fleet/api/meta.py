@@ -2,9 +2,19 @@
 
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, WithJsonSchema
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WithJsonSchema,
+    field_validator,
+)
 from pydantic.alias_generators import to_camel
 
 GROUP = "rolloutfleet.dev"
@@ -15,9 +25,14 @@ FLEET_LABEL = f"{GROUP}/fleet"
 COMPONENT_LABEL = "app.kubernetes.io/component"
 REPLICA, GATEWAY = "replica", "gateway"
 EPOCH_ANNOTATION = f"{GROUP}/epoch"
+PINS_ANNOTATION = f"{GROUP}/pins"
+"""A JSON list of the stored versions that a pin or a rollback made the fleet serve. Retention spares them."""
 
 Manifest = dict[str, Any]
 """A Kubernetes object, or part of one, as the API server reads and writes it."""
+
+_STORED = "stored"
+"""The validation context of an object that the API server has already admitted."""
 
 
 class Model(BaseModel):
@@ -29,6 +44,27 @@ class Model(BaseModel):
 
     def to_manifest(self) -> Manifest:
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _keep_unknown_choice(
+        cls, value: object, validate: ValidatorFunctionWrapHandler, info: ValidationInfo
+    ) -> object:
+        """Keeps an enum value that this release does not know as text, in an object from `Resource.read`."""
+        try:
+            return validate(value)
+        except ValidationError as error:
+            is_choice = all(each["type"] in ("enum", "literal_error") for each in error.errors())
+            if info.context == _STORED and is_choice:
+                return value
+            raise
+
+
+class Resource(Model):
+    @classmethod
+    def read(cls, manifest: Manifest) -> Self:
+        """Reads an object from the API server. An enum value that a later release added stays plain text."""
+        return cls.model_validate(manifest, context=_STORED)
 
 
 def rules(*pairs: tuple[str, str]) -> dict[str, JsonValue]:

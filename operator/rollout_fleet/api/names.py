@@ -4,10 +4,15 @@ from rollout_fleet.api.version import WeightVersion
 
 GATEWAY_PORT = 8000
 TOKEN_KEY = "token"
+API_KEY_KEY = "apiKey"
 
 
 def token_secret(fleet: str) -> str:
     return f"{fleet}-token"
+
+
+def api_key_secret(fleet: str) -> str:
+    return f"{fleet}-api-key"
 
 
 def ledger_config_map(fleet: str) -> str:

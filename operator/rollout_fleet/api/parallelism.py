@@ -43,6 +43,9 @@ class Parallelism(Model):
         ),
     )
     """Pods in each replica. Each asks for tensor * pipeline * data / nodes GPUs. It cannot change."""
+    require_network_policy: bool = True
+    """A replica of several pods starts only if the cluster enforces its NetworkPolicy. Turn this off only
+    if all that can reach the pods may run code in them."""
 
     @property
     def ranks(self) -> int:

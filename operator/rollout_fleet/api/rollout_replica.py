@@ -7,7 +7,7 @@ from pydantic import AwareDatetime, ConfigDict, Field
 
 from rollout_fleet.api.engine import CAN_SLEEP, EngineSpec
 from rollout_fleet.api.hybrid import HybridSpec
-from rollout_fleet.api.meta import EPOCH_ANNOTATION, CountOrPercent, Metadata, Model, Status, rules
+from rollout_fleet.api.meta import EPOCH_ANNOTATION, CountOrPercent, Metadata, Model, Resource, Status, rules
 from rollout_fleet.api.parallelism import Parallelism
 from rollout_fleet.api.pod_template import PodTemplate
 from rollout_fleet.api.storage import HostCopySpec, WeightStore
@@ -47,7 +47,7 @@ class SyncDefaults(Model):
     max_paused: CountOrPercent = "100%"
     """The most replicas that swap at once."""
     timeout_seconds: TimeoutSeconds = 600
-    """The time that a version has to be proven, and then again to reach every replica."""
+    """The time that a version has to be proven, and that each replica then has to stage it and to swap."""
 
 
 class UpdateStrategy(Model):
@@ -58,8 +58,8 @@ class UpdateStrategy(Model):
 class GatewaySpec(Model):
     replicas: int = Field(default=2, ge=1)
     """Gateway pods."""
-    auth: GatewayAuth = GatewayAuth.CONTROL
-    """Which of the gateway's routes need the fleet's token."""
+    auth: GatewayAuth = GatewayAuth.ALL
+    """Under All, generating takes the API key and control takes the token. Control leaves generating open."""
     service_type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
     """The type of the fleet's Service."""
     pause_seconds: TimeoutSeconds = 300
@@ -151,9 +151,13 @@ class RolloutReplicaStatus(Status):
     """The newest version that a replica has proven."""
     current: WeightVersion | None = None
     """The lowest version in rotation."""
+    model_revision: str | None = None
+    """The commit of a hub model that every replica starts on."""
+    manifest_formats: list[int] | None = None
+    """The formats of published versions that all agents can read."""
 
 
-class RolloutReplica(Model):
+class RolloutReplica(Resource):
     """A fleet of vLLM replicas behind one address, whose weights follow a trainer."""
 
     metadata: Metadata

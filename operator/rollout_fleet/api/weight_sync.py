@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import ConfigDict, Field
 
-from rollout_fleet.api.meta import CountOrPercent, Metadata, Model, Status, rules
+from rollout_fleet.api.meta import CountOrPercent, Metadata, Model, Resource, Status, rules
 from rollout_fleet.api.uris import UPLOAD_SCHEME, Uri, uri_rules
 from rollout_fleet.api.version import WeightVersion
 
@@ -109,7 +109,7 @@ class WeightSyncSpec(Model):
     max_paused: CountOrPercent | None = None
     """The most replicas that swap at once. The default is the fleet's."""
     timeout_seconds: TimeoutSeconds | None = None
-    """The time to be proven, and then again to reach every replica. The default is the fleet's."""
+    """The time to be proven, and for each replica then to stage and to swap. The default is the fleet's."""
     ttl_seconds_after_finished: int | None = Field(default=None, ge=0, le=2**31 - 1)
     """Deletes this object so long after it has finished, or once 200 more of the fleet's syncs with this
     field have. Without it the object stays."""
@@ -138,7 +138,7 @@ class WeightSyncStatus(Status):
     """When the sync finished, in any way."""
 
 
-class WeightSync(Model):
+class WeightSync(Resource):
     """Asks a fleet to serve one version of its weights."""
 
     metadata: Metadata

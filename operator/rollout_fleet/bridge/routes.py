@@ -9,6 +9,7 @@ from aiohttp import web
 from rollout_fleet.api.rollout_replica import FleetState
 from rollout_fleet.bridge.syncs import OutsideSyncs
 from rollout_fleet.client.errors import FleetError, Unavailable
+from rollout_fleet.client.outside_run import OutsideRun, Revoked
 from rollout_fleet.client.resources import FleetResources
 from rollout_fleet.client.states import States
 from rollout_fleet.kube.client import Kube
@@ -36,7 +37,10 @@ async def build_bridge() -> web.Application:
             return http.unauthorized()
         try:
             order = msgspec.json.decode(await request.read(), type=bridge.Order)
-            return http.json_response(await _carry_out(order, resources))
+            run = OutsideRun(resources, request.query.get(bridge.RUN_PARAMETER))
+            return http.json_response(await _carry_out(order, run, resources))
+        except Revoked as error:
+            return http.error_response(bridge.REVOKED, "Revoked", str(error))
         except (ValueError, RecursionError) as error:
             return http.error_response(400, "BadRequestError", str(error))
         except (Unavailable, TimeoutError) as error:
@@ -54,8 +58,9 @@ async def build_bridge() -> web.Application:
     return app
 
 
-async def _carry_out(order: bridge.Order, resources: FleetResources) -> bridge.Outcome:
-    states, syncs, fleet = States(resources), OutsideSyncs(resources), await resources.read()
+async def _carry_out(order: bridge.Order, run: OutsideRun, resources: FleetResources) -> bridge.Outcome:
+    states, syncs, fleet = States(resources), OutsideSyncs(resources, run), await resources.read()
+    run.check(fleet, changes_weights=_changes_weights(order))
     is_asleep = fleet.spec.state is FleetState.ASLEEP
     is_held = fleet.spec.state is FleetState.PAUSED and fleet.spec.paused_until is None
     match order:
@@ -66,6 +71,7 @@ async def _carry_out(order: bridge.Order, resources: FleetResources) -> bridge.O
             )
         case bridge.Resume() if not is_asleep:
             await syncs.await_all()
+            run.check(await resources.read(), changes_weights=False)  # that wait may have been long
             if not is_held:
                 await states.serve()
         case bridge.Sleep(level, policy):
@@ -81,3 +87,9 @@ async def _carry_out(order: bridge.Order, resources: FleetResources) -> bridge.O
         case bridge.AwaitSync():
             return bridge.Outcome(await syncs.await_newest())
     return bridge.Outcome()
+
+
+def _changes_weights(order: bridge.Order) -> bool:
+    if isinstance(order, bridge.CheckRun):
+        return order.changes_weights
+    return not isinstance(order, bridge.Pause | bridge.Resume | bridge.Sleep | bridge.Wake)

@@ -3,22 +3,20 @@
 import asyncio
 import re
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from weakref import WeakValueDictionary
 
-from rollout_fleet.api.meta import GROUP
 from rollout_fleet.api.rollout_replica import WEIGHTS, RolloutReplica
 from rollout_fleet.api.uris import parts_inside
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.api.weight_sync import SyncPhase, SyncSource, TransferSource, WeightSync
-from rollout_fleet.client.errors import FleetError, Unavailable
+from rollout_fleet.client.errors import FleetError, SyncDeleted, Unavailable
+from rollout_fleet.client.outside_run import DELTA_BASE_ANNOTATION, OutsideRun
 from rollout_fleet.client.resources import FleetResources
-from rollout_fleet.client.syncing import await_sync, build_sync_spec
+from rollout_fleet.client.syncing import PostedSync, await_outcome, build_sync_spec, post_sync
 from rollout_fleet.protocol.bridge import ServeFolder
 from rollout_fleet.protocol.direct import Group
 
-_OWN_EPOCH_ANNOTATION = f"{GROUP}/outside-epoch"
-_DELTA_BASE_ANNOTATION = f"{GROUP}/delta-base"
 _STEP = re.compile(r"(?:step|checkpoint|delta|-v)[_-]?([0-9]{1,15})/*$")
 _SPARE_SECONDS = 30
 _TURNS: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
@@ -26,12 +24,13 @@ _TURNS: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary
 
 
 class OutsideSyncs:
-    def __init__(self, resources: FleetResources) -> None:
+    def __init__(self, resources: FleetResources, run: OutsideRun) -> None:
         self._resources = resources
+        self._run = run
         self._turn = _TURNS.setdefault((resources.namespace, resources.name), asyncio.Lock())
 
     async def set_delta_base(self, fleet: RolloutReplica, path: str) -> None:
-        await self._resources.annotate(_DELTA_BASE_ANNOTATION, _in_store(fleet, path))
+        await self._resources.annotate(DELTA_BASE_ANNOTATION, _in_store(fleet, path))
 
     async def serve_folder(self, order: ServeFolder) -> WeightVersion:
         async with self._turn:
@@ -42,40 +41,48 @@ class OutsideSyncs:
                 raise ValueError(
                     f"The fleet reads weights only from {place}. The trainer gave {order.path!r:.200}."
                 )
-            source = SyncSource(uri=uri, delta_base=fleet.metadata.annotations.get(_DELTA_BASE_ANNOTATION))
+            source = SyncSource(uri=uri, delta_base=fleet.metadata.annotations.get(DELTA_BASE_ANNOTATION))
             # An open sync is never joined, since a trainer that started again may have rewritten its folder.
             await self.await_all()
             syncs = await self._resources.syncs()
             served = syncs[-1] if syncs and syncs[-1].status.phase is SyncPhase.COMPLETE else None
-            if order.may_be_served and served and served.spec.source == source:
+            if (
+                order.may_be_served
+                and served
+                and (served.spec.epoch, served.spec.source) == (fleet.epoch, source)
+            ):
                 return served.version
             step = _STEP.search(uri)
             number = int(step[1]) if step and order.number is None else order.number
-            name, version = await self._post(syncs, source, number, order.model_name)
-            await self._await_served(name)
-            return version
+            return await self._await_served(await self._post(syncs, source, number, order.model_name))
 
     async def open_transfer(self, group: Group) -> WeightVersion:
         source = SyncSource(transfer=TransferSource(group=group.name, replicas=group.replicas))
         async with self._turn:
-            return (await self._post(await self._resources.syncs(), source, None, None))[1]
+            spec = (await self._post(await self._resources.syncs(), source, None, None)).spec
+        return WeightVersion(spec.epoch, spec.version)
 
     async def await_newest(self) -> WeightVersion:
         syncs = await self._resources.syncs()
         if not syncs:
             raise FleetError("The fleet has no sync to wait for.")
-        await self._await_served(syncs[-1].metadata.name)
-        return syncs[-1].version
+        fleet, newest = await self._resources.read(), syncs[-1]
+        return await self._await_served(PostedSync(fleet, newest.spec, newest.metadata.name))
 
     async def await_all(self) -> None:
-        names = [sync.metadata.name for sync in await self._resources.syncs() if not sync.finished]
         async with self._deadline():
-            await asyncio.gather(*map(self._resources.finished_sync, names))
+            for sync in await self._resources.syncs():
+                if not sync.finished:
+                    with suppress(SyncDeleted):
+                        await self._resources.finished_sync(sync.metadata.name)
 
-    async def _await_served(self, name: str) -> None:
+    async def _await_served(self, posted: PostedSync) -> WeightVersion:
         async with self._deadline():
-            if (await await_sync(self._resources, name)).phase is not SyncPhase.COMPLETE:
-                raise FleetError(f"A later version overtook WeightSync {name}. Is another trainer running?")
+            if (await await_outcome(self._resources, posted)).phase is not SyncPhase.COMPLETE:
+                raise FleetError(
+                    f"A later version overtook WeightSync {posted.name}. Is another trainer running?"
+                )
+        return WeightVersion(posted.spec.epoch, posted.spec.version)
 
     @asynccontextmanager
     async def _deadline(self) -> AsyncIterator[None]:
@@ -93,22 +100,22 @@ class OutsideSyncs:
         source: SyncSource,
         number: int | None,
         model_name: str | None,
-    ) -> tuple[str, WeightVersion]:
+    ) -> PostedSync:
         """A number that does not rise is that of a trainer which has started again, and gets a new epoch."""
         fleet = await self._resources.read()
+        self._run.check(fleet, changes_weights=True)
         if WEIGHTS in fleet.spec.asleep:
             raise FleetError("The fleet is asleep, so it can take no weights. Wake them first.")
         epoch = fleet.epoch
-        is_own = fleet.metadata.annotations.get(_OWN_EPOCH_ANNOTATION) == str(epoch)
         known = (fleet.status.target, *(sync.version for sync in syncs))
-        highest = max((each.version for each in known if each and each.epoch == epoch and is_own), default=0)
-        number = highest + 1 if number is None else number
+        is_own = self._run.holds_epoch(fleet)
+        taken = [each.version for each in known if each and each.epoch == epoch and is_own]
+        number = max(taken, default=0) + 1 if number is None else number
         spec = build_sync_spec(self._resources.name, WeightVersion(epoch, number), source, {})
-        if not is_own or number <= highest:
-            epoch = await self._resources.claim_epoch()
-            await self._resources.annotate(_OWN_EPOCH_ANNOTATION, str(epoch))
+        if not is_own or any(number <= each for each in taken):
+            epoch = await self._run.claim_epoch()
         spec = spec.model_copy(update={"epoch": epoch, "model_name": model_name})
-        return await self._resources.post_sync(fleet, spec), WeightVersion(epoch, number)
+        return await post_sync(self._resources, fleet, spec)
 
 
 def _in_store(fleet: RolloutReplica, path: str) -> str | None:

@@ -19,7 +19,7 @@ _FLEET_ADVICE = {
     "ErrImagePull": _IMAGE,
     "ErrImageNeverPull": _IMAGE,
     "InvalidImageName": _IMAGE,
-    "Lagging": "It tries again every 5 s. Put the files back, or publish a later version.",
+    "Lagging": "It keeps trying. Put the files back, or publish a later version.",
     "InvalidSpec": "Mend it with `kubectl -n {namespace} edit rr/{name}`.",
     "FailedCreate": _CREATION,
     "Forbidden": _CREATION,
@@ -37,6 +37,8 @@ _SYNC_ADVICE = {
     "Fenced": _ORDER,
     "StagingFailed": "Check the store's credentials, and the room in spec.hostCopy.",
     "ProbeFailed": "The engine's logprobs are not the trainer's. Check that both run the same model.",
+    "Diverged": "The weights give NaN logits. Resume the training from an earlier checkpoint.",
+    "StateNotSaved": "A replica cannot write its state. Make room on its volume `stage`.",
     "Timeout": "If the replicas only need longer, raise timeoutSeconds.",
 }
 _ORDINARY_SECONDS = 5
@@ -76,6 +78,8 @@ def _readiness(fleet: RolloutReplica) -> Iterator[str]:
     if not status.holds("Ready"):
         advice = _FLEET_ADVICE.get(ready.reason, "").format(name=metadata.name, namespace=metadata.namespace)
         yield _join("The fleet is not ready.", ready.message, advice)
+    elif (holding := status.condition("HoldingWeights")) and status.holds(holding.type):
+        yield holding.message  # Ready's message has it too
     if outdated := status.replicas - status.updated_replicas:
         yield (
             f"{outdated} of {status.replicas} replicas run an earlier spec. "

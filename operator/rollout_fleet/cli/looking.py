@@ -2,9 +2,9 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import typer
 from rich.live import Live
@@ -18,20 +18,29 @@ from rollout_fleet.client.fleet import AsyncFleet
 from rollout_fleet.client.resources import FleetResources
 from rollout_fleet.kube.kinds import ROLLOUT_REPLICA
 
+T = TypeVar("T")
+
+
+def on_resources(
+    action: Callable[[FleetResources], Awaitable[T]], name: str, namespace: str | None, context: str | None
+) -> T:
+    """Runs an action that needs only Kubernetes, and not the gateway."""
+
+    async def act() -> T:
+        resources = await FleetResources.open(name, namespace, context)
+        try:
+            return await action(resources)
+        finally:
+            await resources.close()
+
+    return asyncio.run(act())
+
 
 def status(
     name: Name, namespace: Namespace = None, context: Context = None, output: Output = Format.TEXT
 ) -> None:
     """Show a fleet's health and its latest syncs, and say why either is stuck."""
-
-    async def read() -> Snapshot:
-        resources = await FleetResources.open(name, namespace, context)
-        try:
-            return await read_snapshot(resources)
-        finally:
-            await resources.close()
-
-    snapshot = asyncio.run(read())
+    snapshot = on_resources(read_snapshot, name, namespace, context)
     if output is Format.TEXT:
         open_console().print(render_status(snapshot))
     else:

@@ -8,7 +8,7 @@ from typing import Annotated, TypeVar
 import typer
 
 from rollout_fleet.api.rollout_replica import WEIGHTS
-from rollout_fleet.cli import looking, weights
+from rollout_fleet.cli import keys, looking, weights
 from rollout_fleet.cli.flags import (
     Context,
     Epoch,
@@ -36,6 +36,8 @@ app = typer.Typer(
 app.callback()(global_flags)
 app.command()(looking.status)
 app.command()(looking.watch)
+app.command()(keys.api_key)
+app.command()(keys.run_key)
 app.add_typer(weights.app, name="weights")
 
 

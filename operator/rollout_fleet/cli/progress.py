@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 
 import rich.progress
 from rich.console import Console
@@ -24,6 +23,13 @@ def progress_bars() -> Iterator[Progress]:
     ) as bars:
 
         def begin(step: str, total: int) -> Callable[[int], None]:
-            return partial(bars.advance, bars.add_task(step, total=total))
+            task = bars.add_task(step, total=total)
+
+            def advance(nbytes: int) -> None:
+                if bars.tasks[task].finished:  # `publish` reads a folder twice: to check it, and to write it
+                    bars.reset(task)
+                bars.advance(task, nbytes)
+
+            return advance
 
         yield begin

@@ -1,16 +1,17 @@
-"""Starts a run: forms the team, finds where versions go, and claims an epoch."""
+"""Starts a run: forms the team, finds where versions go, has the first one checked, and claims an epoch."""
 
 import asyncio
-import logging
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
-import msgspec
-
 from rollout_fleet.api.rollout_replica import WEIGHTS, RolloutReplica
-from rollout_fleet.client.errors import FleetError
+from rollout_fleet.client.default_probe import make_probe
+from rollout_fleet.client.errors import FleetError, SyncFailed
 from rollout_fleet.client.gateway import GatewayClient
 from rollout_fleet.client.loop_thread import wait_on
 from rollout_fleet.client.outlets import GatewayOutlet, StoreOutlet
+from rollout_fleet.client.preflight import ask_dtypes, ask_verdict, comparing_ranks, outline
 from rollout_fleet.client.publication import AsyncPublication
 from rollout_fleet.client.publisher import Publisher
 from rollout_fleet.client.readiness import START_SECONDS, can_take_weights
@@ -18,15 +19,13 @@ from rollout_fleet.client.resources import FleetResources
 from rollout_fleet.client.run import AsyncRun, PublishOrder
 from rollout_fleet.client.sampler import Sampler
 from rollout_fleet.client.weights_source import Source
-from rollout_fleet.protocol.http import DTYPES_PATH
+from rollout_fleet.weights.claims import Claim
 from rollout_fleet.weights.folder import Folder
+from rollout_fleet.weights.manifest import FORMAT
 from rollout_fleet.weights.places import open_store
 from rollout_fleet.weights.store import Contents, reserve_epoch
 from rollout_fleet.weights.team import Team
-
-log = logging.getLogger("rollout_fleet")
-
-_DTYPES_SECONDS = 30
+from rollout_fleet.weights.verdict import Verdict
 
 
 class Beginning:
@@ -48,13 +47,24 @@ class Beginning:
         self, found: RolloutReplica | Exception, model: Source | Contents, order: PublishOrder
     ) -> tuple[AsyncRun, AsyncPublication]:
         """`Contents` are written as they are, with no copy."""
-        team = _form_team(is_collective=isinstance(model, Source) and model.is_collective)
-        fleet, store = team.settle(lambda: self._check(found, order))
-        outlet = StoreOutlet(store) if store else GatewayOutlet(self._gateway, partial(wait_on, self._loop))
-        dtypes = team.lead(lambda: wait_on(self._loop, self._ask_dtypes()), dict[str, str])
-        publisher = Publisher(outlet, team, dtypes)
-        contents = publisher.copy(model, order.probe) if isinstance(model, Source) else model
-        epoch = team.lead(lambda: wait_on(self._loop, self._claim(fleet, store)), int)
+        team = _form_team(model)
+        with ExitStack() as on_error:
+            on_error.callback(team.close)
+            fleet, store = team.settle(lambda: self._check(found, order))
+            outlet = (
+                StoreOutlet(store) if store else GatewayOutlet(self._gateway, partial(wait_on, self._loop))
+            )
+            dtypes = team.lead(lambda: wait_on(self._loop, ask_dtypes(self._gateway)), dict[str, str])
+            publisher = Publisher(outlet, team, dtypes)
+            on_error.callback(publisher.chore_team.close)
+            on_error.callback(publisher.close)
+            contents = model if isinstance(model, Contents) else _copy(model, order, publisher, team)
+            verdict = self._preflight(model, contents, team)
+            # An engine whose cache sleeps cannot score a probe.
+            if isinstance(model, Source) and not fleet.spec.asleep:
+                contents = _with_probe(contents, model, verdict, team)
+            epoch = team.lead(lambda: wait_on(self._loop, self._claim(fleet, store, order)), int)
+            on_error.pop_all()
         run = AsyncRun(
             self._resources,
             fleet,
@@ -77,38 +87,65 @@ class Beginning:
             raise FleetError(
                 f"Fleet {found.metadata.name} is asleep, so it can take no weights. Call wake() first."
             )
+        formats = found.status.manifest_formats
+        if formats is not None and FORMAT not in formats:
+            raise FleetError(
+                f"This package writes versions in format {FORMAT}, but the replicas of fleet "
+                f"{found.metadata.name} read only {formats}. Use the same release of Rollout Fleet for both, "
+                "and replace any pods from before an upgrade."
+            )
         try:
             return found, open_store(found.spec.weight_store.uri) if found.spec.weight_store else None
         except OSError as error:
             raise _unusable(found, error) from error
 
-    async def _ask_dtypes(self) -> dict[str, str]:
-        try:
-            async with asyncio.timeout(_DTYPES_SECONDS):
-                return msgspec.json.decode(await self._gateway.call("GET", DTYPES_PATH), type=dict[str, str])
-        except (FleetError, TimeoutError) as error:
-            log.warning(
-                "This run publishes tensors uncast, as the gateway did not tell its dtypes: %r", error
-            )
-            return {}
+    def _preflight(self, model: Source | Contents, contents: Contents, team: Team) -> Verdict:
+        """Raises if the fleet would refuse this version, while the run before it can still go on."""
+        source = model if isinstance(model, Source) else None
+        files = {**(source.config_files if source else {}), **contents.side_files}
+        samples = team.settle(lambda: source.sample_base() if source and team.rank == 0 else {})
+        version = outline(contents.tensors, files, samples, team)
+        verdict = team.lead(lambda: wait_on(self._loop, ask_verdict(self._gateway, version)), Verdict)
+        if verdict.fault:
+            raise SyncFailed(f"The run was not begun (BadWeights): {verdict.fault}")
+        return verdict
 
-    async def _claim(self, fleet: RolloutReplica, store: Folder | None) -> int:
+    async def _claim(self, fleet: RolloutReplica, store: Folder | None, order: PublishOrder) -> int:
+        name = f"{fleet.metadata.namespace}/{fleet.metadata.name}"
+        claim = Claim(fleet=name, first_version=int(order.number))
         try:
             if store is None:
                 return await self._resources.claim_epoch()
             return await self._resources.claim_epoch(
-                lambda lowest: asyncio.to_thread(reserve_epoch, store, lowest)
+                lambda lowest: asyncio.to_thread(reserve_epoch, store, lowest, claim)
             )
         except OSError as error:
             raise _unusable(fleet, error) from error
 
 
-def _form_team(*, is_collective: bool) -> Team:
-    if not is_collective:
+def _form_team(model: Source | Contents) -> Team:
+    if not (isinstance(model, Source) and model.is_collective()):
         return Team()
     from rollout_fleet.client.ranks import Ranks
 
-    return Ranks()
+    ranks = Ranks()
+    ranks.find_data_groups(model)
+    return ranks
+
+
+def _copy(source: Source, order: PublishOrder, publisher: Publisher, team: Team) -> Contents:
+    with comparing_ranks(source, team):
+        return publisher.copy(source, order.probe)
+
+
+def _with_probe(contents: Contents, source: Source, verdict: Verdict, team: Team) -> Contents:
+    """Adds the default probe unless rank 0 gave one. Every rank runs the model, since each holds shards."""
+    if team.lead(lambda: contents.probe is not None, bool):
+        return contents
+    probe = team.settle(
+        lambda: make_probe(source.module, verdict.probe_tokens, is_fleet_quantized=verdict.is_quantized)
+    )
+    return replace(contents, probe=probe)
 
 
 def _unusable(fleet: RolloutReplica, error: OSError) -> FleetError:

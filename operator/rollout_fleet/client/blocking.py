@@ -1,13 +1,13 @@
 """`Fleet`, `Run` and `Publication`: the async client, for code that does not await. Safe across threads."""
 
-import atexit
 import functools
 import os
-import threading
 from collections.abc import Callable, Coroutine, Iterator
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from rollout_fleet.client.adapter_source import Adapter
+from rollout_fleet.client.errors import FleetError
+from rollout_fleet.client.exiting import open_fleets
 from rollout_fleet.client.fleet import AsyncFleet
 from rollout_fleet.client.loop_thread import run_blocking
 from rollout_fleet.client.publication import AsyncPublication
@@ -38,7 +38,8 @@ def _on_loop(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[A
 
     @functools.wraps(method)
     async def call(inner: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return method(inner, *args, **kwargs)
+        own: Callable[P, T] = getattr(inner, method.__name__)  # a subclass may override it
+        return own(*args, **kwargs)
 
     return _blocking(call)
 
@@ -51,21 +52,39 @@ def _constructor(make: Callable[P, Coroutine[Any, Any, AsyncFleet]]) -> "staticm
     return staticmethod(call)
 
 
-class Publication:
+class _OfOneProcess(Generic[T]):
+    """Wraps an object of the async client, which a forked child inherits but must leave alone."""
+
+    def __init__(self, inner: T) -> None:
+        self._wrapped = inner
+        self._process = os.getpid()
+
+    @property
+    def _is_inherited(self) -> bool:
+        return self._process != os.getpid()
+
+    @property
+    def _inner(self) -> T:
+        if self._is_inherited:
+            raise FleetError(
+                f"This {type(self).__name__} belongs to the parent process, so a forked child such as a "
+                "DataLoader worker cannot use it."
+            )
+        return self._wrapped
+
+
+class Publication(_OfOneProcess[AsyncPublication]):
     """One version on its way to the fleet."""
 
     def __init__(self, inner: AsyncPublication) -> None:
-        self._inner = inner
+        super().__init__(inner)
         self.version = inner.version
 
     wait = _blocking(AsyncPublication.wait)
 
 
-class Rollouts:
+class Rollouts(_OfOneProcess[AsyncRollouts]):
     """Made by `Run.rollouts`. It starts when it is first read, or at once if it has a queue."""
-
-    def __init__(self, inner: AsyncRollouts) -> None:
-        self._inner = inner
 
     @property
     def stats(self) -> RolloutStats:
@@ -85,7 +104,11 @@ class Rollouts:
     state_dict = _on_loop(AsyncRollouts.state_dict)
     load_state_dict = _on_loop(AsyncRollouts.load_state_dict)
     wait = _blocking(AsyncRollouts.wait)
-    close = _blocking(AsyncRollouts.close)
+
+    def close(self) -> None:
+        """Ends its requests. The state stays as it is, so their prompts are not lost."""
+        if not self._is_inherited:
+            run_blocking(self._inner.close())
 
     def __enter__(self) -> Self:
         return self
@@ -104,11 +127,11 @@ def _streaming(
     return call
 
 
-class Run:
+class Run(_OfOneProcess[AsyncRun]):
     """Made by `Fleet.begin`."""
 
     def __init__(self, inner: AsyncRun) -> None:
-        self._inner = inner
+        super().__init__(inner)
         self.epoch = inner.epoch
 
     rollouts = _streaming(AsyncRun.rollouts)
@@ -134,9 +157,17 @@ class Fleet:
     """A connection to one fleet. Make one with `connect` or `ensure`."""
 
     def __init__(self, inner: AsyncFleet) -> None:
-        self._inner = inner
-        self._process = os.getpid()  # a forked data loader inherits the exit hooks, but not the work
-        atexit.register(self.close)
+        self._connections = {os.getpid(): inner}
+        """By process. A forked child gets its own when it first needs one, and leaves its parent's alone."""
+        self._reconnect = inner._reconnect
+        open_fleets.add(inner)
+
+    @property
+    def _inner(self) -> AsyncFleet:
+        if os.getpid() not in self._connections:
+            open_fleets.add(own := run_blocking(self._reconnect()))
+            self._connections.setdefault(os.getpid(), own)
+        return self._connections[os.getpid()]
 
     connect = _constructor(AsyncFleet.connect)
     ensure = _constructor(AsyncFleet.ensure)
@@ -171,23 +202,19 @@ class Fleet:
         """Claims a new epoch, which shuts out any earlier run, and returns once the fleet serves `model`."""
         source, order = Source(model, collective, adapter), PublishOrder(version, keep, probe, options)
         start = run_blocking(self._inner._await_start(order))
-        run = run_blocking(self._inner._adopt(*start(source, order)))
-        # The last publish must not be lost at exit. When plain `atexit` hooks run, thread pools take no work.
-        threading._register_atexit(self._finish, run)  # type: ignore[attr-defined]
-        return Run(run)
-
-    def _finish(self, run: AsyncRun) -> None:
-        if self._process == os.getpid():
-            run_blocking(run._close())
+        return Run(run_blocking(self._inner._adopt(*start(source, order))))
 
     def close(self) -> None:
-        """Waits until published weights are written and posted. The fleet itself goes on running."""
-        if self._process == os.getpid():
-            atexit.unregister(self.close)
-            run_blocking(self._inner.close())
+        """Waits until the last version is served, and raises any refusal that no other call has raised.
+
+        The fleet itself goes on running.
+        """
+        self.__exit__(None)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if inner := self._connections.get(os.getpid()):
+            open_fleets.discard(inner)
+            run_blocking(inner.__aexit__(error_type))

@@ -97,7 +97,8 @@ class DirectTransfer:
             )
         source = SyncSource(transfer=TransferSource(group=group.name, replicas=group.replicas))
         publication = await self._announce(number, source)
-        publication._awaited, call = True, direct.Call(group, publication.version)
+        publication._awaited = publication._is_transfer = True
+        call = direct.Call(group, publication.version)
         while not (await self._post(direct.START_PATH, call, direct.Progress)).done:
             if publication._follow().done():
                 phase = (await publication.wait()).phase or SyncPhase.FAILED

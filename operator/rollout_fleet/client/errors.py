@@ -21,5 +21,9 @@ class SyncFailed(FleetError):
     """A version was not served. The fleet stays where it was, and a later version can still land."""
 
 
+class SyncDeleted(FleetError):
+    """A WeightSync was deleted before its end was seen. Its version may or may not be served."""
+
+
 class Fenced(FleetError):
-    """Another trainer or a rollback has claimed a later epoch, so this run can publish no more."""
+    """The run is over: another trainer or a rollback has claimed a later epoch, or the fleet was deleted."""

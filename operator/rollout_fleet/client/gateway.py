@@ -2,7 +2,8 @@
 
 import asyncio
 import random
-from collections.abc import Awaitable, Callable, Mapping
+import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import aiohttp
@@ -10,7 +11,9 @@ import msgspec
 from yarl import URL
 
 from rollout_fleet.client.errors import FleetError, Paused, Unavailable
-from rollout_fleet.protocol import http
+from rollout_fleet.client.keyring import Keyring
+from rollout_fleet.client.resources import FleetResources
+from rollout_fleet.protocol import http, keys
 from rollout_fleet.protocol.open_files import allow_open_files
 from rollout_fleet.protocol.relay import open_session
 
@@ -24,8 +27,9 @@ _SERVED_SECONDS = 5
 """A request that a gateway had for so long before it was lost ends any earlier outage."""
 _FIRST_RETRY_SECONDS = 0.05
 _LAST_RETRY_SECONDS = 1
+_KEY_TRIES = 8
+"""While a key is being rotated, some gateways take only the old one and some only the new one."""
 
-_Lookup = Callable[[], Awaitable[str]]
 _jitter = random.Random()  # the shared generator may be the trainer's, and seeded
 
 
@@ -56,16 +60,21 @@ class _Call(NamedTuple):
     headers: Mapping[str, str] | None = None
 
 
+class _Reply(NamedTuple):
+    status: int
+    body: bytes
+    challenge: str
+
+
 class GatewayClient:
     def __init__(
-        self, url: str, token: str | None, find_token: _Lookup | None, forward: _Lookup | None
+        self, url: str, token: str | None, resources: FleetResources | None, may_forward: bool = False
     ) -> None:
-        """`forward` gives another URL, for when the name in `url` is unknown here."""
-        self._forward = forward
-        self.url = url.rstrip("/")
-        self._token = token
-        self._find_token = find_token
-        self._finding = asyncio.Lock()
+        """With `may_forward`, a port is forwarded if the name in `url` is unknown here."""
+        self.url, password = split_url(url)
+        self._keyring = Keyring(self.url, token or password, resources)
+        self._forward = resources.forward_gateway if resources and may_forward else None
+        self._forwarding = asyncio.Lock()
         self._session = open_session()
         self._turns = asyncio.Semaphore(_FIRST_OPEN_REQUESTS)
         self._has_widened = False
@@ -106,7 +115,7 @@ class GatewayClient:
         while True:
             sent = loop.time()
             try:
-                return await self._send_with_token(call)
+                return await self._send_with_key(call)
             except _Busy:
                 failing_since = None
             except (_Transient, aiohttp.ClientError) as error:
@@ -126,28 +135,26 @@ class GatewayClient:
 
     async def _forwarded(self, unknown_host: str) -> bool:
         """Returns whether the URL has moved away from that host. A name that once worked is only retried."""
-        async with self._finding:
+        async with self._forwarding:
             if self._forward and not self._has_answered:
                 self.url, self._forward = await self._forward(), None
         return URL(self.url).raw_host != unknown_host
 
-    async def _send_with_token(self, call: _Call) -> bytes:
-        """The token is looked up only once a route asks for it, so most trainers need no right to Secrets."""
-        token = self._token
-        status, answer = await self._send(call)
-        if status == 401 and self._find_token:
-            async with self._finding:
-                if self._token == token:
-                    self._token = await self._find_token()
-            status, answer = await self._send(call)
-        if status != 200:
-            raise GatewayRefusal(status, http.message_of(answer))
-        return answer
+    async def _send_with_key(self, call: _Call) -> bytes:
+        for _ in range(_KEY_TRIES):
+            reply = await self._send(call, key := self._keyring.key_for(call.path))
+            if reply.status != 401:
+                break
+            if not await self._keyring.replace(key, call.path, keys.read_challenge(reply.challenge)):
+                break
+        if reply.status != 200:
+            raise GatewayRefusal(reply.status, http.message_of(reply.body))
+        return reply.body
 
-    async def _send(self, call: _Call) -> tuple[int, bytes]:
+    async def _send(self, call: _Call, key: str | None) -> _Reply:
         headers = {"Content-Type": "application/json", **(call.headers or {})}
-        if self._token:
-            headers |= http.bearer(self._token)
+        if key:
+            headers |= http.bearer(key)
         async with self._session.request(
             call.method, self.url + call.path, params=call.query, data=call.body or None, headers=headers
         ) as response:
@@ -159,4 +166,16 @@ class GatewayClient:
             raise _Busy
         if response.status in (502, 503, 504):
             raise _Transient(http.message_of(answer))
-        return response.status, answer
+        return _Reply(response.status, answer, response.headers.get(keys.CHALLENGE_HEADER, ""))
+
+
+def split_url(url: str) -> tuple[str, str | None]:
+    """Returns a gateway's URL without its password, which errors and logs would show, and that password."""
+    try:
+        parsed = URL(url.strip())
+    except ValueError:
+        parsed = URL()
+    if parsed.scheme not in ("http", "https") or not parsed.host:
+        shown = re.sub(r"^(\w+://)?.*@", r"\1", url, flags=re.DOTALL)
+        raise ValueError(f"The URL must be http://HOST or https://HOST, with any port, but it is {shown!r}.")
+    return str(parsed.with_user(None)).rstrip("/"), parsed.password

@@ -2,29 +2,73 @@
 
 import asyncio
 import os
+import selectors
+import socket
 import threading
+import weakref
 from collections.abc import Coroutine
-from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
-@cache
-def _loop_of(process: int) -> asyncio.AbstractEventLoop:
-    """Threads do not survive a fork, so each process gets its own."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name=f"rollout-fleet-{process}", daemon=True).start()
-    return loop
+class _Loop(asyncio.SelectorEventLoop):
+    """An event loop that knows its connections, so that a forked child can let go of them."""
+
+    def __init__(self) -> None:
+        self._poller = selectors.DefaultSelector()
+        self._connections: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+        super().__init__(self._poller)
+
+    async def sock_connect(self, sock: socket.socket, address: Any) -> None:
+        self._connections.add(sock)
+        await super().sock_connect(sock, address)
+
+    def disown(self) -> None:
+        """Cuts a forked child off from this loop, which is its parent's.
+
+        The two share the selector, so a child that tidied up a connection would deafen the parent to it.
+        And while the child holds a socket, the parent cannot end a request by closing that socket. The
+        descriptors are replaced rather than closed, since the inherited objects still own their numbers.
+        """
+        shared = [each.fileno() for each in (self._poller, *self._connections) if hasattr(each, "fileno")]
+        with Path(os.devnull).open() as nothing:
+            for descriptor in shared:
+                if descriptor >= 0:
+                    os.dup2(nothing.fileno(), descriptor, inheritable=False)
 
 
-_starting = threading.Lock()
+class _LoopThread:
+    """The event loop of this process, which starts when it is first asked for."""
+
+    def __init__(self) -> None:
+        self._starting = threading.Lock()
+        self._loop: _Loop | None = None
+        self._inherited: list[_Loop] = []
+        """Kept so that the tasks of a parent's loop are never finalized here."""
+
+    def get(self) -> asyncio.AbstractEventLoop:
+        with self._starting:
+            if self._loop is None:
+                self._loop = _Loop()
+                threading.Thread(target=self._loop.run_forever, name="rollout-fleet", daemon=True).start()
+            return self._loop
+
+    def reset_after_fork(self) -> None:
+        """The loop's thread does not survive a fork, so the child starts another when it needs one."""
+        loop, self._loop, self._starting = self._loop, None, threading.Lock()
+        if loop is not None:
+            self._inherited.append(loop)
+            loop.disown()
+
+
+_loop_thread = _LoopThread()
+os.register_at_fork(after_in_child=_loop_thread.reset_after_fork)
 
 
 def run_blocking(call: Coroutine[Any, Any, T]) -> T:
-    with _starting:
-        loop = _loop_of(os.getpid())
-    return wait_on(loop, call)
+    return wait_on(_loop_thread.get(), call)
 
 
 def wait_on(loop: asyncio.AbstractEventLoop, call: Coroutine[Any, Any, T]) -> T:

@@ -1,7 +1,7 @@
 """Where a run's versions go: into the fleet's store, or through its gateway. Methods block."""
 
 import os
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,11 @@ from rollout_fleet.client.gateway import GatewayClient, GatewayRefusal
 from rollout_fleet.protocol.http import UPLOAD_PATH, UPLOAD_PIECE_PATH
 from rollout_fleet.protocol.hybrid import POD_IP_VARIABLE, UPLOADS_VARIABLE
 from rollout_fleet.protocol.transfer import PIECE_BYTES, REPLICA_GONE, UploadRequest, UploadSlot
+from rollout_fleet.weights.claims import read_pins
 from rollout_fleet.weights.disk import DiskFolder
 from rollout_fleet.weights.folder import Destination, Folder, Write
 from rollout_fleet.weights.manifest import MANIFEST_NAME
-from rollout_fleet.weights.places import snapshot_folder, version_folder
+from rollout_fleet.weights.places import snapshot_folder, version_at, version_folder
 from rollout_fleet.weights.retention import SNAPSHOT_EVERY, History, Stored
 from rollout_fleet.weights.store import Contents, Published, write_version
 from rollout_fleet.weights.team import Team
@@ -64,8 +65,15 @@ class StoreOutlet:
             write_version(snapshot_folder(self._store, version), version, published.contents, None, team)
             self._history.add(Stored(version, is_snapshot=True), None)
 
-    def prune(self, oldest_in_use: WeightVersion, latest: int) -> None:
-        for stored in self._history.unneeded(oldest_in_use, latest):
+    def prune(
+        self, oldest_in_use: WeightVersion, latest: int, find_pinned: Callable[[], Iterable[str]] = list
+    ) -> None:
+        """`find_pinned` gives the URIs that fleets are pinned to, besides those that the store knows of."""
+        if not (unneeded := self._history.unneeded(oldest_in_use, latest)):
+            return
+        pinned = read_pins(self._store, unneeded[0].version.epoch)
+        pinned.update(filter(None, (version_at(self._store, uri) for uri in find_pinned())))
+        for stored in self._history.unneeded(oldest_in_use, latest, pinned):
             # Without its manifest, what is left of a folder is not taken for a version.
             stored.folder(self._store).remove(MANIFEST_NAME)
             stored.folder(self._store).clear()

@@ -1,7 +1,8 @@
 """Copies and writes one run's versions, each as a delta from the last. Methods block."""
 
 import logging
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 
@@ -26,6 +27,8 @@ _Retention = Callable[[], tuple[WeightVersion, int] | None]
 class _Room:
     copy: WeightsCopy
     readers: list[Future[None]] = field(default_factory=list)
+    published: Published | None = None
+    """The version that the copy holds, once that is written."""
 
 
 class Publisher:
@@ -36,45 +39,76 @@ class Publisher:
     ) -> None:
         self._outlet = outlet
         self._team = team
-        self._chore_team = team.second_line()
+        self.chore_team = team.second_line()
+        """For the one thread that works beside publishing: on the store, or else on refilling the fleet."""
         self._chores = ThreadPoolExecutor(1, "rollout-fleet-store")
         self._spare, self._base = _Room(WeightsCopy(dtypes)), _Room(WeightsCopy(dtypes))
-        self._last: Published | None = None
+        self._copying = threading.Lock()
 
     def copy(self, source: Source, probe: Probe | None = None) -> Contents:
         wait(self._spare.readers)
         self._spare.readers.clear()
-        return replace(self._spare.copy.fill(source, self._team), probe=probe)
+        with self._copying:
+            self._spare.published = None
+            return replace(self._spare.copy.fill(source, self._team), probe=probe)
 
     def write(
         self, version: WeightVersion, contents: Contents, *, in_full: bool = False, keep: bool = False
     ) -> SyncSource:
-        base = None if in_full else self._last
-        try:
-            uri, self._last = self._outlet.write(version, contents, base, self._team, keep=keep)
-        except (OSError, BadWeights) as error:
-            raise FleetError(f"Version {version} could not be written: {error}") from error
+        base = None if in_full else self._base.published
+        uri, published = self._write(version, contents, base, self._team, keep=keep)
+        self._spare.published = published
         self._spare, self._base = self._base, self._spare
-        return SyncSource(uri=uri, digest=self._last.manifest.digest)
+        return SyncSource(uri=uri, digest=published.manifest.digest)
 
-    def tidy(self, retention: _Retention = lambda: None) -> None:
+    def resend(self, version: WeightVersion) -> bool | None:
+        """Writes one of the two versions in memory again, in full.
+
+        Returns False if it is neither, and None if some rank is taking a copy, so that it must be retried.
+        """
+        # Waiting for a copy here could deadlock with a rank whose copy waits for this call.
+        is_free = self._copying.acquire(blocking=False)
+        try:
+            if not all(self.chore_team.each(lambda: is_free, bool)):
+                return None
+            held = (room.published for room in (self._base, self._spare))
+            found = next((each for each in held if each and each.manifest.name == version), None)
+            if not all(self.chore_team.each(lambda: found is not None, bool)):
+                return False
+            assert found
+            self._write(version, found.contents, None, self.chore_team, keep=False)
+            return True
+        finally:
+            if is_free:
+                self._copying.release()
+
+    def tidy(
+        self, retention: _Retention = lambda: None, find_pinned: Callable[[], Iterable[str]] = list
+    ) -> None:
         """Starts on a snapshot if one is due, and then on deleting. The next version waits for neither."""
-        outlet, last = self._outlet, self._last
+        outlet, last = self._outlet, self._base.published
         if not isinstance(outlet, StoreOutlet) or last is None:
             return
 
         def prune() -> None:
             if self._team.rank == 0 and (limits := retention()):
-                outlet.prune(*limits)
+                outlet.prune(*limits, find_pinned)
 
-        shortening = self._chore("write a snapshot", lambda: outlet.shorten_chain(last, self._chore_team))
+        shortening = self._chore("write a snapshot", lambda: outlet.shorten_chain(last, self.chore_team))
         self._base.readers.append(shortening)
         self._chore("delete old versions", prune)
 
     def close(self) -> None:
         self._chores.shutdown()
         self._spare = self._base = _Room(WeightsCopy())
-        self._last = None
+
+    def _write(
+        self, version: WeightVersion, contents: Contents, base: Published | None, team: Team, *, keep: bool
+    ) -> tuple[str, Published]:
+        try:
+            return self._outlet.write(version, contents, base, team, keep=keep)
+        except (OSError, BadWeights) as error:
+            raise FleetError(f"Version {version} could not be written: {error}") from error
 
     def _chore(self, purpose: str, work: Callable[[], None]) -> Future[None]:
         """A failure loses nothing: the next version tries again."""

@@ -7,27 +7,42 @@ threads, and hands its calls to Kubernetes back to the event loop.
 import asyncio
 import operator
 import threading
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Unpack
 
-from rollout_fleet.api.rollout_replica import RolloutReplica
+from rollout_fleet.api.rollout_replica import WEIGHTS, RolloutReplica
 from rollout_fleet.api.version import WeightVersion
-from rollout_fleet.api.weight_sync import SyncPhase, SyncSource, WeightSyncStatus
+from rollout_fleet.api.weight_sync import SyncSource
 from rollout_fleet.client.adapter_source import Adapter
+from rollout_fleet.client.devices import to_thread_on_device
 from rollout_fleet.client.direct import DirectTransfer
-from rollout_fleet.client.errors import Fenced, FleetError, Unavailable
+from rollout_fleet.client.errors import FleetError, Unavailable
+from rollout_fleet.client.fence import find_fence, moved_on
 from rollout_fleet.client.loop_thread import wait_on
+from rollout_fleet.client.peer_rollouts import PeerRollouts
+from rollout_fleet.client.pins import pinned_uris
 from rollout_fleet.client.publication import AsyncPublication
 from rollout_fleet.client.publisher import Publisher
+from rollout_fleet.client.refill import Refiller
 from rollout_fleet.client.resources import FleetResources
-from rollout_fleet.client.rollouts.groups import SAMPLE_SECONDS, EpisodeFunction, Keep, Recipe, Reward
+from rollout_fleet.client.rollouts.groups import (
+    SAMPLE_SECONDS,
+    EpisodeFunction,
+    Keep,
+    OnError,
+    Recipe,
+    Reward,
+)
 from rollout_fleet.client.rollouts.pacing import Pacing
 from rollout_fleet.client.rollouts.source import Prompts
 from rollout_fleet.client.rollouts.stream import AsyncRollouts, State
 from rollout_fleet.client.sampler import Sampler
 from rollout_fleet.client.sampling import Sampling
-from rollout_fleet.client.syncing import SyncOptions, build_sync_spec, check_sync
+from rollout_fleet.client.standing import Standing
+from rollout_fleet.client.syncing import PostedSync, SyncOptions, build_sync_spec, check_sync, post_sync
 from rollout_fleet.client.weights_source import Source, Weights
 from rollout_fleet.protocol.probe import Probe
 from rollout_fleet.trajectories.queue.handle import TrajectoryQueue
@@ -37,7 +52,7 @@ from rollout_fleet.weights.team import Team
 
 @dataclass(frozen=True)
 class PublishOrder:
-    """All that `publish` is told but the weights."""
+    """The arguments of `publish` or `begin`, apart from the weights."""
 
     number: int
     keep: bool
@@ -75,16 +90,15 @@ class AsyncRun:
         self._publisher = publisher
         self._team = team
         self._loop = loop
-        self._publishing = threading.Lock()
-        self._chain_in_doubt = False
-        self._is_closed = False
-        self._unfinished: set[asyncio.Task[WeightSyncStatus]] = set()
-        self._last: AsyncPublication | None = None
         self._sampler = sampler
-        self._streams: list[AsyncRollouts] = []
-        self._newest: AsyncPublication | None = None
-        """The last one published, unless it has failed."""
-        self._served = self._highest = first_version
+        self._standing = Standing(resources, fleet, WeightVersion(epoch, first_version))
+        self._publications = self._standing.publications
+        self._refiller: Refiller | None = None
+        self._publishing = threading.Lock()
+        self._closing = asyncio.Lock()
+        self._is_closed = self._is_freed = False
+        self._failed_before: AsyncPublication | None = None
+        """The last version that had failed when the last one was written."""
 
     def rollouts(
         self,
@@ -96,6 +110,7 @@ class AsyncRun:
         keep: Keep | None = None,
         episode: EpisodeFunction | None = None,
         timeout: float | None = SAMPLE_SECONDS,
+        on_error: OnError = "raise",
         rank: int | None = None,
         world_size: int | None = None,
         queue: TrajectoryQueue | None = None,
@@ -107,21 +122,32 @@ class AsyncRun:
             raise ValueError(f"max_staleness must be 0 or more, or None, but it is {max_staleness}.")
         if (rank is None) != (world_size is None):
             raise ValueError("Give both rank and world_size, or neither.")
-        published = self._newest.version.version if self._newest else self._served
-        stream = AsyncRollouts(
+        self._standing.check_fence()
+        self._check_refusals()
+        served, pending = self._publications.served, self._publications.pending
+        team = self._team
+        make_stream: Callable[..., AsyncRollouts] = AsyncRollouts
+        if rank is None and queue is None:
+            rank, world_size = team.data_rank, team.data_size
+            if rank is None:
+                raise ValueError(
+                    "The model's device mesh does not tell which ranks train on the same batch. Name its "
+                    "dimensions as in ('dp', 'tp'), or give this rank's data-parallel rank and world_size."
+                )
+            if team.data_peers.size > 1:
+                make_stream = partial(PeerRollouts, team.data_peers)
+        stream = make_stream(
             prompts,
-            Recipe(group_size, sampling, reward, keep, episode, timeout),
-            Pacing(max_staleness, published, self._served),
+            Recipe(group_size, sampling, reward, keep, episode, timeout, on_error),
+            Pacing(max_staleness, pending.version.version if pending else served, served),
             self._sampler,
             epoch=self.epoch,
-            rank=self._team.rank if rank is None else rank,
-            world_size=self._team.size if world_size is None else world_size,
+            rank=team.rank if rank is None else rank,
+            world_size=team.size if world_size is None else world_size,
             state=state,
             queue=queue,
         )
-        self._streams = [*(each for each in self._streams if not each._is_closed), stream]
-        if self._newest:
-            self._follow(self._newest)
+        self._standing.add_stream(stream)
         return stream
 
     async def publish(
@@ -135,9 +161,8 @@ class AsyncRun:
         **options: Unpack[SyncOptions],
     ) -> AsyncPublication:
         """Returns once the weights are copied. They are written and served in the background."""
-        return await asyncio.to_thread(
-            self._publish, model, PublishOrder(version, keep, probe, options, adapter)
-        )
+        order = PublishOrder(version, keep, probe, options, adapter)
+        return await to_thread_on_device(partial(self._publish, model, order))
 
     def direct_transfer(self, **options: Unpack[SyncOptions]) -> DirectTransfer:
         """For weights that go straight to the engines. Call its methods off the event loop."""
@@ -148,8 +173,23 @@ class AsyncRun:
             self._sampler.gateway, self._loop, partial(self._announce_transfer, options), self._find_asleep
         )
 
+    def _start(self) -> None:
+        """Begins the work that goes on between the trainer's calls. `_close` ends it."""
+        if self._team.rank == 0:
+            self._standing.watch()
+        if self._fleet.spec.weight_store is None:
+            # A version that is on its way fills the fleet by itself.
+            self._refiller = Refiller(
+                self._publisher, lambda: None if self._publications.unfinished else self._standing.lost
+            )
+
+    def _check_refusals(self) -> None:
+        """Rank 0 speaks for all ranks, so that an error which it has handled is not raised again."""
+        if self._team.rank == 0:
+            self._standing.check_refusals()
+
     async def _find_asleep(self) -> tuple[str, ...]:
-        _unless(await self._find_fence())
+        await self._check_fence()
         return (await self._resources.read()).spec.asleep
 
     async def _announce_transfer(
@@ -157,132 +197,167 @@ class AsyncRun:
     ) -> AsyncPublication:
         if self._is_closed:
             raise FleetError("The connection to the fleet was closed.")
-        version = WeightVersion(self.epoch, self._highest + 1 if number is None else operator.index(number))
+        number = self._publications.highest + 1 if number is None else operator.index(number)
+        version = WeightVersion(self.epoch, number)
         spec = build_sync_spec(self._resources.name, version, source, options)
-        _unless(await self._flush())
-        return self._announce(version, asyncio.create_task(self._resources.post_sync(self._fleet, spec)))
+        await self._await_turn()
+        return self._announce(version, asyncio.create_task(post_sync(self._resources, self._fleet, spec)))
 
     def _publish(self, model: Weights, order: PublishOrder) -> AsyncPublication:
         """Memory holds the last version and this one at most, however far the trainer outruns the store."""
 
         def get_ready() -> Source:
             order.check(self._fleet)
-            unseen = wait_on(self._loop, self._flush())
-            # Rank 0 speaks for all, so that an error which it has handled is not raised again.
-            _unless(unseen if is_leader else None)
+            wait_on(self._loop, self._await_turn())
             return Source(model, adapter=order.adapter)
 
-        if self._is_closed:
-            raise FleetError("The connection to the fleet was closed.")
-        is_leader = self._team.rank == 0
         with self._publishing:
-            source = self._team.settle(get_ready)
+            if self._is_closed:
+                raise FleetError("The connection to the fleet was closed.")
+            if self._is_freed:  # on all ranks, which can no longer talk
+                self._standing.check_fence()
+            try:
+                source = self._team.settle(get_ready)
+            except Exception:
+                self._share_refusal()
+                raise
             self._team.agree(int(order.number), "version")
             # The API server answers while the weights are copied.
-            fence = asyncio.run_coroutine_threadsafe(self._find_fence(), self._loop) if is_leader else None
+            is_leader = self._team.rank == 0
+            check = asyncio.run_coroutine_threadsafe(self._check_fence(), self._loop) if is_leader else None
             contents = self._publisher.copy(source, order.probe)
-            self._team.lead(lambda: _unless(fence.result() if fence else None))
+            self._team.lead(lambda: check.result() if check else None)
             return wait_on(self._loop, self._submit(contents, order))
 
-    async def _find_fence(self) -> FleetError | None:
-        try:
-            fleet = await self._resources.read()
-        except FleetError as error:
-            # The operator fences too, so training need not stop for the API server.
-            return None if isinstance(error, Unavailable) else error
-        if fleet.metadata.uid != self._fleet.metadata.uid:
-            return Fenced(f"Fleet {self._resources.name} was deleted and made again. Call begin() anew.")
-        if fleet.epoch > self.epoch:
-            return Fenced(
-                f"This run has epoch {self.epoch}, but the fleet has moved on to epoch {fleet.epoch}."
-            )
-        return None
+    async def _await_turn(self) -> None:
+        """Waits until the last version is posted, and raises what stands in the next one's way."""
+        await self._publications.await_written()
+        self._standing.check_fence()
+        self._check_refusals()
+        self._publications.take_unheard()  # on other ranks than 0, which has just spoken for them
+
+    def _share_refusal(self) -> None:
+        """Tells the other ranks if rank 0 has raised the last version's error, so that none waits for it."""
+        last = self._publications.last
+        if self._team.lead(lambda: bool(last and last._error and last._is_heard), bool) and last:
+            last._was_raised = True
+
+    async def _check_fence(self) -> None:
+        """Asks the API server, since the watch may lag. The operator fences too, so an outage is no error."""
+        with suppress(Unavailable):
+            if fence := find_fence(await self._resources.find(), self._fleet.metadata.uid, self.epoch):
+                self._standing.note_fence(fence)
+        self._standing.check_fence()
 
     async def _submit(self, contents: Contents, order: PublishOrder) -> AsyncPublication:
-        version, earlier = WeightVersion(self.epoch, int(order.number)), set(self._unfinished)
+        version = WeightVersion(self.epoch, int(order.number))
+        earlier = set(self._publications.unfinished.values())
 
-        async def write_and_post() -> str:
+        async def write_and_post() -> PostedSync:
             if earlier and self._fleet.spec.weight_store is None:
                 await asyncio.wait(earlier)  # a replica has room for one upload
-            in_doubt, self._chain_in_doubt = self._chain_in_doubt, False
+            # A failed version's files may be damaged, and would then take every later delta with them.
+            in_doubt = self._publications.last_failed is not self._failed_before
+            self._failed_before = self._publications.last_failed
             return await asyncio.to_thread(self._write_and_post, contents, version, order, in_doubt)
 
         return self._announce(version, asyncio.create_task(write_and_post()))
 
-    def _announce(self, version: WeightVersion, posted: "asyncio.Task[str]") -> AsyncPublication:
-        self._highest = max(self._highest, version.version)
-        self._last = publication = AsyncPublication(version, self._resources, posted)
-        self._newest = publication
-        for stream in self._streams:
-            stream._note_publish(publication)
-        if self._team.rank == 0 or self._streams:
-            self._follow(publication)
+    def _announce(self, version: WeightVersion, posted: "asyncio.Task[PostedSync]") -> AsyncPublication:
+        publication = AsyncPublication(version, self._resources, posted)
+        self._standing.add_publication(publication, follow=self._team.rank == 0)
         return publication
-
-    def _follow(self, publication: AsyncPublication) -> None:
-        if (finished := publication._follow()) not in self._unfinished:
-            self._unfinished.add(finished)
-            finished.add_done_callback(partial(self._note_ending, publication))
 
     def _write_and_post(
         self, contents: Contents, version: WeightVersion, order: PublishOrder, in_doubt: bool
-    ) -> str:
+    ) -> PostedSync:
         in_full = self._team.lead(lambda: in_doubt, bool)
         source = self._publisher.write(version, contents, in_full=in_full, keep=order.keep)
         spec = build_sync_spec(self._resources.name, version, source, order.options)
         name = self._team.lead(lambda: wait_on(self._loop, self._resources.post_sync(self._fleet, spec)), str)
-        self._publisher.tidy(lambda: wait_on(self._loop, self._retention()))
-        return name
+        self._publisher.tidy(
+            lambda: wait_on(self._loop, self._retention()), lambda: wait_on(self._loop, self._find_pinned())
+        )
+        return PostedSync(
+            self._fleet, spec, name, None if self._fleet.spec.weight_store else self._upload_again
+        )
+
+    async def _upload_again(self, version: WeightVersion) -> bool:
+        return self._refiller is not None and await self._refiller.upload_again(version)
 
     async def _retention(self) -> tuple[WeightVersion, int] | None:
-        """A run that is shut out deletes nothing, since a rollback may have gone to any of its versions."""
+        """A run that is fenced deletes nothing, since a rollback may have gone to any of its versions."""
         fleet = await self._resources.read()
         store, status = fleet.spec.weight_store, fleet.status
-        if fleet.metadata.uid != self._fleet.metadata.uid or fleet.epoch > self.epoch:
+        if find_fence(fleet, self._fleet.metadata.uid, self.epoch):
             return None
         return (status.current or status.target, store.keep_versions) if store and status.target else None
 
-    def _note_ending(self, publication: AsyncPublication, task: "asyncio.Task[WeightSyncStatus]") -> None:
-        self._unfinished.discard(task)
-        if task.cancelled():
-            return
-        if error := task.exception():
-            # A failed version's files may be damaged, and would then take every later delta with them.
-            self._chain_in_doubt = True
-            self._newest = None if self._newest is publication else self._newest
-        elif task.result().phase is SyncPhase.COMPLETE:
-            self._served = max(self._served, publication.version.version)
-        for stream in self._streams:
-            stream._note_ending(publication, error, self._served)
-
-    async def _flush(self) -> BaseException | None:
-        """Waits until the last version is written and posted. Returns its error if nobody has seen it."""
-        if last := self._last:
-            await asyncio.wait([last._posted])
-            self._last, error = None, last._posted.exception()
-            is_seen, last._awaited = last._awaited or last._was_raised, last._awaited or error is not None
-            return None if is_seen else error
-        return None
+    async def _find_pinned(self) -> list[str]:
+        return [uri for fleet in await self._resources.neighbours() for uri in pinned_uris(fleet)]
 
     async def _await_posting(self) -> None:
-        """Unless it waits for an earlier sync, which in turn may be waiting for the fleet to wake."""
-        if self._last and self._unfinished <= {self._last._finished}:
-            await asyncio.wait([self._last._posted])
+        """Waits until the last version is posted, unless it is queued behind a sync that needs a wake."""
+        if self._publications.unfinished.keys() <= {self._publications.last}:
+            await self._publications.await_written()
 
-    async def _close(self) -> None:
-        if self._is_closed:
-            return
-        await asyncio.gather(*(stream.close() for stream in self._streams))
+    def _give_way(self, epoch: int) -> None:
+        """Fences the run at once, since its own connection has claimed a later epoch."""
+        self._standing.note_fence(moved_on(self.epoch, epoch))
+        self._standing.knows_of_fence = True
+
+    @property
+    def _is_idle(self) -> bool:
+        return not self._publications.unfinished and all(each._is_closed for each in self._standing.streams)
+
+    async def _free(self, *, with_groups: bool) -> None:
+        """Gives back the run's copies of the weights. It must be fenced or closed on all ranks.
+
+        The ranks' process groups can go too, unless a stream may still be read over them.
+        """
+
+        def free() -> None:
+            with self._publishing:
+                wait_on(self._loop, self._publications.await_written())
+                if self._refiller:
+                    self._refiller.close()
+                self._publisher.close()
+                self._is_freed = True
+                if with_groups:
+                    self._publisher.chore_team.close()
+                    self._team.close()
+
+        await asyncio.to_thread(free)
+
+    async def _close(self, *, patient: bool = True) -> None:
+        """Ends the run once its last version is written, and raises any refusal that no call has raised.
+
+        If `patient`, it first waits until the fleet has served or refused the open versions.
+        """
+        async with self._closing:
+            if self._is_closed:
+                return
+            await asyncio.gather(*(stream.close() for stream in self._standing.streams))
+            try:
+                await self._finish_publishing(patient=patient)
+                self._standing.check_refusals()
+            finally:
+                self._is_closed = True
+                await self._free(with_groups=patient)
+                await self._standing.close()
+
+    async def _finish_publishing(self, *, patient: bool) -> None:
         try:
-            _unless(await self._flush())
+            if patient and self._team.rank == 0 and await self._expects_verdict():
+                await self._publications.await_verdicts(self._fleet.spec.sync_defaults.timeout_seconds)
         finally:
-            self._is_closed = True
-            await asyncio.to_thread(self._publisher.close)
-            for task in self._unfinished:
-                task.cancel()
-            await asyncio.gather(*self._unfinished, return_exceptions=True)
+            self._publications.abandon_earlier()
+        await self._publications.await_written()
 
-
-def _unless(error: BaseException | None) -> None:
-    if error:
-        raise error
+    async def _expects_verdict(self) -> bool:
+        """A sleeping fleet judges a version only when it wakes, which may be never."""
+        if not self._publications.unfinished or self._standing.knows_of_fence:
+            return False
+        with suppress(FleetError):
+            return WEIGHTS not in (await self._resources.read()).spec.asleep
+        return True

@@ -1,18 +1,15 @@
-"""Turns prompts into requests, and replies into trajectories."""
+"""Checks prompts and sampling parameters, and derives each request's seed."""
 
-import io
-import operator
-from collections.abc import Iterable, Mapping, Sequence
+import hashlib
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 import msgspec
-import numpy as np
 
-from rollout_fleet.api.version import WeightVersion
-from rollout_fleet.client.errors import FleetError
-from rollout_fleet.protocol.http import CHAT_PATH, COMPLETIONS_PATH
-from rollout_fleet.trajectories.trajectory import Prompt, Trajectory
+from rollout_fleet.client.rollouts.tables import rows_of
+from rollout_fleet.trajectories.trajectory import Prompt
 
 
 class Sampling(TypedDict, total=False):
@@ -36,63 +33,37 @@ class Sampling(TypedDict, total=False):
     """Any other fields of vLLM's request."""
 
 
-class _Span(msgspec.Struct):
-    version: str
-    epoch: int
-    start: int
-    end: int
+Fields = dict[str, Any]
+"""The fields of one request to vLLM: the sampling parameters, with those of `extra_body` among them."""
 
-
-class _ChatLogprob(msgspec.Struct):
-    logprob: float
-
-
-class _Logprobs(msgspec.Struct):
-    token_logprobs: list[float] = []
-    content: list[_ChatLogprob] | None = None
-
-
-class _Message(msgspec.Struct):
-    content: str | None = None
-
-
-class _Choice(msgspec.Struct):
-    finish_reason: str
-    text: str = ""
-    message: _Message | None = None
-    token_ids: list[int] | None = None
-    prompt_token_ids: list[int] | None = None
-    logprobs: _Logprobs | None = None
-    weight_versions: list[_Span] | None = None
-    routed_experts: bytes | None = None
-    """A .npy file, in base64."""
-
-
-class _Details(msgspec.Struct):
-    cached_tokens: int | None = None
-
-
-class _Usage(msgspec.Struct):
-    prompt_tokens_details: _Details | None = None
-
-
-class _Reply(msgspec.Struct):
-    choices: tuple[_Choice]
-    usage: _Usage
-    prompt_token_ids: list[int] | None = None
-
-
-class _Scored(msgspec.Struct):
-    prompt_logprobs: list[dict[int, _ChatLogprob] | None]
-
-
-class _ScoredReply(msgspec.Struct):
-    choices: tuple[_Scored]
+_WHOLE_NUMBER = (int, "a whole number")
+_NUMBER = (float, "a number")
+_TYPES: dict[str, tuple[Any, str]] = {
+    **dict.fromkeys(("max_tokens", "min_tokens", "top_k", "seed"), _WHOLE_NUMBER),
+    **dict.fromkeys(("top_logprobs", "prompt_logprobs"), _WHOLE_NUMBER),
+    **dict.fromkeys(("temperature", "top_p", "min_p"), _NUMBER),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty", "repetition_penalty"), _NUMBER),
+    "stop": (str | list[str], "text or a list of texts"),
+    "stop_token_ids": (list[int], "a list of token ids"),
+    "ignore_eos": (bool, "True or False"),
+    "logprobs": (int | bool, "a whole number"),
+    "chat_template_kwargs": (dict[str, Any], "a dict"),
+}
+_FIXED_FIELDS = {
+    "n": (1, "Use group_size."),
+    "stream": (False, "To stream tokens, use an OpenAI client on fleet.url."),
+    "echo": (False, "A trajectory has the prompt's tokens, and prompt_logprobs gives their logprobs."),
+    "prompt": (None, "Pass it as the prompt."),
+    "messages": (None, "Pass them as the prompt."),
+}
+"""The only value that the client can take for each of these, and what to do in place of another."""
+_NO_SEED = -1
+"""vLLM reads this seed as none."""
 
 
 def as_prompts(prompts: Prompt | Iterable[Prompt]) -> list[Prompt]:
     """One prompt stands for a list of one. Tensors and arrays of token ids become lists."""
-    items: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(_plain(prompts))
+    items: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(rows_of(_plain(prompts)))
     if items and not isinstance(prompts, Mapping) and isinstance(items[0], Integral | Mapping):
         items = [items]
     return [checked_prompt(_plain(item), index) for index, item in enumerate(items)]
@@ -116,64 +87,99 @@ def checked_prompt(prompt: object, index: int) -> Prompt:
 
 
 def check_sampling(sampling: Sampling, group_size: int = 1) -> None:
-    if operator.index(group_size) < 1:
+    """Raises TypeError or ValueError, with the argument's name, for what would be misread or ignored."""
+    if not isinstance(group_size, Integral):
+        raise TypeError(f"group_size must be a whole number, but it is {group_size!r:.80}.")
+    if group_size < 1:
         raise ValueError(f"group_size must be 1 or more, but it is {group_size}.")
     if unknown := sampling.keys() - Sampling.__optional_keys__:
         advice = "Use group_size." if "n" in unknown else "Pass other fields of vLLM's request in extra_body."
         raise TypeError(f"There is no sampling parameter {min(unknown)!r}. {advice}")
+    if not isinstance(extra_body := sampling.get("extra_body") or {}, Mapping):
+        raise TypeError(f"extra_body must be a dict, but it is {extra_body!r:.80}.")
+    for name, value in fields_of(sampling).items():
+        if value is not None:
+            _check_field(name, value)
 
 
-def build_request(prompt: Prompt, sample: int, sampling: Sampling) -> tuple[str, dict[str, object]]:
-    """The path and body for one sample of a prompt."""
-    body: dict[str, object] = {**sampling, **sampling.get("extra_body", {})}
-    body.pop("extra_body", None)
-    if isinstance(seed := body.get("seed"), int):
-        body["seed"] = seed + sample  # with one seed, a group's samples would all be the same
-    body |= {"n": 1, "stream": False, "echo": False, "return_token_ids": True}
-    if isinstance(prompt[0], Mapping):
-        return CHAT_PATH, body | {"messages": prompt, "logprobs": True, "top_logprobs": 0}
-    body.pop("chat_template_kwargs", None)
-    return COMPLETIONS_PATH, body | {"prompt": prompt, "logprobs": 0}
+def fields_of(sampling: Sampling) -> Fields:
+    """Returns the parameters as fields of a request, in JSON's types."""
+    lifted: Fields = dict(lift(sampling))
+    extra_body = lifted.pop("extra_body", {})
+    return {name: to_json_types(value, name) for name, value in (lifted | extra_body).items()}
 
 
-def read_trajectory(answer: bytes) -> Trajectory:
-    try:
-        reply = msgspec.json.decode(answer, type=_Reply)
-    except msgspec.DecodeError as error:
-        raise FleetError(f"The answer is not that of a Rollout Fleet gateway: {error}.") from error
-    (choice,) = reply.choices
-    prompt, sampled = choice.prompt_token_ids or reply.prompt_token_ids or [], choice.token_ids or []
-    given = choice.logprobs or _Logprobs()
-    logprobs = [token.logprob for token in given.content] if given.content else given.token_logprobs
-    versions: list[WeightVersion | None] = []
-    spans = [(WeightVersion(span.epoch, int(span.version)), span) for span in choice.weight_versions or ()]
-    for version, span in spans:
-        versions += [version] * (span.end - span.start)
-    if not len(sampled) == len(logprobs) == len(versions):
-        raise FleetError(
-            f"The answer has {len(sampled)} tokens, {len(logprobs)} logprobs and {len(versions)} versions."
-        )
-
-    details = reply.usage.prompt_tokens_details or _Details()
-    metadata: dict[str, Any] = {"cached_tokens": details.cached_tokens or 0}
-    if choice.routed_experts:
-        metadata["routed_experts"] = np.load(io.BytesIO(choice.routed_experts), allow_pickle=False)
-    return Trajectory(
-        token_ids=prompt + sampled,
-        loss_mask=[False] * len(prompt) + [True] * len(sampled),
-        logprobs=[0.0] * len(prompt) + logprobs,
-        versions=[None] * len(prompt) + versions,
-        text=(choice.message.content or "") if choice.message else choice.text,
-        finish_reason=choice.finish_reason,
-        metadata=metadata,
-        oldest_version=min((version for version, _ in spans), default=None),
-    )
+def lift(sampling: Sampling) -> Sampling:
+    """Moves the fields of `extra_body` that are sampling parameters to their own names, where they win."""
+    lifted: Fields = dict(sampling)
+    extra_body = dict(lifted.pop("extra_body", None) or {})
+    if "max_completion_tokens" in extra_body:
+        extra_body["max_tokens"] = extra_body.pop("max_completion_tokens")
+    outer, inner = lifted.get("chat_template_kwargs"), extra_body.get("chat_template_kwargs")
+    if isinstance(outer, Mapping) and isinstance(inner, Mapping):
+        extra_body["chat_template_kwargs"] = {**outer, **inner}
+    for name in extra_body.keys() & Sampling.__optional_keys__ - {"extra_body"}:
+        lifted[name] = extra_body.pop(name)
+    return cast(Sampling, lifted | ({"extra_body": extra_body} if extra_body else {}))
 
 
-def read_scores(answer: bytes, tokens: Sequence[Any]) -> list[float]:
-    try:
-        (choice,) = msgspec.json.decode(answer, type=_ScoredReply).choices
-        places = zip(choice.prompt_logprobs, tokens, strict=True)
-        return [top[token].logprob if top else 0.0 for top, token in places]
-    except (ValueError, KeyError) as error:
-        raise FleetError(f"The answer lacks the logprobs of the prompt's tokens: {error}.") from error
+def overridden(sampling: Sampling, changes: Sampling) -> Sampling:
+    """Returns the parameters with the changes, which win even over a field of `extra_body`."""
+    sampling, changes = lift(sampling), lift(changes)
+    merged = sampling | changes
+    merged["extra_body"] = {**sampling.get("extra_body", {}), **changes.get("extra_body", {})}
+    return merged
+
+
+def seeded(sampling: Sampling, *place: int) -> Sampling:
+    """Returns the parameters with a seed for the request at `place`, if they have a seed at all.
+
+    Two requests with one seed draw the same noise, so on one prompt they give the same sample. The new seed
+    is a hash, because with sums the seeds of one step would come again at the next.
+    """
+    sampling = lift(sampling)
+    if (seed := sampling.get("seed")) is None or seed == _NO_SEED:
+        return sampling
+    digest = hashlib.blake2b(str([int(seed), *map(int, place)]).encode(), digest_size=8).digest()
+    return sampling | {"seed": int.from_bytes(digest) >> 1}
+
+
+def to_json_types(value: object, name: str) -> Any:
+    """Returns the value with lists, dicts and numbers in place of arrays, tensors and a config's nodes."""
+
+    def convert(other: Any) -> object:
+        if hasattr(other, "tolist"):
+            return other.tolist()
+        if hasattr(other, "model_dump"):  # as a message from OpenAI's client is
+            return other.model_dump(exclude_none=True)
+        if isinstance(other, Mapping):
+            return dict(other)
+        if isinstance(other, Sequence) and not isinstance(other, str):
+            return list(other)
+        raise TypeError(f"{name} holds a {type(other).__name__}, which cannot be sent as JSON.")
+
+    return msgspec.to_builtins(value, enc_hook=convert)
+
+
+def _check_field(name: str, value: Any) -> None:
+    if name in _TYPES:
+        kind, in_words = _TYPES[name]
+        try:
+            msgspec.convert(value, kind)
+        except msgspec.ValidationError:
+            raise TypeError(f"{name} must be {in_words}, but it is {value!r:.80}.") from None
+    if name in _FIXED_FIELDS and value != _FIXED_FIELDS[name][0]:
+        raise ValueError(f"extra_body cannot set {name}. {_FIXED_FIELDS[name][1]}")
+    # JSON has no NaN or infinity. They would be sent as null, which vLLM reads as the default.
+    if not all(map(math.isfinite, _floats_in(value))):
+        raise ValueError(f"{name} must be finite, but it is {value!r:.80}.")
+    if isinstance(value, int) and name != "seed" and not -(2**63) <= value < 2**63:
+        raise ValueError(f"{name} must fit in 64 bits, but it is {value!r:.80}.")
+
+
+def _floats_in(value: object) -> Iterator[float]:
+    if isinstance(value, float):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _floats_in(each)

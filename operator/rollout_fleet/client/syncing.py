@@ -1,13 +1,23 @@
 """Asks for a sync, and turns its ending into a result or an error."""
 
 import operator
-from typing import TypedDict
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple, TypedDict
 
 from pydantic import ValidationError
 
+from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.version import WeightVersion
-from rollout_fleet.api.weight_sync import FleetRef, SyncPhase, SyncSource, WeightSyncSpec, WeightSyncStatus
-from rollout_fleet.client.errors import Fenced, SyncFailed
+from rollout_fleet.api.weight_sync import (
+    FleetRef,
+    SyncPhase,
+    SyncSource,
+    WeightSync,
+    WeightSyncSpec,
+    WeightSyncStatus,
+)
+from rollout_fleet.client.errors import Fenced, SyncDeleted, SyncFailed
+from rollout_fleet.client.fence import find_fence
 from rollout_fleet.client.resources import FleetResources
 
 TTL_SECONDS = 600
@@ -19,6 +29,16 @@ class SyncOptions(TypedDict, total=False):
     in_flight_policy: str
     max_paused: int | str
     timeout_seconds: int
+
+
+class PostedSync(NamedTuple):
+    """A WeightSync that was created, with all that it takes to create it again."""
+
+    fleet: RolloutReplica
+    spec: WeightSyncSpec
+    name: str
+    upload_again: Callable[[WeightVersion], Awaitable[bool]] | None = None
+    """For weights that went through the gateway. It returns whether they were sent."""
 
 
 def build_sync_spec(
@@ -47,11 +67,51 @@ def check_sync(version: int, options: SyncOptions) -> None:
     build_sync_spec("fleet", WeightVersion(0, version), SyncSource(), options)
 
 
-async def await_sync(resources: FleetResources, name: str) -> WeightSyncStatus:
+def _outcome_of(sync: WeightSync) -> WeightSyncStatus:
     """A sync that a newer one overtook has not failed: its phase is Superseded."""
-    sync = await resources.finished_sync(name)
     failed = sync.status.condition("Failed")
     if failed and sync.status.phase is SyncPhase.FAILED:
         error = Fenced if failed.reason == "Fenced" else SyncFailed
         raise error(f"Version {sync.version} was not served ({failed.reason}): {failed.message}")
     return sync.status
+
+
+async def post_sync(resources: FleetResources, fleet: RolloutReplica, spec: WeightSyncSpec) -> PostedSync:
+    return PostedSync(fleet, spec, await resources.post_sync(fleet, spec))
+
+
+async def await_outcome(resources: FleetResources, posted: PostedSync) -> WeightSyncStatus:
+    """Returns or raises what became of a sync's version, which may take another sync to find out.
+
+    A version whose sync is deleted may land all the same, and the operator then says so of a second sync.
+    An upload that was lost with its replica is no fault of the weights, so it is made once more.
+    """
+    spec, name, upload_again, is_repeat = posted.spec, posted.name, posted.upload_again, False
+    version = WeightVersion(spec.epoch, spec.version)
+    while True:
+        try:
+            sync = await resources.finished_sync(name)
+        except SyncDeleted:
+            fleet = await resources.find()
+            if fence := find_fence(fleet, posted.fleet.metadata.uid, spec.epoch):
+                raise fence from None
+            if _is_overtaken(fleet, version):
+                return WeightSyncStatus(phase=SyncPhase.SUPERSEDED)
+            if spec.source.transfer:  # its weights were sent once, and cannot be asked for again
+                if fleet and fleet.status.target == version:
+                    return WeightSyncStatus(phase=SyncPhase.COMPLETE)
+                raise
+        else:
+            failed = sync.status.condition("Failed") if sync.status.phase is SyncPhase.FAILED else None
+            if is_repeat and failed and failed.reason == "Stale":
+                return WeightSyncStatus(phase=SyncPhase.SUPERSEDED)  # between the two syncs
+            if not (
+                failed and failed.reason == "StagingFailed" and upload_again and await upload_again(version)
+            ):
+                return _outcome_of(sync)
+            upload_again = None
+        name, is_repeat = await resources.post_sync(posted.fleet, spec), True
+
+
+def _is_overtaken(fleet: RolloutReplica | None, version: WeightVersion) -> bool:
+    return bool(fleet and fleet.status.target and fleet.status.target > version)

@@ -2,25 +2,27 @@
 
 import importlib.util
 import itertools
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
-from rollout_fleet.client.weights_source import Source, is_sharded
+from rollout_fleet.client.host_memory import allocate_pinned, is_worth_pinning
+from rollout_fleet.client.modules import with_true_dtype
+from rollout_fleet.client.weights_source import Source, check_whole, is_sharded
 from rollout_fleet.protocol.dtypes import ITEM_BYTES, TORCH_NAMES, Bits, name_of
-from rollout_fleet.weights.blocks import Block, Tensors, in_parallel, plan_runs
+from rollout_fleet.weights.blocks import Block, Tensors, deal, in_parallel, plan_runs
 from rollout_fleet.weights.packing import read_folder
 from rollout_fleet.weights.store import Contents
 from rollout_fleet.weights.team import Team
-from rollout_fleet.weights.tensor import Form, RawTensor
+from rollout_fleet.weights.tensor import CASTABLE, Form, RawTensor
 
 if TYPE_CHECKING:
     import torch
-
-_CASTABLE = ("F64", "F32", "F16", "BF16")
-_SMALL_BYTES = 2**20
 
 
 class WeightsCopy:
@@ -30,55 +32,98 @@ class WeightsCopy:
         """Floating-point tensors are cast down to `dtypes`, as the engine would do on loading them."""
         self._dtypes = dtypes or {}
         self._arrays: dict[str, Bits] = {}
+        self._pinned: WeakValueDictionary[str, Bits] = WeakValueDictionary()
+        """The arrays that were made for copies from a GPU. A model may move there after its first version."""
+        self._owners: dict[str, int] = {}
+        """The rank that published each tensor the last time."""
+        self._busy_devices: set[torch.device] = set()
 
     def fill(self, source: Source, team: Team | None = None) -> Contents:
-        """In a team, each rank keeps only its own runs."""
-        if team and team.size > 1:
-            forms = self._fill_together(source, team)
-        elif source.folder:
-            with read_folder(source.folder) as contents:
-                return replace(contents, tensors=self._tensors(self._fill_from_files(contents.tensors)))
-        else:
-            forms = source.plain((name, self._fill_alone(source, name, each)) for name, each in source.pairs)
-        return Contents(self._tensors(forms), source.side_files)
+        """Returns once every copy has ended. In a team, each rank keeps only its own share."""
+        side_files: Mapping[str, bytes] = source.side_files
+        with self._awaiting_copies():
+            if team and team.size > 1:
+                forms = self._fill_together(source, team)
+            elif source.folder:
+                with read_folder(source.folder) as contents:
+                    forms, side_files = self._fill_from_files(contents.tensors), contents.side_files
+            else:
+                forms = source.plain(
+                    (name, self._fill_alone(source, name, each)) for name, each in source.pairs
+                )
+        return Contents(self._tensors(forms), with_true_dtype(side_files, forms))
 
-    def _fill_alone(self, source: Source, wrapped: str, tensor: "torch.Tensor") -> Form:
+    def _fill_alone(self, source: Source, wrapped: str, tensor: Any) -> Form:
         (name,) = source.plain([(wrapped, tensor)])
         form = self._form(name, tensor)
-        if is_sharded(tensor) and tensor.device_mesh.size() > 1:  # type: ignore[attr-defined]
+        if is_sharded(tensor) and tensor.device_mesh.size() > 1:
             raise ValueError(f"Tensor {name} is sharded. Call begin() on all ranks, with the sharded model.")
-        self._copy(name, form, _whole(tensor, form))
+        self._copy(name, form, tensor.detach().to_local() if is_sharded(tensor) else tensor, source.is_lazy)
         return form
 
     def _fill_together(self, source: Source, team: Team) -> dict[str, Form]:
-        def describe() -> tuple[dict[str, "torch.Tensor"], dict[str, Form]]:
+        """Which rank publishes a tensor depends on all the others, so it is known only after the last."""
+        lasting: dict[str, Any] = {}
+        holders: dict[str, int] = {}
+
+        def receive(wrapped: str, tensor: Any) -> Form:
+            (name,) = source.plain([(wrapped, tensor)])
+            form = self._form(name, tensor)
+            if not source.is_lazy or is_sharded(tensor):
+                lasting[name] = tensor
+                return form
+            # The iterator may reuse this memory, or partition this parameter again. So one rank takes it now:
+            # its last owner, or else any.
+            holders[name] = self._owners.get(name, zlib.crc32(name.encode()) % team.size)
+            if holders[name] == team.rank:
+                self._copy(name, form, tensor, is_fleeting=True)
+            return form
+
+        def receive_all() -> dict[str, Form]:
             if source.folder:
                 raise ValueError(
                     "The ranks of a collective run publish tensors. A folder takes a run of its own."
                 )
-            state = source.plain(
-                (name, _lasting(name, each) if source.is_lazy else each) for name, each in source.pairs
-            )
-            return state, {name: self._form(name, tensor) for name, tensor in state.items()}
+            return source.plain((name, receive(name, tensor)) for name, tensor in source.pairs)
 
-        state, forms = team.settle(describe)
-        team.agree(forms, "tensors")
-        own = {span.name for run in team.own(plan_runs(forms)) for span in run[0].spans}
-
-        def gather() -> None:
-            fault = None
-            for name in sorted(state):
-                whole = _whole(state[name], forms[name])
-                try:
-                    if name in own:
-                        self._copy(name, forms[name], whole)
-                except (MemoryError, RuntimeError) as error:
-                    fault = error  # the other ranks are waiting for this one's next shard
-            if fault:
-                raise fault
-
-        team.each(gather)
+        forms = team.settle(receive_all)
+        team.agree((forms, holders), "tensors")
+        self._owners = {
+            span.name: rank
+            for rank, runs in enumerate(deal(plan_runs(forms), team.size))
+            for run in runs
+            for span in run[0].spans
+        }
+        team.each(lambda: self._hand_over(holders, forms, team))
+        team.each(lambda: self._take_own(lasting, forms, team))
         return forms
+
+    def _hand_over(self, holders: Mapping[str, int], forms: Mapping[str, Form], team: Team) -> None:
+        """Moves each tensor from the rank that took it to its owner. The next time, none has to move."""
+        for name, holder in sorted(holders.items()):
+            owner = self._owners[name]
+            if holder == team.rank != owner:
+                team.send(self._arrays.pop(name), owner)
+            elif owner == team.rank != holder:
+                team.receive(self._room(name, forms[name]), holder)
+
+    def _take_own(self, state: Mapping[str, Any], forms: Mapping[str, Form], team: Team) -> None:
+        from rollout_fleet.client.weights_gather import Wanted, gather_to_owners
+
+        sharded = {
+            name: Wanted(tensor, _torch_dtype(forms[name]), self._owners[name])
+            for name, tensor in state.items()
+            if is_sharded(tensor)
+        }
+        whole = ((name, state[name]) for name in state.keys() - sharded if self._owners[name] == team.rank)
+        fault = None
+        for name, tensor in itertools.chain(whole, gather_to_owners(sharded)):
+            try:
+                self._copy(name, forms[name], tensor)
+            except (MemoryError, RuntimeError) as error:
+                fault = error  # the other ranks are waiting for this one's next shards
+        if fault:
+            raise fault
 
     def _fill_from_files(self, stored: Tensors) -> dict[str, Form]:
         can_cast = importlib.util.find_spec("torch") is not None
@@ -98,12 +143,7 @@ class WeightsCopy:
         return forms
 
     def _form(self, name: str, tensor: "torch.Tensor") -> Form:
-        import torch
-
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"{name} is a {type(tensor).__name__}, not a tensor.")
-        if tensor.is_meta:
-            raise ValueError(f"Tensor {name} has no data.")
+        check_whole(name, tensor)
         dtype, shape = name_of(tensor.dtype), tuple(tensor.shape)
         if dtype is None:
             raise ValueError(f"Tensor {name} has dtype {tensor.dtype}, which safetensors cannot hold.")
@@ -112,13 +152,30 @@ class WeightsCopy:
 
     def _served(self, name: str, form: Form) -> Form:
         served = self._dtypes.get(name)
-        narrows = form.dtype in _CASTABLE and served in _CASTABLE and ITEM_BYTES[served] < form.width
+        narrows = form.dtype in CASTABLE and served in CASTABLE and ITEM_BYTES[served] < form.width
         return Form(served, form.shape) if served and narrows else form
 
-    def _copy(self, name: str, form: Form, tensor: "torch.Tensor") -> None:
+    def _copy(self, name: str, form: Form, tensor: "torch.Tensor", is_fleeting: bool = False) -> None:
+        """From a GPU the copy is only queued, unless the tensor's memory is about to be reused."""
         room = self._room(name, form)
+        if is_worth_pinning(tensor, form.nbytes) and self._pinned.get(name) is not room:
+            room = self._arrays[name] = self._pinned[name] = allocate_pinned(form.nbytes, tensor.device)
+        if tensor.is_cuda:
+            self._busy_devices.add(tensor.device)
         if len(room):
-            _as_torch(room, form).view(tensor.shape).copy_(tensor)
+            target = _as_torch(room, form).view(tensor.shape)
+            target.copy_(tensor.detach(), non_blocking=tensor.is_cuda and not is_fleeting)
+
+    @contextmanager
+    def _awaiting_copies(self) -> Iterator[None]:
+        """Waits for the copies that the block queued, even after an error, as their memory may be freed."""
+        try:
+            yield
+        finally:
+            while self._busy_devices:
+                import torch
+
+                torch.cuda.current_stream(self._busy_devices.pop()).synchronize()
 
     def _room(self, name: str, form: Form) -> Bits:
         if name not in self._arrays or len(self._arrays[name]) != form.nbytes:
@@ -131,26 +188,6 @@ class WeightsCopy:
         self._arrays = {name: array for name, array in self._arrays.items() if name in forms}
         own = {name: RawTensor.from_array(forms[name], array) for name, array in self._arrays.items()}
         return replace(Tensors.of(own), forms=forms)
-
-
-def _lasting(name: str, tensor: Any) -> Any:
-    """Ranks must see all names before they share out the tensors, and a generator may reuse its memory."""
-    import torch
-
-    if is_sharded(tensor) or isinstance(tensor, torch.nn.Parameter) or not isinstance(tensor, torch.Tensor):
-        return tensor
-    if tensor.nbytes > _SMALL_BYTES:
-        raise ValueError(
-            f"Tensor {name} is neither sharded nor a parameter, so every rank would have to keep it. In "
-            "a collective run, give the module or its state dict."
-        )
-    return tensor.clone()
-
-
-def _whole(tensor: Any, form: Form) -> Any:
-    """A shard is cast before it is gathered, so that less travels between the ranks."""
-    tensor = tensor.detach()
-    return tensor.to(_torch_dtype(form)).full_tensor() if is_sharded(tensor) else tensor
 
 
 def _torch_dtype(form: Form) -> Any:

@@ -11,14 +11,18 @@ from rollout_fleet.controller.hybrid_pod import build_gpu_claim
 from rollout_fleet.controller.merge import merge
 from rollout_fleet.controller.replica_pod import build_replica_pod
 from rollout_fleet.controller.settings import Settings
+from rollout_fleet.controller.spec_hash import spec_hash
 from rollout_fleet.kube import kinds
 from rollout_fleet.protocol.bridge import fleet_path
 from rollout_fleet.protocol.exposition import METRICS_PORT
-from rollout_fleet.protocol.http import HEALTH_PATH
+from rollout_fleet.protocol.http import LIVE_PATH
+from rollout_fleet.protocol.keys import API_KEY_VARIABLE
 from rollout_fleet.protocol.ledger import Ledger
 from rollout_fleet.protocol.replica import AGENT_PORT
 
 SPEC_HASH_ANNOTATION = f"{GROUP}/spec-hash"
+MODEL_REVISION_ANNOTATION = f"{GROUP}/model-revision"
+MODEL_COMMIT_ANNOTATION = f"{GROUP}/model-commit"
 TRAINER_LABEL = f"{GROUP}/trainer-of"
 """A pod that has the fleet's name under it may reach every port, as a direct transfer must."""
 _GATEWAY_GRACE_SECONDS = 120
@@ -34,23 +38,8 @@ class Child:
         return self.kind.name, self.manifest["metadata"]["name"]
 
 
-def spec_hash(fleet: RolloutReplica, token: str) -> str:
-    """Changes when pods must be replaced. It omits the chart's images, so an upgrade restarts no engine."""
-    fields = {"model", "parallelism", "engine", "weight_store", "host_copy", "hybrid", "pod_template"}
-    if fleet.spec.hybrid:
-        fields.add("replicas")  # each trainer is told how many there are
-    trainers_own = {"weight_store": {"keep_versions"}}
-    return parts.short_hash(
-        [
-            fleet.spec.model_dump(mode="json", include=fields, exclude=trainers_own, exclude_defaults=True),
-            token,
-        ]
-    )
-
-
-def build_token_secret(fleet: RolloutReplica, token: str) -> Child:
-    data = {names.TOKEN_KEY: base64.b64encode(token.encode()).decode()}
-    return _child(fleet, kinds.SECRET, names.token_secret(fleet.metadata.name), data=data)
+def build_secret(fleet: RolloutReplica, name: str, key: str, value: str) -> Child:
+    return _child(fleet, kinds.SECRET, name, data={key: base64.b64encode(value.encode()).decode()})
 
 
 def build_ledger(fleet: RolloutReplica, ledger: Ledger) -> Child:
@@ -59,16 +48,24 @@ def build_ledger(fleet: RolloutReplica, ledger: Ledger) -> Child:
     )
 
 
-def build_stateful_set(fleet: RolloutReplica, token: str, engine_image: str, settings: Settings) -> Child:
+def build_stateful_set(
+    fleet: RolloutReplica, token: str, engine_image: str, settings: Settings, commit: str | None = None
+) -> Child:
+    """New pods load `commit` of a hub model. It is no part of the hash, so it replaces no running pod."""
     name = fleet.metadata.name
-    stamp = {"metadata": {"annotations": {SPEC_HASH_ANNOTATION: spec_hash(fleet, token)}}}
+    annotations = {
+        SPEC_HASH_ANNOTATION: spec_hash(fleet, token),
+        MODEL_REVISION_ANNOTATION: fleet.spec.engine.revision,
+        MODEL_COMMIT_ANNOTATION: commit,
+    }
+    pod = build_replica_pod(_at_commit(fleet, commit) if commit else fleet, engine_image, settings)
     spec = {
         "replicas": fleet.spec.pods,
         "serviceName": names.replica_service(name),
         "podManagementPolicy": "Parallel",
         "updateStrategy": {"type": "OnDelete"},
         "selector": {"matchLabels": parts.selector(name, REPLICA)},
-        "template": merge(build_replica_pod(fleet, engine_image, settings), stamp),
+        "template": merge(pod, {"metadata": {"annotations": annotations}}),
     }
     return _child(fleet, kinds.STATEFUL_SET, name, spec=spec)
 
@@ -93,7 +90,7 @@ def build_services(fleet: RolloutReplica) -> list[Child]:
     ]
 
 
-def build_gateway(fleet: RolloutReplica, token: str, settings: Settings) -> Child:
+def build_gateway(fleet: RolloutReplica, token: str, api_key: str, settings: Settings) -> Child:
     name, labels = fleet.metadata.name, parts.selector(fleet.metadata.name, GATEWAY)
     args = [
         f"--fleet={name}",
@@ -105,13 +102,16 @@ def build_gateway(fleet: RolloutReplica, token: str, settings: Settings) -> Chil
     if settings.bridge_url:
         args.append(f"--bridge={settings.bridge_url}{fleet_path(fleet.metadata.namespace, name)}")
     container = parts.build_own_container("gateway", args, settings) | {
-        "env": [parts.build_token_variable(name)],
+        "env": [
+            parts.build_token_variable(name),
+            parts.build_secret_variable(API_KEY_VARIABLE, names.api_key_secret(name), names.API_KEY_KEY),
+        ],
         "ports": [
             {"name": "http", "containerPort": names.GATEWAY_PORT},
             {"name": "metrics", "containerPort": METRICS_PORT},
         ],
-        "readinessProbe": parts.build_probe(HEALTH_PATH, names.GATEWAY_PORT, period=2, failures=3),
-        "livenessProbe": parts.build_probe(HEALTH_PATH, names.GATEWAY_PORT, period=10, failures=6),
+        "readinessProbe": parts.build_probe(LIVE_PATH, names.GATEWAY_PORT, period=2, failures=3),
+        "livenessProbe": parts.build_probe(LIVE_PATH, names.GATEWAY_PORT, period=10, failures=6),
         # Nodes go on sending new connections for a moment after the pod is deleted.
         "lifecycle": {"preStop": {"sleep": {"seconds": 3}}},
     }
@@ -130,7 +130,10 @@ def build_gateway(fleet: RolloutReplica, token: str, settings: Settings) -> Chil
         "replicas": fleet.spec.gateway.replicas,
         "selector": {"matchLabels": labels},
         "template": {
-            "metadata": {"labels": labels, "annotations": {SPEC_HASH_ANNOTATION: parts.short_hash(token)}},
+            "metadata": {
+                "labels": labels,
+                "annotations": {SPEC_HASH_ANNOTATION: parts.short_hash([token, api_key])},
+            },
             "spec": pod,
         },
     }
@@ -175,6 +178,11 @@ def build_network_policy(fleet: RolloutReplica) -> Child:
 def build_claim_template(fleet: RolloutReplica) -> Child | None:
     claim = build_gpu_claim(fleet)
     return _child(fleet, kinds.CLAIM_TEMPLATE, claim[0], spec=claim[1]) if claim else None
+
+
+def _at_commit(fleet: RolloutReplica, commit: str) -> RolloutReplica:
+    engine = fleet.spec.engine.model_copy(update={"revision": commit})
+    return fleet.model_copy(update={"spec": fleet.spec.model_copy(update={"engine": engine})})
 
 
 def _child(fleet: RolloutReplica, kind: kinds.Kind, name: str, **body: object) -> Child:

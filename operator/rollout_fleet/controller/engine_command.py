@@ -15,6 +15,8 @@ _CPU_ENVIRONMENT = {
     # Unless this is set, to anything, each data-parallel rank needs a NUMA node of its own.
     "VLLM_CPU_SIM_MULTI_NUMA": "0",
 }
+_NO_MEDIA_HOST = "none, until spec.engine.allowedMediaHosts lists some"
+"""vLLM takes an empty list to allow every host. No host has this name, and vLLM's refusal quotes it."""
 
 
 def build_engine_args(name: str, spec: RolloutReplicaSpec, port: int = ENGINE_PORT) -> list[str]:
@@ -40,6 +42,7 @@ def build_engine_args(name: str, spec: RolloutReplicaSpec, port: int = ENGINE_PO
     return [
         spec.model,
         "--generation-config=vllm",
+        *("--allowed-media-domains", *(engine.allowed_media_hosts or [_NO_MEDIA_HOST])),
         "--disable-uvicorn-access-log",
         *(_CPU_FLAGS if engine.device == "cpu" else ()),
         # No sync brings a speculative draft model, so a sleep must not drop it.
@@ -70,7 +73,11 @@ def build_engine_args(name: str, spec: RolloutReplicaSpec, port: int = ENGINE_PO
 
 
 def build_engine_environment(spec: RolloutReplicaSpec) -> dict[str, str]:
-    environment = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1"}
+    environment = {
+        "VLLM_SERVER_DEV_MODE": "1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",  # vLLM checks only the first host against its list
+    }
     if spec.parallelism.nodes == 1:
         # What ranks exchange includes pickle, so it leaves the pod only if it must.
         environment |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}

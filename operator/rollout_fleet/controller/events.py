@@ -7,9 +7,10 @@ from rollout_fleet.api.meta import Manifest, Metadata
 from rollout_fleet.api.rollout_replica import RolloutReplicaStatus
 from rollout_fleet.api.weight_sync import SyncPhase, WeightSyncStatus
 from rollout_fleet.controller.conditions import timestamp
+from rollout_fleet.controller.holder_plan import HOLDING_WEIGHTS, WEIGHTS_LOST
 from rollout_fleet.kube.kinds import Kind
 
-_ORDINARY_REASONS = ("Ready", "Starting", "ScaledToZero")
+_ORDINARY_REASONS = ("Ready", "Starting", "ScaledToZero", "HandingOver")
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,10 @@ _ARRIVALS = {
 
 
 def fleet_events(before: RolloutReplicaStatus, after: RolloutReplicaStatus) -> Iterator[Event]:
-    was, now = before.condition("Ready"), after.condition("Ready")
-    if now and (was is None or was.reason != now.reason):
-        yield Event(now.reason, now.message, warning=now.reason not in _ORDINARY_REASONS)
+    for name in ("Ready", HOLDING_WEIGHTS, WEIGHTS_LOST):
+        was, now = before.condition(name), after.condition(name)
+        if now and (was is None or was.reason != now.reason):
+            yield Event(now.reason, now.message, warning=now.reason not in _ORDINARY_REASONS)
     if before.state not in (None, after.state) and after.state in _ARRIVALS:
         yield _ARRIVALS[after.state]
     if before.target and after.target and before.target.epoch != after.target.epoch:

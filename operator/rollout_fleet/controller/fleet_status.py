@@ -5,11 +5,16 @@ from collections.abc import Sequence
 from rollout_fleet.api import names
 from rollout_fleet.api.meta import REPLICA, Condition
 from rollout_fleet.api.rollout_replica import FleetState, ObservedState, RolloutReplica, RolloutReplicaStatus
-from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.controller.conditions import build_condition
+from rollout_fleet.controller.holder_plan import HOLDING_WEIGHTS, WEIGHTS_LOST, Hold, find_lost_weights
 from rollout_fleet.controller.pod_parts import selector
+from rollout_fleet.controller.revision_plan import find_commit
 from rollout_fleet.controller.views import PodView, Problem, ReplicaView
 from rollout_fleet.protocol.crew import CREW_LOST
+from rollout_fleet.protocol.ledger import Ledger
+
+_STUCK_SECONDS = 15
+"""A kubelet that works removes a pod within so long of the end of its grace period."""
 
 
 def build_fleet_status(
@@ -17,42 +22,72 @@ def build_fleet_status(
     replicas: Sequence[ReplicaView],
     gateways: Sequence[PodView],
     *,
-    target: WeightVersion | None,
+    ledger: Ledger | None,
     spec_hash: str,
     problem: Problem | None,
+    hold: Hold | None,
     now: float,
 ) -> RolloutReplicaStatus:
     """`problem` is one that the operator met itself. It comes before any that the pods show."""
     metadata = fleet.metadata
     live = [replica for replica in replicas if not replica.terminating]
+    going = [replica for replica in replicas if replica.terminating]
     serving = [replica for replica in live if replica.in_rotation]
     versions = [replica.report.serving for replica in serving if replica.report and replica.report.serving]
-    problem = problem or _replica_problem(fleet, live) or _gateway_problem(gateways) or _trainer_problem(live)
-    why = problem or Problem("Ready", f"{len(serving)} of {fleet.spec.replicas} replicas are in rotation.")
-    ready = build_condition(
-        fleet.status, "Ready", not problem, why.reason, why.message, metadata.generation, now
+    lost = find_lost_weights(ledger.target, replicas) if ledger else None
+    problem = (
+        problem
+        or _replica_problem(fleet, live, _node_problem(going, now))
+        or _gateway_problem(gateways)
+        or _trainer_problem(live)
     )
+    why = problem or Problem("Ready", f"{len(serving)} of {fleet.spec.replicas} replicas are in rotation.")
+    # `kubectl get` and the client's errors show only the condition Ready, so it repeats these two.
+    notices = {WEIGHTS_LOST: lost, HOLDING_WEIGHTS: hold.why if hold else None}
+    message = " ".join(each.message for each in (why, *notices.values()) if each)
+    conditions = [
+        build_condition(fleet.status, "Ready", not problem, why.reason, message, metadata.generation, now),
+        _asleep(fleet, now),
+        *(
+            build_condition(fleet.status, name, True, notice.reason, notice.message, metadata.generation, now)
+            for name, notice in notices.items()
+            if notice
+        ),
+    ]
     return RolloutReplicaStatus(
         observed_generation=metadata.generation,
-        conditions=[ready, _asleep(fleet, now)],
+        conditions=conditions,
         replicas=len(live),
         ready_replicas=len(serving),
         updated_replicas=sum(replica.is_from(spec_hash) for replica in live),
         state=_state(fleet, live),
         selector=",".join(f"{key}={value}" for key, value in selector(metadata.name, REPLICA).items()),
         endpoint=names.endpoint(metadata.name, metadata.namespace),
-        target=target,
+        target=ledger.target.version if ledger else fleet.status.target,
         current=min(versions, default=fleet.status.current if serving else None),
+        model_revision=find_commit(ledger, fleet.spec) if ledger else fleet.status.model_revision,
+        manifest_formats=_common_formats(fleet, live),
     )
 
 
-def _replica_problem(fleet: RolloutReplica, replicas: Sequence[ReplicaView]) -> Problem | None:
-    wanted, serving = fleet.spec.replicas, sum(replica.in_rotation for replica in replicas)
+def _common_formats(fleet: RolloutReplica, replicas: Sequence[ReplicaView]) -> list[int] | None:
+    """An agent that has not been heard from is taken to read what the status last said."""
+    reports = [replica.latest_report for replica in replicas]
+    formats = {report.manifest_formats for report in reports if report}
+    if fleet.status.manifest_formats is not None and not (reports and all(reports)):
+        formats.add(tuple(fleet.status.manifest_formats))
+    return sorted(set.intersection(*map(set, formats))) if formats else None
+
+
+def _replica_problem(
+    fleet: RolloutReplica, live: Sequence[ReplicaView], stuck: Problem | None
+) -> Problem | None:
+    wanted, serving = fleet.spec.replicas, sum(replica.in_rotation for replica in live)
     if wanted == 0:
         return Problem("ScaledToZero", "spec.replicas is 0.")
     if serving >= wanted:
         return None
-    waiting = sorted((replica for replica in replicas if not replica.in_rotation), key=lambda r: r.pod.name)
+    waiting = sorted((replica for replica in live if not replica.in_rotation), key=lambda r: r.pod.name)
     count = f"{serving} of {wanted} replicas are in rotation."
     for replica in waiting:
         report = replica.report
@@ -61,8 +96,27 @@ def _replica_problem(fleet: RolloutReplica, replicas: Sequence[ReplicaView]) -> 
         if problems := [pod.problem for pod in replica.pods if pod.problem]:
             # When one pod's engine fails, the others only say that they were left alone.
             return min(problems, key=lambda problem: CREW_LOST in problem.message)
+    if stuck:
+        return Problem(stuck.reason, f"{count} {stuck.message}")
     notes = (f"{replica.pod.name}: {replica.report.activity}" for replica in waiting if replica.report)
     return Problem("Starting", f"{count} {next(notes, '')}".strip())
+
+
+def _node_problem(replicas: Sequence[ReplicaView], now: float) -> Problem | None:
+    """On a dead node nobody confirms a deletion, and the StatefulSet makes no successor until then.
+
+    A node that is only cut off looks the same and still runs the pod, so the operator never forces the
+    deletion. Kubernetes does, once the Node is deleted or marked as out of service.
+    """
+    for pod in (pod for replica in replicas for pod in replica.pods):
+        if pod.node and pod.due and now > pod.due + _STUCK_SECONDS:
+            message = (
+                f"Node {pod.node} has not removed pod {pod.name}, which cannot be made anew until then. "
+                "If the machine is off, delete the Node or give it the taint "
+                "node.kubernetes.io/out-of-service:NoExecute."
+            )
+            return Problem("NodeLost", message)
+    return None
 
 
 def _gateway_problem(gateways: Sequence[PodView]) -> Problem | None:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from rollout_fleet.api import names
 from rollout_fleet.api.meta import Manifest
 from rollout_fleet.api.rollout_replica import RolloutReplica
-from rollout_fleet.controller.children import Child, build_token_secret
+from rollout_fleet.controller.children import Child, build_secret
 from rollout_fleet.controller.views import ChildView, Problem
 from rollout_fleet.kube import kinds
 from rollout_fleet.kube.client import Kube
@@ -48,27 +48,30 @@ class Keeper:
         self._name = fleet.metadata.name
         self.uid = fleet.metadata.uid
         self._applied: dict[tuple[str, str], tuple[Manifest, ChildView]] = {}
-        self._token = ""
-        self._token_read_at = 0.0
+        self._secrets: dict[str, tuple[str, float]] = {}
         self._claim_template = "", 0.0
 
     async def token(self, fleet: RolloutReplica, now: float) -> str:
+        return await self._secret(fleet, names.token_secret(self._name), names.TOKEN_KEY, now)
+
+    async def api_key(self, fleet: RolloutReplica, now: float) -> str:
+        return await self._secret(fleet, names.api_key_secret(self._name), names.API_KEY_KEY, now)
+
+    async def _secret(self, fleet: RolloutReplica, name: str, key: str, now: float) -> str:
         """The operator may not watch Secrets, so it looks again now and then. A deleted one comes back."""
-        if self._token and now < self._token_read_at + _RECHECK_SECONDS:
-            return self._token
-        secret = await self._read_own(kinds.SECRET, names.token_secret(self._name))
+        value, read_at = self._secrets.get(name, ("", 0.0))
+        if value and now < read_at + _RECHECK_SECONDS:
+            return value
+        secret = await self._read_own(kinds.SECRET, name)
         if secret is None:
-            child = build_token_secret(fleet, self._token or secrets.token_urlsafe(32))
+            child = build_secret(fleet, name, key, value or secrets.token_urlsafe(32))
             with _refusals_shown(child.kind):
                 secret = await self._kube.create(child.kind, self._namespace, child.manifest)
-        token = (
-            base64.b64decode(secret.get("data", {}).get(names.TOKEN_KEY, "")).decode(errors="replace").strip()
-        )
-        if not (token and token.isascii() and token.isprintable()):
-            name = secret["metadata"]["name"]
-            raise Blocked("BadToken", f"Secret {name} has no usable key 'token'. Delete it to get a new one.")
-        self._token, self._token_read_at = token, now
-        return token
+        value = base64.b64decode(secret.get("data", {}).get(key, "")).decode(errors="replace").strip()
+        if not (value and value.isascii() and value.isprintable()):
+            raise Blocked("BadToken", f"Secret {name} has no usable key '{key}'. Delete it to get a new one.")
+        self._secrets[name] = value, now
+        return value
 
     async def read_ledger(self) -> Ledger:
         name = names.ledger_config_map(self._name)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import aiohttp
 import msgspec
@@ -19,8 +19,8 @@ _PUSH_SECONDS = 5
 _LAZY_SECONDS = 5
 """A directive that would change nothing for its agent waits so long for one that does."""
 _FIRST_CONTACT_SECONDS = 3
-_SILENCE_SECONDS = 60
-"""How long a silent agent is taken to be carrying on with its swap, before another gets its turn."""
+_TAKEOVER_STEP = 1000
+"""A link's first push skips so many sequence numbers, which voids an earlier operator's late pushes."""
 
 
 class _Link:
@@ -32,26 +32,42 @@ class _Link:
         self.address = url, token
         self.changes = Signal()
         self.report: Report | None = None
-        self._lost: tuple[Report | None, float] = None, 0
+        self._lost: tuple[Report | None, float] = None, time.monotonic()
         self._desired: Directive | None = None
         self._may_wait = False
         self._sent: Push | None = None
+        self._unanswered: dict[str | None, Push] = {}
+        """For each permit, the last push that carried it, until the agent has that or a later one."""
+        self._permitted_at = time.monotonic()
+        self.has_taken_over = False
+        """Whether the agent has taken a push of this link, so that no earlier one can have an effect."""
         self._tasks = [
             asyncio.create_task(self._follow(session, url, token, wake)),
             asyncio.create_task(self._keep_pushing(session, url, token)),
         ]
 
     def direct(self, directive: Directive, *, may_wait: bool) -> None:
+        if directive.permit not in (None, self._desired and self._desired.permit):
+            self._permitted_at = time.monotonic()
         if (directive, may_wait) != (self._desired, self._may_wait):
             self._desired, self._may_wait = directive, may_wait
             self.changes.notify()
 
-    def view(self, pod: PodView, followers: tuple[PodView, ...]) -> ReplicaView:
-        last, lost_at = self._lost
-        last = last if self.report is None and time.monotonic() < lost_at + _SILENCE_SECONDS else None
-        pushes = (self._sent, report.push if (report := self.report or last) else None)
-        directives = filter(None, (self._desired, *(push.directive for push in pushes if push)))
-        return ReplicaView(pod, self.report, tuple(directives), last, followers)
+    def view(self, crew: Sequence[PodView], unknown_permits: frozenset[str]) -> ReplicaView:
+        now = time.monotonic()
+        last, lost_at = (None, now) if self.report else self._lost
+        report = self.report or last
+        pushes = (self._sent, *self._unanswered.values(), report.push if report else None)
+        return ReplicaView(
+            crew[0],
+            self.report,
+            tuple(filter(None, (self._desired, *(push.directive for push in pushes if push)))),
+            last,
+            tuple(crew[1:]),
+            silent_seconds=now - lost_at,
+            turn_seconds=now - self._permitted_at,
+            unknown_permits=unknown_permits,
+        )
 
     def close(self) -> None:
         for task in self._tasks:
@@ -63,9 +79,19 @@ class _Link:
         async for report in follow_reports(session, url, token):
             before = self.report
             self._lost, self.report = (before, time.monotonic()), report
+            if report and report.push:
+                self._note_answer(report.push.sequence)
             self.changes.notify()
             if not (before and report) or _bears_on_plans(before, report):
                 wake()
+            elif not self._may_wait and report.directive.floor != before.directive.floor:
+                wake()  # some other agent is silent, so a sync may be waiting for this
+
+    def _note_answer(self, sequence: int) -> None:
+        for permit, push in list(self._unanswered.items()):
+            if push.sequence <= sequence:
+                del self._unanswered[permit]
+                self.has_taken_over = True
 
     async def _keep_pushing(self, session: aiohttp.ClientSession, url: str, token: str) -> None:
         while True:
@@ -73,7 +99,7 @@ class _Link:
             await self.changes.until(lambda: not self._can_wait(), _LAZY_SECONDS)
             if (push := self._next_push()) is None:
                 continue
-            self._sent = push
+            self._sent = self._unanswered[push.directive.permit] = push
             body = msgspec.json.encode(self._sent)
             with contextlib.suppress(aiohttp.ClientError, TimeoutError):
                 async with asyncio.timeout(_PUSH_SECONDS):
@@ -85,15 +111,18 @@ class _Link:
         if self.report is None or self._desired is None:
             return None
         held, sent = self.report.push, self._sent
+        held_sequence = held.sequence if held else 0
+        if sent is None:
+            return Push(held_sequence + _TAKEOVER_STEP, self._desired)
         if held and self._is_acknowledged():
             # An agent of another release may drop fields, so its own copy is not held against what was sent.
-            in_force = sent if sent and sent.sequence == held.sequence else held
+            in_force = sent if sent.sequence == held.sequence else held
             if in_force.directive == self._desired:
                 return None
-        return Push(max(push.sequence if push else 0 for push in (held, sent)) + 1, self._desired)
+        return Push(max(held_sequence, sent.sequence) + 1, self._desired)
 
     def _can_wait(self) -> bool:
-        if not (self._may_wait and self.report and self._desired):
+        if not (self._may_wait and self.report and self._desired and self._sent):
             return False
         return self._is_acknowledged() and _asks_nothing_new(self.report, self._desired)
 
@@ -136,14 +165,24 @@ class AgentLinks:
         self._session = session
         self._wake = wake
         self._links: dict[str, _Link] = {}
+        self._unknown_permits: dict[str, frozenset[str]] | None = None
+        """By pod uid. It is None before the first look at the fleet."""
 
-    async def observe(self, crews: Sequence[Sequence[PodView]], token: str) -> list[ReplicaView]:
-        """Links up with each leader. A ready one gets a moment to answer, so that no plan is made blind."""
-        followers = {crew[0].uid: tuple(crew[1:]) for crew in crews}
+    async def observe(
+        self, crews: Sequence[Sequence[PodView]], token: str, open_syncs: Collection[str] = ()
+    ) -> list[ReplicaView]:
+        """Links up with each leader. A ready one gets a moment to answer, so that no plan is made blind.
+
+        Permits are not saved. So an agent that was there before its link, as after a restart of the operator,
+        may have one for any sync that was open then, until it has taken a push from the new link.
+        """
         pods = [crew[0] for crew in crews]
         urls = {pod.uid: url for pod in pods if (url := pod.agent_url)}
-        for uid in [uid for uid, link in self._links.items() if link.address != (urls.get(uid), token)]:
+        moved = [uid for uid, link in self._links.items() if link.address != (urls.get(uid), token)]
+        for uid in moved:
             self._links.pop(uid).close()
+        strangers = urls if self._unknown_permits is None else moved
+        unknown = (self._unknown_permits or {}) | dict.fromkeys(strangers, frozenset(open_syncs))
         new = {
             uid: _Link(self._session, url, token, self._wake)
             for uid, url in urls.items()
@@ -151,12 +190,17 @@ class AgentLinks:
         }
         self._links |= new
         await asyncio.gather(*(_first_contact(new[pod.uid]) for pod in pods if pod.ready and pod.uid in new))
-        return [
-            link.view(pod, followers[pod.uid])
-            if (link := self._links.get(pod.uid))
-            else ReplicaView(pod, followers=followers[pod.uid])
-            for pod in sorted(pods, key=lambda pod: pod.name)
+        views = [
+            self._view(crew, unknown.get(crew[0].uid, frozenset()))
+            for crew in sorted(crews, key=lambda crew: crew[0].name)
         ]
+        self._unknown_permits = {view.pod.uid: view.unknown_permits for view in views if view.unknown_permits}
+        return views
+
+    def _view(self, crew: Sequence[PodView], unknown_permits: frozenset[str]) -> ReplicaView:
+        if link := self._links.get(crew[0].uid):
+            return link.view(crew, frozenset() if link.has_taken_over else unknown_permits)
+        return ReplicaView(crew[0], followers=tuple(crew[1:]), unknown_permits=unknown_permits)
 
     def direct(self, directives: dict[str, Directive]) -> None:
         """Only the others' floor keeps gateways from a replica that is cut off, so then nothing waits."""

@@ -56,8 +56,11 @@ def build_own_container(name: str, args: list[str], settings: Settings) -> Manif
 
 
 def build_token_variable(fleet: str) -> Manifest:
-    reference = {"name": names.token_secret(fleet), "key": names.TOKEN_KEY}
-    return {"name": TOKEN_VARIABLE, "valueFrom": {"secretKeyRef": reference}}
+    return build_secret_variable(TOKEN_VARIABLE, names.token_secret(fleet), names.TOKEN_KEY)
+
+
+def build_secret_variable(name: str, secret: str, key: str) -> Manifest:
+    return {"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}
 
 
 def build_field_variable(name: str, field: str) -> Manifest:

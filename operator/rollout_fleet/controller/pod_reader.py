@@ -4,8 +4,12 @@ import re
 from datetime import datetime
 
 from rollout_fleet.api.meta import COMPONENT_LABEL, REPLICA, Manifest
-from rollout_fleet.controller.children import SPEC_HASH_ANNOTATION
-from rollout_fleet.controller.views import PodView, Problem
+from rollout_fleet.controller.children import (
+    MODEL_COMMIT_ANNOTATION,
+    MODEL_REVISION_ANNOTATION,
+    SPEC_HASH_ANNOTATION,
+)
+from rollout_fleet.controller.views import PodView, Problem, read_owner
 from rollout_fleet.protocol.logs import hide_secrets
 
 _ORDINARY_WAITS = ("PodInitializing", "ContainerCreating", "CrashLoopBackOff")
@@ -17,6 +21,7 @@ _FAILURES = {"engine": "EngineFailed", "trainer": "TrainerFailed"}
 
 def read_pod(pod: Manifest) -> PodView:
     metadata, status = pod["metadata"], pod.get("status", {})
+    annotations = metadata.get("annotations", {})
     conditions = {condition["type"]: condition for condition in status.get("conditions", ())}
     ready = conditions.get("Ready", {}).get("status") == "True"
     return PodView(
@@ -26,11 +31,15 @@ def read_pod(pod: Manifest) -> PodView:
         ip=status.get("podIP"),
         ready=ready,
         terminating="deletionTimestamp" in metadata,
-        spec_hash=metadata.get("annotations", {}).get(SPEC_HASH_ANNOTATION, ""),
+        spec_hash=annotations.get(SPEC_HASH_ANNOTATION, ""),
         problem=None if ready else _find_problem(metadata["name"], status, conditions),
         revision=metadata["labels"].get("controller-revision-hash", ""),
         created=_seconds(metadata.get("creationTimestamp")) or 0,
         due=_seconds(metadata.get("deletionTimestamp")),
+        node=pod.get("spec", {}).get("nodeName", ""),
+        owner=read_owner(metadata),
+        model_revision=annotations.get(MODEL_REVISION_ANNOTATION, ""),
+        model_commit=annotations.get(MODEL_COMMIT_ANNOTATION),
     )
 
 

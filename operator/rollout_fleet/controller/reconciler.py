@@ -1,28 +1,42 @@
 """One pass over a fleet: observe, plan, act, report."""
 
+import logging
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import aiohttp
 
-from rollout_fleet.api.rollout_replica import RolloutReplica
+from rollout_fleet.api.rollout_replica import FleetState, RolloutReplica
 from rollout_fleet.api.weight_sync import SyncPhase
 from rollout_fleet.controller import children
 from rollout_fleet.controller.events import Event
 from rollout_fleet.controller.fleet_status import build_fleet_status
+from rollout_fleet.controller.holder_plan import Hold, plan_hold
 from rollout_fleet.controller.keeper import Blocked, Keeper
 from rollout_fleet.controller.links import AgentLinks
+from rollout_fleet.controller.merge import merge
+from rollout_fleet.controller.revision_plan import adopt_commits, find_commit
 from rollout_fleet.controller.rollout_plan import adopt_proven, find_floor, plan_directives
 from rollout_fleet.controller.settings import Settings
 from rollout_fleet.controller.status_writer import StatusWriter
-from rollout_fleet.controller.sync_plan import FleetFacts, Verdict, judge_without_fleet, plan_syncs
+from rollout_fleet.controller.sync_plan import (
+    FleetFacts,
+    Verdict,
+    judge_without_fleet,
+    plan_syncs,
+    read_withdrawal,
+)
 from rollout_fleet.controller.sync_status import build_sync_status, find_expired
-from rollout_fleet.controller.update_plan import find_stuck, plan_replacements
+from rollout_fleet.controller.update_plan import plan_replacements
 from rollout_fleet.controller.views import Observation, PodView, Problem, ReplicaView
 from rollout_fleet.controller.workloads import Workloads
 from rollout_fleet.kube import kinds
 from rollout_fleet.kube.client import Kube
+from rollout_fleet.kube.errors import KubeError
 from rollout_fleet.protocol.ledger import Ledger
+
+log = logging.getLogger(__name__)
 
 _UNREPORTED_SECONDS = 0.5
 """The progress of a sync is not written for so long, since each write would hold up a quick one."""
@@ -38,7 +52,7 @@ class Reconciler:
         self._writer = StatusWriter(kube)
         self._keeper: Keeper | None = None
         self._ledger: Ledger | None = None
-        self._deleted: set[tuple[str, bool]] = set()
+        self._deleted: set[str] = set()
         self._expired: set[str] = set()
         self._first_seen: dict[str, float] = {}
         self._workloads: Workloads | None = None
@@ -48,9 +62,10 @@ class Reconciler:
 
     async def reconcile(self, seen: Observation) -> None:
         now = time.time()
-        seen = self._writer.freshen(seen, now)
+        if seen.fleet:
+            await self._end_timed_pause(seen.fleet, now)
+        seen = self._with_own_deletions(self._writer.freshen(seen, now))
         fleet = seen.fleet
-        self._deleted &= {(pod.uid, pod.terminating) for pod in seen.pods}
         self._expired &= {sync.metadata.uid for sync in seen.syncs}
         if fleet is None or fleet.metadata.deletion_timestamp:
             self._links.close()
@@ -63,22 +78,46 @@ class Reconciler:
                     return
             except Blocked as blocked:
                 replicas = [ReplicaView(crew[0], followers=tuple(crew[1:])) for crew in seen.crews]
-                await self._report_fleet(fleet, seen, replicas, "", blocked.problem, now)
+                await self._report_fleet(fleet, seen, replicas, "", blocked.problem, None, now)
                 await self._report_blocked_syncs(seen, blocked.problem, now)
         for expired in (sync.metadata for sync in find_expired(seen.syncs, now)):
             if expired.uid not in self._expired:
                 await self._kube.delete(kinds.WEIGHT_SYNC, expired.namespace, expired.name, expired.uid)
                 self._expired.add(expired.uid)
 
+    async def _end_timed_pause(self, fleet: RolloutReplica, now: float) -> None:
+        """Takes a timed pause out of the spec once it is over, or the next pause would be over with it."""
+        state, metadata = fleet.at(now).spec.state, fleet.metadata
+        if fleet.spec.paused_until is None or state is FleetState.PAUSED:
+            return
+        patch = {
+            "metadata": {"resourceVersion": metadata.resource_version},
+            "spec": {"state": state, "pausedUntil": None},
+        }
+        try:
+            await self._kube.patch(kinds.ROLLOUT_REPLICA, metadata.namespace, metadata.name, patch)
+        except KubeError as error:
+            # The pause is over all the same, so a refusal must not keep the fleet from its syncs.
+            if error.status not in (404, 409):  # the change that came first starts another pass
+                log.warning("Could not take the ended pause out of the spec: %s", error)
+
+    def _with_own_deletions(self, seen: Observation) -> Observation:
+        """The watch may lag behind, and no plan may count on a pod that an earlier pass has deleted."""
+        self._deleted &= {pod.uid for pod in seen.pods}
+        pods = [replace(pod, terminating=True) if pod.uid in self._deleted else pod for pod in seen.pods]
+        return replace(seen, pods=pods)
+
     async def _reconcile_fleet(
         self, keeper: Keeper, fleet: RolloutReplica, seen: Observation, now: float
     ) -> bool:
         """Returns False if all writes that can wait should, because a sync has only just begun."""
-        token = await keeper.token(fleet, now)
+        token, api_key = await keeper.token(fleet, now), await keeper.api_key(fleet, now)
         self._ledger = self._ledger or await keeper.read_ledger()
-        replicas = await self._links.observe(seen.crews, token)
+        replicas = await self._links.observe(
+            seen.crews, token, [each.metadata.uid for each in seen.open_syncs]
+        )
 
-        ledger = adopt_proven(self._ledger, replicas, now)
+        ledger = adopt_commits(adopt_proven(self._ledger, replicas, now), fleet.spec, replicas)
         floor = find_floor(ledger, replicas, now)
         plan = plan_syncs(seen.open_syncs, FleetFacts(fleet, ledger, floor, replicas, now))
 
@@ -86,18 +125,24 @@ class Reconciler:
         await keeper.keep(children.build_ledger(fleet, ledger), seen.children)
         self._ledger = ledger
         self._links.direct(plan_directives(fleet.spec, ledger, plan.candidate, floor, replicas))
-        workloads = self._workloads = Workloads.of(fleet, token, self._settings, self._workloads)
-        problem = await self._keep_workloads(keeper, fleet, workloads, seen, replicas, now)
+        commit = find_commit(ledger, fleet.spec)
+        workloads = Workloads.of(fleet, token, api_key, commit, self._settings, self._workloads)
+        self._workloads = workloads
+        hold = plan_hold(fleet, ledger.target, workloads.spec_hash, replicas)
+        problem = await self._keep_workloads(keeper, fleet, workloads, hold, seen, replicas, now)
+        if hold and problem and problem.reason == "FailedCreate" and len(replicas) >= fleet.spec.replicas:
+            hold, problem = hold.delayed_by(problem.message), None  # the fleet lacks only the extra replica
 
         self._first_seen = {uid: self._first_seen.get(uid, now) for uid in plan.verdicts}
         if plan.verdicts and all(
-            now < self._first_seen[uid] + _UNREPORTED_SECONDS and not verdict.phase.is_final
+            now < self._first_seen[uid] + _UNREPORTED_SECONDS
+            and not (verdict.phase.is_final or verdict.failure)
             for uid, verdict in plan.verdicts.items()
         ):
             return False
 
         # The fleet's goes first, so that whoever sees a sync complete also sees the fleet at that version.
-        await self._report_fleet(fleet, seen, replicas, workloads.spec_hash, problem, now)
+        await self._report_fleet(fleet, seen, replicas, workloads.spec_hash, problem, hold, now)
         for sync in seen.open_syncs:
             status = build_sync_status(sync, plan.verdicts[sync.metadata.uid], replicas, now)
             await self._writer.write_sync(sync, status, now)
@@ -108,6 +153,7 @@ class Reconciler:
         keeper: Keeper,
         fleet: RolloutReplica,
         workloads: Workloads,
+        hold: Hold | None,
         seen: Observation,
         replicas: Sequence[ReplicaView],
         now: float,
@@ -117,6 +163,10 @@ class Reconciler:
             return Problem(
                 "InvalidSpec", f"Set spec.engine.image, or engineImages.{device} in the chart's values."
             )
+        pods = hold.replicas * fleet.spec.parallelism.nodes if hold else fleet.spec.pods
+        stateful_set = replace(
+            stateful_set, manifest=merge(stateful_set.manifest, {"spec": {"replicas": pods}})
+        )
         try:
             if workloads.claim_template:
                 await keeper.keep_claim_template(workloads.claim_template, now)
@@ -126,27 +176,21 @@ class Reconciler:
             return blocked.problem
 
         if keeper.is_settled(stateful_set, seen.children):
-            for pod in plan_replacements(fleet.spec, workloads.spec_hash, replicas):
-                event = Event("Replacing", f"Pod {pod.name} was made from an earlier spec.")
-                await self._delete_pod(fleet, pod, event, now)
-        for pod in find_stuck(replicas, now):
-            message = f"The node of pod {pod.name} did not remove it, and is taken to be dead."
-            await self._delete_pod(fleet, pod, Event("NodeLost", message, warning=True), now)
-        if (
-            sum(len(replica.pods) for replica in replicas) < fleet.spec.pods
-            and stateful_set.key in seen.children
-        ):
+            for pod in plan_replacements(
+                fleet.spec, workloads.spec_hash, replicas, hold.spared if hold else ()
+            ):
+                await self._replace_pod(fleet, pod, now)
+        if sum(len(replica.pods) for replica in replicas) < pods and stateful_set.key in seen.children:
             return await keeper.pod_creation_problem(seen.children[stateful_set.key])
         return None
 
-    async def _delete_pod(self, fleet: RolloutReplica, pod: PodView, why: Event, now: float) -> None:
-        """A finalizer may hold a pod for any time, and one try is all that helps."""
-        if (pod.uid, pod.terminating) not in self._deleted:
-            await self._kube.delete(
-                kinds.POD, fleet.metadata.namespace, pod.name, pod.uid, force=pod.terminating
-            )
-            self._deleted.add((pod.uid, pod.terminating))
-            await self._writer.post(kinds.ROLLOUT_REPLICA, fleet.metadata, [why], now)
+    async def _replace_pod(self, fleet: RolloutReplica, pod: PodView, now: float) -> None:
+        await self._kube.delete(kinds.POD, fleet.metadata.namespace, pod.name, pod.uid)
+        self._deleted.add(pod.uid)
+        event = Event(
+            "Replacing", f"Pod {pod.name} was made from an earlier spec, or has another commit of the model."
+        )
+        await self._writer.post(kinds.ROLLOUT_REPLICA, fleet.metadata, [event], now)
 
     async def _report_fleet(
         self,
@@ -155,12 +199,19 @@ class Reconciler:
         replicas: Sequence[ReplicaView],
         spec_hash: str,
         problem: Problem | None,
+        hold: Hold | None,
         now: float,
     ) -> None:
         gateways = [pod for pod in seen.pods if not pod.is_replica]
-        target = self._ledger.target.version if self._ledger else fleet.status.target
         status = build_fleet_status(
-            fleet, replicas, gateways, target=target, spec_hash=spec_hash, problem=problem, now=now
+            fleet,
+            replicas,
+            gateways,
+            ledger=self._ledger,
+            spec_hash=spec_hash,
+            problem=problem,
+            hold=hold,
+            now=now,
         )
         await self._writer.write_fleet(fleet, status, now)
 
@@ -168,7 +219,8 @@ class Reconciler:
         """Without `problem`, the fleet does not exist."""
         for sync in seen.open_syncs:
             if problem:
-                verdict = Verdict(sync.status.phase or SyncPhase.PENDING, problem.reason, problem.message)
+                phase = sync.status.phase or SyncPhase.PENDING
+                verdict = Verdict(phase, problem.reason, problem.message, failure=read_withdrawal(sync))
             else:
                 verdict = judge_without_fleet(sync, now)
             await self._writer.write_sync(sync, build_sync_status(sync, verdict, (), now), now)

@@ -1,5 +1,6 @@
 """Builds a replica's pod: the stock vLLM image, the agent beside it, and a step that brings the plugin."""
 
+from rollout_fleet.api import names
 from rollout_fleet.api.meta import REPLICA, Manifest
 from rollout_fleet.api.rollout_replica import RolloutReplica, RolloutReplicaSpec
 from rollout_fleet.api.storage import Medium
@@ -11,6 +12,7 @@ from rollout_fleet.controller.settings import Settings
 from rollout_fleet.protocol import replica as agent
 from rollout_fleet.protocol.crew import POD_NAME_VARIABLE
 from rollout_fleet.protocol.engine import FAILURE_FILE_VARIABLE
+from rollout_fleet.protocol.keys import DRAIN_KEY_FILE
 
 _PLUGIN = "/rollout-fleet/plugin"
 _GRACE_SECONDS = 120
@@ -18,10 +20,12 @@ _DEAD_NODE_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreach
 _DEAD_NODE_SECONDS = 60
 """How long a pod stays on a node that has stopped answering. Kubernetes would leave it for 300."""
 _POD_NAME = parts.build_field_variable(POD_NAME_VARIABLE, "metadata.name")
-# An httpGet hook would come from the node, and the agent takes a drain only from inside its pod.
+# An httpGet hook could send only a key that stands in the pod's spec, for all to read.
 _DRAIN = (
     "import http.client as h; "
-    f"c = h.HTTPConnection('127.0.0.1', {agent.AGENT_PORT}); c.request('POST', '{agent.DRAIN_PATH}'); "
+    f"key = open('{parts.STAGE}/{DRAIN_KEY_FILE}').read(); "
+    f"c = h.HTTPConnection('127.0.0.1', {agent.AGENT_PORT}); "
+    f"c.request('POST', '{agent.DRAIN_PATH}', headers={{'Authorization': 'Bearer ' + key}}); "
     "c.getresponse()"
 )
 
@@ -40,6 +44,8 @@ def build_replica_pod(fleet: RolloutReplica, engine_image: str, settings: Settin
             "volumes": _build_volumes(spec),
         }
     }
+    if spec.parallelism.nodes > 1 and spec.parallelism.require_network_policy:
+        pod["spec"]["initContainers"].append(_build_network_check(fleet, settings))
     if spec.hybrid:
         pod = merge(pod, {"spec": build_hybrid_additions(fleet, spec.hybrid)})
     if spec.pod_template:
@@ -128,6 +134,18 @@ def _build_agent(fleet: RolloutReplica, settings: Settings) -> Manifest:
         resource = "memory" if spec.host_copy.medium is Medium.MEMORY else "ephemeral-storage"
         container["resources"]["requests"][resource] = room
     return container
+
+
+def _build_network_check(fleet: RolloutReplica, settings: Settings) -> Manifest:
+    gateway = names.endpoint(fleet.metadata.name, fleet.metadata.namespace)
+    return parts.build_own_container("network", [], settings) | {
+        "command": ["python", "-m", "rollout_fleet.agent.network_check"],
+        "args": [f"--gateway={gateway}", "--pod-ip=$(POD_IP)"],
+        "env": [
+            parts.build_token_variable(fleet.metadata.name),
+            parts.build_field_variable("POD_IP", "status.podIP"),
+        ],
+    }
 
 
 def _build_volumes(spec: RolloutReplicaSpec) -> list[Manifest]:

@@ -18,21 +18,50 @@ def adopt_proven(ledger: Ledger, replicas: Sequence[ReplicaView], now: float) ->
 
     This needs no memory of who was asked to, so it holds across a restart of the operator or a lost ledger.
     """
-    for report in _reports(replicas):
-        for release in filter(None, (report.directive.target, report.proven)):
-            ledger = ledger.advance(release, now)
+    reports = filter(None, (replica.latest_report for replica in replicas))
+    releases = {
+        each.id: each for report in reports for each in (report.directive.target, report.proven) if each
+    }
+    for release in releases.values():
+        ledger = ledger.advance(release, now)
     return ledger
 
 
 def find_floor(ledger: Ledger, replicas: Sequence[ReplicaView], now: float) -> WeightVersion:
-    """The newest version that has reached everyone in rotation, or whose time to do so is up."""
-    if all(_has_finished(replica.report, ledger.target) for replica in replicas if replica.in_rotation):
-        return ledger.target.version
+    """Returns the newest version that has reached everyone in rotation, or whose time to do so is up.
+
+    A replica below the floor leaves rotation and swaps with no permit. So the floor never passes one that is
+    only waiting for its turn, or whose turn is not over: that would break the limit of `maxPaused`.
+    """
+    target = ledger.target
+    behind = _behind(replicas, target)
+    if not behind:
+        return target.version
     overdue = [entry for entry in ledger.entries if now > entry.since + entry.release.timeout]
     if len(ledger.entries) == HISTORY:
         overdue.append(ledger.entries[0])  # with frequent syncs, it drops out before its time is up
-    known = (report.directive.floor for report in _reports(replicas))
-    return max((BASE_VERSION, *known, *(entry.release.version for entry in overdue)))
+    due = max((entry.release.version for entry in overdue), default=BASE_VERSION)
+    known = max((report.directive.floor for report in _reports(replicas)), default=BASE_VERSION)
+    if due <= known:
+        return known
+    swapping = (each for each in behind if each.open_swaps and not _has_overrun(each, target))
+    on_time = (report.serving for report in _reports([*_able(behind, target), *swapping]) if report.serving)
+    return max(known, min((due, *on_time)))
+
+
+def has_rolled_out(target: Release, floor: WeightVersion, replicas: Sequence[ReplicaView]) -> bool:
+    """Whether gateways send requests only to replicas that have the target.
+
+    Gateways learn the floor from the agents. So a replica that may be behind is shut out only once some agent
+    has reported that floor, and not while the operator is cut off from all of them. A silent one may be
+    serving even if its pod is not ready, since a node that is cut off looks like a dead one.
+    """
+    if floor < target.version:
+        return False
+    if any(report.directive.floor >= target.version for report in _reports(replicas)):
+        return True
+    silent = (replica for replica in replicas if replica.pod.ip and not replica.report)
+    return not _behind(replicas, target) and all(_has_finished(each.last_report, target) for each in silent)
 
 
 def plan_directives(
@@ -63,8 +92,13 @@ def plan_directives(
     )
     permits = _spent_permits(replicas) | permits
     return {
-        uid: replace(shared, permit=permits.get(uid), peers=peers.get(uid, ()))
-        for uid in (replica.pod.uid for replica in replicas)
+        pod.uid: replace(
+            shared,
+            permit=permits.get(pod.uid),
+            peers=peers.get(pod.uid, ()),
+            model_revision=ledger.commits.get(pod.model_revision),
+        )
+        for pod in (replica.pod for replica in replicas)
     }
 
 
@@ -74,7 +108,7 @@ def _plan_permits(
     """Replicas that lack the target go first, so that new candidates cannot starve them."""
     target = ledger.target
     permits = _kept_permits(replicas, [release for release in (candidate, target) if release])
-    busy = sum(replica.in_rotation and bool(replica.open_swaps) for replica in replicas)
+    busy = sum(not _has_overrun(each, target) for each in replicas if each.in_rotation and each.open_swaps)
 
     room = resolve_count(target.max_paused, spec.replicas) - busy
     for replica in [replica for replica in _able(replicas, target) if replica.in_rotation][: max(room, 0)]:
@@ -85,6 +119,8 @@ def _plan_permits(
     proven = {BASE_RELEASE.id, *(entry.release.id for entry in ledger.entries)}
     if candidate is None or any(replica.open_swaps - proven for replica in replicas):
         return permits
+    if any(_may_land_rival(replica, candidate) for replica in replicas):
+        return permits
     free = [replica for replica in _able(replicas, candidate) if replica.pod.uid not in permits]
     if candidate.group:
         provers = free if len(free) == candidate.receivers else []  # a broadcast takes all or none
@@ -93,6 +129,15 @@ def _plan_permits(
     else:
         provers = []
     return permits | {prover.pod.uid: candidate.id for prover in provers}
+
+
+def _may_land_rival(replica: ReplicaView, candidate: Release) -> bool:
+    """Whether the replica, though long silent, may serve other contents under the candidate's version."""
+    others = (directive.candidate for directive in replica.directives)
+    rivals = (
+        each for each in others if each and each.id != candidate.id and each.version == candidate.version
+    )
+    return any(replica.may_land(rival.id) for rival in rivals)
 
 
 def _kept_permits(replicas: Sequence[ReplicaView], releases: Sequence[Release]) -> dict[str, str]:
@@ -128,9 +173,21 @@ def _able(replicas: Sequence[ReplicaView], release: Release) -> list[ReplicaView
     ]
 
 
+def _behind(replicas: Sequence[ReplicaView], target: Release) -> list[ReplicaView]:
+    return [each for each in replicas if each.in_rotation and not _has_finished(each.report, target)]
+
+
+def _has_overrun(replica: ReplicaView, target: Release) -> bool:
+    """Whether a replica with an open swap has used up its turn, so that the others need not wait for it."""
+    return replica.turn_seconds > target.timeout and not _has_finished(replica.report, target)
+
+
 def _has_finished(report: Report | None, release: Release) -> bool:
     return bool(
-        report and report.serving and report.serving >= release.version and report.swapping != release.id
+        report
+        and (serving := report.serving)
+        and serving >= release.version
+        and report.swapping != release.id
     )
 
 

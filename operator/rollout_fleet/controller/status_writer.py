@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from rollout_fleet.api.meta import Manifest, Metadata, Status
 from rollout_fleet.api.rollout_replica import RolloutReplica, RolloutReplicaStatus
-from rollout_fleet.api.weight_sync import WeightSync, WeightSyncStatus
+from rollout_fleet.api.weight_sync import SyncPhase, WeightSync, WeightSyncStatus
 from rollout_fleet.controller.events import Event, fleet_events, sync_events
 from rollout_fleet.controller.metrics import METERS
 from rollout_fleet.controller.views import Observation
@@ -28,6 +28,12 @@ _LONGEST_PROGRESS_SECONDS = 30
 def _reason_of(status: WeightSyncStatus) -> str | None:
     finished = status.condition("Finished")
     return finished.reason if finished else None
+
+
+def _standing_of(status: WeightSyncStatus) -> tuple[SyncPhase | None, bool]:
+    """A change of this is written at once: the phase, and whether the sync is being withdrawn."""
+    failed = status.condition("Failed")
+    return status.phase, failed is not None and failed.status == "Unknown"
 
 
 class StatusWriter:
@@ -54,7 +60,7 @@ class StatusWriter:
         has_new_reason = _reason_of(status) != _reason_of(sync.status)
         age = 0 if has_new_reason else written_at - sync.metadata.creation_timestamp.timestamp()
         due = written_at + min(max(age, _PROGRESS_SECONDS), _LONGEST_PROGRESS_SECONDS)
-        if status == sync.status or (status.phase is sync.status.phase and now < due):
+        if status == sync.status or (_standing_of(status) == _standing_of(sync.status) and now < due):
             return
         if result := await self._write(kinds.WEIGHT_SYNC, sync.metadata, status):
             self._written[sync.metadata.uid] = WeightSync.model_validate(result), now

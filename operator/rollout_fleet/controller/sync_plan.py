@@ -9,7 +9,8 @@ from rollout_fleet.api.rollout_replica import WEIGHTS, RolloutReplica, SyncDefau
 from rollout_fleet.api.uris import TRANSFER_SCHEME, UPLOAD_SCHEME, parts_inside, scheme_of
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.api.weight_sync import SyncPhase, TransferSource, WeightSync
-from rollout_fleet.controller.views import ReplicaView
+from rollout_fleet.controller.rollout_plan import has_rolled_out
+from rollout_fleet.controller.views import Problem, ReplicaView
 from rollout_fleet.protocol.engine import BASE_DIGEST
 from rollout_fleet.protocol.ledger import Ledger
 from rollout_fleet.protocol.replica import NOT_IN_GROUP, Failure, Release, Report
@@ -24,6 +25,8 @@ class Verdict:
     reason: str
     message: str
     digest: str | None = None
+    failure: Problem | None = None
+    """Why a sync that is being withdrawn will fail, unless it turns out to have landed."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ def plan_syncs(syncs: Sequence[WeightSync], facts: FleetFacts) -> SyncPlan:
     verdicts: dict[str, Verdict] = {}
     contenders: list[WeightSync] = []
     for sync in sorted(syncs, key=lambda sync: (sync.metadata.creation_timestamp, sync.metadata.name)):
-        if verdict := _as_target(sync, facts) or _refusal(sync, facts) or _failure(sync, facts):
+        if verdict := _judge(sync, facts):
             verdicts[sync.metadata.uid] = verdict
         else:
             contenders.append(sync)
@@ -74,6 +77,37 @@ def judge_without_fleet(sync: WeightSync, now: float) -> Verdict:
     message = f"There is no RolloutReplica named {sync.spec.rollout_replica_ref.name} in this namespace."
     phase = SyncPhase.FAILED if _has_expired(sync, SyncDefaults(), now) else SyncPhase.PENDING
     return Verdict(phase, "FleetNotFound", message)
+
+
+def read_withdrawal(sync: WeightSync) -> Problem | None:
+    """Returns why the sync is being withdrawn, if it is. Agents forget that, so its status keeps it."""
+    failed = sync.status.condition("Failed")
+    return Problem(failed.reason, failed.message) if failed and failed.status == "Unknown" else None
+
+
+def _judge(sync: WeightSync, facts: FleetFacts) -> Verdict | None:
+    """Returns None for a sync that may still be proven. A sync fails only once no replica can land it."""
+    verdict = (
+        _as_target(sync, facts)
+        or _overtaken(sync, facts)
+        or _withdrawn(sync)
+        or _out_of_order(sync, facts)
+        or _outside_store(sync, facts.fleet)
+        or _timeout(sync, facts)
+        or _failure(sync, facts)
+    )
+    if verdict is None or verdict.phase is not SyncPhase.FAILED or sync.version < facts.ledger.target.version:
+        return verdict
+    prover = next((replica for replica in facts.replicas if replica.may_land(sync.metadata.uid)), None)
+    if prover is None:
+        return verdict
+    message = (
+        f"It fails as {verdict.reason} unless {prover.pod.name} has swapped to it. "
+        "Waiting until that replica has answered, or its pod is gone."
+    )
+    return Verdict(
+        SyncPhase.PROVING, "Withdrawing", message, failure=Problem(verdict.reason, verdict.message)
+    )
 
 
 def _release_of(sync: WeightSync, defaults: SyncDefaults) -> Release:
@@ -111,7 +145,7 @@ def _as_target(sync: WeightSync, facts: FleetFacts) -> Verdict | None:
             f"The fleet already has version {target.version}, with other contents. Use a higher version."
         )
         return Verdict(SyncPhase.FAILED, "Conflict", message)
-    if facts.floor < target.version:
+    if not has_rolled_out(target, facts.floor, facts.replicas):
         return Verdict(
             SyncPhase.ROLLING_OUT, "RollingOut", "Proven; the other replicas are swapping.", digest
         )
@@ -120,19 +154,23 @@ def _as_target(sync: WeightSync, facts: FleetFacts) -> Verdict | None:
     )
 
 
-def _refusal(sync: WeightSync, facts: FleetFacts) -> Verdict | None:
-    verdict = _out_of_order(sync, facts) or _outside_store(sync, facts.fleet) or _timeout(sync, facts)
-    if verdict and verdict.phase is SyncPhase.FAILED and _is_swapping(sync, facts):
-        # It may yet land, and must not then be served while its status says Failed.
-        return Verdict(SyncPhase.PROVING, "Withdrawing", "Waiting for a replica that may be swapping to it.")
-    return verdict
+def _overtaken(sync: WeightSync, facts: FleetFacts) -> Verdict | None:
+    """A sync below the target is superseded if it was ever in the running, and stale if it came too late."""
+    target = facts.ledger.target.version
+    if sync.version >= target:
+        return None
+    was_target = any(entry.release.id == sync.metadata.uid for entry in facts.ledger.entries)
+    was_running = was_target or sync.status.phase is not None or _is_swapping(sync, facts)
+    return _superseded(target) if was_running else None
+
+
+def _withdrawn(sync: WeightSync) -> Verdict | None:
+    failure = read_withdrawal(sync)
+    return Verdict(SyncPhase.FAILED, failure.reason, failure.message) if failure else None
 
 
 def _out_of_order(sync: WeightSync, facts: FleetFacts) -> Verdict | None:
     target = facts.ledger.target.version
-    was_target = any(entry.release.id == sync.metadata.uid for entry in facts.ledger.entries)
-    if sync.version < target and (was_target or sync.status.phase is not None):
-        return _superseded(target)
     epoch = max(facts.fleet.claimed_epoch, target.epoch)
     if sync.spec.epoch < epoch:
         message = f"Epoch {sync.spec.epoch} is over: a trainer or a rollback has claimed epoch {epoch}."

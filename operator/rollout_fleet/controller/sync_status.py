@@ -11,7 +11,7 @@ from rollout_fleet.api.weight_sync import (
 )
 from rollout_fleet.controller.conditions import build_condition, timestamp
 from rollout_fleet.controller.sync_plan import Verdict
-from rollout_fleet.controller.views import ReplicaView
+from rollout_fleet.controller.views import Problem, ReplicaView
 
 _DELETIONS_IN_A_PASS = 20
 
@@ -20,10 +20,11 @@ def build_sync_status(
     sync: WeightSync, verdict: Verdict, replicas: Sequence[ReplicaView], now: float
 ) -> WeightSyncStatus:
     phase, generation = verdict.phase, sync.metadata.generation
+    why = Problem(verdict.reason, verdict.message)
     truths = {
-        "Complete": phase is SyncPhase.COMPLETE,
-        "Failed": phase is SyncPhase.FAILED,
-        "Finished": phase.is_final,
+        "Complete": (phase is SyncPhase.COMPLETE, why),
+        "Failed": (None, verdict.failure) if verdict.failure else (phase is SyncPhase.FAILED, why),
+        "Finished": (phase.is_final, why),
     }
     reports = [replica.report for replica in replicas if replica.report]
     swaps = [r.last_swap for r in reports if r.last_swap and r.last_swap.release_id == sync.metadata.uid]
@@ -40,8 +41,8 @@ def build_sync_status(
     return WeightSyncStatus(
         observed_generation=generation,
         conditions=[
-            build_condition(sync.status, name, holds, verdict.reason, verdict.message, generation, now)
-            for name, holds in truths.items()
+            build_condition(sync.status, name, holds, cause.reason, cause.message, generation, now)
+            for name, (holds, cause) in truths.items()
         ],
         phase=phase,
         digest=proven,

@@ -1,5 +1,6 @@
 """What the plans see of a fleet."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -8,13 +9,17 @@ from yarl import URL
 from rollout_fleet.api.meta import Manifest
 from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.weight_sync import WeightSync
+from rollout_fleet.kube import kinds
 from rollout_fleet.protocol.crew import Seat
 from rollout_fleet.protocol.replica import AGENT_PORT, Directive, Release, Report
+
+SILENCE_SECONDS = 60
+"""How long a silent agent is taken to be carrying on with its swap, before another gets its turn."""
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Why a fleet is not ready, as a condition's reason and message."""
+    """What is wrong with a fleet or a sync, as a condition's reason and message."""
 
     reason: str
     message: str
@@ -35,6 +40,13 @@ class PodView:
     created: float = 0
     due: float | None = None
     """When the grace period of a deleted pod ends."""
+    node: str = ""
+    owner: str | None = None
+    """The uid of the object that controls the pod."""
+    model_revision: str = ""
+    """The `engine.revision` that the pod was made for, if there was one."""
+    model_commit: str | None = None
+    """The commit that its engine is told to load. Without one, the engine asks the hub at every start."""
 
     @cached_property
     def agent_url(self) -> str | None:
@@ -48,6 +60,8 @@ class ChildView:
     """Changes whenever anyone changes the object, its status aside."""
     observed: bool
     """Whether the object's own controller has seen that version."""
+    owner: str | None = None
+    """The uid of the object that controls this one."""
 
     @classmethod
     def of(cls, manifest: Manifest) -> "ChildView":
@@ -57,11 +71,19 @@ class ChildView:
             uid=metadata["uid"],
             version=generation or metadata["resourceVersion"],
             observed=manifest.get("status", {}).get("observedGeneration") == generation,
+            owner=read_owner(metadata),
         )
 
 
-@dataclass(frozen=True)
+def read_owner(metadata: Manifest) -> str | None:
+    owners = metadata.get("ownerReferences", ())
+    return next((owner["uid"] for owner in owners if owner.get("controller")), None)
+
+
+@dataclass
 class ReplicaView:
+    """One replica as one pass sees it. It is not frozen only because that slows a pass over a large fleet."""
+
     pod: PodView
     """Its leader's."""
     report: Report | None = None
@@ -69,8 +91,14 @@ class ReplicaView:
     directives: tuple[Directive, ...] = ()
     """Every directive that the agent has or may be about to get, the newest first."""
     last_report: Report | None = None
-    """From an agent that stopped answering a moment ago, and may well be carrying on."""
+    """The last report of an agent that has stopped answering."""
     followers: tuple[PodView, ...] = ()
+    silent_seconds: float = 0
+    """How long ago the agent stopped answering."""
+    turn_seconds: float = 0
+    """How long ago the replica was last given a permit."""
+    unknown_permits: frozenset[str] = frozenset()
+    """The ids of releases for which an earlier operator may have given a permit that is still in force."""
 
     @property
     def pods(self) -> tuple[PodView, ...]:
@@ -78,7 +106,9 @@ class ReplicaView:
 
     @property
     def terminating(self) -> bool:
-        return any(pod.terminating for pod in self.pods)
+        return self.pod.terminating or (
+            bool(self.followers) and any(pod.terminating for pod in self.followers)
+        )
 
     def is_from(self, spec_hash: str) -> bool:
         return all(pod.spec_hash == spec_hash for pod in self.pods)
@@ -88,15 +118,32 @@ class ReplicaView:
         """An agent that the operator cannot reach may still be serving, so its pod's readiness counts."""
         return self.report.in_rotation if self.report else self.pod.ready and not self.pod.terminating
 
+    @property
+    def latest_report(self) -> Report | None:
+        return self.report or self.last_report
+
     @cached_property
     def open_swaps(self) -> set[str]:
         """The ids of the releases that it is swapping to, or has a permit for that it has yet to use."""
-        report = self.report or self.last_report
-        if report is None:
+        report = self.latest_report
+        if report is None or self.silent_seconds > SILENCE_SECONDS:
             return set()
         used = {*report.failures, report.proven.id if report.proven else None}
         permits = {directive.permit for directive in self.directives} - used
         return set(filter(None, (*permits, report.swapping)))
+
+    def may_land(self, release_id: str) -> bool:
+        """Whether the replica may yet turn out to serve that release, however long it has been silent.
+
+        A permit counts until the agent has reported a directive without it. That holds after a failed swap
+        too, since an agent that restarts forgets its failures and tries again.
+        """
+        report = self.latest_report
+        return (
+            release_id in self.unknown_permits
+            or any(directive.permit == release_id for directive in self.directives)
+            or (report is not None and report.swapping == release_id)
+        )
 
     def can_prove(self, target: Release) -> bool:
         """One that cannot get the target may go straight on, or a target with no files would block all."""
@@ -117,14 +164,26 @@ class Observation:
         return [sync for sync in self.syncs if not sync.finished]
 
     @property
+    def replica_pods(self) -> list[PodView]:
+        """The pods of the fleet's own StatefulSet. Any pod can have their labels, and must get no token."""
+        if self.fleet is None:
+            return []
+        metadata = self.fleet.metadata
+        stateful_set = self.children.get((kinds.STATEFUL_SET.name, metadata.name))
+        if stateful_set is None or stateful_set.owner != metadata.uid:
+            return []
+        numbered = re.compile(rf"{re.escape(metadata.name)}-[0-9]+")
+        return [pod for pod in self.pods if pod.owner == stateful_set.uid and numbered.fullmatch(pod.name)]
+
+    @property
     def crews(self) -> list[list[PodView]]:
         """Each replica's pods, by rank. For a missing leader the next stands in, with no agent to ask."""
         nodes = self.fleet.spec.parallelism.nodes if self.fleet else 1
-        pods = [pod for pod in self.pods if pod.is_replica]
+        pods = self.replica_pods
         if nodes == 1:
             return [[pod] for pod in pods]
         crews: dict[int, dict[int, PodView]] = {}
-        for pod in (pod for pod in pods if pod.name.rpartition("-")[2].isdecimal()):
+        for pod in pods:
             seat = Seat.of(pod.name, nodes)
             crews.setdefault(seat.replica, {})[seat.rank] = pod
         return [

@@ -60,15 +60,15 @@ class Workers:
         try:
             while (seen := observe()).fleet or seen.syncs:
                 woken.clear()
+                observed_at = time.time()
                 self._passing[key], started = time.monotonic(), time.thread_time()
                 succeeded = await _measure_pass(key, reconciler, seen)
                 del self._passing[key]
                 if succeeded:
                     backoff = _FIRST_BACKOFF
                     await asyncio.sleep(_rest_after(time.thread_time() - started))
-                    resync = _BUSY_RESYNC_SECONDS if seen.open_syncs else _RESYNC_SECONDS
                     with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(woken.wait(), resync)
+                        await asyncio.wait_for(woken.wait(), _seconds_until_resync(seen, observed_at))
                 else:
                     await asyncio.sleep(backoff)
                     backoff = min(backoff * 2, _LAST_BACKOFF)
@@ -76,6 +76,15 @@ class Workers:
             reconciler.close()
             del self._running[key]
             METERS.forget(*key)
+
+
+def _seconds_until_resync(seen: Observation, observed_at: float) -> float:
+    """No event marks the end of a timed pause, so a pass is due then too."""
+    usual = _BUSY_RESYNC_SECONDS if seen.open_syncs else _RESYNC_SECONDS
+    pause_end = seen.fleet.spec.paused_until if seen.fleet else None
+    if pause_end is None or pause_end.timestamp() <= observed_at:
+        return usual
+    return min(usual, pause_end.timestamp() - time.time())
 
 
 def _rest_after(cpu_seconds: float) -> float:

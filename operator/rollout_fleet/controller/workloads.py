@@ -6,11 +6,12 @@ from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.controller import children
 from rollout_fleet.controller.children import Child
 from rollout_fleet.controller.settings import Settings
+from rollout_fleet.controller.spec_hash import spec_hash
 
 
 @dataclass(frozen=True)
 class Workloads:
-    made_from: tuple[str, int, str]
+    made_from: tuple[str, int, str, str, str | None]
     spec_hash: str
     claim_template: Child | None
     network: list[Child]
@@ -20,17 +21,23 @@ class Workloads:
 
     @classmethod
     def of(
-        cls, fleet: RolloutReplica, token: str, settings: Settings, last: "Workloads | None"
+        cls,
+        fleet: RolloutReplica,
+        token: str,
+        api_key: str,
+        commit: str | None,
+        settings: Settings,
+        last: "Workloads | None",
     ) -> "Workloads":
-        made_from = fleet.metadata.uid, fleet.metadata.generation, token
+        made_from = fleet.metadata.uid, fleet.metadata.generation, token, api_key, commit
         if last and last.made_from == made_from:
             return last
         image = fleet.spec.engine.image or settings.engine_images.get(fleet.spec.engine.device)
         return cls(
             made_from,
-            children.spec_hash(fleet, token),
+            spec_hash(fleet, token),
             children.build_claim_template(fleet),
             [children.build_network_policy(fleet), *children.build_services(fleet)],
-            children.build_stateful_set(fleet, token, image, settings) if image else None,
-            [children.build_gateway(fleet, token, settings), *children.build_budgets(fleet)],
+            children.build_stateful_set(fleet, token, image, settings, commit) if image else None,
+            [children.build_gateway(fleet, token, api_key, settings), *children.build_budgets(fleet)],
         )

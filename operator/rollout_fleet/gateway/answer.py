@@ -90,9 +90,10 @@ class Answer:
             self._seam = await Seam.find(
                 [*self._prompt, *self._tokens], len(self._tokens), lookups.detokenize
             )
-        if self._order.path == CHAT_PATH and self._order.budget is None:
-            # A chat with no cap may fill the context, which a completion does only if it is told to.
-            self._order.budget = await lookups.max_model_len() - len(self._prompt)
+        if self._order.max_tokens is None:
+            # With no cap of its own an answer may fill the context. The next request has to say how far.
+            room = await lookups.max_model_len() - len(self._prompt)
+            self._order.budget = min(room, self._order.budget or room)
         return self._order.next_request(self._prompt, self._tokens)
 
     @property

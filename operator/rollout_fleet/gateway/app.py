@@ -6,8 +6,10 @@ from functools import partial
 from aiohttp import web
 
 from rollout_fleet.api.rollout_replica import GatewayAuth
+from rollout_fleet.gateway import network_check
 from rollout_fleet.gateway.bridge_client import BridgeClient
 from rollout_fleet.gateway.direct_routes import DirectRoutes
+from rollout_fleet.gateway.guard import Guard, answer_errors
 from rollout_fleet.gateway.pool import Discover, Pool
 from rollout_fleet.gateway.routes import GatewayRoutes
 from rollout_fleet.gateway.state_routes import StateRoutes
@@ -20,7 +22,12 @@ from rollout_fleet.protocol.relay import open_session
 
 
 async def build_gateway(
-    discover: Discover, token: str, auth: GatewayAuth, fleet: str, bridge: str | None = None
+    discover: Discover,
+    token: str,
+    auth: GatewayAuth,
+    fleet: str,
+    bridge: str | None = None,
+    api_key: str | None = None,
 ) -> web.Application:
     session = open_session()
     pool = Pool(session, token)
@@ -30,12 +37,14 @@ async def build_gateway(
             yield
 
     app = build_server()
-    routes, transfers = GatewayRoutes(pool, session, token, auth, fleet), Transfers(pool, session, token)
     bridge_client = BridgeClient(session, bridge, token)
+    app.middlewares.extend([answer_errors, Guard(auth, fleet, token, api_key, bridge_client).check_key])
+    routes, transfers = GatewayRoutes(pool, session, token, fleet), Transfers(pool, session, token)
     routes.add_to(app)
     WeightRoutes(pool, session, token).add_to(app)
     DirectRoutes(transfers).add_to(app)
     StateRoutes(bridge_client, transfers, partial(routes.tell_all, RESET_CACHE_PATH)).add_to(app)
     SyncRoutes(bridge_client, transfers).add_to(app)
+    network_check.add_to(app, discover)
     app.cleanup_ctx.append(run_pool)
     return app

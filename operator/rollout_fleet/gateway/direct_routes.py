@@ -5,6 +5,9 @@ from aiohttp import web
 from rollout_fleet.gateway.transfers import Transfers
 from rollout_fleet.protocol import direct, http
 
+_PYTHON_CLIENT = "python"
+"""The owner of groups joined here, which keeps calls on vLLM's own routes from finding them."""
+
 
 class DirectRoutes:
     def __init__(self, transfers: Transfers) -> None:
@@ -20,7 +23,7 @@ class DirectRoutes:
 
     async def _join(self, request: web.Request) -> web.Response:
         join = await http.read_body(request, direct.Join)
-        return http.json_response(await self._transfers.join(join.init_info))
+        return http.json_response(await self._transfers.join(join.init_info, _PYTHON_CLIENT))
 
     async def _pass_on(self, request: web.Request) -> web.Response:
         call = await http.read_body(request, direct.Call)

@@ -1,14 +1,12 @@
 """Gives each request its turn at a replica, and holds it in a bounded queue until then."""
 
 import asyncio
-import itertools
-from collections import OrderedDict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
 
 from rollout_fleet.gateway.pool import Member, Pool
 from rollout_fleet.gateway.routing import Router
+from rollout_fleet.gateway.waiting import Call, Line, Ticket, WaitingLines
 from rollout_fleet.protocol import http
 from rollout_fleet.protocol.demand import ANY_VERSION, Demand
 
@@ -27,27 +25,11 @@ class NoTurn(Exception):
         self.kind = kind
 
 
-@dataclass(eq=False)
-class Ticket:
-    demand: Demand = ANY_VERSION
-    session: int | None = None
-    slots: int = 1
-    """How many sequences it makes the engine decode."""
-    nbytes: int = 0
-    arrival: int = field(default_factory=itertools.count().__next__)
-    had_a_turn: bool = False
-    """If so it goes to the front, and is never refused for a full queue."""
-    found_a_slot: bool = False
-    """Whether the replica of its present turn seemed to have one free."""
-
-
 class Dispatcher:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._router = Router()
-        self._lines: dict[Demand, OrderedDict[Ticket, asyncio.Future[Member]]] = {}
-        self._queued = 0
-        self._queued_bytes = 0
+        self._lines = WaitingLines()
         pool.on_change = self._call_up
 
     @property
@@ -56,11 +38,11 @@ class Dispatcher:
 
     @property
     def queued(self) -> int:
-        return sum(ticket.slots for line in self._lines.values() for ticket in line)
+        return sum(ticket.slots for ticket in self._lines)
 
     @asynccontextmanager
     async def turn(self, ticket: Ticket) -> AsyncIterator[Member]:
-        is_next = ticket.demand not in self._lines or ticket.had_a_turn or not ticket.slots
+        is_next = not self._lines or ticket.is_urgent or not self._lines.line_for(ticket.demand)
         member = (self._seat(ticket) if is_next else None) or await self._wait(ticket)
         ticket.had_a_turn = True
         try:
@@ -84,45 +66,58 @@ class Dispatcher:
         self._call_up()
 
     def _call_up(self) -> None:
-        """Each demand has a line of its own, so that one which no replica can meet holds up no other."""
-        stuck: set[Demand] = set()
-        while heads := [
-            next(iter(line.items())) for demand, line in self._lines.items() if demand not in stuck
-        ]:
-            ticket, called = min(heads, key=lambda head: (not head[0].had_a_turn, head[0].arrival))
-            if not called.done():
-                try:
-                    self._check_version(ticket.demand)
-                except NoTurn as error:
-                    called.set_exception(error)
+        """Seats the waiting requests in order, until the first of every line finds no room."""
+        if not self._lines:
+            return
+        self._follow_versions()
+        lines = self._lines.servable()
+        while lines:
+            line = min(lines, key=lambda each: each.first.rank)
+            if member := self._seat(ticket := line.first):
+                line.calls[ticket].set_result(member)
+                self._lines.leave(ticket)
+            if not (member and line.calls):
+                lines.remove(line)
+
+    def _follow_versions(self) -> None:
+        """Forms the lines anew if the versions in rotation have changed."""
+        if (served := self._pool.versions()) != self._lines.served:
+            for ticket, called in self._lines.reset(served):
+                if gone := self._version_gone(ticket.demand):
+                    called.set_exception(gone)
                 else:
-                    if not (member := self._seat(ticket)):
-                        stuck.add(ticket.demand)
-                        continue
-                    called.set_result(member)
-            self._leave(ticket)
+                    self._lines.join(ticket, called)
+
+    def _is_full_for(self, ticket: Ticket) -> bool:
+        """Requests for versions yet to come get half of the queue, so that they cannot shut out the rest."""
+
+        def overflows(lines: Collection[Line], share: float) -> bool:
+            count, nbytes = sum(len(each.calls) for each in lines), sum(each.nbytes for each in lines)
+            return count >= share * MAX_QUEUED or nbytes + ticket.nbytes > share * _MAX_QUEUED_BYTES
+
+        is_early = self._lines.served and not self._lines.suiting(ticket.demand)
+        early = self._lines.line_for(ticket.demand) if is_early else None
+        return overflows(self._lines.all(), 1) or bool(early and overflows([early], 0.5))
 
     async def _wait(self, ticket: Ticket) -> Member:
-        self._check_version(ticket.demand)
-        is_full = self._queued >= MAX_QUEUED or self._queued_bytes + ticket.nbytes > _MAX_QUEUED_BYTES
-        if is_full and not ticket.had_a_turn:
-            raise NoTurn(429, "QueueFull", f"{self._queued} requests are already waiting at this gateway.")
-        called: asyncio.Future[Member] = asyncio.get_running_loop().create_future()
-        line = self._lines.setdefault(ticket.demand, OrderedDict())
-        line[ticket] = called
-        line.move_to_end(ticket, last=not ticket.had_a_turn and ticket.slots > 0)
-        self._queued, self._queued_bytes = self._queued + 1, self._queued_bytes + ticket.nbytes
+        self._follow_versions()
+        if gone := self._version_gone(ticket.demand):
+            raise gone
+        if not ticket.had_a_turn and self._is_full_for(ticket):
+            raise NoTurn(429, "QueueFull", "Too many requests are already waiting at this gateway.")
+        called: Call = asyncio.get_running_loop().create_future()
+        self._lines.join(ticket, called)
         try:
             self._call_up()
             await self._until_called(called, ticket)
         except BaseException:
-            self._leave(ticket)
+            self._lines.leave(ticket)
             if called.done() and not called.exception():
                 self._release(called.result(), ticket)
             raise
         return called.result()
 
-    async def _until_called(self, called: "asyncio.Future[Member]", ticket: Ticket) -> None:
+    async def _until_called(self, called: Call, ticket: Ticket) -> None:
         demand, unserved = ticket.demand, 0.0
         while not called.done() and not (await asyncio.wait([called], timeout=WAIT_SECONDS))[0]:
             unserved = 0 if self._able(demand) else unserved + WAIT_SECONDS
@@ -138,22 +133,16 @@ class Dispatcher:
             if unserved >= _VERSION_WAIT_SECONDS:
                 raise NoTurn(503, http.UNAVAILABLE, f"No replica came to serve version {demand.lowest}.")
 
-    def _leave(self, ticket: Ticket) -> None:
-        line = self._lines.get(ticket.demand)
-        if line is not None and line.pop(ticket, None) is not None:
-            self._queued, self._queued_bytes = self._queued - 1, self._queued_bytes - ticket.nbytes
-            if not line:
-                del self._lines[ticket.demand]
-
     def _able(self, demand: Demand) -> list[Member]:
         members = self._pool.in_rotation()
         return members if demand == ANY_VERSION else [each for each in members if demand.allows(each.version)]
 
-    def _check_version(self, demand: Demand) -> None:
-        members = self._pool.in_rotation() if demand.exact else ()
-        if members and demand.is_passed_by(lowest := min(member.version for member in members)):
-            message = f"Version {demand.lowest} is not served. The fleet is at {lowest} or later."
-            raise NoTurn(http.VERSION_GONE, "VersionGone", message)
+    def _version_gone(self, demand: Demand) -> NoTurn | None:
+        lowest = min(self._lines.served, default=None)
+        if lowest is None or not demand.is_passed_by(lowest):
+            return None
+        message = f"Version {demand.lowest} is not served. The fleet is at {lowest} or later."
+        return NoTurn(http.VERSION_GONE, "VersionGone", message)
 
 
 def _load(member: Member) -> float:

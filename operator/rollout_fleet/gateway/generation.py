@@ -1,5 +1,6 @@
 """Carries one request to its end, over as many replicas as that takes."""
 
+import io
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,14 +10,17 @@ import msgspec
 from aiohttp import web
 
 from rollout_fleet.gateway.answer import Answer, Failed
-from rollout_fleet.gateway.dispatch import Dispatcher, NoTurn, Ticket
+from rollout_fleet.gateway.dispatch import Dispatcher, NoTurn
 from rollout_fleet.gateway.lookups import Lookups
 from rollout_fleet.gateway.order import CHECKPOINT_TOKENS, Order
 from rollout_fleet.gateway.pool import Member
+from rollout_fleet.gateway.request_limits import PromptSize
+from rollout_fleet.gateway.waiting import Ticket
 from rollout_fleet.gateway.whole_reply import whole_reply
 from rollout_fleet.protocol import http
 from rollout_fleet.protocol.demand import Demand
 from rollout_fleet.protocol.relay import DONE, read_events, relay
+from rollout_fleet.protocol.replica import Report
 
 _MAX_ATTEMPTS = 5
 """A request may itself be what breaks engines, so it is not sent to every one in turn."""
@@ -37,9 +41,12 @@ class Upstream:
 class Generation:
     """With an `order`, the answer is followed token by token. Without, it is only passed on."""
 
-    def __init__(self, request: web.Request, body: bytes, order: Order | None, upstream: Upstream) -> None:
+    def __init__(
+        self, request: web.Request, body: bytes, size: PromptSize, order: Order | None, upstream: Upstream
+    ) -> None:
         self._request = request
         self._body = body
+        self._size = size
         self._order = order
         self._upstream = upstream
         self._answer = Answer(order) if order else None
@@ -69,8 +76,8 @@ class Generation:
         headers, seen = self._upstream.headers | ticket.demand.headers(), member.report
         if ticket.slots and ticket.found_a_slot and self._bounces < _MAX_BOUNCES:
             headers[http.IF_FREE_HEADER] = "1"
-        if seen and seen.returns_experts and self._answer and not self._answer.has_begun:
-            self._answer = None  # they come only with a whole answer, and from the engine that made all of it
+        if seen and not (self._answer and self._answer.has_begun):
+            self._fit_to(seen)
         was_taken, length = False, self._answer.length if self._answer else 0
         try:
             path, body = self._request.path, self._body
@@ -103,6 +110,16 @@ class Generation:
             self._losses += 1
         return None
 
+    def _fit_to(self, engine: Report) -> None:
+        """Takes in the limits and defaults of the engine that is to begin the answer."""
+        self._size.check_against(engine.max_model_len)
+        if self._order is None:
+            return
+        self._order.take_defaults(engine.request_defaults)
+        # Routed experts come only with a whole answer, and from the engine that made all of it.
+        if engine.returns_experts or self._order.is_penalized_by(engine.request_defaults):
+            self._answer = None
+
     async def _pass_on(self, reply: aiohttp.ClientResponse) -> web.StreamResponse:
         answer = self._answer
         if answer is None or (reply.content_type != http.EVENT_STREAM and not answer.has_begun):
@@ -114,9 +131,9 @@ class Generation:
         while events := await read_events(reply.content):
             taken = []
             try:
-                for event in events.split(b"\n\n"):
-                    if event.startswith(b"data: {"):
-                        taken.append(await answer.take(event[6:]))
+                for line in io.BytesIO(events):  # this finds the ends of lines faster than split does
+                    if line.startswith(b"data: {"):
+                        taken.append(await answer.take(line[6:-1]))
             except Failed as error:
                 if error.failure.code < 500:
                     raise NoTurn(error.failure.code, error.failure.type, str(error)) from None

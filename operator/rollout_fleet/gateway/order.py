@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from rollout_fleet.protocol.engine import RequestDefaults
 from rollout_fleet.protocol.http import CHAT_PATH, COMPLETIONS_PATH, TOKENS_PATH, read_fields
 
 CHECKPOINT_TOKENS = 128
@@ -38,6 +39,7 @@ _CARRIED_WHEN_OFF = {
     "tools",
     "use_beam_search",
 }
+_NULL = msgspec.Raw(b"null")
 _OFF = re.compile(rb"false|0|0\.0|\[\s*\]")
 _ONE_PROMPT = re.compile(rb'"|\[\s*[0-9]')
 
@@ -65,11 +67,34 @@ class Order:
             (_read(self._fields, "stream_options", dict[str, Any]) or {}).get("include_usage")
         )
         self.top_logprobs: int = _read(self._fields, "top_logprobs", int) or 0
-        self.budget: int | None = _read(self._sampling, "max_tokens", int)
+        self.model: str | None = _read(self._fields, "model", str)
+        self.max_tokens: int | None = _read(self._sampling, "max_tokens", int)
         if path == CHAT_PATH:
-            self.budget = _read(self._fields, "max_completion_tokens", int) or self.budget
-        elif path == COMPLETIONS_PATH and self.budget is None:
-            self.budget = 16  # vLLM's default, which it also takes for a null
+            self.max_tokens = _read(self._fields, "max_completion_tokens", int) or self.max_tokens
+        elif path == COMPLETIONS_PATH and self.max_tokens is None:
+            self.max_tokens = 16  # vLLM's default, which it also takes for a null
+        self.budget = self.max_tokens
+        """The most tokens that the whole answer may have, over all replicas."""
+
+    @property
+    def scores_prompt(self) -> bool:
+        asked = (self._sampling.get(name, _NULL) for name in ("prompt_logprobs", "prompt_logprob_token_ids"))
+        echoes = _read(self._fields, "echo", bool) and self._fields.get("logprobs", _NULL) != _NULL
+        return bool(echoes) or any(each != _NULL for each in asked)
+
+    def take_defaults(self, defaults: RequestDefaults) -> None:
+        """Counts the engine's own limit on tokens into the budget, or the next engine would count anew."""
+        if self.path == TOKENS_PATH:
+            applies = "max_tokens" not in self._sampling
+        else:
+            applies = self.max_tokens is None or defaults.is_cap
+        limits = (self.max_tokens, defaults.max_tokens if applies else None)
+        self.budget = min((each for each in limits if each is not None), default=None)
+
+    def is_penalized_by(self, defaults: RequestDefaults) -> bool:
+        """These penalties count only the sampled tokens, so they would forget the ones put in a prompt."""
+        left_out = (self._fields.get(name, _NULL) == _NULL for name in defaults.penalties)
+        return self.path != TOKENS_PATH and any(left_out)
 
     @property
     def slots(self) -> int:

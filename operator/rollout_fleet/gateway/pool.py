@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable, Collection
 
 import aiohttp
 
-from rollout_fleet.api.version import BASE_VERSION
+from rollout_fleet.api.version import BASE_VERSION, WeightVersion
 from rollout_fleet.protocol.feed import follow_reports
 from rollout_fleet.protocol.http import backlog_for
-from rollout_fleet.protocol.replica import Report
+from rollout_fleet.protocol.replica import Directive, Report
 from rollout_fleet.protocol.signal import Signal
 
 log = logging.getLogger(__name__)
@@ -36,11 +36,13 @@ class Member:
         self.url = url
         self.key = zlib.crc32(url.encode())
         self.running = 0
+        self.has_reported = False
         self._full_until = 0.0
         self.follow(None)
 
     def follow(self, report: Report | None) -> None:
         self.report = report
+        self.has_reported |= report is not None
         self.slots = (report.slots if report else 0) or _ASSUMED_SLOTS
         self.version = (report.serving if report else None) or BASE_VERSION
         self.is_swapping = bool(report and report.swapping)
@@ -93,11 +95,18 @@ class Pool:
         self._token = token
         self._members: dict[str, tuple[Member, asyncio.Task[None]]] = {}
         self._in_rotation: list[Member] | None = None
+        self._versions: frozenset[WeightVersion] | None = None
         self._floor = BASE_VERSION
         self.epoch = 0
         """The latest that any replica knows of."""
+        self.directive = Directive()
+        """The one with the latest target that any replica has reported."""
         self.changes = Signal()
         self.on_change: Callable[[], None] = lambda: None
+
+    def known(self) -> list[Member]:
+        """Every pod that discovery lists, with those that do not answer and the followers of a replica."""
+        return [member for member, _ in self._members.values()]
 
     def reachable(self) -> list[Member]:
         return [member for member, _ in self._members.values() if member.report]
@@ -108,6 +117,12 @@ class Pool:
             serving = (member for member in self.reachable() if member.report and member.report.serving)
             self._in_rotation = [member for member in serving if member.version >= self._floor]
         return self._in_rotation
+
+    def versions(self) -> frozenset[WeightVersion]:
+        """The versions that the replicas in rotation serve."""
+        if self._versions is None:
+            self._versions = frozenset(member.version for member in self.in_rotation())
+        return self._versions
 
     async def run(self, discover: Discover) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -128,9 +143,11 @@ class Pool:
         async for report in follow_reports(self._session, member.url, self._token):
             _log_rotation(member.url, member.report, report)
             member.follow(report)
-            self._in_rotation = None
+            self._in_rotation = self._versions = None
             if report:
                 self.epoch = max(self.epoch, member.version.epoch, report.directive.target.version.epoch)
                 self._floor = max(self._floor, report.directive.floor)
+                if report.directive.target.version >= self.directive.target.version:
+                    self.directive = report.directive
             self.changes.notify()
             self.on_change()

@@ -1,103 +1,82 @@
 """The gateway's HTTP routes. Nothing that is not listed here reaches a replica."""
 
 import asyncio
+import errno
+from collections.abc import Mapping
 from contextlib import suppress
 
 import aiohttp
 import msgspec
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
-from rollout_fleet.api.rollout_replica import FleetState, GatewayAuth
-from rollout_fleet.gateway.bridge_client import BridgeRefusal
-from rollout_fleet.gateway.dispatch import Dispatcher, Ticket
+from rollout_fleet.api.rollout_replica import FleetState
+from rollout_fleet.gateway.adapter_names import AdapterGone, narrow_to_adapter
+from rollout_fleet.gateway.dispatch import Dispatcher
 from rollout_fleet.gateway.generation import Generation, Upstream
 from rollout_fleet.gateway.metrics import DemandMetrics
 from rollout_fleet.gateway.monitoring_routes import MonitoringRoutes
 from rollout_fleet.gateway.order import Order
 from rollout_fleet.gateway.pool import HEAR_SECONDS, Member, Pool
+from rollout_fleet.gateway.request_limits import PromptSize, check_request
 from rollout_fleet.gateway.routing import session_key
-from rollout_fleet.protocol import direct, http
+from rollout_fleet.gateway.slow_callers import SlowCallers
+from rollout_fleet.gateway.waiting import Ticket
+from rollout_fleet.protocol import http
 from rollout_fleet.protocol.demand import Demand
-from rollout_fleet.protocol.vitals import VITALS_PATH
+from rollout_fleet.protocol.engine import RequestDefaults
 
-_END_SESSION_PATH = "/finish_session"
 _CONTROL_PATHS = (http.ABORT_PATH, http.RESET_CACHE_PATH)
-_OPEN_PATHS = {
-    *http.GENERATION_PATHS,
-    *(path for _, path in http.LOOKUP_ROUTES),
-    *(http.SLOTS_PATH, http.DTYPES_PATH, http.METRICS_PATH, http.HEALTH_PATH, _END_SESSION_PATH),
-    VITALS_PATH,
-}
-"""Under `auth: Control`, every other route takes the token."""
 _CONTROL_TIMEOUT = aiohttp.ClientTimeout(total=150, sock_connect=5)
 
 
 class GatewayRoutes:
-    def __init__(
-        self, pool: Pool, session: aiohttp.ClientSession, token: str, auth: GatewayAuth, fleet: str
-    ) -> None:
+    def __init__(self, pool: Pool, session: aiohttp.ClientSession, token: str, fleet: str) -> None:
         self._pool = pool
         self._upstream = Upstream(session, http.bearer(token), Dispatcher(pool), fleet)
         self._demand = DemandMetrics(pool, self._upstream.dispatcher, fleet)
         self._monitoring = MonitoringRoutes(pool, session, token, fleet, self._demand)
         self._session = session
-        self._token = token
-        self._auth = auth
         self._headers = http.bearer(token)
 
     def add_to(self, app: web.Application) -> None:
-        app.middlewares.append(self._guard)
         app.add_routes(
             [
                 *(web.post(path, self._generate) for path in http.GENERATION_PATHS),
                 *(web.route(method, path, self._look_up) for method, path in http.LOOKUP_ROUTES),
                 *(web.post(path, self._broadcast) for path in _CONTROL_PATHS),
                 web.get(http.SERVER_INFO_PATH, self._look_up),
-                web.post(_END_SESSION_PATH, self._health),  # SkyRL says so, and sessions are forgotten anyway
+                web.post(http.END_SESSION_PATH, _ok),  # sessions are forgotten anyway
                 web.get(http.SLOTS_PATH, self._slots),
                 web.get(http.HEALTH_PATH, self._health),
+                web.get(http.LIVE_PATH, _ok),
             ]
         )
         self._monitoring.add_to(app)
-
-    @web.middleware
-    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        is_route = request.match_info.http_exception is None
-        if is_route and self._needs_token(request.path) and not http.has_token(request, self._token):
-            return http.unauthorized()
-        try:
-            return await handler(request)
-        except http.BadRequest as error:
-            return http.error_response(400, "BadRequestError", str(error))
-        except direct.BrokenOff as error:
-            return http.error_response(direct.BROKEN_OFF, "TransferFailed", str(error))
-        except BridgeRefusal as error:
-            return http.error_response(error.status, "FleetError", str(error))
-        except web.HTTPRequestEntityTooLarge:
-            message = f"The request is larger than {http.MAX_REQUEST_BYTES // 2**20} MiB."
-            return http.error_response(413, "RequestTooLarge", message)
-        except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
-            message = f"The gateway has no route {request.method} {request.path[:200]}."
-            return http.error_response(error.status, "NotFoundError", message)
-
-    def _needs_token(self, path: str) -> bool:
-        if self._auth is GatewayAuth.ALL:
-            return path != http.HEALTH_PATH
-        return self._auth is GatewayAuth.CONTROL and path not in _OPEN_PATHS
+        SlowCallers().add_to(app)
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
-        order, headers = Order(request.path, await request.read()), request.headers
+        body, headers = await request.read(), request.headers
+        size, order = check_request(body), Order(request.path, body)
         continuation = headers.get(http.CONTINUATION_HEADER, "on").strip().lower()
         if continuation not in ("on", "off"):
             raise http.BadRequest(f"{http.CONTINUATION_HEADER} must be on or off.")
-        if http.MIN_VERSION_HEADER in headers or http.EXACT_VERSION_HEADER in headers:
-            await self._pool.changes.until(self._pool.reachable, HEAR_SECONDS)  # for the epoch
+        try:
+            demand = await self._find_demand(order, headers)
+        except AdapterGone as error:
+            return http.error_response(404, "NotFoundError", str(error))
         session = session_key(headers[http.SESSION_HEADER]) if headers.get(http.SESSION_HEADER) else None
-        ticket = Ticket(Demand.of(headers, self._pool.epoch), session, order.slots, len(order.body))
         followed = order if continuation == "on" and order.can_continue() else None
-        generation = Generation(request, order.body, followed, self._upstream)
-        return await generation.run(ticket)
+        generation = Generation(request, body, size, followed, self._upstream)
+        return await generation.run(Ticket(demand, session, order.slots, len(body)))
+
+    async def _find_demand(self, order: Order, headers: Mapping[str, str]) -> Demand:
+        names_version = http.MIN_VERSION_HEADER in headers or http.EXACT_VERSION_HEADER in headers
+        if (names_version or order.model) and not self._pool.in_rotation():
+            await self._pool.changes.until(self._pool.reachable, HEAR_SECONDS)  # for the epoch and the names
+        demand = Demand.of(headers, self._pool.epoch)
+        if order.model == self._upstream.fleet:
+            return demand  # it means the present policy, even if an adapter was once loaded under this name
+        return narrow_to_adapter(demand, order, self._pool.directive)
 
     async def _look_up(self, request: web.Request) -> web.StreamResponse:
         started = (each for each in self._pool.reachable() if each.report and each.report.ranks)
@@ -110,7 +89,9 @@ class GatewayRoutes:
                         status=reply.status, body=await reply.read(), content_type=reply.content_type
                     )
         body = await request.read()
-        lookup = Generation(request, body, None, self._upstream)
+        lookup = Generation(
+            request, body, check_request(body) if body else PromptSize(), None, self._upstream
+        )
         return await lookup.run(Ticket(slots=0, nbytes=len(body)))
 
     async def _broadcast(self, request: web.Request) -> web.Response:
@@ -120,25 +101,30 @@ class GatewayRoutes:
         return await self.tell_all(request.path)
 
     async def tell_all(self, path: str) -> web.Response:
-        """Succeeds only if every replica that the gateway can reach has done it."""
-
-        async def tell(member: Member) -> bool:
-            try:
-                url = member.url + path
-                async with self._session.post(
-                    url, headers=self._headers, timeout=_CONTROL_TIMEOUT
-                ) as response:
-                    return response.ok
-            except (aiohttp.ClientError, TimeoutError):
-                return False
-
+        """Succeeds only if there is a replica, and every one has done it."""
         await self._pool.changes.until(self._pool.reachable, HEAR_SECONDS)
-        done = await asyncio.gather(*map(tell, self._pool.reachable()))
-        if not all(done):
+        outcomes = await asyncio.gather(*(self._tell(member, path) for member in self._pool.known()))
+        done = [each for each in outcomes if each is not None]
+        if not done:
             return http.refusal(
-                http.UNAVAILABLE, f"{done.count(False)} of {len(done)} replicas did not answer."
+                http.UNAVAILABLE, "The gateway reaches no replica. See `rollout-fleet status`."
             )
+        if not all(done):
+            message = f"{done.count(False)} of {len(done)} replicas did not confirm {path}. Try again."
+            return http.refusal(http.UNAVAILABLE, message)
         return web.json_response({"success": True, "replicas": len(done)})
+
+    async def _tell(self, member: Member, path: str) -> bool | None:
+        """Returns whether the replica confirmed, or None for a pod that has no requests and no cache."""
+        url = member.url + path
+        try:
+            async with self._session.post(url, headers=self._headers, timeout=_CONTROL_TIMEOUT) as response:
+                is_follower = response.status == 404
+                return None if is_follower else response.ok
+        except (aiohttp.ClientError, TimeoutError) as error:
+            is_closed = isinstance(error, aiohttp.ClientOSError) and error.errno == errno.ECONNREFUSED
+            is_starting = is_closed and not member.has_reported
+            return None if is_starting else False
 
     async def _slots(self, request: web.Request) -> web.Response:
         if request.query:
@@ -151,7 +137,18 @@ class GatewayRoutes:
         paused = any(
             each.report and each.report.directive.state is not FleetState.SERVING for each in members
         )
-        return http.json_response(http.Capacity(sum(member.slots for member in members), paused))
+        # While the only replica swaps, none is in rotation.
+        reports = (each.report for each in members or self._pool.reachable() if each.report)
+        defaults = next((report.request_defaults for report in reports), RequestDefaults())
+        return http.json_response(http.Capacity(sum(member.slots for member in members), paused, defaults))
 
     async def _health(self, _: web.Request) -> web.Response:
-        return web.Response()
+        """An engine that cannot load the target counts, since only a trainer's next version can help it."""
+        reports = (member.report for member in self._pool.reachable())
+        if any(each and each.ranks and (each.proven or each.failures) for each in reports):
+            return web.Response()
+        return http.refusal(http.UNAVAILABLE, "No engine has started.")
+
+
+async def _ok(_: web.Request) -> web.Response:
+    return web.Response()

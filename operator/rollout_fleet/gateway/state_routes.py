@@ -35,28 +35,29 @@ class StateRoutes:
         )
 
     async def _pause(self, request: web.Request) -> web.Response:
-        await self._bridge.ask(bridge.Pause(_policy_of(request)))
+        await self._bridge.ask(bridge.Pause(_policy_of(request)), self._bridge.run_of(request))
         if request.query.get("clear_cache", "true").lower() not in ("false", "0"):
             reset = await self._reset_cache()
             if reset.status != 200:
                 return reset
         return http.json_response({"status": "paused"})
 
-    async def _resume(self, _: web.Request) -> web.Response:
+    async def _resume(self, request: web.Request) -> web.Response:
+        await self._bridge.check(run := self._bridge.run_of(request))
         await self._transfers.abandon()
-        await self._bridge.ask(bridge.Resume())
+        await self._bridge.ask(bridge.Resume(), run)
         return http.json_response({"status": "resumed"})
 
     async def _sleep(self, request: web.Request) -> web.Response:
         level = request.query.get("level", "1")
         if level not in ("1", "2"):
             raise http.BadRequest("level must be 1 or 2. For level 0, call /pause.")
-        await self._bridge.ask(bridge.Sleep(int(level), _policy_of(request)))
+        await self._bridge.ask(bridge.Sleep(int(level), _policy_of(request)), self._bridge.run_of(request))
         return http.json_response({"status": "sleeping", "level": int(level)})
 
     async def _wake(self, request: web.Request) -> web.Response:
         tags = request.query.getall("tags", None)
-        await self._bridge.ask(bridge.Wake(tags))
+        await self._bridge.ask(bridge.Wake(tags), self._bridge.run_of(request))
         return http.json_response({"status": "sleeping" if tags == ["weights"] else "awake", "tags": tags})
 
     async def _is_stopped(self, request: web.Request) -> web.Response:

@@ -62,22 +62,25 @@ class SyncRoutes:
 
     async def _init(self, request: web.Request) -> web.Response:
         info = (await http.read_body(request, _Init)).init_info
+        run = self._bridge.run_of(request)
         if "base_model_path" not in info:
-            await self._transfers.join(info)
+            await self._bridge.check(run, changes_weights=True)
+            await self._transfers.join(info, run)
         elif await self._is_direct():
             raise http.BadRequest(
                 "SkyRL's deltas travel as files. Remove engine.weightTransfer from the fleet."
             )
         else:
-            await self._bridge.ask(bridge.SetDeltaBase(str(info["base_model_path"])[:1000]))
+            await self._bridge.ask(bridge.SetDeltaBase(str(info["base_model_path"])[:1000]), run)
         return await _done(request)
 
     async def _start(self, request: web.Request) -> web.Response:
         if await self._is_direct():
+            await self._bridge.check(run := self._bridge.run_of(request), changes_weights=True)
             await self._transfers.abandon()
-            group = await self._transfers.present_group()
-            call = direct.Call(group, (await self._bridge.ask(bridge.OpenTransfer(group))).version)
-            ending = asyncio.create_task(self._bridge.ask(bridge.AwaitSync()))
+            group = await self._transfers.present_group(run)
+            call = direct.Call(group, (await self._bridge.ask(bridge.OpenTransfer(group), run)).version)
+            ending = asyncio.create_task(self._bridge.ask(bridge.AwaitSync(), run))
             try:
                 while not await self._transfers.call(direct.START_PATH, call):
                     if ending.done() and await ending:
@@ -89,35 +92,38 @@ class SyncRoutes:
     async def _update(self, request: web.Request) -> web.Response:
         update = await http.read_body(request, _Update)
         if update.weight_dir:
-            return await self._serve(bridge.ServeFolder(update.weight_dir))
+            return await self._serve(request, bridge.ServeFolder(update.weight_dir))
         if not update.update_info:
             raise http.BadRequest("Give update_info, or weight_dir.")
         if await self._is_direct():
-            call = direct.Call(await self._transfers.present_group(), update_info=update.update_info)
-            await self._transfers.call(direct.UPDATE_PATH, call)
+            group = await self._transfers.present_group(self._bridge.run_of(request))
+            await self._transfers.call(direct.UPDATE_PATH, direct.Call(group, update_info=update.update_info))
             return await _done(request)
         try:
             delta = msgspec.json.decode(update.update_info, type=_Delta)
         except (ValueError, RecursionError) as error:
             advice = "For a direct transfer, set engine.weightTransfer on the fleet."
             raise http.BadRequest(f"update_info names no SkyRL delta: {error}. {advice}") from error
-        return await self._serve(_folder_of(delta, may_be_served=True))
+        return await self._serve(request, _folder_of(delta, may_be_served=True))
 
     async def _finish(self, request: web.Request) -> web.Response:
         if not await self._is_direct():
             return await _done(request)
-        await self._transfers.call(direct.FINISH_PATH, direct.Call(await self._transfers.present_group()))
-        return await self._serve(bridge.AwaitSync())
+        await self._bridge.check(run := self._bridge.run_of(request), changes_weights=True)
+        await self._transfers.call(direct.FINISH_PATH, direct.Call(await self._transfers.present_group(run)))
+        return await self._serve(request, bridge.AwaitSync())
 
     async def _fetch(self, request: web.Request) -> web.Response:
-        return await self._serve(_folder_of(await http.read_body(request, _Delta), may_be_served=False))
+        return await self._serve(
+            request, _folder_of(await http.read_body(request, _Delta), may_be_served=False)
+        )
 
     async def _load_adapter(self, request: web.Request) -> web.Response:
         adapter = await http.read_body(request, _Adapter)
-        return await self._serve(bridge.ServeFolder(adapter.lora_path, model_name=adapter.lora_name))
+        return await self._serve(request, bridge.ServeFolder(adapter.lora_path, model_name=adapter.lora_name))
 
-    async def _serve(self, order: bridge.Order) -> web.Response:
-        version = (await self._bridge.ask(order)).version
+    async def _serve(self, request: web.Request, order: bridge.Order) -> web.Response:
+        version = (await self._bridge.ask(order, self._bridge.run_of(request))).version
         assert version
         return http.json_response(
             {"status": "ok", "weight_version": str(version.version), "epoch": version.epoch}

@@ -1,7 +1,8 @@
 """Makes all replicas look like one engine with many ranks, for a direct transfer."""
 
 import asyncio
-import uuid
+import hashlib
+import secrets
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -29,7 +30,11 @@ class Transfers:
     async def size(self) -> int:
         return sum(report.ranks for report in (await self.started()).values())
 
-    async def join(self, info: Mapping[str, Any]) -> direct.Group:
+    async def join(self, info: Mapping[str, Any], owner: str | None) -> direct.Group:
+        """Joins all started replicas to a trainer, and returns their group.
+
+        `owner` is the trainer's run, or None if it sent the token. Only its own calls find the group later.
+        """
         members, offset = await self.started(), info.get("rank_offset", 0)
         if not isinstance(offset, int):
             raise http.BadRequest("rank_offset must be a whole number.")
@@ -39,7 +44,8 @@ class Transfers:
                 f"The fleet has {ranks} ranks now, so world_size must be {offset + ranks}, "
                 f"but it is {info.get('world_size')}."
             )
-        group, first, bodies = direct.Group(uuid.uuid4().hex, len(members)), 0, {}
+        name = _tag(owner) + secrets.token_hex(8)
+        group, first, bodies = direct.Group(name, len(members)), 0, {}
         for member, report in members.items():
             own = {**info, "rank_offset": offset + first} if "rank_offset" in info else dict(info)
             bodies[member] = msgspec.json.encode(direct.Join(own, group, first))
@@ -48,12 +54,12 @@ class Transfers:
         await self._members_of(group)
         return group
 
-    async def present_group(self) -> direct.Group:
-        """For a trainer that does not say which is its own."""
-        await self._pool.changes.until(self._groups, HEAR_SECONDS)
-        if not self._groups():
+    async def present_group(self, owner: str | None) -> direct.Group:
+        """Returns the group of a trainer whose calls do not name one."""
+        await self._pool.changes.until(lambda: self._groups_of(owner), HEAR_SECONDS)
+        if not self._groups_of(owner):
             raise BrokenOff("No replica has joined the trainer. Call /init_weight_transfer_engine again.")
-        return self._groups().most_common(1)[0][0]
+        return self._groups_of(owner).most_common(1)[0][0]
 
     async def call(self, path: str, call: direct.Call) -> bool:
         """Returns whether every replica is done."""
@@ -72,9 +78,11 @@ class Transfers:
         members = sorted(self._pool.reachable(), key=lambda member: member.url)
         return {each: each.report for each in members if each.report and each.report.ranks}
 
-    def _groups(self) -> Counter[direct.Group]:
+    def _groups_of(self, owner: str | None) -> Counter[direct.Group]:
         return Counter(
-            direct.Group(each.group, each.group_replicas) for each in self._started().values() if each.group
+            direct.Group(each.group, each.group_replicas)
+            for each in self._started().values()
+            if each.group and each.group.startswith(_tag(owner))
         )
 
     async def _members_of(self, group: direct.Group) -> list[Member]:
@@ -108,3 +116,8 @@ class Transfers:
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         return all(each.result() for each in told)
+
+
+def _tag(owner: str | None) -> str:
+    """Returns how the names of an owner's groups begin. Agents report the name, so every gateway sees it."""
+    return hashlib.blake2b((owner or "").encode(), digest_size=8).hexdigest()

@@ -12,7 +12,7 @@ from yarl import URL
 from rollout_fleet.gateway.pool import HEAR_SECONDS, Member, Pool
 from rollout_fleet.protocol import http
 from rollout_fleet.protocol.relay import relay
-from rollout_fleet.protocol.transfer import REPLICA_GONE, UploadRequest, UploadSlot
+from rollout_fleet.protocol.transfer import FIT_PATH, REPLICA_GONE, UploadRequest, UploadSlot
 
 
 class WeightRoutes:
@@ -22,19 +22,27 @@ class WeightRoutes:
         self._headers = http.bearer(token)
 
     def add_to(self, app: web.Application) -> None:
-        app.router.add_get(http.DTYPES_PATH, self._dtypes)
+        app.router.add_get(http.DTYPES_PATH, self._ask_any)
+        app.router.add_post(FIT_PATH, self._ask_any)
         app.router.add_post(http.UPLOAD_PATH, self._begin)
         app.router.add_post(http.UPLOAD_PIECE_PATH, self._pass_piece)
 
-    async def _dtypes(self, request: web.Request) -> web.StreamResponse:
-        """Any engine that has started knows them, even one that lacks the target."""
+    async def _ask_any(self, request: web.Request) -> web.StreamResponse:
+        """Any engine that has started can answer, even one that lacks the target."""
+        body = await request.read()
+        await self._pool.changes.until(self._pool.reachable, HEAR_SECONDS)
         started = [each for each in self._pool.reachable() if each.report and each.report.slots]
-        with suppress(aiohttp.ClientError):
-            if started:
-                url = random.choice(started).url + request.path
-                async with self._session.get(url, headers=self._headers) as upstream:
-                    return await relay(request, upstream)
-        return http.refusal(http.UNAVAILABLE, "No engine has started.")
+        refusal = http.refusal(http.UNAVAILABLE, "No engine has started.")
+        for member in random.sample(started, len(started)):
+            with suppress(aiohttp.ClientError):
+                async with self._session.request(
+                    request.method, member.url + request.path, data=body or None, headers=self._headers
+                ) as upstream:
+                    if upstream.status != 404:
+                        return await relay(request, upstream)
+                message = f"The replicas are too old to know {request.path}. Replace their pods."
+                refusal = http.error_response(404, "NotFoundError", message)
+        return refusal
 
     async def _begin(self, request: web.Request) -> web.Response:
         """Takes the same replica each time, since that has the versions which a delta builds on."""

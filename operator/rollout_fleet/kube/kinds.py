@@ -6,22 +6,27 @@ from urllib.parse import quote
 from rollout_fleet.api.meta import API_VERSION
 
 
+def group_path(api_version: str) -> str:
+    return f"/{'apis' if '/' in api_version else 'api'}/{quote(api_version)}"
+
+
 @dataclass(frozen=True)
 class Kind:
     api_version: str
     name: str
+    given_plural: str | None = None
+    is_namespaced: bool = True
 
     @property
     def plural(self) -> str:
         name = self.name.lower()
-        return f"{name[:-1]}ies" if name.endswith("y") else f"{name}s"
+        return self.given_plural or (f"{name[:-1]}ies" if name.endswith("y") else f"{name}s")
 
     def path(self, namespace: str | None, *segments: str) -> str:
         """Without `namespace`, it covers all of them."""
-        root = "apis" if "/" in self.api_version else "api"
-        scope = () if namespace is None else ("namespaces", namespace)
+        scope = ("namespaces", namespace) if self.is_namespaced and namespace is not None else ()
         rest = "/".join(quote(part, safe="") for part in (*scope, self.plural, *segments))
-        return f"/{root}/{self.api_version}/{rest}"
+        return f"{group_path(self.api_version)}/{rest}"
 
     def type_meta(self) -> dict[str, str]:
         return {"apiVersion": self.api_version, "kind": self.name}

@@ -1,15 +1,16 @@
-"""ASGI middleware that runs every request under the fleet's one adapter.
+"""ASGI middleware that runs every request for the policy under the fleet's one adapter.
 
 vLLM binds a request to an adapter when it admits it, while a version's label is the whole engine's. With one
 adapter, whose contents change only in a swap, the two always agree, and no old adapter is left to unload.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from vllm.lora.request import LoRARequest
 
 from rollout_fleet.plugin.identity import App, Message, Receive, Send
-from rollout_fleet.protocol.adapters import ADAPTER_ID
+from rollout_fleet.protocol.adapters import ADAPTER_ID, NO_ADAPTER_SALT
 
 # No such folder exists, so a vLLM that looked there would fail, and not serve the base model.
 REQUEST = LoRARequest("rollout-fleet", ADAPTER_ID, "/rollout-fleet/no-folder")
@@ -31,7 +32,13 @@ def _bind(core: Any) -> None:
     add_request = core.add_request_async
 
     async def add_adapted_request(request: Any) -> None:
-        request.lora_request = REQUEST
+        if not (request.cache_salt or "").startswith(NO_ADAPTER_SALT):
+            request.lora_request = REQUEST
+            # An adapter may change the vision tower, and vLLM caches the tower's outputs by this identifier.
+            request.mm_features = request.mm_features and [
+                replace(media, identifier=f"{REQUEST.lora_name}:{media.identifier}")
+                for media in request.mm_features
+            ]
         await add_request(request)
 
     core.add_request_async = add_adapted_request

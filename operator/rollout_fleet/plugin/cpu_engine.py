@@ -1,4 +1,4 @@
-"""Makes up for two things that vLLM leaves out on the CPU."""
+"""Makes up for what vLLM leaves out on the CPU."""
 
 from typing import Any
 
@@ -11,6 +11,28 @@ def allocate_stage_input(worker: Any) -> None:
         runner.intermediate_tensors = worker.get_model().make_empty_intermediate_tensors(
             batch_size=runner.max_num_tokens, dtype=worker.model_config.dtype, device=worker.device
         )
+
+
+def keep_seeds_out_of_prefill(worker: Any) -> None:
+    """Lets a seeded request's prompt take several steps, and leaves its sample the same however many.
+
+    vLLM samples after each of those steps, discards the token and rewinds the request's generator. A CPU's
+    generator cannot be rewound, and the error would end the engine. So those steps go without the generator.
+    """
+    runner = worker.model_runner
+    if worker.device.type != "cpu" or worker.use_v2_model_runner:
+        return
+    sample_tokens = runner.sample_tokens
+
+    def sample_without_those_generators(*args: Any, **kwargs: Any) -> Any:
+        generators, is_discarded = runner.input_batch.generators, runner.discard_request_mask.np
+        set_aside = {row: generators.pop(row) for row in list(generators) if is_discarded[row]}
+        try:
+            return sample_tokens(*args, **kwargs)
+        finally:
+            generators.update(set_aside)
+
+    runner.sample_tokens = sample_without_those_generators
 
 
 def repack_experts_at_next_load(worker: Any) -> None:

@@ -1,11 +1,14 @@
 """What a rank tells the agent of its model."""
 
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
+
+from huggingface_hub import constants as hub
 
 from rollout_fleet.plugin.proof import Survey
 from rollout_fleet.protocol.dtypes import name_of
-from rollout_fleet.protocol.engine import HEAD, Layout
+from rollout_fleet.protocol.engine import HEAD, Layout, RequestDefaults
 
 _IN_PLACE_MODELS = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 """Known to derive nothing from their parameters, which a write in place would leave stale."""
@@ -36,4 +39,32 @@ def describe_layout(worker: Any, known: Survey, adaptable: Collection[str]) -> L
         adaptable=frozenset(adaptable),
         takes_transfers=config.weight_transfer_config is not None,
         returns_experts=config.aux_output_config.enable_return_routed_experts,
+        has_encoder=worker.model_config.is_multimodal_model,
+        model_revision=find_commit(worker.model_config.model, worker.model_config.revision),
+        max_model_len=worker.model_config.max_model_len,
+        request_defaults=_describe_defaults(worker.model_config),
     )
+
+
+def _describe_defaults(model_config: Any) -> RequestDefaults:
+    defaults = model_config.get_diff_sampling_param()
+    # The model's own generation_config.json gives only a default. Any other source also gives a cap.
+    is_overridden = "max_new_tokens" in model_config.override_generation_config
+    is_cap = model_config.generation_config != "auto" or is_overridden
+    penalties = frozenset(name for name in ("presence_penalty", "frequency_penalty") if defaults.get(name))
+    return RequestDefaults(penalties, defaults.get("max_tokens"), is_cap)
+
+
+def find_commit(model: str, revision: str | None) -> str | None:
+    """Returns the hub commit that vLLM loaded, given the model and the revision in its config.
+
+    vLLM resolves a revision once, before it reads any file, and keeps the commit as the attribute `resolved`.
+    With HF_HUB_OFFLINE it replaces the model's name by its snapshot in the hub's cache instead.
+    """
+    folder = Path(model).resolve()
+    is_snapshot = folder.parent.name == "snapshots" and folder.is_relative_to(
+        Path(hub.HF_HUB_CACHE).resolve()
+    )
+    if hub.HF_HUB_OFFLINE and is_snapshot:
+        return folder.name
+    return getattr(revision, "resolved", None)

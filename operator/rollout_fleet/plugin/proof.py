@@ -27,6 +27,13 @@ def _storage(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_meta else tensor.untyped_storage().data_ptr()
 
 
+def operands(func: Any, args: Any) -> Iterator[torch.Tensor]:
+    """Yields the tensors whose values an operation uses. Taking a view uses none."""
+    for argument in () if func.is_view else args:
+        items = argument if isinstance(argument, list | tuple) else (argument,)
+        yield from (item for item in items if isinstance(item, torch.Tensor))
+
+
 class _ParameterWrites(TorchDispatchMode):
     """Counts the elements that are copied into each of a model's parameters and buffers."""
 
@@ -78,12 +85,9 @@ class _Comparison(_ParameterWrites):
             yield name, tensor
 
     def _observe(self, func: Any, args: Any) -> None:
-        if func.is_view:
-            return
-        for argument in args:
-            for item in argument if isinstance(argument, list | tuple) else (argument,):
-                if isinstance(item, torch.Tensor) and _storage(item) in self._sources:
-                    self.read.add(self._sources[_storage(item)])
+        for tensor in operands(func, args):
+            if _storage(tensor) in self._sources:
+                self.read.add(self._sources[_storage(tensor)])
 
     def _write(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         if func is torch.ops.aten.copy_.default:
@@ -125,9 +129,10 @@ class Survey:
     """Of the compared parameter that each of the checkpoint's tensors is copied into."""
 
 
-def survey(model: torch.nn.Module, base: Weights) -> Survey:
+def survey(model: torch.nn.Module, base: Weights, without: Collection[str] = ()) -> Survey:
+    """The tensors in `without` are measured, but not handed to the loader."""
     comparison = _Comparison(model)
-    weights = comparison.track(base)
+    weights = ((name, tensor) for name, tensor in comparison.track(base) if name not in without)
     try:
         with comparison:
             _run_loader(model, weights)

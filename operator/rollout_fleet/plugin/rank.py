@@ -6,18 +6,25 @@ from functools import partial
 from typing import Any
 
 import msgspec
+import torch
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader import get_model_loader
 
+from rollout_fleet.plugin.buffers import find_buffers
+from rollout_fleet.plugin.census import take_census
 from rollout_fleet.plugin.cpu_engine import repack_experts_at_next_load
 from rollout_fleet.plugin.description import describe_layout
+from rollout_fleet.plugin.dry_run import Destinations
 from rollout_fleet.plugin.in_place import Edit, apply_edits
 from rollout_fleet.plugin.jobs import Audit, Job, Preparation
-from rollout_fleet.plugin.proof import Weights, compare, fingerprints, reload_and_prove, survey
+from rollout_fleet.plugin.logits_watch import LogitsWatch
+from rollout_fleet.plugin.proof import Weights, compare, fingerprints, reload_and_prove
 from rollout_fleet.plugin.receipt import Receipt
+from rollout_fleet.plugin.served_model import describe_model
 from rollout_fleet.plugin.staged import StagedWeights
 from rollout_fleet.protocol.engine import BASE_DIGEST, RankReply
 from rollout_fleet.protocol.ipc_handles import from_json
+from rollout_fleet.protocol.served_model import WeightSamples, sampling
 
 log = logging.getLogger("vllm.rollout_fleet")
 
@@ -30,8 +37,10 @@ class Rank:
     def __init__(self, worker: Any) -> None:
         self._worker = worker
         self._model = worker.get_model()
+        self._samples: WeightSamples = {}
         with set_current_vllm_config(worker.vllm_config):
-            self._known = survey(self._model, self._base_weights())
+            self._census = take_census(worker, lambda: sampling(self._base_weights(), self._samples))
+        self._known = self._census.survey
         log.info(
             "Each swap compares %d parameters bit for bit, and checks that %d more are rewritten",
             len(self._known.compared),
@@ -48,6 +57,9 @@ class Rank:
         self._undo: tuple[str | None, list[Edit]] | None = None
         """The digest that was held before the last swap in place, and that swap's edits."""
         self._receipt: Receipt | None = None
+        self._buffers: Destinations | None = None
+        """The tensors that a direct transfer may leave out. They are found when a trainer joins."""
+        self._logits = LogitsWatch(self._model)
         self._slot = None
         if worker.vllm_config.lora_config:
             from rollout_fleet.plugin.adapter_slot import AdapterSlot
@@ -59,6 +71,10 @@ class Rank:
         if self._receipt:
             raise RuntimeError("A direct transfer was left half done.")
         layout = describe_layout(self._worker, self._known, self._slot.modules if self._slot else ())
+        if self._worker.rank == 0:
+            served = describe_model(self._worker.model_config, self._samples)
+            layout = msgspec.structs.replace(layout, model=served)
+        layout = msgspec.structs.replace(layout, fixed=self._census.fixed)
         return _REPLY(layout=layout, may_be_asleep=self._may_be_asleep)
 
     def prepare(self, job: str, digest: str, path: str) -> RankReply:
@@ -97,7 +113,7 @@ class Rank:
         before = self._parameters
         self._forget()
         if before != BASE_DIGEST:
-            if before and base == "check" and compare(self._model, self._known, self._base_weights()):
+            if before and base == "check" and compare(self._model, self._known, self._swapped_base_weights()):
                 self._parameters = before
                 return _REPLY(
                     mismatch="an adapter applies to spec.model, but this run has published other weights. "
@@ -108,6 +124,17 @@ class Rank:
         self._parameters, mismatch = BASE_DIGEST, self._slot.fill(StagedWeights(path))
         self.holds = None if mismatch else digest
         return _REPLY(adapter=before == BASE_DIGEST, mismatch=mismatch)
+
+    def check_logits(self) -> RankReply:
+        return _REPLY(finite_logits=self._logits.are_finite())
+
+    @torch.inference_mode()
+    def zero_kv_cache(self) -> RankReply:
+        """Attention kernels multiply a block's unused rows by zero, so a NaN there would spread."""
+        for cache in self._worker.model_runner.kv_caches:
+            for tensor in cache if isinstance(cache, list | tuple) else (cache,):
+                tensor.zero_()
+        return _REPLY()
 
     def rest(self, level: str) -> RankReply:
         """Is called before the engine falls asleep, and with level 0 once it is awake."""
@@ -130,6 +157,8 @@ class Rank:
         except (ValueError, KeyError, RuntimeError, OSError) as error:
             return _REPLY(mismatch=f"{type(error).__name__}: {error}")
         self._has_joined = True
+        if self._buffers is None:
+            self._buffers = find_buffers(self._worker.model_config, self._census.destinations)
         return _REPLY()
 
     def receive(self, update_info: str) -> RankReply:
@@ -138,7 +167,7 @@ class Rank:
             self._forget()
             self._rehearse()
             repack_experts_at_next_load(self._worker)
-            self._receipt = Receipt(self._model)
+            self._receipt = Receipt(self._model, self._census.fixed, self._buffers or {})
             self._worker.start_weight_update()
         self._worker.update_weights(from_json(msgspec.json.decode(update_info)))
         return _REPLY()
@@ -151,6 +180,7 @@ class Rank:
 
     def _forget(self) -> None:
         self.holds = self._parameters = self._undo = None
+        self._logits.reset()
 
     def _settle(self, digest: str, mismatch: str | None) -> str | None:
         """For whole weights, under which no adapter is in force."""
@@ -163,12 +193,12 @@ class Rank:
             return StagedWeights(path).as_expected(self._known.required)
 
         self._rehearse()
-        return self._reload_from(self._base_weights if digest == BASE_DIGEST else staged_weights)
+        return self._reload_from(self._swapped_base_weights if digest == BASE_DIGEST else staged_weights)
 
     def _rehearse(self) -> None:
         """Values that vLLM packs cannot be compared, so its reload must once match its own cold start."""
         if self._cold:
-            self._reload_from(self._base_weights)
+            self._reload_from(self._swapped_base_weights)
             warm = fingerprints(self._model, self._cold)
             if name := next((name for name in self._cold if warm.get(name) != self._cold[name]), None):
                 raise RuntimeError(
@@ -188,6 +218,9 @@ class Rank:
         if isinstance(job, Audit):
             self._audited = job.reached
         return job
+
+    def _swapped_base_weights(self) -> Weights:
+        return ((name, tensor) for name, tensor in self._base_weights() if name not in self._census.fixed)
 
     def _base_weights(self) -> Weights:
         config = self._worker.load_config

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import torch
 
-from rollout_fleet.protocol.dtypes import ITEM_BYTES, TORCH_NAMES, Bits
+from rollout_fleet.protocol.dtypes import ITEM_BYTES, TORCH_NAMES, Bits, name_of
 from rollout_fleet.protocol.experts import find_recipes
+from rollout_fleet.protocol.fixed import checksum
 from rollout_fleet.protocol.host_copy import HostCopy
 
 
@@ -44,6 +45,12 @@ class StagedWeights:
         extent = self._copy.record.tensors[name]
         for places, old, new in self._copy.changes(-1, extent.start, extent.end):
             yield places, _as_tensor(old, extent.dtype), _as_tensor(new, extent.dtype)
+
+
+def checksum_tensor(tensor: torch.Tensor) -> str:
+    """Returns the checksum that the agent finds for the same values in a host copy."""
+    data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
+    return checksum(name_of(tensor.dtype) or str(tensor.dtype), data.numpy())
 
 
 def _as_tensor(bits: Bits, dtype: str) -> torch.Tensor:

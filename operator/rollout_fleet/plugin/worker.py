@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from rollout_fleet.plugin.cpu_engine import allocate_stage_input
+from rollout_fleet.plugin.cpu_engine import allocate_stage_input, keep_seeds_out_of_prefill
 from rollout_fleet.plugin.rank import Rank
 from rollout_fleet.plugin.startup_failure import StartupFailureHandler
 from rollout_fleet.protocol.engine import FAILURE_FILE_VARIABLE, RankReply
@@ -30,6 +30,7 @@ class FleetWorker:
             if self._fleet_rank is None:
                 _startup.started()
                 allocate_stage_input(self)
+                keep_seeds_out_of_prefill(self)
                 self._fleet_rank = Rank(self)
             reply = getattr(self._fleet_rank, method)(*arguments)
             reply = msgspec.structs.replace(reply, call_id=call_id, holds=self._fleet_rank.holds)

@@ -7,7 +7,9 @@ from collections.abc import Collection
 
 A, B, SCALE = ".lora_A.weight", ".lora_B.weight", ".lora_scale"
 ADAPTER_ID = 1
-"""In vLLM, of the one adapter that every request runs under. A swap changes what it holds."""
+"""In vLLM, of the one adapter that the policy's requests run under. A swap changes what it holds."""
+NO_ADAPTER_SALT = "no-adapter-"
+"""A request whose cache salt starts with this runs without the adapter. Only the agent sets a salt."""
 
 
 def is_adapter(names: Collection[str]) -> bool:

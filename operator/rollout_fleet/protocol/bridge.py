@@ -7,10 +7,20 @@ from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.protocol.direct import Group
 
 BRIDGE_PORT = 8080
+RUN_PARAMETER = "run"
+"""In an order's query: the run whose key the trainer sent. It is absent if the trainer sent the token."""
+REVOKED = 403
+"""The status of an order from a run that has been shut out."""
 
 
 def fleet_path(namespace: str, name: str) -> str:
     return f"/fleets/{namespace}/{name}"
+
+
+class CheckRun(Struct, frozen=True, tag=True):
+    """Does nothing but what every order does first: it fails if its run has been shut out."""
+
+    changes_weights: bool = False
 
 
 class Pause(Struct, frozen=True, tag=True):
@@ -54,7 +64,7 @@ class AwaitSync(Struct, frozen=True, tag=True):
     """Is answered once the newest sync has ended, and with an error if it has failed."""
 
 
-Order = Pause | Resume | Sleep | Wake | SetDeltaBase | ServeFolder | OpenTransfer | AwaitSync
+Order = CheckRun | Pause | Resume | Sleep | Wake | SetDeltaBase | ServeFolder | OpenTransfer | AwaitSync
 
 
 class Outcome(Struct, frozen=True):

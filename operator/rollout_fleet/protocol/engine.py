@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct, structs
 
+from rollout_fleet.protocol.served_model import ServedModel
+
 ENGINE_PORT = 8001
 IDENTITY_HEADER = "x-fleet-engine"
 IDENTITY_PATH = "/fleet/identity"
@@ -17,6 +19,16 @@ HEAD = "lm_head.weight"
 
 BASE_DIGEST = "base"
 """Stands for the weights of `spec.model`, which only the engine can read."""
+
+
+class RequestDefaults(Struct, frozen=True):
+    """What an engine's generation config does to a request that leaves a parameter out."""
+
+    penalties: frozenset[str] = frozenset()
+    """Those of `presence_penalty` and `frequency_penalty` whose default is not zero."""
+    max_tokens: int | None = None
+    is_cap: bool = False
+    """Whether `max_tokens` also holds on OpenAI's routes for a request that asks for more."""
 
 
 class Layout(Struct, frozen=True):
@@ -42,19 +54,32 @@ class Layout(Struct, frozen=True):
     """The modules that an adapter may change, as the checkpoint names them."""
     takes_transfers: bool = False
     returns_experts: bool = False
+    fixed: dict[str, frozenset[str]] = {}
+    """The tensors that the engine uses but no swap writes, each with the checksums that it may have."""
+    has_encoder: bool = False
+    """Whether the model encodes pictures or sound, and so has a cache of the results."""
+    model_revision: str | None = None
+    """The hub commit that the engine loaded, or None if its model is a folder."""
+    max_model_len: int = 0
+    """The most tokens in a prompt and its answer together, or 0 if that is not known."""
+    request_defaults: RequestDefaults = RequestDefaults()
+    model: ServedModel | None = None
+    """Only the first rank tells it."""
 
     @classmethod
     def of_all(cls, ranks: Sequence["Layout"]) -> "Layout":
         """A pipeline stage reads only its own layers, and under expert parallelism a rank its own experts."""
+        required = frozenset().union(*(rank.required for rank in ranks))
         return structs.replace(
             ranks[0],
             shapes={name: shape for rank in ranks for name, shape in rank.shapes.items()},
-            required=frozenset().union(*(rank.required for rank in ranks)),
+            required=required,
             floating=frozenset().union(*(rank.floating for rank in ranks)),
             tied_head=all(rank.tied_head for rank in ranks),
             unprovable=next((rank.unprovable for rank in ranks if rank.unprovable), None),
             in_place=all(rank.in_place for rank in ranks),
             dtypes={name: dtype for rank in ranks for name, dtype in rank.dtypes.items()},
+            fixed={name: sums for rank in ranks for name, sums in rank.fixed.items() if name not in required},
             slots=sum(rank.slots for rank in ranks),
             adaptable=frozenset().union(*(rank.adaptable for rank in ranks)),
         )
@@ -75,6 +100,8 @@ class RankReply(Struct, frozen=True):
     """The load wrote only the changed elements."""
     adapter: bool = False
     """The load wrote only an adapter."""
+    finite_logits: bool | None = None
+    """Whether the first logits since the last load were finite, or None if this rank has computed none."""
     mismatch: str | None = None
     """The call ran through, but the parameters are not what they should be."""
     error: str | None = None

@@ -13,7 +13,7 @@ from rollout_fleet.protocol.process import serving_page
 METRICS_PORT = 9090
 """Of the operator and the gateways. No Service leads to it."""
 SECONDS_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
-SWAP_STEPS = ("stage", "drain", "pause", "load", "reset", "label", "probe")
+SWAP_STEPS = ("stage", "drain", "pause", "load", "reset", "label", "probe", "check")
 """Their series exist from the start, since Prometheus sees no increase in a series that is new."""
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

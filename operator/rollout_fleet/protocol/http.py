@@ -7,6 +7,8 @@ from typing import Annotated, TypeVar
 import msgspec
 from aiohttp import web
 
+from rollout_fleet.protocol.engine import RequestDefaults
+
 T = TypeVar("T")
 
 COMPLETIONS_PATH = "/v1/completions"
@@ -26,6 +28,9 @@ UPLOAD_PATH = "/fleet/upload"
 UPLOAD_PIECE_PATH = "/fleet/upload/piece"
 SLOTS_PATH = "/fleet/slots"
 HEALTH_PATH = "/health"
+LIVE_PATH = "/fleet/live"
+"""The kubelet probes a gateway here, and that passes whatever the state of the engines."""
+END_SESSION_PATH = "/finish_session"
 METRICS_PATH = "/metrics"
 ABORT_PATH = "/abort_requests"
 RESET_CACHE_PATH = "/reset_prefix_cache"
@@ -67,6 +72,8 @@ class Capacity(msgspec.Struct, frozen=True):
     slots: int
     """How many sequences the replicas in rotation decode at once."""
     paused: bool = False
+    request_defaults: RequestDefaults = RequestDefaults()
+    """A client needs these to continue a sample that was aborted."""
 
 
 class Withheld(msgspec.Struct, frozen=True):
@@ -112,15 +119,19 @@ def bearer(token: str) -> dict[str, str]:
     return {"Authorization": f"Bearer {token}"}
 
 
-def has_token(request: web.Request, token: str) -> bool:
-    """A client that has the token as the password in its URL sends it as Basic."""
+def presented_key(request: web.Request) -> bytes:
+    """Returns the request's key, or nothing. A client that has it in its URL sends it as Basic."""
     scheme, _, given = request.headers.get("Authorization", "").encode(errors="replace").partition(b" ")
     if scheme.lower() == b"basic":
         try:
-            given = base64.b64decode(given, validate=True).partition(b":")[2]
+            return base64.b64decode(given, validate=True).partition(b":")[2]
         except ValueError:
-            return False
-    return scheme.lower() in (b"basic", b"bearer") and hmac.compare_digest(given, token.encode())
+            return b""
+    return given if scheme.lower() == b"bearer" else b""
+
+
+def has_token(request: web.Request, token: str) -> bool:
+    return bool(token) and hmac.compare_digest(presented_key(request), token.encode())
 
 
 def _error_body(status: int, kind: str, message: str) -> bytes:
@@ -140,8 +151,7 @@ def json_response(value: object) -> web.Response:
 
 def unauthorized() -> web.Response:
     message = (
-        "This route needs the fleet's token, from the Secret <fleet>-token: as 'Authorization: Bearer "
-        "TOKEN', or in the URL as http://token:TOKEN@HOST."
+        "This route needs the fleet's token, from the Secret <fleet>-token: as 'Authorization: Bearer TOKEN'."
     )
     return error_response(401, "Unauthorized", message)
 

@@ -20,6 +20,8 @@ class Ledger(msgspec.Struct, frozen=True):
     format: int = FORMAT
     entries: tuple[Entry, ...] = ()
     """The latest targets, oldest first."""
+    commits: dict[str, str] = {}
+    """The commit of a hub model that each `engine.revision` in use stands for. The key of none is empty."""
 
     @property
     def target(self) -> Release:
@@ -29,7 +31,7 @@ class Ledger(msgspec.Struct, frozen=True):
         """Makes `release` the target if it is newer. The target never goes back."""
         if release.version <= self.target.version:
             return self
-        return Ledger(entries=(*self.entries, Entry(release, now))[-HISTORY:])
+        return msgspec.structs.replace(self, entries=(*self.entries, Entry(release, now))[-HISTORY:])
 
     def to_data(self) -> dict[str, str]:
         return {_KEY: msgspec.json.encode(self).decode()}

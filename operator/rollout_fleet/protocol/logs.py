@@ -22,6 +22,8 @@ _SHORTEST_SECRET = 8
 _CREDENTIALS = re.compile(
     r"(?<=Bearer )[\w.~+/=-]{8,}"
     r"|(?<=Basic )[\w+/=]{16,}"
+    r"|(?<=run-)[0-9]+-[0-9a-f]{8}-[0-9a-f]{32}"
+    r"|(?<=\bhf_)[a-z0-9]{30,}"
     r"|(?<=://)[^/\s@]+(?=@)"
     r"|(?:(?<=token=)|(?<=signature=)|(?<=credential=)|(?<=[?&]sig=))[^&\s'\"]+",
     re.IGNORECASE,

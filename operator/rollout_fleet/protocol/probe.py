@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 MAX_PROBE_TOKENS = 8192
+DEFAULT_TOLERANCE = 0.25
 
 
 class Probe(Struct, frozen=True):
@@ -19,7 +20,7 @@ class Probe(Struct, frozen=True):
 
     token_ids: Sequence[int]
     logprobs: Sequence[float]
-    tolerance: float = 0.25
+    tolerance: float = DEFAULT_TOLERANCE
 
     def __post_init__(self) -> None:
         structs.force_setattr(self, "token_ids", tuple(map(operator.index, _listed(self.token_ids))))

@@ -4,14 +4,21 @@ import asyncio
 import gc
 import logging
 import os
+import signal
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 import uvloop
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from rollout_fleet.protocol.http import TOKEN_VARIABLE, build_server
 from rollout_fleet.protocol.open_files import allow_open_files
+
+_IDLE_SECONDS = 6
+"""OpenAI's client, like many, does not use a connection again that has been idle for 5 s."""
 
 
 def token_from_environment() -> str:
@@ -30,19 +37,63 @@ def collect_garbage_seldom() -> None:
 def serve(
     app: web.Application | Awaitable[web.Application], host: str | None, port: int, shutdown_seconds: float
 ) -> None:
-    """Serves until SIGTERM. A handler is cancelled when its caller leaves, which frees the engine's slot."""
+    """Serves until SIGTERM, and then gives its callers `shutdown_seconds` to finish."""
     allow_open_files(2**20)
-    web.run_app(
-        app,
-        host=host,
-        port=port,
-        loop=uvloop.new_event_loop(),
-        handler_cancellation=True,
-        shutdown_timeout=shutdown_seconds,
-        backlog=4096,
-        access_log=None,
-        print=None,
-    )
+    uvloop.run(_serve(app, host, port, shutdown_seconds))
+
+
+async def _serve(
+    app: web.Application | Awaitable[web.Application], host: str | None, port: int, shutdown_seconds: float
+) -> None:
+    app = app if isinstance(app, web.Application) else await app
+    drain, stopping = _ConnectionDrain(app), asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    # A handler is cancelled when its caller leaves, which frees the engine's slot.
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1, access_log=None)
+    await runner.setup()
+    try:
+        await (site := web.TCPSite(runner, host, port, backlog=4096)).start()
+        await stopping.wait()
+        await site.stop()
+        assert runner.server
+        with suppress(TimeoutError):
+            await asyncio.wait_for(drain.run(runner.server), shutdown_seconds)
+    finally:
+        await runner.cleanup()
+
+
+class _ConnectionDrain:
+    """Lets the callers close their own keep-alive connections, by telling each to in its next answer.
+
+    If the server closed one first, a request that was already on its way over it would fail.
+    """
+
+    def __init__(self, app: web.Application) -> None:
+        self._is_draining = False
+        self._requests: set[asyncio.Task[Any]] = set()
+        app.middlewares.insert(0, self._track)
+        app.on_response_prepare.append(self._ask_to_close)
+
+    async def run(self, server: web.Server) -> None:
+        """Returns once no connection is left, or all that are left have been idle for a while."""
+        self._is_draining, busy_at = True, time.monotonic()
+        while server.connections and time.monotonic() < busy_at + _IDLE_SECONDS:
+            await asyncio.sleep(0.05)
+            if self._requests:
+                busy_at = time.monotonic()
+
+    @web.middleware
+    async def _track(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if task := asyncio.current_task():  # it outlasts the handler, until the answer is sent
+            self._requests.add(task)
+            task.add_done_callback(self._requests.discard)
+        return await handler(request)
+
+    async def _ask_to_close(self, _: web.Request, response: web.StreamResponse) -> None:
+        if self._is_draining:
+            response.headers["Connection"] = "close"
+            response.force_close()
 
 
 @asynccontextmanager

@@ -6,7 +6,7 @@ from rollout_fleet.api.rollout_replica import FleetState, PausePolicy
 from rollout_fleet.api.uris import TRANSFER_SCHEME, scheme_of, uri_path
 from rollout_fleet.api.version import BASE_VERSION, WeightVersion
 from rollout_fleet.api.weight_sync import ApplyMethod, InFlightPolicy
-from rollout_fleet.protocol.engine import BASE_DIGEST
+from rollout_fleet.protocol.engine import BASE_DIGEST, RequestDefaults
 
 AGENT_PORT = 8080
 DIRECTIVE_PATH = "/fleet/directive"
@@ -67,6 +67,8 @@ class Directive(Struct, frozen=True):
     """More names by which a request may ask for the policy."""
     paused_until: float | None = None
     """When a pause ends by itself, as a Unix time. It does so with the operator down too."""
+    model_revision: str | None = None
+    """The hub commit that an engine must have loaded to serve. It is None until one has been reported."""
 
 
 class Push(Struct, frozen=True):
@@ -132,6 +134,13 @@ class Report(Struct, frozen=True):
     """What the replica is doing or waiting for, in words."""
     name: str = ""
     """Of its leader's pod."""
+    model_revision: str | None = None
+    """The hub commit that its engine loaded. It is None for a folder, and until the engine has started."""
+    manifest_formats: tuple[int, ...] = (1,)
+    """The formats of version manifest that its agent reads."""
+    max_model_len: int = 0
+    """The most tokens in a prompt and its answer together, or 0 while that is not known."""
+    request_defaults: RequestDefaults = RequestDefaults()
 
     @property
     def directive(self) -> Directive:

@@ -1,9 +1,11 @@
-"""What a publisher and an agent say to each other when a fleet has no store."""
+"""What a publisher and an agent say to each other."""
 
 from msgspec import Struct
 
 from rollout_fleet.api.version import WeightVersion
 
+FIT_PATH = "/fleet/fit"
+"""Where a publisher asks whether a version would be taken, before it claims an epoch."""
 PIECE_BYTES = 8 * 2**20
 """The most of a file that goes in one request."""
 REPLICA_GONE = 410

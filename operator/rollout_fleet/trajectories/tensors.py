@@ -1,7 +1,7 @@
 """Trajectories as torch tensors, for a training step."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,8 @@ class Tensors(TypedDict):
     """The first six have a value for each token: [trajectories, longest] if padded, [1, tokens] if packed."""
 
     input_ids: "torch.Tensor"
-    attention_mask: "torch.Tensor"
+    attention_mask: NotRequired["torch.Tensor"]
+    """Only if padded. Transformers finds packed sequences from `position_ids` only when it gets no mask."""
     position_ids: "torch.Tensor"
     loss_mask: "torch.Tensor"
     logprobs: "torch.Tensor"
@@ -30,6 +31,8 @@ class Tensors(TypedDict):
     """For each trajectory, the place of its group among the items."""
     cu_seqlens: "torch.Tensor"
     """Where each trajectory starts when they are laid end to end, and then their total length."""
+    use_cache: NotRequired["torch.Tensor"]
+    """Only if packed, and false. With a cache, too, Transformers would read the batch as one sequence."""
 
 
 def to_tensors(
@@ -56,9 +59,8 @@ def to_tensors(
         return torch.from_numpy(padded).to(device)
 
     rewards = [np.nan if row.reward is None else row.reward for row in rows]
-    return Tensors(
+    tensors = Tensors(
         input_ids=per_token((row.token_ids for row in rows), np.int64, pad_id),
-        attention_mask=per_token(([True] * length for length in lengths), np.bool_, False),
         position_ids=per_token(map(range, lengths), np.int64, 0),
         loss_mask=per_token((row.loss_mask for row in rows), np.bool_, False),
         logprobs=per_token((row.logprobs for row in rows), np.float32, 0),
@@ -71,3 +73,8 @@ def to_tensors(
         ),
         cu_seqlens=torch.tensor([0, *lengths.cumsum()], dtype=torch.int32, device=device),
     )
+    if packed:
+        tensors["use_cache"] = torch.tensor(False)
+    else:
+        tensors["attention_mask"] = torch.from_numpy(present).to(device)
+    return tensors

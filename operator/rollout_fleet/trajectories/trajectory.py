@@ -29,7 +29,7 @@ class Trajectory:
     text: str
     """The sampled tokens, decoded. In an episode, the text that was appended stands between the turns."""
     finish_reason: str
-    """`stop`, `length` or `abort`, and in a stream also `timeout`."""
+    """`stop` or `length`; from `generate` also `abort`; and `repetition` if vLLM was asked to detect that."""
     metadata: dict[str, Any] = field(default_factory=dict)
     reward: float | None = None
     oldest_version: WeightVersion | None = None

@@ -1,16 +1,17 @@
 """A folder in S3, GCS or Azure. obstore takes credentials and endpoints from the usual variables."""
 
 import re
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from datetime import timedelta
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import obstore
 from obstore.exceptions import AlreadyExistsError, BaseError
-from obstore.store import from_url
 
+from rollout_fleet.weights import bucket_client
 from rollout_fleet.weights.blocks import NETWORK_THREADS
 from rollout_fleet.weights.errors import BadWeights
 from rollout_fleet.weights.folder import Folder, Write
@@ -18,8 +19,11 @@ from rollout_fleet.weights.folder import Folder, Write
 if TYPE_CHECKING:
     from obstore.store import ObjectStore
 
-_RETRY_SECONDS = 60
 _PART_BYTES = 8 * 2**20
+_PARTS_PER_FILE = 2
+_FILES_AT_ONCE = 16
+"""Parts in flight share the link. With this many, each meets its deadline at 4 Mbit/s."""
+_CONFLICT_SECONDS = 0.2
 # Azure's tokens travel in the query, and errors end up in a status that many can read.
 _QUERY = re.compile(r"(?<=[^\s])\?[^\s)\"]+")
 
@@ -27,9 +31,14 @@ _QUERY = re.compile(r"(?<=[^\s])\?[^\s)\"]+")
 @dataclass(frozen=True)
 class BucketFolder(Folder):
     store: "ObjectStore"
+    upload_store: "ObjectStore"
+    """The same bucket, with the timeouts that suit an upload."""
     bucket: str
     """With its scheme."""
     parts: tuple[str, ...] = ()
+    upload_slots: threading.Semaphore = field(
+        default_factory=lambda: threading.Semaphore(_FILES_AT_ONCE), compare=False
+    )
     threads = NETWORK_THREADS
 
     @classmethod
@@ -37,10 +46,8 @@ class BucketFolder(Folder):
         scheme, _, rest = uri.partition("://")
         name, *parts = rest.split("/")
         with _as_os_error(uri):
-            store = from_url(
-                f"{scheme}://{name}", retry_config={"retry_timeout": timedelta(seconds=_RETRY_SECONDS)}
-            )
-        return cls(store, f"{scheme}://{name}", tuple(filter(None, parts)))
+            reader, writer = bucket_client.open_reader(scheme, name), bucket_client.open_writer(scheme, name)
+        return cls(reader, writer, f"{scheme}://{name}", tuple(filter(None, parts)))
 
     def __str__(self) -> str:
         return self.uri
@@ -75,20 +82,23 @@ class BucketFolder(Folder):
 
     @contextmanager
     def create(self, name: str) -> Iterator[Write]:
-        with _as_os_error(self):
+        with self.upload_slots, _as_os_error(self):
             writer = obstore.open_writer(
-                self.store, self._key(name), buffer_size=_PART_BYTES, max_concurrency=2
+                self.upload_store, self._key(name), buffer_size=_PART_BYTES, max_concurrency=_PARTS_PER_FILE
             )
             # The writer may still hold the data after the caller has reused its memory.
             yield lambda data: writer.write(bytes(data))
             writer.close()
 
     def create_once(self, name: str, data: bytes) -> bytes | None:
-        with _as_os_error(self):
-            try:
-                obstore.put(self.store, self._key(name), data, mode="create")
-            except AlreadyExistsError:
+        give_up = time.monotonic() + bucket_client.RETRY_SECONDS
+        while not self._put_if_absent(name, data):
+            if self.has(name):
                 return self.read_text(name)
+            # S3 answers 409 while another write to the key is under way, and that one may yet fail.
+            if time.monotonic() > give_up:
+                raise OSError(f"{self}/{name}: every try to write it met another write, and it is not there.")
+            time.sleep(_CONFLICT_SECONDS)
         return None
 
     def remove(self, name: str) -> None:
@@ -100,6 +110,14 @@ class BucketFolder(Folder):
         with _as_os_error(self):
             for page in obstore.list(self.store, "/".join(self.parts)):
                 obstore.delete(self.store, [each["path"] for each in page])
+
+    def _put_if_absent(self, name: str, data: bytes) -> bool:
+        with _as_os_error(self):
+            try:
+                obstore.put(self.upload_store, self._key(name), data, mode="create")
+            except AlreadyExistsError:
+                return False
+        return True
 
     def _key(self, name: str) -> str:
         return "/".join((*self.parts, self._plain(name)))

@@ -1,13 +1,19 @@
-"""A folder on a disk or a shared volume."""
+"""A folder on a disk or a shared volume.
+
+What is written here is on the disk when the call returns, so a manifest never outlasts the files that it
+names. It can be read by the writer's group, and by other users only if the writer's umask allows that.
+"""
 
 import os
 import shutil
+import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from rollout_fleet.protocol.durable import sync_file, sync_folder
 from rollout_fleet.weights.blocks import THREADS
 from rollout_fleet.weights.errors import BadWeights, IncompleteWeights
 from rollout_fleet.weights.folder import Folder, Write
@@ -35,20 +41,23 @@ class DiskFolder(Folder):
         return f"file://{self.path}"
 
     def check(self) -> None:
-        if not self._confined(self.path).exists():
-            raise IncompleteWeights(f"{self} does not exist.")
+        with _explaining_denial(self.path):
+            if not self._confined(self.path).exists():
+                raise IncompleteWeights(f"{self} does not exist.")
         if not self.path.is_dir():
             raise BadWeights(f"{self} is a file. Name the folder that holds the checkpoint.")
 
     def names(self) -> list[str]:
-        return sorted(path.name for path in self._confined(self.path).iterdir()) if self.path.is_dir() else []
+        with _explaining_denial(self.path):
+            paths = self._confined(self.path).iterdir() if self.path.is_dir() else ()
+            return sorted(path.name for path in paths)
 
     def find(self, name: str) -> int | None:
-        path = self._file(name)
-        return path.stat().st_size if path.is_file() else None
+        with _explaining_denial(path := self._file(name)):
+            return path.stat().st_size if path.is_file() else None
 
     def _read(self, name: str, start: int, end: int) -> bytes:
-        with self._file(name).open("rb") as file:
+        with _explaining_denial(path := self._file(name)), path.open("rb") as file:
             file.seek(start)
             return file.read(end - start)
 
@@ -56,8 +65,10 @@ class DiskFolder(Folder):
     def create(self, name: str) -> Iterator[Write]:
         self._make(self.path)
         with self._file(name).open("wb") as file:
-            _share(self.path / name, 0o044)
+            _share(self.path / name, stat.S_IRGRP)
             yield file.write
+            sync_file(file)
+        sync_folder(self.path)
 
     def create_once(self, name: str, data: bytes) -> bytes | None:
         draft = f".{uuid.uuid4().hex}"
@@ -68,6 +79,7 @@ class DiskFolder(Folder):
             return self.read_text(name)
         finally:
             self.remove(draft)
+        sync_folder(self.path)
         return None
 
     def remove(self, name: str) -> None:
@@ -83,7 +95,8 @@ class DiskFolder(Folder):
             self._make(path.parent)
             with suppress(FileExistsError):
                 path.mkdir()
-                _share(path, 0o055)
+                _share(path, stat.S_IRGRP | stat.S_IXGRP)
+                sync_folder(path.parent)
 
     def _file(self, name: str) -> Path:
         return self._confined(self.path / self._plain(name))
@@ -110,7 +123,26 @@ def _move_if_free(draft: Path, path: Path) -> None:
 
 
 def _share(path: Path, bits: int) -> None:
-    """Replicas run as another user than the trainer, whose umask may shut them out."""
+    """Replicas run as another user than the trainer, whose umask may shut its own group out."""
     mode = path.stat().st_mode
     if mode & bits != bits:
         path.chmod(mode | bits)
+
+
+@contextmanager
+def _explaining_denial(path: Path) -> Iterator[None]:
+    """Adds to a PermissionError which file or folder is closed to this process, and how to open it."""
+    try:
+        yield
+    except PermissionError as error:
+        real = Path(os.path.realpath(path))
+        closed = next(each for each in (real, *real.parents) if os.path.lexists(each))
+        found = closed.stat()
+        mode = stat.S_IMODE(found.st_mode)
+        if_root = "" if found.st_uid else " and runAsNonRoot to false"
+        raise PermissionError(
+            f"{closed} has owner {found.st_uid}, group {found.st_gid} and mode {mode:o}, "
+            f"so user {os.geteuid()} in group {os.getegid()} cannot read it. Set the fleet's "
+            f"podTemplate.spec.securityContext.runAsUser to {found.st_uid}{if_root}, or have the writer run "
+            f"`chmod -R g+rX` on its folder and put the pods in group {found.st_gid} (supplementalGroups)"
+        ) from error

@@ -40,8 +40,13 @@ def _check_model(tensors: Mapping[str, Form], layout: Layout) -> None:
 
 
 def check_finite(name: str, form: Form, data: Bits, layout: Layout) -> None:
-    is_skipped = name not in layout.required and name in layout.shapes
-    if not is_skipped and not is_finite(form.dtype, data):
+    if not is_finite(form.dtype, data):
+        refuse_non_finite(name, layout)
+
+
+def refuse_non_finite(name: str, layout: Layout) -> None:
+    """A tensor that the engine skips may hold anything."""
+    if name in layout.required or name not in layout.shapes:
         raise BadWeights(f"Tensor {name} holds a NaN or an infinity.")
 
 

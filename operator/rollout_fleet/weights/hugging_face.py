@@ -8,6 +8,8 @@ from rollout_fleet.weights.errors import BadWeights, IncompleteWeights
 from rollout_fleet.weights.folder import MAX_SMALL_BYTES, Folder
 
 SINGLE_NAME = "model.safetensors"
+CONFIG_NAME = "config.json"
+GENERATION_CONFIG_NAME = "generation_config.json"
 _INDEX_NAME = "model.safetensors.index.json"
 _NOT_THE_MODEL = (
     ".",

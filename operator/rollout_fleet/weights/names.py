@@ -12,15 +12,19 @@ _LEADING_WRAPPERS = re.compile(r"^(module\.|base_model\.model\.)+")
 _INNER_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 
+def plain_name(wrapped: str) -> str:
+    """Drops what torch.compile, DDP, FSDP, activation checkpointing and PEFT add to a name."""
+    return _LEADING_WRAPPERS.sub("", _INNER_WRAPPERS.sub("", f"{wrapped}.")).removesuffix(".")
+
+
 def plain_names(tensors: Iterable[tuple[str, T]], *, of_adapter: bool = False) -> dict[str, T]:
-    """Drops what torch.compile, DDP, FSDP, activation checkpointing and PEFT add to names."""
     plain: dict[str, T] = {}
     for wrapped, tensor in tensors:
-        name = _LEADING_WRAPPERS.sub("", _INNER_WRAPPERS.sub("", wrapped))
+        name = plain_name(wrapped)
         if ".lora_" in name and not of_adapter:
             raise BadWeights(
-                f"Tensor {wrapped} belongs to a LoRA adapter. Merge the adapter into the model, or publish "
-                "it alone with adapter=True."
+                f"Tensor {wrapped} belongs to a LoRA adapter. Merge the adapter with merge_adapter() and "
+                "publish the PEFT model itself, or publish the adapter alone with adapter=True."
             )
         if name in plain:
             raise BadWeights(f"Two tensors stand for {name}; one is {wrapped}. Keep only one of them.")

@@ -11,13 +11,14 @@ from rollout_fleet.protocol.adapters import SCALE, is_adapter
 from rollout_fleet.weights import peft, retention
 from rollout_fleet.weights.blocks import Tensors
 from rollout_fleet.weights.checkpoint import Checkpoint, open_checkpoint
+from rollout_fleet.weights.claims import CLAIM_NAME
 from rollout_fleet.weights.disk import DiskFolder
 from rollout_fleet.weights.errors import BadWeights
 from rollout_fleet.weights.folder import Folder
 from rollout_fleet.weights.hugging_face import SINGLE_NAME
 from rollout_fleet.weights.manifest import MANIFEST_NAME, VersionManifest, record_tensors
 from rollout_fleet.weights.places import epoch_folder, snapshot_folder, stored_epochs, version_folder
-from rollout_fleet.weights.store import CLAIM_NAME, Contents, Published, write_version
+from rollout_fleet.weights.store import Contents, Published, write_version
 from rollout_fleet.weights.tensor_file import build_header, read_tensors, write_blocks
 
 Progress = Callable[[str, int], Callable[[int], None]]

@@ -2,6 +2,7 @@
 
 import math
 import re
+import statistics
 import struct
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, TypeVar
@@ -80,11 +81,24 @@ class AdapterConfig(msgspec.Struct, frozen=True):
             if len(module) > _MAX_MODULE_NAME:
                 raise BadWeights(f"The name of module {module:.80} has over {_MAX_MODULE_NAME} characters.")
             own = (alpha for pattern, alpha in patterns if pattern.match(module))
-            rank = max((*shapes[module + A][:1], 1))
-            scales[module + SCALE] = next(own, self.lora_alpha) / (
-                math.sqrt(rank) if self.use_rslora else rank
-            )
+            scales[module + SCALE] = next(own, self.lora_alpha) / self._divisor(shapes[module + A])
         return scales
+
+    def alphas_for(
+        self, scales: Mapping[str, float], shapes: Mapping[str, tuple[int, ...]]
+    ) -> dict[str, Any]:
+        """Returns the fields of a configuration under which the modules have these scales."""
+        alphas = {
+            module: scales[module + SCALE] * self._divisor(shapes[module + A])
+            for module in modules_of(shapes)
+        }
+        usual = statistics.mode(alphas.values())
+        pattern = {module: alpha for module, alpha in alphas.items() if alpha != usual}
+        return {"lora_alpha": usual, "alpha_pattern": pattern}
+
+    def _divisor(self, shape_of_a: tuple[int, ...]) -> float:
+        rank = max((*shape_of_a[:1], 1))
+        return math.sqrt(rank) if self.use_rslora else rank
 
 
 def _is_plain(pattern: str) -> bool:

@@ -42,6 +42,13 @@ def version_folder(store: Folder, version: WeightVersion) -> Folder:
     return epoch_folder(store, version.epoch) / f"version-{version.version}"
 
 
+def version_at(store: Folder, uri: str) -> WeightVersion | None:
+    """Returns the version whose folder this is, or None if it is any other place."""
+    path = "/".join(parts_inside(store.uri, uri) or ())
+    match = re.fullmatch(r"epoch-([0-9]{1,9})/version-([0-9]{1,16})", path)
+    return WeightVersion(int(match[1]), int(match[2])) if match else None
+
+
 def snapshot_folder(store: Folder, version: WeightVersion) -> Folder:
     """A full copy of a version that was published as a delta. Most versions have none."""
     return epoch_folder(store, version.epoch) / f"snapshot-{version.version}"

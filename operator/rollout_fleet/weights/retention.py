@@ -1,7 +1,7 @@
 """What a run has in the store, and so what each version needs, when a snapshot is due, and what can go."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from rollout_fleet.api.version import WeightVersion
@@ -45,14 +45,16 @@ class History:
         with self._lock:
             return list(self._links(version))
 
-    def unneeded(self, oldest_in_use: WeightVersion, latest: int) -> list[Stored]:
-        """All but what it takes to read the `latest` versions, the kept ones, and those that are in use."""
+    def unneeded(
+        self, oldest_in_use: WeightVersion, latest: int, pinned: Collection[WeightVersion] = ()
+    ) -> list[Stored]:
+        """All but what it takes to read the `latest` versions, and those that are kept, pinned or in use."""
         with self._lock:
             published = [stored.version for stored in self._bases if not stored.is_snapshot]
             wanted = {
                 *published[-latest:],
                 *self._kept,
-                *(each for each in published if each >= oldest_in_use),
+                *(each for each in published if each >= oldest_in_use or each in pinned),
             }
             needed = {stored for version in wanted for stored in (Stored(version), *self._links(version))}
             # Newest first, so that a deletion that is cut short leaves no delta without its base.

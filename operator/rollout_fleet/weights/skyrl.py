@@ -4,6 +4,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
+from itertools import compress
 from typing import Annotated, Literal
 
 import msgspec
@@ -12,7 +13,8 @@ import xxhash
 import zstandard
 
 from rollout_fleet.protocol.dtypes import Bits
-from rollout_fleet.weights.blocks import THREADS, Block, Tensors
+from rollout_fleet.protocol.served_model import ServedModel
+from rollout_fleet.weights.blocks import NETWORK_THREADS, THREADS, Block, Span, Tensors, in_parallel
 from rollout_fleet.weights.checkpoint import Checkpoint, open_checkpoint
 from rollout_fleet.weights.errors import BadWeights, IncompleteWeights
 from rollout_fleet.weights.folder import Folder
@@ -45,9 +47,15 @@ def is_delta(folder: Folder) -> bool:
 
 
 def open_deltas(
-    folder: Folder, base: Folder | None, find_held: Callable[[str], Tensors | None]
+    folder: Folder,
+    base: Folder | None,
+    find_held: Callable[[str], Tensors | None],
+    served: ServedModel | None = None,
 ) -> tuple[str, Checkpoint]:
-    """Also returns a name for this delta. A chain goes back no further than to one that `find_held` knows."""
+    """Also returns a name for this delta. A chain goes back no further than to one that `find_held` knows.
+
+    If it goes back to its base, that must be the `served` model.
+    """
     own_name, manifest = _read_manifest(folder)
     steps: dict[str, list[tuple[Folder, _Record]]] = defaultdict(list)
     link, start, nbytes = folder, None, 0
@@ -58,7 +66,7 @@ def open_deltas(
         if manifest.base_version >= manifest.version:
             raise BadWeights(f"{link}/{_MANIFEST} is damaged: it builds on a later version.")
         if manifest.base_version == 0:
-            start = _open_base(base or folder.parent / "base")
+            start = _open_base(base or folder.parent / "base", served)
             nbytes += start.nbytes
         else:
             link, number = folder.parent / f"delta-{manifest.base_version:08d}", manifest.base_version
@@ -82,7 +90,7 @@ def _read_manifest(folder: Folder) -> tuple[str, _Manifest]:
         raise BadWeights(f"{folder}/{_MANIFEST} is not that of a SkyRL delta: {error}.") from error
 
 
-def _open_base(folder: Folder) -> Tensors:
+def _open_base(folder: Folder, served: ServedModel | None) -> Tensors:
     try:
         checkpoint = open_checkpoint(folder)
     except IncompleteWeights as error:
@@ -91,7 +99,37 @@ def _open_base(folder: Folder) -> Tensors:
         ) from error
     if checkpoint.deltas:
         raise BadWeights(f"{folder} is a delta itself. SkyRL's deltas begin at a whole checkpoint.")
+    if served and (name := _find_difference(checkpoint.start, served)):
+        raise BadWeights(
+            f"SkyRL's deltas begin at {folder}, but that is not the fleet's model, {served.name}: "
+            f"their {name} differ. Put a copy of that model there, and start the trainer from it."
+        )
     return checkpoint.start
+
+
+def _find_difference(base: Tensors, served: ServedModel) -> str | None:
+    """Returns a tensor in which the base differs from the values that the engine sampled at its start.
+
+    A delta has checksums only of the tensors that it changes, so nothing else vouches for the others.
+    """
+
+    def differs(name: str) -> bool:
+        form, expected = base.forms[name], served.weight_samples[name]
+        nbytes = min(form.nbytes, len(expected) * form.width)
+        (data,) = base.read(Block(0, 0, nbytes, form.width, (Span(name, 0, nbytes),)))
+        return _as_floats(form.dtype, data) != expected
+
+    names = sorted(base.forms.keys() & served.weight_samples.keys())
+    return next(compress(names, in_parallel(differs, names, NETWORK_THREADS)), None)
+
+
+def _as_floats(dtype: str, data: Bits) -> list[float] | None:
+    if dtype == "BF16":  # it is the upper half of a float32
+        dtype, data = "F32", data.view("<u2").astype("<u4") << 16
+    if dtype not in ("F16", "F32"):
+        return None
+    values: list[float] = np.nan_to_num(data.view("<f2" if dtype == "F16" else "<f4").astype("f4")).tolist()
+    return values
 
 
 class _Changed:

@@ -13,6 +13,7 @@ from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.protocol.dtypes import Bits
 from rollout_fleet.protocol.probe import Probe
 from rollout_fleet.weights.blocks import THREADS, Run, Tensors, bytes_in, deal, in_parallel, merged
+from rollout_fleet.weights.claims import CLAIM_NAME, Claim
 from rollout_fleet.weights.diff import MAX_SHARE, Diff, diff_tensors
 from rollout_fleet.weights.errors import BadWeights
 from rollout_fleet.weights.folder import Destination, Folder
@@ -34,7 +35,6 @@ from rollout_fleet.weights.places import epoch_folder, stored_epochs
 from rollout_fleet.weights.team import Team
 from rollout_fleet.weights.tensor_file import build_header
 
-CLAIM_NAME = "claimed"
 PIECE_BYTES = 8 * 2**20
 _SMALLEST_SHARD, _LARGEST_SHARD = 64 * 2**20, 4 * 2**30
 _ALONE = Team()
@@ -62,10 +62,11 @@ class _Share(msgspec.Struct):
     pieces: list[Piece] = []
 
 
-def reserve_epoch(store: Folder, at_least: int) -> int:
+def reserve_epoch(store: Folder, at_least: int, claim: Claim | None = None) -> int:
     """Takes an epoch whose folder nobody has, so that a new fleet never writes among an old one's files."""
     epoch = max([at_least, *(taken + 1 for taken in stored_epochs(store))])
-    while epoch_folder(store, epoch).create_once(CLAIM_NAME, b"") is not None:
+    record = msgspec.json.encode(claim) if claim else b""
+    while epoch_folder(store, epoch).create_once(CLAIM_NAME, record) is not None:
         epoch += 1
     return epoch
 
@@ -109,7 +110,9 @@ def _commit(folder: Destination, manifest: VersionManifest) -> VersionManifest |
 
 
 def _check_same(earlier: VersionManifest, manifest: VersionManifest) -> None:
-    if any(getattr(earlier, part) != getattr(manifest, part) for part in ("digest", "side_files", "probe")):
+    """A run's first version gets a probe by default, which the same weights lack when published again."""
+    is_same = (earlier.digest, earlier.side_files) == (manifest.digest, manifest.side_files)
+    if not is_same or manifest.probe not in (None, earlier.probe):
         raise BadWeights(
             f"Version {manifest.name} is already published with other contents. Use a higher one."
         )

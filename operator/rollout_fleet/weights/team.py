@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 import msgspec
 import xxhash
 
+from rollout_fleet.protocol.dtypes import Bits
 from rollout_fleet.weights.blocks import Run, deal
 
 T = TypeVar("T")
@@ -16,6 +17,15 @@ class Team:
 
     rank = 0
     size = 1
+    data_rank: int | None = 0
+    """This rank's place among the data-parallel groups. The ranks of one group train on the same batch."""
+    data_size: int | None = 1
+    """Both are None if the model does not tell how it is spread."""
+
+    @property
+    def data_peers(self) -> "Team":
+        """The ranks that have this one's `data_rank`, as a team of their own."""
+        return self
 
     def each(self, work: Callable[[], T], kind: Any = None) -> list[T]:
         """Every rank's result, which msgspec must be able to read back as `kind`."""
@@ -36,6 +46,16 @@ class Team:
             digest = xxhash.xxh3_128_hexdigest(msgspec.json.encode(value, order="sorted"))
             if len(set(self.each(lambda: digest, str))) > 1:
                 raise ValueError(f"All ranks must publish the same {what}, but theirs differ.")
+
+    def send(self, data: Bits, rank: int) -> None:
+        """Returns once that rank has called `receive`."""
+        raise ValueError(f"A team of one has no rank {rank}.")
+
+    def receive(self, room: Bits, rank: int) -> None:
+        raise ValueError(f"A team of one has no rank {rank}.")
+
+    def close(self) -> None:
+        """Releases the connections between the ranks. No call may follow."""
 
     def second_line(self) -> "Team":
         """The same ranks, for calls that are made on another thread meanwhile."""

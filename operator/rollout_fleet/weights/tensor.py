@@ -8,6 +8,9 @@ import msgspec
 
 from rollout_fleet.protocol.dtypes import ITEM_BYTES, PACKED_BITS, Bits
 
+CASTABLE = ("F64", "F32", "F16", "BF16")
+"""The dtypes that hold plain values. The narrower ones mean nothing without their scales."""
+
 # A value is NaN or infinite exactly when all of these bits are set.
 _NON_FINITE_BITS = {
     "F64": 0x7FF0 << 48,

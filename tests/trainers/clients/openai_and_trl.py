@@ -14,7 +14,7 @@ from trl.trainer.async_grpo_trainer import select_adapter_sync
 
 def use_openai():
     address = urlsplit(URL)
-    client = openai.OpenAI(base_url=f"http://{address.hostname}:{address.port}/v1", api_key=address.password)
+    client = openai.OpenAI(base_url=f"http://{address.hostname}:{address.port}/v1")
     short = {"model": "policy", "max_tokens": 5, "temperature": 0, "extra_body": {"ignore_eos": True}}
     messages = [{"role": "user", "content": "Hi"}]
     completion = client.completions.create(prompt="Hi", **short)

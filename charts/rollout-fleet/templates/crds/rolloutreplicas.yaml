@@ -116,6 +116,13 @@ spec:
                     x-kubernetes-validations:
                     - message: The number of nodes cannot change. Create another RolloutReplica for it.
                       rule: self == oldSelf
+                  requireNetworkPolicy:
+                    default: true
+                    description: 'A replica of several pods starts only if the cluster enforces its NetworkPolicy.
+                      Turn this off only
+
+                      if all that can reach the pods may run code in them.'
+                    type: boolean
                 type: object
                 x-kubernetes-validations:
                 - message: A replica has tensor * pipeline * data ranks, and each pod gets as many of them. Give
@@ -132,6 +139,7 @@ spec:
                   data: 1
                   expert: false
                   nodes: 1
+                  requireNetworkPolicy: true
                 description: How one replica spreads over GPUs.
               state:
                 enum:
@@ -258,6 +266,20 @@ spec:
                     pattern: ^[a-z][a-z0-9_]{0,62}$
                     type: string
                     description: vLLM's backend for direct transfers, such as nccl or ipc.
+                  allowedMediaHosts:
+                    description: 'Hosts from which a request may have the engine fetch images, audio or video. Redirects
+                      are never
+
+                      followed. With none, media must be inline, as data: URLs.'
+                    items:
+                      maxLength: 253
+                      type: string
+                      x-kubernetes-validations:
+                      - message: Give one host in lower case, such as images.example.com, with no scheme, port or
+                          wildcard.
+                        rule: self.matches('^[a-z0-9][a-z0-9._-]*$')
+                    maxItems: 64
+                    type: array
                   env:
                     description: Environment variables for the engine, as in a container.
                     items:
@@ -289,15 +311,19 @@ spec:
                       type: string
                       x-kubernetes-validations:
                       - message: The fleet sets this flag itself. Remove it from extraArgs.
-                        rule: '!self.matches(''^--?(host|port|uds|root[-_]path|api[-_]key|ssl[-_].+|config|model|served[-_]model[-_]name|seed|headless|grpc|grpc[-_]port|worker[-_]extension[-_]cls|api[-_]server[-_]count|disable[-_]log[-_]stats|scheduling[-_]policy|node[-_]rank|r|master[-_]addr|data[-_]parallel[-_].+|dp[a[-_]z]|lora[-_]modules|default[-_]mm[-_]loras|max[-_]loras)(=|$)'')
-                          || !(!self.matches(''^--?(tensor[-_]parallel[-_]size|tp|dtype|max[-_]model[-_]len|max[-_]num[-_]seqs|gpu[-_]memory[-_]utilization|enforce[-_]eager|(no[-_])?enable[-_]prefix[-_]caching|revision|trust[-_]remote[-_]code|logprobs[-_]mode|pipeline[-_]parallel[-_]size|pp|data[-_]parallel[-_]size|dp|enable[-_]expert[-_]parallel|ep|nnodes|n|enable[-_]lora|max[-_]lora[-_]rank|enable[-_]sleep[-_]mode|weight[-_]transfer[-_]config([.].+)?)(=|$)''))'
+                        rule: '!self.matches(''^--?(host|port|uds|root[-_]path|api[-_]key|ssl[-_].+|config|model|served[-_]model[-_]name|seed|headless|grpc|grpc[-_]port|worker[-_]extension[-_]cls|api[-_]server[-_]count|disable[-_]log[-_]stats|scheduling[-_]policy|node[-_]rank|r|master[-_]addr|lora[-_]modules|default[-_]mm[-_]loras|max[-_]loras)(=|$)'')'
+                      - message: The fleet sets this flag itself. Remove it from extraArgs.
+                        rule: '!self.matches(''^--?(data[-_]parallel[-_].+|dp[a[-_]z])(=|$)'') || !(!self.matches(''^--?(data[-_]parallel[-_]size)(=|$)''))'
                       - message: This flag has a field of its own under spec.engine or spec.parallelism. Set that
                           instead.
                         rule: '!self.matches(''^--?(tensor[-_]parallel[-_]size|tp|dtype|max[-_]model[-_]len|max[-_]num[-_]seqs|gpu[-_]memory[-_]utilization|enforce[-_]eager|(no[-_])?enable[-_]prefix[-_]caching|revision|trust[-_]remote[-_]code|logprobs[-_]mode|pipeline[-_]parallel[-_]size|pp|data[-_]parallel[-_]size|dp|enable[-_]expert[-_]parallel|ep|nnodes|n|enable[-_]lora|max[-_]lora[-_]rank|enable[-_]sleep[-_]mode|weight[-_]transfer[-_]config([.].+)?)(=|$)'')'
                       - message: The fleet cannot prove weights that move between ranks. Remove this flag.
                         rule: '!self.matches(''^--?(enable[-_]eplb|enable[-_]elastic[-_]ep)(=|$)'')'
+                      - message: No swap can reset an external encoder cache, so it would serve stale features.
+                          Remove this flag.
+                        rule: '!self.matches(''^--?(ec[-_]transfer[-_]config([.].+)?)(=|$)'')'
                       - message: vLLM would read this as short for a flag that extraArgs may not have. Remove it.
-                        rule: '!self.matches(''^(--(ud|roo?t?[-_]?p?a?t?|api[-_]ke?|head?l?e?s?|disable[-_]log[-_]st?a?t?|node?[-_]?r?a?n?|master[-_]ad?d?|lora[-_]mo?d?u?l?e?|default[-_]mm?[-_]?l?o?r?a?|max[-_]lora|grpc[-_]p?o?r?|enable[-_]epl|enable[-_]ela?s?t?i?c?[-_]?e?|nno?d?e?|enable[-_]exp?e?r?t?[-_]?p?a?r?a?l?l?e?|enable[-_]lor|trust[-_]remo?t?e?[-_]?c?o?d?|wei?g?h?t?[-_]?t?r?a?n?s?f?e?r?[-_]?c?o?n?f?i?)([=.]|$)|-[nr][0-9])'')'
+                        rule: '!self.matches(''^(--(ud|roo?t?[-_]?p?a?t?|api[-_]ke?|head?l?e?s?|disable[-_]log[-_]st?a?t?|node?[-_]?r?a?n?|master[-_]ad?d?|lora[-_]mo?d?u?l?e?|default[-_]mm?[-_]?l?o?r?a?|max[-_]lora|grpc[-_]p?o?r?|enable[-_]epl|enable[-_]ela?s?t?i?c?[-_]?e?|nno?d?e?|enable[-_]exp?e?r?t?[-_]?p?a?r?a?l?l?e?|enable[-_]lor|trust[-_]remo?t?e?[-_]?c?o?d?|wei?g?h?t?[-_]?t?r?a?n?s?f?e?r?[-_]?c?o?n?f?i?|ec[-_]tr?a?n?s?f?e?r?[-_]?c?o?n?f?i?)([=.]|$)|-[nr][0-9])'')'
                       - message: Give a flag and its value as two list items, or join them with '='.
                         rule: '!self.matches(''^--[a-z0-9_.-]+ '')'
                     maxItems: 64
@@ -408,7 +434,8 @@ spec:
                       rule: 'type(self) == int ? self >= 1 : self.matches(''^(100|[1-9][0-9]?)%$'')'
                   timeoutSeconds:
                     default: 600
-                    description: The time that a version has to be proven, and then again to reach every replica.
+                    description: The time that a version has to be proven, and that each replica then has to stage
+                      it and to swap.
                     maximum: 86400
                     minimum: 1
                     type: integer
@@ -445,8 +472,9 @@ spec:
                     - All
                     - Disabled
                     type: string
-                    default: Control
-                    description: Which of the gateway's routes need the fleet's token.
+                    default: All
+                    description: Under All, generating takes the API key and control takes the token. Control leaves
+                      generating open.
                   serviceType:
                     default: ClusterIP
                     description: The type of the fleet's Service.
@@ -464,7 +492,7 @@ spec:
                 type: object
                 default:
                   replicas: 2
-                  auth: Control
+                  auth: All
                   serviceType: ClusterIP
                   pauseSeconds: 300
                 description: The fleet's one address.
@@ -647,6 +675,14 @@ spec:
                 - epoch
                 - version
                 type: object
+              modelRevision:
+                type: string
+                description: The commit of a hub model that every replica starts on.
+              manifestFormats:
+                items:
+                  type: integer
+                type: array
+                description: The formats of published versions that all agents can read.
             type: object
         required:
         - spec

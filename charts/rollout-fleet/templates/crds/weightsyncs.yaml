@@ -170,7 +170,8 @@ spec:
                 maximum: 86400
                 minimum: 1
                 type: integer
-                description: The time to be proven, and then again to reach every replica. The default is the fleet's.
+                description: The time to be proven, and for each replica then to stage and to swap. The default
+                  is the fleet's.
               ttlSecondsAfterFinished:
                 maximum: 2147483647
                 minimum: 0

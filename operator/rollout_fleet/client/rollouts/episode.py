@@ -6,8 +6,9 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Unpack
 
+from rollout_fleet.client.generation.chats import TEMPLATE_FIELDS
 from rollout_fleet.client.sampler import Sampler
-from rollout_fleet.client.sampling import Sampling, check_sampling
+from rollout_fleet.client.sampling import Sampling, check_sampling, fields_of, overridden
 from rollout_fleet.trajectories.trajectory import Prompt, Trajectory
 
 TakeTurn = Callable[[Prompt, int, Sampling], Awaitable[Trajectory]]
@@ -46,14 +47,16 @@ class Episode:
     async def generate(self, **sampling: Unpack[Sampling]) -> Trajectory:
         """Returns this turn's tokens alone. A full context gives none, with the reason `length`."""
         check_sampling(sampling)
-        sampling = self._sampling | sampling
+        if not self._unencoded and (late := fields_of(sampling).keys() & TEMPLATE_FIELDS):
+            raise ValueError(f"The prompt is token ids by now, so give {min(late)} to the stream or the row.")
+        sampling = overridden(self._sampling, sampling)
         self._check_turn(needs_tokens=bool(self._turns))
         self._is_busy = True
         try:
             room = math.inf if self._unencoded else await self._sampler.room_after(self._tokens)
             if 0 < room < (sampling.get("max_tokens") or 0):
                 sampling["max_tokens"] = int(room)
-                sampling["min_tokens"] = min(int(room), sampling.get("min_tokens", 0))
+                sampling["min_tokens"] = min(int(room), sampling.get("min_tokens") or 0)
             if self._turns and room <= 0:  # a prompt that is too long by itself is an error
                 whole = _unsampled(self._tokens, "length")
             else:
@@ -65,11 +68,17 @@ class Episode:
         self._turns.append((start, turn := whole.since(start)))
         return turn
 
-    async def append(self, addition: str | Iterable[int]) -> None:
-        """Adds a tool's tokens, which are masked. Text is encoded by itself, with no special tokens added."""
+    async def append(self, addition: str | Iterable[int], *, parse_special: bool = False) -> None:
+        """Adds tokens that the policy did not sample, and so are masked.
+
+        Text stays text, so a tool's output cannot end its own turn or open another. With `parse_special`, the
+        chat template's markers in the text become their control tokens.
+        """
         self._check_turn(needs_tokens=True)
         if isinstance(addition, str):
-            tokens = await self._sampler.encode_fragment(addition) if addition else []
+            tokenizer = self._sampler.tokenizer
+            encode = tokenizer.encode_markup if parse_special else tokenizer.encode_text
+            tokens = await encode(addition) if addition else []
             self._text += addition
         else:
             tokens = list(map(operator.index, addition))
@@ -80,10 +89,11 @@ class Episode:
             raise ValueError("An episode is one sequence, so await each of its calls before the next.")
         if needs_tokens and self._unencoded:
             raise ValueError(
-                "Turns are carried as token ids, so they cannot follow a prompt with images or extra_body."
+                "Turns are carried as token ids, so they cannot follow a prompt with images, or one whose "
+                "extra_body has structured output or a field that the client does not know."
             )
 
-    def _trajectory(self, finish_reason: str | None = None) -> Trajectory:
+    def _trajectory(self) -> Trajectory:
         whole = _unsampled(self._tokens, "stop")
         for start, turn in self._turns:
             end = start + len(turn.token_ids)
@@ -92,16 +102,22 @@ class Episode:
             whole.versions[start:end] = turn.versions
         turns = [turn for _, turn in self._turns]
         cached = sum(turn.metadata.get("cached_tokens", 0) for turn in turns)
+        # What the last turn's metadata says of its prompt covers all the turns before it.
+        metadata = (turns[-1].metadata if turns else {}) | {"cached_tokens": cached, "turns": len(turns)}
+        if any("top_logprobs" in turn.metadata for turn in turns):
+            metadata["top_logprobs"] = [place for turn in turns for place in _top_logprobs(turn)]
         return replace(
             whole,
             text=self._text,
-            finish_reason=finish_reason or (turns[-1].finish_reason if turns else "stop"),
-            # The last turn's metadata covers all turns, since its prompt holds them.
-            metadata=(turns[-1].metadata if turns else {})
-            | {"cached_tokens": cached, "turns": len(turns)}
-            | self.metadata,
+            finish_reason=turns[-1].finish_reason if turns else "stop",
+            metadata=metadata | self.metadata,
             oldest_version=min(filter(None, (turn.oldest_version for turn in turns)), default=None),
         )
+
+
+def _top_logprobs(turn: Trajectory) -> list[dict[int, float]]:
+    """A turn that did not ask for them has an empty dict for each token, so that the others line up."""
+    return list(turn.metadata.get("top_logprobs") or [{} for _ in turn.token_ids])
 
 
 def _unsampled(tokens: list[int], finish_reason: str) -> Trajectory:

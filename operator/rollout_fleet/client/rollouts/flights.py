@@ -1,4 +1,7 @@
-"""A stream's groups, from waiting to running to ready, and back if they go stale. Nothing here awaits."""
+"""A stream's groups, from waiting to running to ready, and back if they go stale. Nothing here awaits.
+
+In a stream with a queue, a ready group goes on to queued, and stays there until the trainer has had it.
+"""
 
 import asyncio
 from collections import deque
@@ -6,9 +9,9 @@ from dataclasses import dataclass, replace
 
 from rollout_fleet.client.errors import Fenced
 from rollout_fleet.client.rollouts.cursor import Cursor
-from rollout_fleet.client.rollouts.groups import TIMEOUT
 from rollout_fleet.client.rollouts.pacing import Pacing
 from rollout_fleet.client.rollouts.source import Row
+from rollout_fleet.trajectories.queue.messages import Stage
 from rollout_fleet.trajectories.trajectory import Group
 
 
@@ -20,7 +23,10 @@ class RolloutStats:
     filtered: int = 0
     stale: int = 0
     """Thrown away, and their prompts sampled again."""
+    skipped: int = 0
+    """Left out after an error, under `on_error="skip"`."""
     timed_out_samples: int = 0
+    """The first to time out ends its group, so a group counts once."""
     delivered_tokens: int = 0
     wasted_tokens: int = 0
     """Of groups that were filtered, or that finished and then were stale."""
@@ -34,6 +40,9 @@ class Flight:
     newest_start: int
     task: "asyncio.Task[None] | None" = None
     group: Group | None = None
+    """Only while it is ready."""
+    tokens: int = 0
+    """How many were sampled, once it has finished."""
 
 
 class Flights:
@@ -46,7 +55,38 @@ class Flights:
         """Those of `running` whose requests are not in line yet."""
         self.running: set[Flight] = set()
         self.ready: list[Flight] = []
+        self.queued: dict[int, Flight] = {}
+        """By their prompts' indices."""
+        self._seated: set[int] = set()
+        """Those of `queued` that the trainer has not taken yet."""
+        self._presumed: dict[int, Flight] = {}
+        """Those that count as trained on, but are queued again if another task proves to be the trainer."""
+        self.inherited: dict[int, Stage] = {}
+        """Prompts that a resumed stream left in the queue, and that this one has not read yet."""
+        self.is_source_exhausted = False
         self.stats = RolloutStats()
+        self.newest_landed = 0
+        """The latest version that a whole group has run under."""
+
+    @property
+    def outstanding(self) -> int:
+        """The groups that have started and that the trainer has not taken."""
+        return len(self.running) + len(self.ready) + len(self._seated)
+
+    @property
+    def is_drained(self) -> bool:
+        return self.is_source_exhausted and not (self.waiting or self.running or self.ready)
+
+    def admit(self, row: Row) -> None:
+        """Takes the source's next prompt."""
+        stage = self.inherited.pop(row.index, Stage.RETURNED)
+        if stage is Stage.RETURNED:
+            self.waiting.append(row)
+        elif stage is Stage.TRAINED:
+            self._cursor.finish(row.index)
+        else:
+            self._add_queued(Flight(row, self._pacing.published, self._pacing.published))
+            self._move(row.index, stage)
 
     def choose(self, size: int) -> list[Flight] | None:
         """In the order that they finished, but a group that is about to go stale keeps its seat."""
@@ -69,8 +109,66 @@ class Flights:
             groups.append(replace(flight.group, staleness=max(0, self._pacing.published - flight.oldest)))
         self._pacing.taken += len(groups)
         self.stats.delivered += len(groups)
-        self.stats.delivered_tokens += sum(map(_sampled_tokens, groups))
+        self.stats.delivered_tokens += sum(flight.tokens for flight in flights)
         return groups
+
+    def next_to_queue(self) -> Flight | None:
+        """A queue hands groups over in order, so a group that is about to go stale keeps its seat here."""
+        pacing, left = self._pacing, self._pacing.seats_left
+        if not (self.ready and pacing.is_paced):
+            return next(iter(self.ready), None)
+        if due := next((flight for flight in self.ready if pacing.is_due(flight.oldest)), None):
+            return due
+        kept = sum(pacing.is_due(flight.oldest) for flight in self.running)
+        return self.ready[0] if left is None or not kept or len(self._seated) + kept < left else None
+
+    def enqueue(self, flight: Flight) -> Group:
+        """Returns the ready flight's group, which the caller writes into the queue."""
+        group, flight.group = flight.group, None
+        assert group
+        self.ready.remove(flight)
+        self._add_queued(flight)
+        return group
+
+    def withdraw(self, flight: Flight) -> None:
+        """Takes back a group that was to be delivered through the queue."""
+        if self.queued.pop(flight.row.index, None):
+            self._seated.discard(flight.row.index)
+            self.stats.delivered -= 1
+            self.stats.delivered_tokens -= flight.tokens
+
+    def note_stage(self, index: int, stage: Stage, *, may_repeat: bool) -> None:
+        """Follows a group in the queue. A prompt that may not be repeated stays unfinished in the state."""
+        if presumed := self._presumed.pop(index, None):
+            self.queued[index] = presumed
+            self._cursor.reopen(index)
+        if (flight := self.queued.get(index)) is None:
+            if index in self.inherited:
+                self.inherited[index] = stage
+        elif stage is Stage.RETURNED:
+            self.withdraw(flight)
+            self._discard(flight, may_repeat)
+        else:
+            seated = len(self._seated)
+            self._move(index, stage)
+            self._pacing.taken = max(0, self._pacing.taken + seated - len(self._seated))
+
+    def _move(self, index: int, stage: Stage) -> None:
+        if stage is Stage.WAITING:
+            self._seated.add(index)
+        else:
+            self._seated.discard(index)
+        if stage is Stage.PRESUMED:
+            self._presumed[index] = self.queued[index]
+        if stage in (Stage.PRESUMED, Stage.TRAINED):
+            del self.queued[index]
+            self._cursor.finish(index)
+
+    def _add_queued(self, flight: Flight) -> None:
+        self.queued[flight.row.index] = flight
+        self._seated.add(flight.row.index)
+        self.stats.delivered += 1
+        self.stats.delivered_tokens += flight.tokens
 
     def land(self, flight: Flight, group: Group, is_kept: bool) -> None:
         versions = [
@@ -79,11 +177,12 @@ class Flights:
         if (latest := max((version.epoch for version in versions), default=0)) > self._epoch:
             raise Fenced(f"This run has epoch {self._epoch}, but the fleet has moved on to epoch {latest}.")
         flight.oldest = min(versions).version if versions else self._pacing.published
-        self.stats.timed_out_samples += sum(each.finish_reason == TIMEOUT for each in group)
+        flight.tokens = sum(sum(trajectory.loss_mask) for trajectory in group)
+        self.newest_landed = max(self.newest_landed, flight.oldest if versions else 0)
         if not is_kept:
             self._cursor.finish(flight.row.index)
             self.stats.filtered += 1
-            self.stats.wasted_tokens += _sampled_tokens(group)
+            self.stats.wasted_tokens += flight.tokens
         elif self._pacing.is_stale(flight.oldest):
             self._discard(flight)
         else:
@@ -97,10 +196,11 @@ class Flights:
             self.ready.remove(flight)
             self._discard(flight)
 
-    def _discard(self, flight: Flight) -> None:
+    def _discard(self, flight: Flight, may_repeat: bool = True) -> None:
         self.stats.stale += 1
-        self.stats.wasted_tokens += _sampled_tokens(flight.group) if flight.group else 0
-        self.waiting.appendleft(flight.row)
+        self.stats.wasted_tokens += flight.tokens
+        if may_repeat:
+            self.waiting.appendleft(flight.row)
 
     def recall(self, flight: Flight) -> None:
         assert flight.task
@@ -108,7 +208,3 @@ class Flights:
         self.running.discard(flight)
         self.starting.discard(flight)
         self._discard(flight)
-
-
-def _sampled_tokens(group: Group) -> int:
-    return sum(sum(trajectory.loss_mask) for trajectory in group)

@@ -1,37 +1,41 @@
 """Makes one group: its episodes, their rewards, and the verdict on whether to keep it."""
 
 import asyncio
+import contextlib
+import copy
 import inspect
-import logging
 import math
-from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args
+
+import numpy as np
 
 from rollout_fleet.api.version import WeightVersion
-from rollout_fleet.client.errors import Paused
+from rollout_fleet.client.generation.chats import apply_row
 from rollout_fleet.client.rollouts.episode import Episode
 from rollout_fleet.client.rollouts.source import Row
+from rollout_fleet.client.rollouts.threads import DaemonThreads
 from rollout_fleet.client.rollouts.turnstile import Turnstile
 from rollout_fleet.client.sampler import Sampler, new_session
-from rollout_fleet.client.sampling import Sampling, check_sampling, checked_prompt
+from rollout_fleet.client.sampling import Sampling, check_sampling, checked_prompt, seeded
 from rollout_fleet.protocol.demand import Demand
 from rollout_fleet.trajectories.trajectory import Group, Prompt, Trajectory
-
-log = logging.getLogger("rollout_fleet")
 
 T = TypeVar("T")
 
 Reward = Callable[[Trajectory], float | Awaitable[float]]
 Keep = Callable[[Group], bool | Awaitable[bool]]
 EpisodeFunction = Callable[[Episode], Awaitable[float | None]]
+OnError = Literal["raise", "skip"]
 
-TIMEOUT = "timeout"
 SAMPLE_SECONDS = 3600
 _CALLBACK_THREADS = 32
-_PAUSED_SECONDS = 0.25
+
+
+class SampleTimeout(TimeoutError):
+    """A sample, its reward or its group's `keep` passed the stream's `timeout`."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class Recipe:
     keep: Keep | None
     episode: EpisodeFunction | None
     timeout: float | None
+    on_error: OnError = "raise"
 
     def __post_init__(self) -> None:
         check_sampling(self.sampling, self.group_size)
@@ -50,6 +55,8 @@ class Recipe:
                 raise TypeError(f"{name} must be a function, not a {type(getattr(self, name)).__name__}.")
         if self.timeout is not None and not self.timeout > 0:
             raise ValueError(f"timeout must be above 0, or None, but it is {self.timeout}.")
+        if self.on_error not in get_args(OnError):
+            raise ValueError(f"on_error must be 'raise' or 'skip', but it is {self.on_error!r:.80}.")
 
 
 @dataclass(eq=False)
@@ -67,7 +74,8 @@ class GroupMaker:
         self._recipe = recipe
         self._sampler = sampler
         self._turnstile = turnstile
-        self._threads = ThreadPoolExecutor(_CALLBACK_THREADS, "rollout-fleet-reward")
+        self._threads = DaemonThreads("rollout-fleet-reward")
+        self._thread_turns = asyncio.Semaphore(_CALLBACK_THREADS)
         self._clocks: dict[_Clock, asyncio.Timeout] = {}
         self.under_way = 0
         """Samples that have begun and have no reward yet."""
@@ -77,10 +85,9 @@ class GroupMaker:
     ) -> tuple[Group, bool]:
         """Returns whether to keep it. `on_change` is called once it has started, and as each sample ends."""
         row = replace(row, prompt=checked_prompt(row.prompt, row.index))
-        sampling, headers = self._recipe.sampling.copy(), new_session() | Demand(lowest).headers()
-        if arguments := row.metadata.get("chat_template_kwargs"):
-            sampling["chat_template_kwargs"] = {**sampling.get("chat_template_kwargs", {}), **arguments}
-        encoded = await self._sampler.encode(row.prompt, sampling)
+        headers = new_session() | Demand(lowest).headers()
+        prompt, sampling = await apply_row(row.prompt, row.metadata, self._recipe.sampling)
+        encoded = await self._sampler.encode(prompt, sampling)
         try:
             async with asyncio.TaskGroup() as tasks:
                 samples = [
@@ -95,9 +102,13 @@ class GroupMaker:
             raise errors.exceptions[0] from errors.exceptions[0].__cause__
         trajectories = [sample.result() for sample in samples]
         group = Group(
-            prompt=row.prompt, trajectories=trajectories, index=row.index, metadata=dict(row.metadata)
+            prompt=row.prompt,
+            trajectories=trajectories,
+            index=row.index,
+            metadata=_unshared(dict(row.metadata)),
         )
-        return group, self._recipe.keep is None or bool(await self._call(self._recipe.keep, group))
+        keep = self._recipe.keep
+        return group, keep is None or bool(await self._call("The keep function", keep, group, spent=0))
 
     def age(self, seconds: float, served: int | None) -> None:
         """Ends the samples whose time is up. `served` is None while the fleet makes no tokens."""
@@ -110,7 +121,7 @@ class GroupMaker:
                 deadline.reschedule(0)
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.close()
 
     def _note_done(self, on_change: Callable[[], None], _: object) -> None:
         self.under_way -= 1
@@ -122,39 +133,60 @@ class GroupMaker:
         recipe, clock = self._recipe, _Clock(lowest)
 
         async def take_turn(prompt: Prompt, turn: int, sampling: Sampling) -> Trajectory:
-            if (seed := sampling.get("seed")) is not None:
-                sampling = sampling | {"seed": hash((seed, row.index, sample, turn))}
             clock.is_in_line = True
             async with self._turnstile.turn():
                 clock.is_in_line = False
-                return await _unpaused(partial(self._sampler.sample, prompt, 0, sampling, headers))
+                return await self._sampler.sample_to_end(
+                    prompt, seeded(sampling, row.index, sample, turn), headers
+                )
 
-        episode, reward = Episode(row.prompt, encoded, row.metadata, sampling, self._sampler, take_turn), None
+        prompt, metadata = _unshared(row.prompt), _unshared(dict(row.metadata))
+        episode = Episode(prompt, encoded, metadata, sampling, self._sampler, take_turn)
+        async with self._deadline("A sample", None) as deadline:
+            self._clocks[clock] = deadline
+            try:
+                reward = await _play(recipe.episode, episode)
+            finally:
+                self._clocks.pop(clock, None)
+        trajectory = replace(episode._trajectory(), reward=None if reward is None else _as_reward(reward))
+        if not recipe.reward:
+            return trajectory
+        if trajectory.reward is not None:
+            trajectory.metadata["episode_reward"] = trajectory.reward
+        reward = await self._call("A sample's reward", recipe.reward, trajectory, spent=clock.seconds)
+        return replace(trajectory, reward=_as_reward(reward))
+
+    async def _call(self, what: str, function: Callable[[T], Any], argument: T, spent: float) -> Any:
+        """Calls a reward or keep function, with what is left of the timeout after `spent` seconds.
+
+        A plain function runs on a thread, so that it holds up no request. Its wait for one does not count,
+        or rewards that hang would cost the groups behind them too.
+        """
+        seconds = self._recipe.timeout and self._recipe.timeout - spent
+        if inspect.iscoroutinefunction(function):
+            async with self._deadline(what, seconds):
+                return await _guarded(function(argument))
+        async with contextlib.AsyncExitStack() as turn:
+            await turn.enter_async_context(self._thread_turns)
+            async with self._deadline(what, seconds):
+                result = await self._threads.run(partial(function, argument), interrupt_after=seconds)
+                await turn.aclose()
+                return await _guarded(result) if inspect.isawaitable(result) else result
+
+    @contextlib.asynccontextmanager
+    async def _deadline(self, what: str, seconds: float | None) -> AsyncIterator[asyncio.Timeout]:
+        """Raises `SampleTimeout` when the time is up, even if the block catches its cancellation."""
         try:
-            async with asyncio.timeout(None) as deadline:
-                self._clocks[clock] = deadline
-                try:
-                    reward = await _play(recipe.episode, episode)
-                finally:
-                    self._clocks.pop(clock, None)
+            async with asyncio.timeout(seconds) as deadline:
+                yield deadline
         except TimeoutError:
             if not deadline.expired():
                 raise
-            log.warning(
-                "A sample of prompt %d did not finish in %g s, and ends there.", row.index, recipe.timeout
+        if deadline.expired():
+            raise SampleTimeout(
+                f"{what} did not finish within the timeout of {self._recipe.timeout:g} s. Raise timeout, or "
+                "give on_error='skip' to go on without such groups."
             )
-        trajectory = episode._trajectory(TIMEOUT if deadline.expired() else None)
-        trajectory = replace(trajectory, reward=None if reward is None else _as_reward(reward))
-        if recipe.reward:
-            trajectory = replace(trajectory, reward=_as_reward(await self._call(recipe.reward, trajectory)))
-        return trajectory
-
-    async def _call(self, function: Callable[[T], Any], argument: T) -> Any:
-        """A plain function runs on a thread, so that it holds up no request."""
-        if inspect.iscoroutinefunction(function):
-            return await _guarded_async(function(argument))
-        result = await asyncio.get_running_loop().run_in_executor(self._threads, _guarded, function, argument)
-        return await _guarded_async(result) if inspect.isawaitable(result) else result
 
 
 async def _play(function: EpisodeFunction | None, episode: Episode) -> float | None:
@@ -164,18 +196,10 @@ async def _play(function: EpisodeFunction | None, episode: Episode) -> float | N
     playing = function(episode)
     if not inspect.isawaitable(playing):
         raise TypeError("episode must be an async function.")
-    return await _guarded_async(playing)
+    return await _guarded(playing)
 
 
-async def _unpaused(request: Callable[[], Awaitable[T]]) -> T:
-    while True:
-        try:
-            return await request()
-        except Paused:
-            await asyncio.sleep(_PAUSED_SECONDS)
-
-
-async def _guarded_async(call: Awaitable[T]) -> T:
+async def _guarded(call: Awaitable[T]) -> T:
     """A cancellation that is not this task's own would otherwise drop the group unseen."""
     try:
         return await call
@@ -185,12 +209,15 @@ async def _guarded_async(call: Awaitable[T]) -> T:
         raise RuntimeError(f"A reward, keep or episode function raised {error!r}.") from error
 
 
-def _guarded(function: Callable[[T], Any], argument: T) -> Any:
-    """Code that a reward runs may well call exit(), which would end the event loop's thread."""
-    try:
-        return function(argument)
-    except (SystemExit, StopIteration) as error:
-        raise RuntimeError(f"{getattr(function, '__name__', function)} raised {error!r}.") from error
+def _unshared(value: T) -> T:
+    """Returns a copy of nested dicts, lists, sets and arrays. Other objects, like a client, are shared."""
+    if isinstance(value, dict):
+        copied = copy.copy(value)
+        copied.update({name: _unshared(each) for name, each in value.items()})
+        return copied
+    if type(value) in (list, tuple):
+        return type(value)(map(_unshared, value))  # type: ignore[call-arg, call-overload]
+    return copy.copy(value) if isinstance(value, set | np.ndarray) else value
 
 
 def _as_reward(value: Any) -> float:

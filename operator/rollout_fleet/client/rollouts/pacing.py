@@ -7,6 +7,8 @@ its weights grow too old. Nothing here does I/O.
 
 from dataclasses import dataclass
 
+from rollout_fleet.trajectories.queue.messages import TrainerDemand
+
 
 @dataclass
 class Pacing:
@@ -25,6 +27,19 @@ class Pacing:
     """How far apart the numbers of those two were."""
     is_idle: bool = False
     """Whether a whole version has passed with nothing taken, as for a stream that was dropped unclosed."""
+    is_paced: bool = True
+    """False while the stream writes into a queue that no trainer reads."""
+    min_version: int = 0
+    """The oldest that the trainer's reads from a queue admit."""
+
+    def follow(self, demand: TrainerDemand | None, max_staleness: int | None) -> None:
+        """Takes the pace from the trainer that reads a queue. Its own limit counts too, if it is stricter."""
+        self.is_paced = demand is not None
+        batch, self.wanted, stricter, min_version = demand or (0, 0, None, None)
+        self.batch, self.min_version = max(self.batch, batch), min_version or 0
+        self.max_staleness = min(
+            (each for each in (max_staleness, stricter) if each is not None), default=None
+        )
 
     def publish(self, number: int) -> None:
         if number > self.published:
@@ -37,17 +52,18 @@ class Pacing:
 
         Until the trainer's pace shows, `unpaced` groups may be out.
         """
-        if self.is_idle and not (self.wanted or self.taken):
+        if self._is_dormant:
             return None
         for version in (min(self.served, self.published), self.published):
             seats = self._seats_for(version)
-            if not self.is_stale(version) and outstanding < (unpaced if seats is None else seats):
+            is_fresh = version >= self.min_version and not self.is_stale(version)
+            if is_fresh and outstanding < (unpaced if seats is None else seats):
                 return version
         return None
 
     def withheld(self, outstanding: int, most: int) -> tuple[int, int]:
         """The groups that may start now, of `most` in all. If none may, those that the next version lets."""
-        if self.is_idle and not (self.wanted or self.taken):
+        if self._is_dormant:
             return 0, 0
         seats = self._seats_for(self.published)
         if seats is not None and outstanding >= seats:
@@ -71,11 +87,15 @@ class Pacing:
         return max(seats - self.taken, self.wanted, overrun)
 
     @property
+    def _is_dormant(self) -> bool:
+        return self.is_paced and self.is_idle and not (self.wanted or self.taken)
+
+    @property
     def _per_version(self) -> int | None:
         return self.seats or (self.batch if self.batch > 1 else None)
 
     def _seats_for(self, version: int) -> float | None:
-        if self.max_staleness is None:
+        if self.max_staleness is None or not self.is_paced:
             return float("inf")
         if (left := self.seats_left) is None:
             return None

@@ -1,104 +1,231 @@
-"""Writes a stream's groups into a queue as they finish, and tells the queue's readers how the stream ends."""
+"""Writes a stream's groups into a queue and follows them there until the trainer has had them.
+
+So the queue is a part of the stream: the trainer's reading paces it, a group that goes stale in the queue is
+sampled again, and its saved state counts only the prompts whose groups the trainer has acknowledged.
+"""
 
 import asyncio
 import contextlib
 import logging
 import math
 import threading
-from collections.abc import Awaitable, Callable
-from dataclasses import replace
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 from uuid import uuid4
 
 from rollout_fleet.client.rollouts.cursor import Cursor
+from rollout_fleet.client.rollouts.failures import Failures
+from rollout_fleet.client.rollouts.flights import Flight, Flights
+from rollout_fleet.client.rollouts.pacing import Pacing
+from rollout_fleet.client.rollouts.threads import DaemonThreads
 from rollout_fleet.protocol.signal import Signal
 from rollout_fleet.trajectories.queue import group_rows
+from rollout_fleet.trajectories.queue.desk import lock_deadline
 from rollout_fleet.trajectories.queue.errors import QueueError
 from rollout_fleet.trajectories.queue.handle import TrajectoryQueue
-from rollout_fleet.trajectories.queue.ledger import partitions
-from rollout_fleet.trajectories.queue.messages import Writer
+from rollout_fleet.trajectories.queue.ledger import partitions, streams
+from rollout_fleet.trajectories.queue.messages import Progress, Source, Stage, Writer
 from rollout_fleet.trajectories.trajectory import Group
 
 log = logging.getLogger("rollout_fleet")
+
+_REST_SECONDS, _LOOK_SECONDS = 0.005, 1
+"""The least and the most time between two looks at the ledger."""
+_LOCK_SECONDS = 10
+"""How long a call that the event loop makes itself waits for the ledger's lock."""
+
+
+@dataclass(frozen=True)
+class Upstream:
+    """The parts of a stream that its sink works with."""
+
+    flights: Flights
+    failures: Failures
+    pacing: Pacing
+    cursor: Cursor
+    changes: Signal
+    group_size: int
 
 
 class QueueSink:
     """After an error it stands still, as a stream does that nobody reads, until `wait` has raised it."""
 
     def __init__(
-        self,
-        queue: TrajectoryQueue,
-        borrow: Callable[[int], Awaitable[list[Group]]],
-        settle: Callable[[list[Group]], None],
-        cursor: Cursor,
-        *,
-        epoch: int,
-        rank: int,
-        world_size: int,
-        with_rewards: bool,
+        self, queue: TrajectoryQueue, stream: Upstream, *, epoch: int, with_rewards: bool | None
     ) -> None:
         if not isinstance(queue, TrajectoryQueue):
             raise TypeError(f"queue must be a TrajectoryQueue, not a {type(queue).__name__}.")
-        loop = asyncio.get_running_loop()
+        loop, cursor = asyncio.get_running_loop(), stream.cursor
         self._connection, self._partition = queue._connection, queue._partition
-        self._borrow, self._settle = borrow, settle
-        self._cursor, self._with_rewards = cursor, with_rewards
-        self._writer = Writer(uuid4().hex, cursor.name_for(rank), epoch, rank, world_size)
+        self._stream, self._flights, self._pacing = stream, stream.flights, stream.pacing
+        self._with_rewards, self._max_staleness = with_rewards, stream.pacing.max_staleness
+        self._writer = Writer(
+            uuid4().hex, cursor.name_for(cursor.rank), epoch, cursor.rank, cursor.world_size
+        )
         self._error: Exception | None = None
+        self._is_resting = False
+        """Whether the readers have been told that all is written."""
+        self._heard = self._last_return = 0
+        """The numbers of the ledger's last news, and of the last that gave a group back."""
+        self._told = self._pacing.published
+        """The last published version that the ledger knows of."""
         self._stop = threading.Event()
-        self._changes = Signal()
+        self._threads = DaemonThreads("rollout-fleet-sink")
         # Before the caller's first read, which must not find the partition as an earlier stream left it.
-        self._connection.desk.run(partitions.add_writer, self._partition, self._writer, cursor.names)
-        self._task = loop.create_task(self._pour())
-        self._task.add_done_callback(lambda _: self._changes.notify())
+        self._flights.inherited = self._connection.desk.run(
+            streams.join, self._partition, self._writer, cursor.resumed_names, self._min_version
+        )
+        self._pacing.follow(None, self._max_staleness)
+        self._following, self._pouring = loop.create_task(self._follow()), loop.create_task(self._pour())
+        self._pouring.add_done_callback(lambda _: stream.changes.notify())
 
     async def wait(self, timeout: float | None) -> bool:
-        await self._changes.until(lambda: self._error or self._task.done(), timeout)
+        await self._stream.changes.until(lambda: self._error or self._has_ended, timeout)
         if error := self._error:
-            if not self._stop.is_set():
-                await self._tell_readers()
             self._error = None
-            self._changes.notify()
+            if not self._stop.is_set():
+                self._call_now(partitions.note_writer, self._writer.name, False, None)
+            self._stream.changes.notify()
             raise error
-        return self._task.done()
+        return self._has_ended
 
     async def close(self) -> None:
-        """The stream must have stopped. A write that is under way ends first, so that the state is true."""
+        """The stream must have stopped. A write that is under way ends first."""
         self._stop.set()
-        self._changes.notify()
-        await asyncio.wait([self._task])
+        self._following.cancel()
+        self._stream.changes.notify()
+        await asyncio.wait([self._pouring, self._following])
+        self._threads.close()
+
+    def catch_up(self) -> None:
+        """Learns at once what the trainer has taken and acknowledged."""
+        if progress := self._call_now(*self._look()):
+            self._note_progress(progress)
+
+    def note_publish(self) -> None:
+        """Tells the ledger at once of a new version, so that the trainer's next read gets no stale group."""
+        if self._told != self._pacing.published and not self._stop.is_set():
+            with contextlib.suppress(QueueError, TimeoutError), _briefly():  # the next look tries again
+                desk = self._connection.desk
+                desk.run(streams.note_publish, self._partition, self._writer.name, self._min_version)
+                self._told = self._pacing.published
+
+    @property
+    def _min_version(self) -> int | None:
+        return None if self._max_staleness is None else self._pacing.published - self._max_staleness
+
+    @property
+    def _has_ended(self) -> bool:
+        may_go_stale = (
+            self._pacing.is_paced and self._pacing.max_staleness is not None and self._flights.queued
+        )
+        return self._pouring.done() or (self._is_resting and not may_go_stale)
 
     async def _pour(self) -> None:
-        while not self._stop.is_set():
+        flights, stream = self._flights, self._stream
+
+        def has_work() -> bool:
+            return not self._is_resting and bool(
+                stream.failures or flights.is_drained or flights.next_to_queue()
+            )
+
+        while (
+            await stream.changes.until(lambda: self._stop.is_set() or has_work()) and not self._stop.is_set()
+        ):
             try:
-                if not (groups := await self._borrow(1)):
-                    break
-                await asyncio.to_thread(self._write, groups[0])
-                self._settle(groups)
+                stream.failures.drop_seen()
+                stream.failures.raise_next()
+                if flight := flights.next_to_queue():
+                    await self._write(flight)
+                elif flights.is_drained:
+                    await self._rest()
             except Exception as error:
                 if not self._stop.is_set():
                     await self._stand_still(error)
-        await self._tell_readers(is_done=True, failure=_describe(self._error) if self._error else None)
+            stream.changes.notify()
+        await self._tell_readers(streams.leave, _describe(self._error) if self._error else None)
 
-    def _write(self, group: Group) -> None:
+    async def _write(self, flight: Flight) -> None:
+        group = self._flights.enqueue(flight)
         try:
-            key = f"{self._cursor.name_for(group.index)}-{group.index}"
-            write, fields = group_rows.from_groups(self._partition, [group], [key], self._with_rewards)
-            self._connection.write(replace(write, epoch=self._writer.epoch), fields, math.inf, self._stop)
+            await self._threads.run(partial(self._write_rows, group))
         except Exception as error:
-            error.add_note(f"This was for prompt {group.index} of the stream.")
-            raise
+            self._flights.withdraw(flight)
+            if not isinstance(error, TypeError | ValueError):
+                self._flights.waiting.appendleft(flight.row)  # the queue was at fault, and not the group
+                raise
+            self._stream.failures.note_group(flight.row, error)
+
+    def _write_rows(self, group: Group) -> None:
+        source = Source(self._writer.name, self._stream.cursor.name_for(group.index), group.index)
+        key = f"{source.stream}-{source.prompt}-{uuid4().hex[:8]}"  # a prompt may get several groups in turn
+        for write, fields in group_rows.from_groups(self._partition, [group], [key], self._with_rewards):
+            self._connection.write(
+                replace(write, epoch=self._writer.epoch, source=source), fields, math.inf, self._stop
+            )
+
+    async def _rest(self) -> None:
+        heard = self._heard
+        rest = partial(self._connection.desk.run, streams.rest, self._writer.name, heard)
+        self._is_resting = await self._threads.run(rest) and self._last_return <= heard
+        if not self._is_resting:
+            self.catch_up()
 
     async def _stand_still(self, error: Exception) -> None:
         log.error("The stream that writes to partition %r stopped: %r", self._partition, error)
-        await self._tell_readers(failure=_describe(error))
+        await self._tell_readers(partitions.note_writer, False, _describe(error))
         self._error = error
-        self._changes.notify()
-        await self._changes.until(lambda: not self._error or self._stop.is_set())
+        self._stream.changes.notify()
+        await self._stream.changes.until(lambda: not self._error or self._stop.is_set())
 
-    async def _tell_readers(self, is_done: bool = False, failure: str | None = None) -> None:
+    async def _follow(self) -> None:
+        while True:
+            try:
+                desk = self._connection.desk
+                self.note_publish()
+                progress = await self._threads.run(partial(desk.run, *self._look()))
+                self._note_progress(progress)
+                await asyncio.sleep(_REST_SECONDS)
+                await self._threads.run(partial(desk.wait, progress.changes, _LOOK_SECONDS))
+            except QueueError:
+                # The stream's next write raises the error, so pacing must not keep it from writing.
+                self._pacing.follow(None, self._max_staleness)
+                self._stream.changes.notify()
+                await asyncio.sleep(_LOOK_SECONDS)
+
+    def _look(self) -> tuple[Any, ...]:
+        return streams.follow, self._partition, self._writer, self._heard, self._stream.group_size
+
+    def _note_progress(self, progress: Progress) -> None:
+        for number, prompt, stage in progress.news:
+            if number <= self._heard:
+                continue
+            self._heard = number
+            self._flights.note_stage(prompt, stage, may_repeat=progress.is_open)
+            if stage is Stage.RETURNED and progress.is_open:
+                self._is_resting, self._last_return = False, number
+            elif stage is Stage.RETURNED:
+                log.warning("The trainer missed the group of prompt %d. A resume samples it again.", prompt)
+        self._pacing.follow(progress.demand, self._max_staleness)
+        self._stream.changes.notify()
+
+    def _call_now(self, operation: Callable[..., Any], *arguments: object) -> Any:
+        """Returns None if the queue is closed, deleted or locked."""
+        with contextlib.suppress(QueueError, TimeoutError), _briefly():
+            return self._connection.desk.run(operation, *arguments)
+        return None
+
+    async def _tell_readers(self, operation: Callable[..., None], *arguments: object) -> None:
         with contextlib.suppress(QueueError):  # a queue that is closed has none
             desk = self._connection.desk
-            await asyncio.to_thread(desk.run, partitions.note_writer, self._writer.name, is_done, failure)
+            await self._threads.run(partial(desk.run, operation, self._writer.name, *arguments))
+
+
+def _briefly() -> contextlib.AbstractContextManager[None]:
+    return lock_deadline(time.monotonic() + _LOCK_SECONDS)
 
 
 def _describe(error: Exception) -> str:

@@ -1,14 +1,15 @@
 """Reads a trainer's prompts one at a time, however slowly they come."""
 
-import asyncio
 import hashlib
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 from typing import Any
 
 from rollout_fleet.client.rollouts.cursor import Cursor
+from rollout_fleet.client.rollouts.tables import rows_of
+from rollout_fleet.client.rollouts.threads import DaemonThreads
 from rollout_fleet.trajectories.trajectory import Prompt
 
 Prompts = Iterable[Prompt | Mapping[str, Any]] | AsyncIterable[Prompt | Mapping[str, Any]]
@@ -26,17 +27,11 @@ class Row:
 
 class PromptSource:
     def __init__(self, prompts: Prompts, cursor: Cursor) -> None:
-        if isinstance(prompts, str | bytes | Mapping) or not (
-            isinstance(prompts, Iterable | AsyncIterable) or hasattr(prompts, "__getitem__")
-        ):
-            raise TypeError(
-                f"Give an iterable of prompts, not a {type(prompts).__name__}. Put one prompt in a list."
-            )
-        self._prompts = prompts
+        self._prompts = prompts if isinstance(prompts, AsyncIterable) else rows_of(prompts)
         self._items: Iterator[object] | AsyncIterator[object] | None = None
         self._cursor = cursor
         # A data loader may block, and may expect always to be called on one thread.
-        self._thread = ThreadPoolExecutor(1, "rollout-fleet-prompts")
+        self._thread = DaemonThreads("rollout-fleet-prompts")
 
     async def next_row(self) -> Row | None:
         """The next that is this rank's and that the trainer has not had, or None at the end."""
@@ -48,16 +43,14 @@ class PromptSource:
         return None
 
     def close(self) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        self._thread.close()
 
     async def _next_item(self) -> object:
         if isinstance(self._prompts, AsyncIterable):
             self._items = self._items or aiter(self._prompts)
             assert isinstance(self._items, AsyncIterator)
             return await anext(self._items, _END)
-        return await asyncio.get_running_loop().run_in_executor(
-            self._thread, self._read_blocking, self._prompts
-        )
+        return await self._thread.run(partial(self._read_blocking, self._prompts))
 
     def _read_blocking(self, prompts: Iterable[object]) -> object:
         if self._items is None:

@@ -3,21 +3,21 @@
 import asyncio
 import math
 import uuid
-from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 from rollout_fleet.api.version import WeightVersion
-from rollout_fleet.client.errors import Fenced, FleetError, Unavailable
+from rollout_fleet.client.errors import Fenced, FleetError
 from rollout_fleet.client.publication import AsyncPublication
 from rollout_fleet.client.rollouts.cursor import Cursor
+from rollout_fleet.client.rollouts.failures import Failures
 from rollout_fleet.client.rollouts.flights import Flight, Flights, RolloutStats
 from rollout_fleet.client.rollouts.groups import GroupMaker, Recipe
 from rollout_fleet.client.rollouts.pacing import Pacing
-from rollout_fleet.client.rollouts.sink import QueueSink
-from rollout_fleet.client.rollouts.source import Prompts, PromptSource, Row
+from rollout_fleet.client.rollouts.sink import QueueSink, Upstream
+from rollout_fleet.client.rollouts.source import Prompts, PromptSource
 from rollout_fleet.client.rollouts.turnstile import Turnstile
 from rollout_fleet.client.sampler import Sampler
 from rollout_fleet.protocol.http import Withheld, backlog_for
@@ -51,6 +51,7 @@ class AsyncRollouts:
         world_size: int,
         state: State | None = None,
         queue: TrajectoryQueue | None = None,
+        with_rewards: bool | None = None,
     ) -> None:
         self._recipe, self._pacing, self._sampler = recipe, pacing, sampler
         self._epoch, self._world_size = epoch, world_size
@@ -60,27 +61,20 @@ class AsyncRollouts:
         self._changes = Signal()
         self._turnstile = Turnstile(self._changes.notify)
         self._maker = GroupMaker(recipe, sampler, self._turnstile)
-        self._errors: deque[BaseException] = deque()
-        self._failed: dict[BaseException, tuple[AsyncPublication, bool]] = {}
-        """The errors that are those of a publish, and whether the trainer was waiting here at the time."""
         self._tasks: list[asyncio.Task[None]] = []
         self._taking = asyncio.Lock()
-        self._is_exhausted = self._is_closed = False
+        self._is_closed = False
         self._flights = Flights(pacing, self._cursor, epoch)
+        self._failures = Failures(self._flights, recipe.on_error)
         if state is not None:
             self._cursor.load(state)
         self._sink: QueueSink | None = None
         if queue is not None:
-            self._sink = QueueSink(
-                queue,
-                self._borrow,
-                self._settle,
-                self._cursor,
-                epoch=epoch,
-                rank=rank,
-                world_size=world_size,
-                with_rewards=bool(recipe.reward or recipe.episode),
+            upstream = Upstream(
+                self._flights, self._failures, pacing, self._cursor, self._changes, recipe.group_size
             )
+            self._sink = QueueSink(queue, upstream, epoch=epoch, with_rewards=with_rewards)
+            self._start()
 
     @property
     def stats(self) -> RolloutStats:
@@ -97,7 +91,9 @@ class AsyncRollouts:
         return _Batches(partial(self._take, size))
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data, which says which prompts have been handed over. Save it after training on them."""
+        """Plain data, which says which prompts the trainer has had. Save it after training on them."""
+        if self._sink:
+            self._sink.catch_up()
         return self._cursor.state_dict()
 
     def load_state_dict(self, state: State) -> None:
@@ -139,55 +135,38 @@ class AsyncRollouts:
         await self.close()
 
     async def _take(self, size: int) -> list[Group]:
+        """Nothing leaves the stream until the whole batch does, so an error or a cancellation loses none."""
         if self._sink:
             raise ValueError("This stream writes into a queue. Read its groups from there.")
-        return await self._hand_over(size)
-
-    async def _borrow(self, size: int) -> list[Group]:
-        """Their prompts stay unfinished in the state until they are settled."""
-        groups = await self._hand_over(size)
-        for group in groups:
-            self._cursor.reopen(group.index)
-        return groups
-
-    def _settle(self, groups: list[Group]) -> None:
-        for group in groups:
-            self._cursor.finish(group.index)
-
-    async def _hand_over(self, size: int) -> list[Group]:
-        """Nothing leaves the stream until the whole batch does, so an error or a cancellation loses none."""
         if size < 1:
             raise ValueError(f"A batch has 1 or more groups, but the size is {size}.")
         async with self._taking:
             self._pacing.wanted, self._pacing.batch = size, max(size, self._pacing.batch)
-            if not self._tasks and not self._is_closed:
-                self._tasks = [asyncio.create_task(self._feed()), asyncio.create_task(self._watch_fleet())]
-            self._drop_seen_failures()
+            self._start()
+            self._failures.drop_seen()
             self._changes.notify()
             try:
-                await self._changes.until(lambda: self._errors or self._is_over or self._flights.choose(size))
+                await self._changes.until(
+                    lambda: self._failures or self._is_over or self._flights.choose(size)
+                )
             finally:
                 chosen, self._pacing.wanted = self._flights.choose(size), 0
-            if self._errors:
-                if failed := self._failed.pop(self._errors[0], None):
-                    failed[0]._was_raised = True
-                raise self._errors.popleft()
+            self._failures.raise_next()
             groups = [] if self._is_closed else self._flights.hand_over(chosen or self._flights.ready[:size])
             self._changes.notify()
             if not groups:
                 await self._stop()
             return groups
 
-    def _drop_seen_failures(self) -> None:
-        for error, (publication, was_waiting) in list(self._failed.items()):
-            if publication._awaited and not was_waiting:
-                del self._failed[error]
-                self._errors.remove(error)
+    def _start(self) -> None:
+        if not self._tasks and not self._is_closed:
+            self._tasks = [asyncio.create_task(self._feed()), asyncio.create_task(self._watch_fleet())]
 
     @property
     def _is_over(self) -> bool:
+        flights = self._flights
         return self._is_closed or (
-            self._is_exhausted and not self._flights.running and not self._flights.waiting
+            flights.is_source_exhausted and not flights.running and not flights.waiting
         )
 
     async def _feed(self) -> None:
@@ -209,12 +188,12 @@ class AsyncRollouts:
     async def _read(self) -> None:
         try:
             while row := await self._source.next_row():
-                self._flights.waiting.append(row)
+                self._flights.admit(row)
                 self._changes.notify()
                 await self._changes.until(lambda: not self._flights.waiting)
         except Exception as error:
-            self._errors.append(error)
-        self._is_exhausted = True
+            self._failures.note_source(error)
+        self._flights.is_source_exhausted = True
         self._changes.notify()
 
     def _may_start(self) -> int | None:
@@ -225,13 +204,11 @@ class AsyncRollouts:
             self._maker.under_way + len(flights.starting) * group_size,
         )
         is_busy = self._turnstile.has_queue or len(flights.starting) >= min(_STARTING, filling)
-        if self._errors or is_busy or samples >= _SAMPLES_PER_SLOT * max(size, group_size):
+        if self._failures or is_busy or samples >= _SAMPLES_PER_SLOT * max(size, group_size):
             return None
         if len(flights.ready) >= max(filling, READY_BATCHES * self._pacing.batch):
             return None
-        return self._pacing.start_under(
-            len(flights.running) + len(flights.ready), _SAMPLES_PER_SLOT * filling
-        )
+        return self._pacing.start_under(flights.outstanding, _SAMPLES_PER_SLOT * filling)
 
     async def _fly(self, flight: Flight) -> None:
         def started() -> None:
@@ -243,38 +220,45 @@ class AsyncRollouts:
                 flight.row, WeightVersion(self._epoch, flight.oldest), started
             )
             self._flights.land(flight, flight.group, is_kept)
+            self._failures.note_verdict(is_kept)
         except Exception as error:
-            self._note_error(flight.row, error)
+            self._failures.note_group(flight.row, error)
         finally:
             self._flights.running.discard(flight)
             started()
 
-    def _note_error(self, row: Row, error: Exception) -> None:
-        """The prompt stays unfinished in the state. It is tried again here only if the fleet was at fault."""
-        error.add_note(f"This was for prompt {row.index} of the stream.")
-        is_the_fleets = isinstance(error, Unavailable | Fenced)
-        if is_the_fleets:
-            self._flights.waiting.appendleft(row)
-        if not (is_the_fleets and self._errors):
-            self._errors.append(error)
-
-    def _note_publish(self, publication: AsyncPublication) -> None:
-        self._flights.note_publish(publication.version.version)
+    def _note_fence(self, error: Fenced) -> None:
+        """Ends the stream's requests, and makes every later read raise the error."""
+        if self._failures.fence or self._is_closed:
+            return
+        self._failures.fence = error
+        for flight in self._flights.running:
+            if flight.task:
+                flight.task.cancel()
         self._changes.notify()
 
-    def _note_versions(self, published: int, served: int) -> None:
+    def _note_publish(self, publication: AsyncPublication) -> None:
+        self._advance(publication.version.version)
+
+    def _note_version(self, published: int) -> None:
         """For a stream in another process than its run, which hears of no publication."""
+        self._pacing.served = max(self._pacing.served, self._flights.newest_landed)
         if published > self._pacing.published:
-            self._flights.note_publish(published)
-        self._pacing.served = max(self._pacing.served, served)
+            self._advance(published)
+
+    def _advance(self, published: int) -> None:
+        if self._sink and not self._is_closed:
+            self._sink.catch_up()  # what the trainer took before this version counts for the last one
+        self._flights.note_publish(published)
+        if self._sink:
+            self._sink.note_publish()
         self._changes.notify()
 
     def _note_ending(self, publication: AsyncPublication, error: BaseException | None, served: int) -> None:
         pacing, number = self._pacing, publication.version.version
         pacing.served = served
-        if error and self._tasks and not self._is_closed:
-            self._errors.append(error)
-            self._failed[error] = publication, pacing.wanted > 0
+        if error and not self._is_closed:
+            self._failures.note_publish(publication, error, was_waiting=pacing.wanted > 0)
         if error and number == pacing.published:
             pacing.published = served
             for flight in [flight for flight in self._flights.running if flight.oldest > served]:
@@ -283,7 +267,7 @@ class AsyncRollouts:
 
     def _withheld(self) -> Withheld:
         flights, size = self._flights, self._recipe.group_size
-        outstanding, most = len(flights.running) + len(flights.ready), READY_BATCHES * self._pacing.batch
+        outstanding, most = flights.outstanding, READY_BATCHES * self._pacing.batch
         allowed, stale = self._pacing.withheld(outstanding, most) if flights.waiting else (0, 0)
         return Withheld(self._name, self._turnstile.queued + allowed * size, stale * size)
 
@@ -296,7 +280,7 @@ class AsyncRollouts:
             try:
                 capacity = await self._sampler.gateway.capacity(self._withheld())
             except FleetError as error:
-                self._errors += () if self._errors else (error,)
+                self._failures.note_fleet(error)
                 self._changes.notify()
                 await asyncio.sleep(pause)
                 continue

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from rollout_fleet.protocol.signal import Signal
 from rollout_fleet.trajectories.queue.desk import FolderDesk
 from rollout_fleet.trajectories.queue.ledger import leases
+from rollout_fleet.trajectories.queue.ledger.database import UNSYNCED
 from rollout_fleet.trajectories.queue.stores import Span
 
 Bytes = NDArray[np.uint8]
@@ -32,11 +33,14 @@ class QueueActor:
         return ray.get_runtime_context().get_node_id(), str(self._desk.folder)
 
     async def run(self, operation: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        result = self._desk.run(operation, *args, **kwargs)
+        result = self._desk.transact(operation, *args, **kwargs)
         self._wake_waiters()
+        if operation not in UNSYNCED:
+            await asyncio.to_thread(self._desk.sync)
         return result
 
     async def wait(self, changes: int, seconds: float) -> None:
+        self._wake_waiters()
         await self._signal.until(lambda: self._changes != changes, seconds)
 
     async def write(self, chunks: Mapping[str, Bytes]) -> None:

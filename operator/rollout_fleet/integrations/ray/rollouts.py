@@ -1,20 +1,28 @@
 """`shared_rollouts`: one rollout stream that many trainer ranks draw on."""
 
-import contextlib
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, Unpack
 
 from rollout_fleet.api.version import WeightVersion
-from rollout_fleet.client.rollouts.groups import SAMPLE_SECONDS, EpisodeFunction, Keep, Recipe, Reward
+from rollout_fleet.client.rollouts.groups import (
+    SAMPLE_SECONDS,
+    EpisodeFunction,
+    Keep,
+    OnError,
+    Recipe,
+    Reward,
+)
 from rollout_fleet.client.rollouts.source import Prompts
+from rollout_fleet.client.rollouts.stream import State
 from rollout_fleet.client.sampling import Sampling
 from rollout_fleet.integrations.ray.actor_desk import ActorDesk
 from rollout_fleet.integrations.ray.stream_actor import Plan, StreamActor
 from rollout_fleet.trajectories.queue import arguments, reader
 from rollout_fleet.trajectories.queue.batch import Batch
 from rollout_fleet.trajectories.queue.connection import LEASE_SECONDS, Connection
+from rollout_fleet.trajectories.queue.errors import StreamStopped
 from rollout_fleet.trajectories.queue.handle import TrajectoryQueue
 from rollout_fleet.trajectories.queue.ledger import partitions
 from rollout_fleet.trajectories.queue.messages import QueueStats
@@ -23,16 +31,15 @@ from rollout_fleet.trajectories.queue.samplers import Balanced, WholeGroups
 TASK = "train"
 _FIELDS = (*TrajectoryQueue.TRAJECTORY_FIELDS, "reward")
 _SUPPLY_SECONDS = 1
-"""A rank that waits for the stream looks this often for a batch that another has put back."""
+"""A rank that waits for the stream calls its actor this often, which may have restarted without it."""
 
 
 class SharedRollouts:
     """Made by `shared_rollouts`. It can be pickled, to give another process the same stream."""
 
-    def __init__(self, desk: ActorDesk, lease_seconds: float) -> None:
-        self._desk = desk
+    def __init__(self, desk: ActorDesk, lease_seconds: float, state: State | None) -> None:
+        self._desk, self._state = desk, state
         self._queue = TrajectoryQueue._over(Connection(desk, None, lease_seconds))
-        self._max_staleness: int | None = desk.call("max_staleness")
 
     def get(
         self,
@@ -58,18 +65,26 @@ class SharedRollouts:
         connection = self._queue._connection
         deadline = time.monotonic() + arguments.seconds("timeout", timeout)
         ask = self._queue._build_ask(
-            TASK, _FIELDS, size, None, sampler or WholeGroups(), version, self._max_staleness, holding
+            TASK, _FIELDS, size, None, sampler or WholeGroups(), version, None, holding
         )
+        while True:
+            self._desk.call("supply", version, self._state)
+            self._state, left = None, max(0, deadline - time.monotonic())
+            try:
+                if batch := reader.read(connection, ask, None, min(_SUPPLY_SECONDS, left)):
+                    return batch
+            except StreamStopped:
+                continue  # the actor has the error itself
+            except TimeoutError:
+                if left > _SUPPLY_SECONDS:
+                    continue
+                raise TimeoutError(f"The stream had no batch of {size} groups in {timeout:g} s.") from None
+            self._desk.call("supply", version, None)  # a stream that a later run has ended raises Fenced
+            return None
 
-        def seconds_left() -> float:
-            return max(0, deadline - time.monotonic())
-
-        while self._desk.call("supply", ask, version, min(_SUPPLY_SECONDS, seconds_left())):
-            with contextlib.suppress(TimeoutError):
-                return reader.read(connection, ask, None, 0)
-            if not seconds_left():
-                raise TimeoutError(f"The stream had no batch of {size} groups in {timeout:g} s.")
-        return reader.read(connection, ask, None, seconds_left())
+    def state_dict(self) -> dict[str, Any]:
+        """Returns plain data that says which prompts the ranks have acknowledged, for `state=`."""
+        return dict(self._desk.call("state_dict"))
 
     def stats(self) -> QueueStats:
         return self._queue.stats()
@@ -97,6 +112,8 @@ def shared_rollouts(
     keep: Keep | None = None,
     episode: EpisodeFunction | None = None,
     timeout: float | None = SAMPLE_SECONDS,
+    on_error: OnError = "raise",
+    state: State | None = None,
     lease_seconds: float = LEASE_SECONDS,
     **sampling: Unpack[Sampling],
 ) -> SharedRollouts:
@@ -107,7 +124,7 @@ def shared_rollouts(
     name = "stream/" + arguments.name("A stream's name", name)
     lease_seconds = arguments.lease_seconds(lease_seconds)
     if folder is None and fleet is None and prompts is None:
-        return SharedRollouts(ActorDesk.find(name, StreamActor, None), lease_seconds)
+        return SharedRollouts(ActorDesk.find(name, StreamActor, None), lease_seconds, state)
     if folder is None or prompts is None or not isinstance(fleet, str | Mapping):
         raise TypeError(
             "Give a name alone, or also a folder, prompts and a fleet: its name, or a dict for Fleet.connect."
@@ -119,9 +136,9 @@ def shared_rollouts(
     plan = Plan(
         {"name": fleet} if isinstance(fleet, str) else dict(fleet),
         prompts,
-        Recipe(group_size, sampling, reward, keep, episode, timeout),
+        Recipe(group_size, sampling, reward, keep, episode, timeout, on_error),
         None if max_staleness is None else arguments.count("max_staleness", max_staleness, 0),
     )
     desk = ActorDesk.find(name, StreamActor, folder, plan)
     desk.run(partitions.configure, arguments.build_settings(None, None, None, TASK))
-    return SharedRollouts(desk, lease_seconds)
+    return SharedRollouts(desk, lease_seconds, state)

@@ -1,35 +1,33 @@
-"""The actor that runs a shared stream.
+"""The actor that runs a shared stream, which writes into the actor's own queue.
 
-It takes groups from the stream only as ranks ask for them, so the stream learns the trainer's pace as usual.
-They go through its queue, which gives them leases, and the stream's state is saved after them. A crash in
-between samples their prompts again, and the queue then drops the repeats by their ids.
+The queue's ledger knows which prompts the ranks have had, and at which version. So after a restart the stream
+goes on where it was, and for a trainer that resumes from a checkpoint it goes back.
 """
 
 import asyncio
-import contextlib
 import json
-import math
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.client.errors import Fenced
+from rollout_fleet.client.fence import await_fence
 from rollout_fleet.client.fleet import AsyncFleet
+from rollout_fleet.client.rollouts.cursor import Cursor
 from rollout_fleet.client.rollouts.groups import Recipe
 from rollout_fleet.client.rollouts.pacing import Pacing
 from rollout_fleet.client.rollouts.source import Prompts
-from rollout_fleet.client.rollouts.stream import AsyncRollouts
+from rollout_fleet.client.rollouts.stream import AsyncRollouts, State
 from rollout_fleet.integrations.ray.queue_actor import QueueActor
-from rollout_fleet.trajectories.queue import group_rows
+from rollout_fleet.protocol.durable import write_durably
 from rollout_fleet.trajectories.queue.connection import LEASE_SECONDS, Connection
-from rollout_fleet.trajectories.queue.errors import QueueError
-from rollout_fleet.trajectories.queue.handle import DEFAULT_PARTITION
-from rollout_fleet.trajectories.queue.ledger import partitions, reading
-from rollout_fleet.trajectories.queue.messages import Ask
-from rollout_fleet.trajectories.trajectory import Group
+from rollout_fleet.trajectories.queue.handle import DEFAULT_PARTITION, TrajectoryQueue
+from rollout_fleet.trajectories.queue.ledger import streams
 
 STATE_FILE = "stream.json"
+_LOOK_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -44,105 +42,108 @@ class StreamActor(QueueActor):
     def __init__(self, folder: str, plan: Plan) -> None:
         super().__init__(folder)
         self._plan = plan
-        self._connection = Connection(self._desk, None, LEASE_SECONDS)
-        self._state = self._desk.folder / STATE_FILE
+        self._queue = TrajectoryQueue._over(Connection(self._desk, None, LEASE_SECONDS))
+        self._file = self._desk.folder / STATE_FILE
         self._fleet: AsyncFleet | None = None
         self._stream: AsyncRollouts | None = None
-        saved = json.loads(self._state.read_text()) if self._state.exists() else {}
+        saved = json.loads(self._file.read_text()) if self._file.exists() else {}
         self._epoch: int = saved.get("epoch", 0)
-        self._place: dict[str, Any] | None = saved.get("stream")
+        self._saved: State = saved.get("stream") or Cursor(0, 1).state_dict()
+        """The stream's state at some earlier time. The ledger knows what has been trained on since."""
+        self._version = -1
+        self._watch: asyncio.Task[None] | None = None
         self._supplying = asyncio.Lock()
 
-    async def max_staleness(self) -> int | None:
-        return self._plan.max_staleness
+    async def supply(self, version: WeightVersion, state: State | None) -> None:
+        """Has the stream run for this version's trainer. Raises the error that has stopped it, if one has."""
+        async with self._supplying:
+            if version.epoch < self._epoch:
+                raise Fenced(
+                    f"This run has epoch {version.epoch}, but the stream has moved on to {self._epoch}."
+                )
+            if version.epoch > self._epoch:
+                await self._enter_epoch(version, state)
+            stream = self._stream = self._stream or await self._start(version)
+            stream._note_version(version.version)
+            if version.version > self._version:
+                self._version = version.version
+                self._save(stream.state_dict())
+            await stream.wait(0)
 
-    async def supply(self, ask: Ask, version: WeightVersion, seconds: float) -> bool:
-        """Tries for that long to have the reader's batch in the queue. False if the stream has ended."""
-        if self._stream and version.epoch == self._epoch:
-            self._stream._note_versions(version.version, 0)
-        async with contextlib.AsyncExitStack() as turn:
-            try:
-                async with asyncio.timeout(seconds) as deadline:
-                    await turn.enter_async_context(self._supplying)
-                    deadline.reschedule(None)  # connecting and opening the prompts take what they take
-                    await self._enter_epoch(version.epoch)
-                    if self._desk.run(partitions.ending, ask.partition).is_finished:
-                        return False
-                    stream = await self._stream_for(version)
-                    if not (wanted := self._desk.run(reading.shortfall, ask)):
-                        return True
-                    deadline.reschedule(asyncio.get_running_loop().time() + seconds)
-                    groups = await stream._borrow(wanted)
-            except TimeoutError:
-                if deadline.expired():
-                    return True
-                raise
-            await self._keep(stream, groups)
-        return True
+    async def wait(self, changes: int, seconds: float) -> None:
+        """The stream writes from its own threads and wakes nobody, so a wait looks at the ledger itself."""
+        deadline = time.monotonic() + seconds
+        while self._desk.changes() == changes and (left := deadline - time.monotonic()) > 0:
+            await super().wait(changes, min(left, _LOOK_SECONDS))
+
+    async def state_dict(self) -> dict[str, Any]:
+        async with self._supplying:
+            return self._stream.state_dict() if self._stream else self._restore().state_dict()
 
     async def end(self) -> None:
-        if self._stream:
-            await self._stream.close()
+        await self._close_stream()
         if self._fleet:
             await self._fleet.close()
-        self._state.unlink(missing_ok=True)
+        self._file.unlink(missing_ok=True)
         await super().end()
 
-    async def _enter_epoch(self, epoch: int) -> None:
-        """A new epoch is a new run, whose stream goes on from the saved state."""
-        if epoch < self._epoch:
-            raise Fenced(f"This run has epoch {epoch}, but the stream has moved on to {self._epoch}.")
-        if epoch > self._epoch:
-            self._epoch, earlier, self._stream = epoch, self._stream, None
-            self._save()
-            if earlier:
-                await earlier.close()
+    async def _enter_epoch(self, version: WeightVersion, state: State | None) -> None:
+        """Goes back to the new run's checkpoint: its `state`, or else the version that it begins with.
 
-    async def _stream_for(self, version: WeightVersion) -> AsyncRollouts:
-        if not self._stream:
-            plan = self._plan
-            self._fleet = self._fleet or await AsyncFleet.connect(**plan.fleet)
-            self._stream = AsyncRollouts(
-                await asyncio.to_thread(plan.prompts) if callable(plan.prompts) else plan.prompts,
-                plan.recipe,
-                Pacing(plan.max_staleness, version.version, version.version),
-                self._fleet._sampler,
-                epoch=version.epoch,
-                rank=0,
-                world_size=1,
-                state=self._place,
-            )
-        self._stream._note_versions(version.version, 0)
-        return self._stream
+        The epoch is saved last, so after a crash all of this is done again.
+        """
+        cursor = Cursor(0, 1)
+        if state is not None:
+            cursor.load(state)
+        await self._close_stream()
+        trained = self._desk.run(streams.trained, DEFAULT_PARTITION)
+        if state is None:
+            cursor = self._restore()
+            cursor.forget({prompt for prompt, at in trained.items() if (at or 0) >= version.version})
+        self._save(cursor.state_dict())
+        self._desk.run(streams.rewind, DEFAULT_PARTITION, [each for each in trained if not cursor.had(each)])
+        self._epoch, self._version = version.epoch, -1
+        self._save(self._saved)
 
-    async def _keep(self, stream: AsyncRollouts, groups: list[Group]) -> None:
-        """A group that cannot be written stays unfinished in the state, and costs the others nothing."""
-        errors = await asyncio.to_thread(self._write, groups)
-        if not groups:
-            self._desk.run(partitions.finish, DEFAULT_PARTITION)
-        self._wake_waiters()
-        stream._settle([group for group in groups if group.index not in errors])
-        seen = [each.oldest_version for group in groups for each in group if each.oldest_version]
-        stream._note_versions(0, max((each.version for each in seen), default=0))
-        self._place = stream.state_dict()
-        self._save()
-        if errors:
-            first = next(iter(errors.values()))
-            first.add_note(f"The groups of these prompts of the stream were not written: {list(errors)}.")
-            raise first
+    async def _start(self, version: WeightVersion) -> AsyncRollouts:
+        plan = self._plan
+        self._fleet = self._fleet or await AsyncFleet.connect(**plan.fleet)
+        fleet = await self._fleet._resources.read() if self._fleet._kubernetes else None
+        stream = AsyncRollouts(
+            await asyncio.to_thread(plan.prompts) if callable(plan.prompts) else plan.prompts,
+            plan.recipe,
+            Pacing(plan.max_staleness, version.version, version.version),
+            self._fleet._sampler,
+            epoch=version.epoch,
+            rank=0,
+            world_size=1,
+            state=self._restore().state_dict(),
+            queue=self._queue,
+            with_rewards=True,  # no worker adds any here, so a trajectory without one gets None
+        )
+        if fleet:
+            fence = await_fence(self._fleet._resources, fleet.metadata.uid, version.epoch)
+            self._watch = asyncio.create_task(_pass_on(fence, stream))
+        return stream
 
-    def _save(self) -> None:
-        draft = self._state.with_suffix(".new")
-        draft.write_text(json.dumps({"epoch": self._epoch, "stream": self._place}))
-        draft.replace(self._state)
+    async def _close_stream(self) -> None:
+        if self._watch:
+            self._watch.cancel()
+        if stream := self._stream:
+            self._stream = None
+            await stream.close()
+            self._save(stream.state_dict())
 
-    def _write(self, groups: list[Group]) -> dict[int, Exception]:
-        """Returns errors by prompt. Nobody else adds rewards here, so a trajectory with none gets None."""
-        errors: dict[int, Exception] = {}
-        for group in groups:
-            try:
-                rows = group_rows.from_groups(DEFAULT_PARTITION, [group], [group.index], with_rewards=True)
-                self._connection.write(*rows, math.inf)
-            except (TypeError, ValueError, OSError, QueueError) as error:
-                errors[group.index] = error
-        return errors
+    def _restore(self) -> Cursor:
+        cursor = Cursor(0, 1)
+        cursor.load(self._saved)
+        cursor.include(set(self._desk.run(streams.trained, DEFAULT_PARTITION)))
+        return cursor
+
+    def _save(self, state: State) -> None:
+        self._saved = state
+        write_durably(self._file, json.dumps({"epoch": self._epoch, "stream": state}).encode())
+
+
+async def _pass_on(fence: Awaitable[Fenced], stream: AsyncRollouts) -> None:
+    stream._note_fence(await fence)

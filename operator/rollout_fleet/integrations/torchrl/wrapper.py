@@ -1,6 +1,7 @@
 """`FleetWrapper`: stands where TorchRL's `vLLMWrapper` would, and sends the work to a fleet."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Self
 
 from tensordict import lazy_stack
@@ -116,7 +117,10 @@ class FleetWrapper(LLMWrapperBase):  # type: ignore[misc]
         """With a seed, each sample of each call has one of its own, so repeated prompts differ."""
         prompts, sampling = [each.ids for each in given for _ in range(self.num_samples or 1)], self._sampling
         self._calls += 1
-        samples = run_blocking(self.model._inner._sampler.sample_each(prompts, self._calls, sampling))
+        fleet = self.model._inner
+        samples = run_blocking(
+            fleet._sample(partial(fleet._sampler.sample_each, prompts, self._calls, sampling))
+        )
         widths = self._widths(max(map(len, prompts)), max(len(each.sampled_ids) for each in samples))
         return [
             outputs.generated(given[place // (self.num_samples or 1)], sample, self.tokenizer, widths)
@@ -124,7 +128,8 @@ class FleetWrapper(LLMWrapperBase):  # type: ignore[misc]
         ]
 
     def _score(self, given: list[Input]) -> list[Any]:
-        scores = run_blocking(self.model._inner._sampler.score([each.ids for each in given]))
+        fleet = self.model._inner
+        scores = run_blocking(fleet._sample(partial(fleet._sampler.score, [each.ids for each in given])))
         widths = self._widths(max(len(each.tokens) for each in given), 0)
         return [outputs.scored(*each, widths) for each in zip(given, scores, strict=True)]
 

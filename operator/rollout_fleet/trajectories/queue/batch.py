@@ -68,7 +68,7 @@ class Batch:
             finally:
                 self._connection.drop(self._hold)
             self._ending = "acknowledged"
-            self._connection.sweep(garbage)
+            self._connection.sweeper.add(garbage)
 
     def release(self) -> None:
         """Puts the rows back for the task's next read."""

@@ -16,11 +16,12 @@ from dataclasses import dataclass, replace
 
 from rollout_fleet.trajectories.queue import chunks, columns
 from rollout_fleet.trajectories.queue.chunk_names import ChunkNames
-from rollout_fleet.trajectories.queue.desk import Desk
-from rollout_fleet.trajectories.queue.errors import QueueError
+from rollout_fleet.trajectories.queue.desk import Desk, lock_deadline
+from rollout_fleet.trajectories.queue.errors import DiskFull, QueueError
 from rollout_fleet.trajectories.queue.ledger import freeing, leases, partitions, writing
 from rollout_fleet.trajectories.queue.messages import Ask, NotYet, Write
 from rollout_fleet.trajectories.queue.stores import Store
+from rollout_fleet.trajectories.queue.sweeper import Sweeper
 
 log = logging.getLogger("rollout_fleet")
 
@@ -53,12 +54,12 @@ class Patience:
 
     def __init__(self, desk: Desk, seconds: float) -> None:
         self._desk = desk
-        self._deadline = time.monotonic() + seconds
+        self.deadline = time.monotonic() + seconds
         self._rest = 0.0
 
     def wait(self, not_yet: NotYet) -> bool:
         """False if the time is up."""
-        if (left := self._deadline - time.monotonic()) <= 0:
+        if (left := self.deadline - time.monotonic()) <= 0:
             return False
         time.sleep(rest := min(self._rest, left))
         self._rest = min(2 * self._rest + 0.001, _LONGEST_REST_SECONDS)
@@ -70,6 +71,7 @@ class Connection:
     def __init__(self, desk: Desk, payloads: Store | None, lease_seconds: float) -> None:
         self._desk, self._payloads, self.lease_seconds = desk, payloads, lease_seconds
         self.store = payloads or desk.store
+        self.sweeper = Sweeper(desk, self.store)
         self._names = ChunkNames(desk)
         self._holds: weakref.WeakValueDictionary[str, Hold] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
@@ -97,27 +99,30 @@ class Connection:
     ) -> None:
         """`stop` ends the wait for room as a timeout does."""
         patience = Patience(self.desk, seconds)
-        parts, pieces = chunks.pack(fields, self.store.chunk_bytes, self._names.take)
-        write = replace(write, pieces=pieces, chunks=list(parts))
-        try:
-            chunks.write(self.store, parts)
-            while isinstance(outcome := self.desk.run(writing.commit, write), NotYet):
-                if (stop and stop.is_set()) or not patience.wait(outcome):
-                    raise TimeoutError(
-                        f"Partition {write.partition!r} stayed full for {seconds:g} s, and nothing was "
-                        "written. Rows leave when it is cleared, or the tasks of free_after have had them."
-                    )
-        except Exception:
-            self._abandon(write.chunks)
-            raise
-        self.sweep(outcome)
 
-    def sweep(self, garbage: list[str]) -> None:
-        """What cannot be deleted now stays in the ledger for a later sweep."""
-        try:
-            self._delete(garbage)
-        except (QueueError, OSError) as error:
-            log.warning("Values that the queue no longer needs were not deleted yet: %s", error)
+        def attempt() -> None:
+            parts, pieces = chunks.pack(fields, self.store.chunk_bytes, self._names.take)
+            packed = replace(write, pieces=pieces, chunks=list(parts))
+            try:
+                chunks.write(self.store, parts)
+                while isinstance(outcome := self.desk.run(writing.commit, packed), NotYet):
+                    if (stop and stop.is_set()) or not patience.wait(outcome):
+                        raise TimeoutError(
+                            f"Partition {write.partition!r} stayed full for {seconds:g} s, and nothing was "
+                            "written. Rows leave when it is cleared, or once free_after's tasks had them."
+                        )
+            except Exception:
+                self._abandon(packed.chunks)
+                raise
+            self.sweeper.add(outcome)
+
+        with lock_deadline(patience.deadline):
+            try:
+                attempt()
+            except DiskFull:
+                # Values that no row uses any more may have held the room.
+                self.sweeper.wait()
+                attempt()
 
     def hold(self, ask: Ask) -> Hold:
         with self._lock:
@@ -162,7 +167,7 @@ class Connection:
     def _empty(self) -> None:
         self._names.close()
         self._desk.run(partitions.clear_all)
-        self._delete(self._desk.run(freeing.garbage))
+        self.sweeper.delete(self._desk.run(freeing.garbage))
 
     def _end(self, delete: bool) -> None:
         self._closed.set()
@@ -170,6 +175,7 @@ class Connection:
             tokens, renewer = list(self._holds), self._renewer
         if renewer:
             renewer.join()
+        self.sweeper.wait()
         # Leases and names run out by themselves if the ledger cannot be told, as when it was deleted.
         with contextlib.suppress(QueueError):
             self._names.close()
@@ -177,16 +183,11 @@ class Connection:
                 self._desk.run(leases.release, tokens)
         self._desk.close(delete)
 
-    def _delete(self, garbage: list[str]) -> None:
-        while garbage:
-            self.store.delete(garbage)
-            garbage = self._desk.run(freeing.garbage, garbage)
-
     def _abandon(self, names: list[str]) -> None:
         try:
-            self.sweep(self._desk.run(freeing.abandon, names))
-        except QueueError as error:
-            log.debug("The values of a failed write stay until their reservation ends: %s", error)
+            self.sweeper.delete(self._desk.run(freeing.abandon, names))
+        except (QueueError, OSError) as error:
+            log.debug("The values of a failed write stay until a later sweep: %s", error)
 
     def _renew(self) -> None:
         while not self._closed.wait(self.lease_seconds / 4):

@@ -1,16 +1,19 @@
 """How a handle reaches its ledger. The embedded way is here: the same process opens the folder."""
 
 import contextlib
+import math
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
-from rollout_fleet.trajectories.queue.errors import QueueError
-from rollout_fleet.trajectories.queue.ledger import partitions
-from rollout_fleet.trajectories.queue.ledger.database import Ledger
+from rollout_fleet.protocol.durable import sync_folder
+from rollout_fleet.trajectories.queue.errors import LedgerBusy, LedgerFull, QueueError
+from rollout_fleet.trajectories.queue.ledger import disk, partitions
+from rollout_fleet.trajectories.queue.ledger.database import UNSYNCED, Ledger
 from rollout_fleet.trajectories.queue.stores import FolderStore, Store
 
 P = ParamSpec("P")
@@ -18,6 +21,24 @@ T = TypeVar("T")
 
 _LEDGER, PAYLOADS = "ledger.sqlite", "payloads"
 _LOOK_SECONDS = 0.01
+_PAGE_BYTES = 4096
+_LEAST_LOCK_SECONDS, _MOST_LOCK_SECONDS = 0.25, 120
+"""A call waits at least this long for the ledger's lock, whatever its deadline, and at most that long."""
+
+_deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
+
+
+@contextlib.contextmanager
+def lock_deadline(deadline: float) -> Iterator[None]:
+    """Within it, a call raises TimeoutError if the ledger is still locked at that time of `time.monotonic`.
+
+    A process that is stopped in the middle of a transaction keeps the lock for as long as it stands still.
+    """
+    before = _deadline.set(deadline)
+    try:
+        yield
+    finally:
+        _deadline.reset(before)
 
 
 class Desk(Protocol):
@@ -43,23 +64,40 @@ class FolderDesk:
         self._ledger: Ledger | None = None
         self._lock = threading.Lock()
         self._is_closed = False
+        self._commits = disk.GroupCommit(self.folder / f"{_LEDGER}-wal")
+        self._spare = disk.SpareSpace(self.folder / f"{_LEDGER}-spare")
         if create:
-            try:
-                (self.folder / PAYLOADS).mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise QueueError(f"{self.folder} cannot hold a queue: {error.strerror}.") from error
-            self._ledger = Ledger(self.folder / _LEDGER, create=True)
+            self._create()
 
     def __reduce__(self) -> tuple[object, ...]:
         return FolderDesk, (self.folder, False)
 
     def run(self, operation: Callable[Concatenate[Ledger, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        with self._lock, self._open_ledger().transaction():
-            return operation(self._open_ledger(), *args, **kwargs)
+        result = self.transact(operation, *args, **kwargs)
+        if operation not in UNSYNCED:
+            self.sync()
+        return result
+
+    def transact(
+        self, operation: Callable[Concatenate[Ledger, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Does what `run` does, but does not wait for the disk."""
+
+        def in_transaction(ledger: Ledger) -> T:
+            with ledger.transaction():
+                return operation(ledger, *args, **kwargs)
+
+        return self._use(in_transaction)
+
+    def sync(self) -> None:
+        """Returns once all that has been committed is on the disk."""
+        try:
+            self._commits.sync()
+        except OSError as error:
+            raise QueueError(f"The ledger in {self.folder} did not reach the disk: {error}.") from error
 
     def changes(self) -> int:
-        with self._lock:
-            return self._open_ledger().changes()
+        return self._use(Ledger.changes)
 
     def wait(self, changes: int, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -75,14 +113,53 @@ class FolderDesk:
             if self._ledger:
                 self._ledger.close()
         if delete:
-            for suffix in ("", "-wal", "-shm"):
+            for suffix in ("", "-wal", "-shm", "-spare"):
                 (self.folder / (_LEDGER + suffix)).unlink(missing_ok=True)
             with contextlib.suppress(OSError):
                 (self.folder / PAYLOADS).rmdir()
                 self.folder.rmdir()
 
-    def _open_ledger(self) -> Ledger:
+    def _create(self) -> None:
+        disk.check_local(self.folder)
+        made = [folder for folder in (self.folder, *self.folder.parents) if not folder.exists()]
+        try:
+            (self.folder / PAYLOADS).mkdir(parents=True, exist_ok=True)
+            self._use(Ledger.changes, create=True)
+            for folder in (self.folder, *(each.parent for each in made)):
+                sync_folder(folder)
+        except OSError as error:
+            raise QueueError(f"{self.folder} cannot hold a queue: {error.strerror}.") from error
+
+    def _use(self, work: Callable[[Ledger], T], create: bool = False) -> T:
+        """Tries again while the ledger is locked, and while room can be made for it on a full disk."""
+        began, to_release = time.monotonic(), 0
+        while True:
+            try:
+                with self._lock:
+                    if to_release and self._ledger:
+                        self._ledger.checkpoint()
+                    return work(self._open_ledger(create))
+            except LedgerFull:
+                # A checkpoint alone is tried first, and then small steps, as others take what is left over.
+                if to_release and not self._spare.release(to_release):
+                    raise
+                to_release = 2 * to_release or _PAGE_BYTES
+            except LedgerBusy:
+                self._check_wait(began)
+                time.sleep(min(_LOOK_SECONDS, time.monotonic() - began))
+
+    def _check_wait(self, began: float) -> None:
+        now = time.monotonic()
+        cause = f"Another process keeps the ledger in {self.folder} locked. Was it stopped?"
+        if now > max(_deadline.get(), began + _LEAST_LOCK_SECONDS):
+            raise TimeoutError(cause)
+        if now > began + _MOST_LOCK_SECONDS:
+            raise LedgerBusy(cause)
+
+    def _open_ledger(self, create: bool) -> Ledger:
         if self._is_closed:
             raise QueueError("The queue is closed.")
-        self._ledger = self._ledger or Ledger(self.folder / _LEDGER, create=False)
+        if not self._ledger:
+            disk.check_local(self.folder)
+            self._ledger = Ledger(self.folder / _LEDGER, create, self._spare)
         return self._ledger

@@ -17,3 +17,19 @@ class RowsLost(QueueError):
     def __init__(self, message: str, ids: Sequence[str | int] = ()) -> None:
         super().__init__(message)
         self.ids = list(ids)
+
+
+class DiskFull(QueueError):
+    """A write was refused, since the queue's disk has no room for it."""
+
+
+class LedgerBusy(QueueError):
+    """Another thread or process has the ledger locked."""
+
+
+class LedgerFull(QueueError):
+    """The disk has no room for the ledger's own records."""
+
+
+class StreamStopped(QueueError):
+    """A stream that writes to the partition has raised an error, and stands still."""

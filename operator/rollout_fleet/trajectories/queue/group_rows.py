@@ -16,8 +16,11 @@ FIELDS = ("token_ids", "loss_mask", "logprobs", "versions", "text", "finish_reas
 
 def from_groups(
     partition: str, groups: Sequence[Group], ids: Sequence[Key], with_rewards: bool | None
-) -> tuple[Write, dict[str, columns.Encoded]]:
-    """If `with_rewards` is None, the rows have a reward field if any of them has a reward."""
+) -> list[tuple[Write, dict[str, columns.Encoded]]]:
+    """Returns the write of the rows. If only some of them have a reward, a second write gives them that.
+
+    A reward of None is left for a worker to write, unless `with_rewards` is true.
+    """
     rows = [
         (key, place, group, each)
         for key, group in zip(ids, groups, strict=True)
@@ -36,11 +39,16 @@ def from_groups(
         "metadata": [each.metadata for each in trajectories],
         "origin": [_origin(group, each) for _, _, group, each in rows],
     }
-    if any(each.reward is not None for each in trajectories) if with_rewards is None else with_rewards:
+    rewards = {
+        f"{key}/{place}": each.reward
+        for key, place, _, each in rows
+        if (each.reward is not None if with_rewards is None else with_rewards)
+    }
+    if rewards and len(rewards) == len(rows):
         fields["reward"] = [each.reward for each in trajectories]
     encoded, count = arguments.encode_fields(fields)
     oldest = [_oldest(each) for each in trajectories]
-    # A sample that timed out before its first token has no version, and must not age its group.
+    # An episode that sampled nothing has no version, and must not age its group.
     newest = max(filter(None, oldest), default=None)
     write = arguments.build_write(
         partition,
@@ -50,7 +58,10 @@ def from_groups(
         None,
         [each or newest for each in oldest] if newest else None,
     )
-    return write, encoded
+    if not rewards or "reward" in fields:
+        return [(write, encoded)]
+    some, _ = arguments.encode_fields({"reward": list(rewards.values())})
+    return [(write, encoded), (Write(partition, list(rewards)), some)]
 
 
 def _oldest(trajectory: Trajectory) -> WeightVersion | None:

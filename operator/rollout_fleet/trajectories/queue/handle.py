@@ -86,7 +86,7 @@ class TrajectoryQueue:
     ) -> list[Key]:
         """Makes rows, or gives more fields to those that exist, all or none. Returns the rows' ids.
 
-        Each field is a column with an item for each row. A field that a row already has is left as it is.
+        Each field is a column with an item for each row. A row's field cannot get another value later.
         """
         seconds, (encoded, rows) = arguments.seconds("timeout", timeout), arguments.encode_fields(fields)
         write = arguments.build_write(self._partition, rows, ids, groups, group_size, versions)
@@ -106,7 +106,8 @@ class TrajectoryQueue:
         if not all(isinstance(group, Group) for group in listed):
             raise TypeError("Give a list of groups, as generate() and a stream's batches() return.")
         keys = arguments.build_write(self._partition, len(listed), ids, None, None, None).keys
-        self._connection.write(*group_rows.from_groups(self._partition, listed, keys, with_rewards), seconds)
+        for write, fields in group_rows.from_groups(self._partition, listed, keys, with_rewards):
+            self._connection.write(write, fields, seconds)
         return keys
 
     def get(
@@ -143,8 +144,7 @@ class TrajectoryQueue:
 
     def clear(self) -> None:
         """Deletes the partition's rows and values, and all memory of them. It can then be used anew."""
-        self._connection.desk.run(partitions.clear, self._partition)
-        self._connection.sweep(self._connection.desk.run(freeing.garbage))
+        self._connection.sweeper.add(self._connection.desk.run(freeing.clear, self._partition))
 
     def close(self, *, delete: bool = False) -> None:
         """Releases this handle's batches, thread and files. `delete` also ends the queue itself, for all."""

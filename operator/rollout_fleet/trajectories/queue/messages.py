@@ -1,6 +1,7 @@
 """What a queue's handle and its ledger, which may be in another process, say to each other."""
 
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import NamedTuple
 
 from rollout_fleet.trajectories.queue.pieces import Piece
@@ -21,6 +22,14 @@ class Settings:
     free_after: list[str] | None = None
 
 
+class Source(NamedTuple):
+    """The prompt of a stream that a group was sampled for."""
+
+    writer: str
+    stream: str
+    prompt: int
+
+
 @dataclass(frozen=True)
 class Write:
     partition: str
@@ -32,6 +41,7 @@ class Write:
     """Of the lease under which fields are written back."""
     epoch: int | None = None
     """Of the run whose stream writes."""
+    source: Source | None = None
     pieces: dict[str, list[Piece]] = field(default_factory=dict)
     chunks: list[str] = field(default_factory=list)
 
@@ -44,6 +54,53 @@ class Writer(NamedTuple):
     epoch: int
     rank: int
     ranks: int
+
+
+class Stage(IntEnum):
+    """How far a stream's group has come. The ledger stores these numbers."""
+
+    WAITING = 0
+    TAKEN = 1
+    """The trainer has leased some of its rows."""
+    BEGUN = 2
+    """The trainer has acknowledged some of its rows."""
+    TRAINED = 3
+    RETURNED = 4
+    """It went stale or was lost, so its prompt is the stream's again."""
+    PRESUMED = 5
+    """A task that gave no version has had it. Until the next publish, another may prove to be the trainer."""
+
+
+class TrainerDemand(NamedTuple):
+    """What the trainer asks of one rank of a stream. Sizes are in groups."""
+
+    batch: int
+    wanted: int
+    """The groups that it takes to end the trainer's wait, or 0 if it is not waiting."""
+    max_staleness: int | None
+    min_version: int | None
+    """The oldest that the trainer's own limit admits."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    changes: int
+    news: list[tuple[int, int, Stage]]
+    """Each has its number, a prompt's index, and the stage that its group has reached."""
+    is_open: bool
+    """Whether the partition still takes a group that is sampled again."""
+    demand: TrainerDemand | None
+    """None until a trainer reads."""
+
+
+@dataclass(frozen=True)
+class LastAsk:
+    """What the ledger keeps of a task's last read, for the streams that write to its partition."""
+
+    size: int
+    in_groups: bool
+    version: Stamp | None
+    max_staleness: int | None
 
 
 class Seat(NamedTuple):

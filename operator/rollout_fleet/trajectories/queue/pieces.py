@@ -37,6 +37,14 @@ class Piece(NamedTuple):
     def list_forms(self) -> list[str]:
         return self.forms.split("\n") if "\n" in self.forms else [self.forms] * self.rows
 
+    def first_difference(self, other: "Piece") -> int | None:
+        """Returns the first row whose value is another. A form's letter only names the kind of column."""
+        mine, theirs = (zip(each.table.tolist(), each.list_forms(), strict=True) for each in (self, other))
+        for place, ((entry, form), (other_entry, other_form)) in enumerate(zip(mine, theirs, strict=True)):
+            if (entry, form[1:]) != (other_entry, other_form[1:]):
+                return place
+        return None
+
     def cut(self, bounds: Sequence[int]) -> list[Self]:
         """The rows between each two neighbouring bounds."""
         table, forms = self.table, self.list_forms()

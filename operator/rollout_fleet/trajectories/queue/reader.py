@@ -10,8 +10,8 @@ from uuid import uuid4
 from rollout_fleet.trajectories.queue import chunks
 from rollout_fleet.trajectories.queue.batch import Batch
 from rollout_fleet.trajectories.queue.connection import Connection, Patience
-from rollout_fleet.trajectories.queue.desk import Desk
-from rollout_fleet.trajectories.queue.errors import QueueError, RowsLost
+from rollout_fleet.trajectories.queue.desk import Desk, lock_deadline
+from rollout_fleet.trajectories.queue.errors import QueueError, RowsLost, StreamStopped
 from rollout_fleet.trajectories.queue.ledger import leases, reading
 from rollout_fleet.trajectories.queue.messages import Ask, Grant, Key, NotYet, ReadyRow
 from rollout_fleet.trajectories.queue.samplers import OwnSampler
@@ -26,7 +26,8 @@ def read(connection: Connection, ask: Ask, sampler: OwnSampler | None, seconds: 
     warn_at = time.monotonic() + connection.lease_seconds
     while True:
         desk = connection.desk
-        answer = _sample(desk, ask, sampler) if sampler else desk.run(reading.take, ask)
+        with lock_deadline(patience.deadline):
+            answer = _sample(desk, ask, sampler) if sampler else desk.run(reading.take, ask)
         if isinstance(answer, Grant):
             if batch := _fetch(connection, ask, answer):
                 return batch
@@ -34,13 +35,15 @@ def read(connection: Connection, ask: Ask, sampler: OwnSampler | None, seconds: 
         elif answer.is_over:
             return None
         elif answer.failure:
-            raise QueueError(
+            raise StreamStopped(
                 f"The stream that writes to partition {ask.partition!r} stopped: {answer.failure}"
             )
         elif not patience.wait(answer):
+            with lock_deadline(patience.deadline):
+                cause = desk.run(reading.explain, ask)
             raise TimeoutError(
                 f"Task {ask.task!r} had no batch of {ask.min_size} from partition {ask.partition!r} in "
-                f"{seconds:g} s. {desk.run(reading.explain, ask)}"
+                f"{seconds:g} s. {cause}"
             )
         elif not answer.may_grow and time.monotonic() > warn_at:
             warn_at = math.inf

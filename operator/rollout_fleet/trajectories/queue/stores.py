@@ -1,15 +1,20 @@
 """Where values lie. A store keeps named chunks of bytes, which are written once and never changed."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
+from rollout_fleet.protocol.durable import sync_file, sync_folder
 from rollout_fleet.trajectories.queue.arrays import Buffer
+from rollout_fleet.trajectories.queue.ledger import disk
 
 T = TypeVar("T")
 
 CALL_BYTES = 32 * 2**20
 CALL_CHUNKS = 1000
+_DISK_THREADS = 8
 
 
 class Span(NamedTuple):
@@ -42,8 +47,14 @@ class FolderStore:
         self._folder = folder
 
     def write(self, chunks: Mapping[str, Buffer]) -> None:
-        for name, data in chunks.items():
-            (self._folder / name).write_bytes(data)
+        """Returns once the files and their names are on the disk."""
+        try:
+            for name in chunks:  # made first, so that the folder's sync need not wait for the values
+                (self._folder / name).touch()
+            writes = [partial(self._write, name, data) for name, data in chunks.items()]
+            _side_by_side([*writes, partial(sync_folder, self._folder)])
+        except OSError as error:
+            raise disk.refuse_write(self._folder.parent) if disk.is_full(error) else error from None
 
     def read(self, spans: Sequence[Span]) -> list[Buffer | None]:
         return [self._read(span) for span in spans]
@@ -51,6 +62,11 @@ class FolderStore:
     def delete(self, chunks: Sequence[str]) -> None:
         for name in chunks:
             (self._folder / name).unlink(missing_ok=True)
+
+    def _write(self, name: str, data: Buffer) -> None:
+        with (self._folder / name).open("r+b") as file:
+            file.write(data)
+            sync_file(file)
 
     def _read(self, span: Span) -> bytearray | None:
         data = bytearray(span.size)
@@ -61,6 +77,32 @@ class FolderStore:
         except FileNotFoundError:
             return None
         return data
+
+
+def _side_by_side(calls: Sequence[Callable[[], None]]) -> None:
+    """A sync mostly waits for the disk, which serves several such calls at once.
+
+    These are plain threads, since an executor takes no work while the interpreter exits.
+    """
+    errors: list[OSError] = []
+
+    def do_share(first: int) -> None:
+        try:
+            for call in calls[first::_DISK_THREADS]:
+                call()
+        except OSError as error:
+            errors.append(error)
+
+    others = [
+        threading.Thread(target=do_share, args=[each]) for each in range(1, min(len(calls), _DISK_THREADS))
+    ]
+    for thread in others:
+        thread.start()
+    do_share(0)
+    for thread in others:
+        thread.join()
+    if errors:
+        raise errors[0]
 
 
 def in_calls(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:

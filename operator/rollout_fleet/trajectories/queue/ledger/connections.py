@@ -12,8 +12,6 @@ from pathlib import Path
 
 from rollout_fleet.trajectories.queue.errors import QueueError
 
-BUSY_SECONDS = 120
-
 _File = tuple[int, int]
 """A device and an inode, by which SQLite too knows a file."""
 
@@ -33,9 +31,8 @@ def connect(path: Path, create: bool) -> sqlite3.Connection:
             "here. Start processes with the method 'spawn', or close the queue before the fork."
         )
     address = f"{path.as_uri()}?mode={'rwc' if create else 'rw'}"
-    connection = sqlite3.connect(
-        address, BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
-    )
+    # SQLite does not wait for a lock. The caller does, since it knows its own deadline.
+    connection = sqlite3.connect(address, timeout=0, isolation_level=None, check_same_thread=False, uri=True)
     _open[connection] = _identify(path)
     return connection
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from rollout_fleet.trajectories.queue.ledger import partitions, runs
+from rollout_fleet.trajectories.queue.ledger import partitions, prompts, runs
 from rollout_fleet.trajectories.queue.ledger.database import EACH, Ledger
 from rollout_fleet.trajectories.queue.ledger.schema import FREED, LOST
 from rollout_fleet.trajectories.queue.stores import CALL_CHUNKS
@@ -13,8 +13,12 @@ RESERVED_SECONDS = 3600
 
 def finish_runs(ledger: Ledger, task: int, seqs: list[int], outcome: Literal["done", "stale"]) -> None:
     """The task is through with these. Those that no task of `free_after` still needs are freed."""
-    rows = ledger.column(f"DELETE FROM todo WHERE task = ? AND seq IN {EACH} RETURNING rows", task, seqs)
-    ledger.run(f"UPDATE tasks SET {outcome} = {outcome} + ? WHERE id = ?", sum(rows), task)
+    finished = ledger.run(
+        f"DELETE FROM todo WHERE task = ? AND seq IN {EACH} RETURNING rows, lead", task, seqs
+    ).fetchall()
+    ledger.run(
+        f"UPDATE tasks SET {outcome} = {outcome} + ? WHERE id = ?", sum(rows for rows, _ in finished), task
+    )
     ((part, name),) = ledger.run("SELECT part, name FROM tasks WHERE id = ?", task)
     if name in (last := partitions.free_after(ledger)):
         needed = ledger.column(
@@ -25,6 +29,8 @@ def finish_runs(ledger: Ledger, task: int, seqs: list[int], outcome: Literal["do
             seqs,
         )
         remove_runs(ledger, part, sorted(set(seqs) - set(needed)), FREED)
+    if returned := prompts.note_finish(ledger, part, task, [lead for _, lead in finished], outcome):
+        remove_runs(ledger, part, returned, FREED)
     ledger.note_change()
 
 
@@ -48,6 +54,12 @@ def remove_runs(ledger: Ledger, part: int, seqs: list[int], state: int) -> None:
         rows if state == LOST else 0,
         part,
     )
+
+
+def clear(ledger: Ledger, partition: str) -> list[str]:
+    """Clears the partition, and returns garbage."""
+    partitions.clear(ledger, partition)
+    return garbage(ledger)
 
 
 def reserve(ledger: Ledger, chunks: list[str]) -> None:

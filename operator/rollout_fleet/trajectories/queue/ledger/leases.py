@@ -1,8 +1,8 @@
 """A batch's hold on its rows. A lease that has run out is ended only when the task is next read."""
 
 from rollout_fleet.trajectories.queue.errors import LeaseLost
-from rollout_fleet.trajectories.queue.ledger import freeing, runs
-from rollout_fleet.trajectories.queue.ledger.database import EACH, Ledger
+from rollout_fleet.trajectories.queue.ledger import freeing, prompts, runs
+from rollout_fleet.trajectories.queue.ledger.database import EACH, Ledger, unsynced
 from rollout_fleet.trajectories.queue.ledger.schema import LIVE, LOST
 from rollout_fleet.trajectories.queue.messages import Key, Seat
 
@@ -28,6 +28,7 @@ def is_held(ledger: Ledger, token: str) -> bool:
     )
 
 
+@unsynced
 def renew(ledger: Ledger, tokens: list[str]) -> None:
     ledger.run(f"UPDATE leases SET deadline = ? + seconds WHERE token IN {EACH}", ledger.now(), tokens)
 
@@ -48,6 +49,7 @@ def acknowledge(ledger: Ledger, token: str) -> list[str]:
     return freeing.garbage(ledger)
 
 
+@unsynced
 def release(ledger: Ledger, tokens: list[str]) -> None:
     """A rank's share stays that rank's, so that all ranks take the same number of batches."""
     ended = ledger.run(
@@ -83,6 +85,7 @@ def report_lost(ledger: Ledger, token: str, keys: list[Key]) -> list[Key]:
     )
     lost = runs.load(ledger, part, [*mates, *(run.seq for run in named)])
     freeing.remove_runs(ledger, part, [run.seq for run in lost], LOST)
+    prompts.give_back(ledger, part, [run.lead for run in lost])
     release(ledger, [token])
     return [key for run in lost for key in run.keys]
 

@@ -5,8 +5,9 @@ from collections import Counter
 from typing import NamedTuple
 
 from rollout_fleet.trajectories.queue.errors import QueueError
-from rollout_fleet.trajectories.queue.ledger.database import EACH, Ledger
-from rollout_fleet.trajectories.queue.messages import QueueStats, Settings, TaskStats, Writer
+from rollout_fleet.trajectories.queue.ledger import prompts
+from rollout_fleet.trajectories.queue.ledger.database import EACH, Ledger, unsynced
+from rollout_fleet.trajectories.queue.messages import QueueStats, Settings, Stage, TaskStats, Writer
 
 
 class Ending(NamedTuple):
@@ -51,20 +52,22 @@ def find(ledger: Ledger, name: str) -> int:
     return int(part or 0)
 
 
+@unsynced
 def names(ledger: Ledger) -> list[str]:
     return ledger.column("SELECT name FROM partitions WHERE written ORDER BY name")
 
 
 def add_writer(ledger: Ledger, partition: str, writer: Writer, resumes: list[str]) -> None:
     """It ends the records of other runs, and replaces those of the streams that it resumes or that failed."""
-    if ending(ledger, partition).is_finished:
+    may_reopen = ledger.value("SELECT 1 FROM writers WHERE part_name = ? AND is_open", partition)
+    if ending(ledger, partition).is_finished and (resumes or not may_reopen):
         ledger.run("DELETE FROM writers WHERE part_name = ?", partition)
     ledger.run(
         "DELETE FROM writers WHERE part_name = ? AND (epoch IS NOT ? OR ((rank = ? OR ranks != ?) "
         f"AND (stream IN {EACH} OR (is_done AND failure IS NOT NULL))))",
         *(partition, writer.epoch, writer.rank, writer.ranks, resumes),
     )
-    ledger.run("REPLACE INTO writers VALUES (?, ?, ?, ?, ?, ?, 0, NULL)", partition, *writer)
+    ledger.run("REPLACE INTO writers VALUES (?, ?, ?, ?, ?, ?, 0, NULL, 1, 0, NULL, 0)", partition, *writer)
 
 
 def check_epoch(ledger: Ledger, partition: str, epoch: int) -> None:
@@ -84,7 +87,7 @@ def note_writer(ledger: Ledger, name: str, is_done: bool, failure: str | None) -
 
 def finish(ledger: Ledger, partition: str) -> None:
     ledger.run("DELETE FROM writers WHERE part_name = ?", partition)
-    ledger.run("INSERT INTO writers VALUES (?, NULL, NULL, NULL, 0, 1, 1, NULL)", partition)
+    ledger.run("INSERT INTO writers (part_name, rank, ranks, is_done) VALUES (?, 0, 1, 1)", partition)
     ledger.note_change()
 
 
@@ -112,7 +115,10 @@ def clear(ledger: Ledger, partition: str) -> None:
     )
     for table in ("leases", "todo"):
         ledger.run(f"DELETE FROM {table} WHERE task IN {tasks}", part)
-    for table in ("tasks", "pieces", "runs", "keys"):
+    # Clearing is the user's word that these groups are not needed, so their prompts are not sampled again.
+    prompts.advance(ledger, part, prompts.in_queue(ledger, part), Stage.TRAINED)
+    prompts.confirm(ledger, part)
+    for table in ("tasks", "pieces", "runs", "keys", "prompts"):
         ledger.run(f"DELETE FROM {table} WHERE part = ?", part)
     if ending(ledger, partition).is_finished:
         ledger.run("DELETE FROM writers WHERE part_name = ?", partition)
@@ -135,6 +141,7 @@ def mark_deleted(ledger: Ledger) -> None:
     ledger.note_change()
 
 
+@unsynced
 def stats(ledger: Ledger, partition: str) -> QueueStats:
     found = ledger.run("SELECT id, rows, bytes, lost FROM partitions WHERE name = ?", partition).fetchone()
     if not found:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing
 from itertools import chain, islice
 
-from rollout_fleet.trajectories.queue.ledger import leases, partitions, room, runs, tasks
-from rollout_fleet.trajectories.queue.ledger.database import EACH, Ledger
+from rollout_fleet.trajectories.queue.ledger import leases, partitions, prompts, room, runs, tasks
+from rollout_fleet.trajectories.queue.ledger.database import EACH, Ledger, unsynced
 from rollout_fleet.trajectories.queue.ledger.tasks import Task
 from rollout_fleet.trajectories.queue.messages import Ask, Grant, Key, NotYet, ReadyRow, Seat
 from rollout_fleet.trajectories.queue.samplers import balance
@@ -18,6 +18,7 @@ Unit = Sequence[int]
 """The seqs of one row, or of one group."""
 
 
+@unsynced
 def take(ledger: Ledger, ask: Ask) -> Grant | NotYet:
     task = tasks.prepare(ledger, ask)
     lease = ledger.value("SELECT id FROM leases WHERE token = ?", ask.token)
@@ -35,6 +36,7 @@ def take(ledger: Ledger, ask: Ask) -> Grant | NotYet:
     return _grant(ledger, task, ask, lease)
 
 
+@unsynced
 def offer(ledger: Ledger, ask: Ask) -> tuple[list[ReadyRow], NotYet]:
     """The oldest ready rows, for a user's sampler, and how things stand if it takes none."""
     task = tasks.prepare(ledger, ask)
@@ -51,12 +53,14 @@ def offer(ledger: Ledger, ask: Ask) -> tuple[list[ReadyRow], NotYet]:
     return rows[:count], _not_yet(ledger, task, ask)
 
 
+@unsynced
 def decline(ledger: Ledger, ask: Ask, offered: int) -> None:
     """A user's sampler took none of that many rows, so it wants more, if more can be offered."""
     wanted = min(offered + 1, max(OFFERED_ROWS, ask.size))
     room.note_wait(ledger, tasks.prepare(ledger, ask).id, wanted, False, ask.holding)
 
 
+@unsynced
 def claim(ledger: Ledger, ask: Ask, keys: list[Key]) -> Grant | None:
     """Takes the rows that a user's sampler chose, in its order, unless one of them is no longer there."""
     task = tasks.prepare(ledger, ask)
@@ -70,15 +74,7 @@ def claim(ledger: Ledger, ask: Ask, keys: list[Key]) -> Grant | None:
     return _grant(ledger, task, ask, lease, order)
 
 
-def shortfall(ledger: Ledger, ask: Ask) -> int:
-    """How many more rows or groups it takes to give this reader a full batch."""
-    task = tasks.prepare(ledger, ask)
-    if ask.seat and _waiting_share(ledger, task, ask.seat):
-        return 0
-    wanted = ask.size * (ask.seat.ranks if ask.seat else 1)
-    return wanted - len(_ready_units(ledger, task, wanted, ask.in_groups))
-
-
+@unsynced
 def explain(ledger: Ledger, ask: Ask) -> str:
     """Why a reader has no batch."""
     task = tasks.prepare(ledger, ask)
@@ -117,8 +113,11 @@ def _ready_units(ledger: Ledger, task: Task, count: int, in_groups: bool) -> lis
         return [(seq,) for seq in islice(chain.from_iterable(_ready_runs(ledger, task, count)), count)]
     units: list[Unit] = []
     oldest = (
-        "SELECT group_size, json_group_array(json_array(seq, seq + rows)) FROM todo "
-        f"INDEXED BY todo_ready_groups {_READY} GROUP BY lead HAVING sum(rows) >= group_size ORDER BY lead"
+        "SELECT group_size, (SELECT json_group_array(json_array(seq, seq + rows)) FROM todo "
+        "INDEXED BY todo_ready_groups "
+        "WHERE task = ?1 AND lead = whole.lead AND missing = 0 AND lease IS NULL) "
+        "FROM ready_groups AS whole INDEXED BY whole_groups "
+        "WHERE task = ?1 AND rows >= group_size ORDER BY lead"
     )
     with closing(ledger.run(oldest, task.id)) as ready:
         while len(units) < count and (group := ready.fetchone()):
@@ -160,7 +159,28 @@ def _not_yet(ledger: Ledger, task: Task, ask: Ask) -> NotYet:
         *(task.id, *(ask.seat[:2] if ask.seat else (None, 0)), ask.holding, bool(ask.holding)),
     )
     may_grow, failure = _may_grow(ledger, task, ask), partitions.ending(ledger, ask.partition).failure
-    return NotYet(ledger.changes(), not (may_return or may_grow), failure, may_grow)
+    is_over = not (may_return or may_grow or _may_be_sampled_again(ledger, task, ask))
+    if is_over and not task.is_trainer:
+        # A worker that has ended gives no fields to a group that comes later, so none may come.
+        ledger.run(
+            "UPDATE writers SET is_open = 0 WHERE part_name = ? AND is_open "
+            "AND (SELECT has_workers FROM partitions WHERE id = ?)",
+            *(ask.partition, task.part),
+        )
+    return NotYet(ledger.changes(), is_over, failure, may_grow)
+
+
+def _may_be_sampled_again(ledger: Ledger, task: Task, ask: Ask) -> bool:
+    """Whether the trainer may yet find a group stale. Other tasks stay until then, for its successor."""
+    return not task.is_trainer and bool(
+        ledger.value(
+            "SELECT 1 FROM writers, tasks WHERE part_name = ? AND is_open AND is_read "
+            f"AND id IN {EACH} "
+            "AND ifnull(min_version, json_extract(last_ask, '$.max_staleness')) NOTNULL "
+            "AND EXISTS (SELECT 1 FROM todo WHERE task = id)",
+            *(ask.partition, list(task.trainers)),
+        )
+    )
 
 
 def _waiting_share(ledger: Ledger, task: Task, seat: Seat) -> int | None:
@@ -202,6 +222,10 @@ def _grant(ledger: Ledger, task: Task, ask: Ask, lease: int, order: list[int] | 
     room.end_wait(ledger, task.id, [ask.token, *ask.holding])
     # A share may have been dealt to a reader that asked for other fields.
     ledger.run("UPDATE todo SET lease = NULL WHERE lease = ? AND missing", lease)
+    if task.trainers[:1] == (task.id,):
+        prompts.note_grant(
+            ledger, task.part, [ask.token, *ask.holding], ask.version[1] if ask.version else None
+        )
     seqs = ledger.column("SELECT seq FROM todo WHERE lease = ?", lease)
     places = {seq: place for place, seq in enumerate(order or ())}
     held = runs.load(ledger, task.part, seqs)

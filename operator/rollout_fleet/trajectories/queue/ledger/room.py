@@ -6,7 +6,9 @@ from rollout_fleet.trajectories.queue.ledger import partitions
 from rollout_fleet.trajectories.queue.ledger.database import EACH, Ledger
 
 
-class _Demand(NamedTuple):
+class Demand(NamedTuple):
+    """The batch that a task's readers wait for."""
+
     task: int
     wanted: int
     in_groups: bool
@@ -20,7 +22,7 @@ def admits(ledger: Ledger, part: int, new: int) -> bool:
     if new > max_rows:
         raise ValueError(f"This write has {new} new rows, and the queue's max_rows is {max_rows}.")
     fits = rows + new <= max_rows and (max_bytes is None or size < max_bytes)
-    return not new or fits or _is_stuck(ledger, part)
+    return not new or fits or _is_stuck(ledger, part, _last_tasks(ledger, part))
 
 
 def note_wait(ledger: Ledger, task: int, wanted: int, in_groups: bool, holding: list[str]) -> None:
@@ -40,13 +42,22 @@ def end_wait(ledger: Ledger, task: int, tokens: list[str]) -> None:
     ledger.run(f"UPDATE leases SET is_parked = 0 WHERE token IN {EACH} AND is_parked", tokens)
 
 
-def _is_stuck(ledger: Ledger, part: int) -> bool:
-    """Whether each task that the rows must pass before they leave waits for a batch that needs new rows."""
-    waiting = ledger.run("SELECT id, wanted, in_groups FROM tasks WHERE part = ? AND wanted", part).fetchall()
-    short = {
-        each.task: each for each in map(_Demand._make, waiting) if not _is_met(ledger, each, "missing = 0")
-    }
-    last = _last_tasks(ledger, part)
+def unmet_demands(ledger: Ledger, part: int, task: int) -> list[Demand]:
+    """Returns the batch that the task waits for, and those of other tasks if they keep its rows from it."""
+    waiting = _demands(ledger, part)
+    own = [each for each in waiting if each.task == task]
+    is_held_up = own and _is_met(ledger, own[0], "1") and _is_stuck(ledger, part, [task])
+    return waiting if is_held_up else own
+
+
+def _demands(ledger: Ledger, part: int) -> list[Demand]:
+    waiting = ledger.run("SELECT id, wanted, in_groups FROM tasks WHERE part = ? AND wanted", part)
+    return list(map(Demand._make, waiting))
+
+
+def _is_stuck(ledger: Ledger, part: int, last: list[int]) -> bool:
+    """Whether each of the `last` tasks waits for a batch that needs new rows."""
+    short = {each.task: each for each in _demands(ledger, part) if not _is_met(ledger, each, "missing = 0")}
     if not last or not short.keys() >= set(last):
         return False
     if ledger.value(f"SELECT 1 FROM leases WHERE task IN {EACH} AND NOT is_parked", last):
@@ -69,7 +80,7 @@ def _last_tasks(ledger: Ledger, part: int) -> list[int]:
     )
 
 
-def _is_met(ledger: Ledger, demand: _Demand, condition: str, *arguments: object) -> bool:
+def _is_met(ledger: Ledger, demand: Demand, condition: str, *arguments: object) -> bool:
     """Whether the task's free rows for which the condition holds make up the batch."""
     rows = f"FROM todo WHERE task = ? AND lease IS NULL AND {condition}"
     units = (

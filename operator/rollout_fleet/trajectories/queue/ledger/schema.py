@@ -1,12 +1,11 @@
 """The ledger's tables. Keys have no declared type, so that the id 1 and the id "1" stay apart."""
 
 APPLICATION_ID = int.from_bytes(b"RFTQ")
-FORMAT = 1
 
 LIVE, FREED, LOST = range(3)
 """A row's states. One that has left keeps its id, so that a repeated write cannot bring it back."""
 
-TABLES = """
+_FORMAT_1 = """
 CREATE TABLE queue (
     payloads TEXT, max_rows INTEGER, max_bytes INTEGER, free_after TEXT, changes INTEGER, is_deleted INTEGER
 );
@@ -72,4 +71,64 @@ CREATE INDEX leases_by_task ON leases (task, rank);
 -- Leases that ended well, so that a repeated acknowledgement is not taken for a late one.
 CREATE TABLE receipts (token TEXT PRIMARY KEY, time REAL);
 CREATE INDEX receipts_by_time ON receipts (time);
+
+INSERT INTO queue VALUES (NULL, 1000000, NULL, NULL, 0, 0);
 """
+
+_FORMAT_2 = """
+-- How many rows of each group are ready and free, so that a read finds whole groups without a search.
+CREATE TABLE ready_groups (
+    task INTEGER, lead INTEGER, rows INTEGER, group_size INTEGER, PRIMARY KEY (task, lead)
+) WITHOUT ROWID;
+CREATE INDEX whole_groups ON ready_groups (task, lead) WHERE rows >= group_size;
+INSERT INTO ready_groups SELECT task, lead, sum(rows), group_size FROM todo
+    WHERE missing = 0 AND lease IS NULL GROUP BY task, lead;
+
+CREATE TRIGGER todo_added AFTER INSERT ON todo WHEN new.missing = 0 AND new.lease IS NULL BEGIN
+    INSERT INTO ready_groups VALUES (new.task, new.lead, new.rows, new.group_size)
+    ON CONFLICT DO UPDATE SET rows = rows + excluded.rows; END;
+CREATE TRIGGER todo_removed AFTER DELETE ON todo WHEN old.missing = 0 AND old.lease IS NULL BEGIN
+    UPDATE ready_groups SET rows = rows - old.rows WHERE task = old.task AND lead = old.lead; END;
+CREATE TRIGGER todo_changed AFTER UPDATE OF missing, lease ON todo
+WHEN (new.missing = 0 AND new.lease IS NULL) != (old.missing = 0 AND old.lease IS NULL) BEGIN
+    INSERT INTO ready_groups VALUES (
+        new.task, new.lead, iif(new.missing = 0 AND new.lease IS NULL, new.rows, -new.rows), new.group_size
+    ) ON CONFLICT DO UPDATE SET rows = rows + excluded.rows; END;
+CREATE TRIGGER group_emptied AFTER UPDATE ON ready_groups WHEN new.rows = 0 BEGIN
+    DELETE FROM ready_groups WHERE task = new.task AND lead = new.lead; END;
+
+-- The lease under which the chunk was written back, and its task.
+ALTER TABLE chunks ADD COLUMN token TEXT;
+ALTER TABLE chunks ADD COLUMN task INTEGER;
+
+-- These tell which task is the trainer's. `writes` says that it has given rows more fields.
+ALTER TABLE tasks ADD COLUMN last_ask TEXT;
+ALTER TABLE tasks ADD COLUMN writes INTEGER DEFAULT 0;
+ALTER TABLE tasks ADD COLUMN read_before_publish INTEGER DEFAULT 0;
+
+-- Whether any of its rows has been given more fields.
+ALTER TABLE partitions ADD COLUMN has_workers INTEGER DEFAULT 0;
+
+-- A writer `is_open` while it can sample a prompt again, and `is_read` once a trainer has asked for rows.
+ALTER TABLE writers ADD COLUMN is_open INTEGER DEFAULT 0;
+ALTER TABLE writers ADD COLUMN is_read INTEGER DEFAULT 0;
+ALTER TABLE writers ADD COLUMN min_version INTEGER;
+ALTER TABLE writers ADD COLUMN has_left INTEGER DEFAULT 0;
+
+-- The last group of each prompt of a stream, whose rows are the `rows` from `lead` on. `version` is the
+-- last that the trainer had published when it took the group.
+CREATE TABLE prompts (
+    part INTEGER, stream TEXT, prompt INTEGER, writer TEXT, lead INTEGER, rows INTEGER, stage INTEGER,
+    version INTEGER, PRIMARY KEY (part, stream, prompt)
+);
+CREATE INDEX prompts_by_lead ON prompts (part, lead);
+CREATE INDEX prompts_presumed ON prompts (part) WHERE stage = 5;
+
+-- The stages that groups have reached, until their writer has heard of them.
+CREATE TABLE news (id INTEGER PRIMARY KEY AUTOINCREMENT, writer TEXT, prompt INTEGER, stage INTEGER);
+CREATE INDEX news_by_writer ON news (writer, id);
+"""
+
+UPGRADES = [script.split(";\n") for script in (_FORMAT_1, _FORMAT_2)]
+"""For each format, the statements that make it from the one before."""
+FORMAT = len(UPGRADES)

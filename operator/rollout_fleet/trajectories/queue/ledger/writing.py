@@ -1,4 +1,4 @@
-"""Records new rows and new fields. A field of a row is written once, so a repeated write changes nothing."""
+"""Records new rows and new fields. A row's field is written once, so the same write again changes nothing."""
 
 import json
 from bisect import bisect_left, bisect_right
@@ -6,7 +6,16 @@ from collections import Counter
 from itertools import accumulate, pairwise
 
 from rollout_fleet.trajectories.queue.errors import QueueError
-from rollout_fleet.trajectories.queue.ledger import freeing, groups, leases, partitions, room, runs
+from rollout_fleet.trajectories.queue.ledger import (
+    freeing,
+    groups,
+    leases,
+    partitions,
+    prompts,
+    repeats,
+    room,
+    runs,
+)
 from rollout_fleet.trajectories.queue.ledger.database import EACH, Ledger
 from rollout_fleet.trajectories.queue.ledger.groups import Tally
 from rollout_fleet.trajectories.queue.ledger.runs import Run
@@ -24,6 +33,7 @@ def commit(ledger: Ledger, write: Write) -> list[str] | NotYet:
         return freeing.abandon(ledger, write.chunks)
     if write.epoch is not None:
         partitions.check_epoch(ledger, write.partition, write.epoch)
+    ledger.keep_spare_space()
     part = partitions.find(ledger, write.partition)
     known = runs.find_keys(ledger, part, write.keys)
     new = [place for place, key in enumerate(write.keys) if key not in known]
@@ -50,8 +60,27 @@ def commit(ledger: Ledger, write: Write) -> list[str] | NotYet:
     if write.stamps and old:
         grown = [place for place in old if any((old[place].seq, field) not in had for field in write.pieces)]
         groups.stamp(ledger, part, {old[place].seq: write.stamps[place] for place in grown})
+    if write.source and added:
+        prompts.add(ledger, part, write.source, added[0].lead, len(new))
+    elif seqs and not write.source:
+        _note_writing_task(ledger, part, write, seqs)
     ledger.note_change()
     return freeing.abandon(ledger, write.chunks)
+
+
+def _note_writing_task(ledger: Ledger, part: int, write: Write, seqs: list[int]) -> None:
+    """A write to existing rows is the work of its lease's task, or else of the tasks that hold those rows."""
+    ledger.run("UPDATE partitions SET has_workers = 1 WHERE id = ?", part)
+    if write.token:
+        ledger.run(
+            "UPDATE tasks SET writes = 1 WHERE id = (SELECT task FROM leases WHERE token = ?)", write.token
+        )
+    else:
+        ledger.run(
+            "UPDATE tasks SET writes = 1 WHERE part = ? AND NOT writes "
+            f"AND EXISTS (SELECT 1 FROM todo WHERE task = id AND seq IN {EACH} AND +lease NOTNULL)",
+            *(part, seqs),
+        )
 
 
 def _has_room(ledger: Ledger, part: int, write: Write, new: int, tallies: dict[Key, Tally]) -> bool:
@@ -127,12 +156,13 @@ def _build_run(seq: int, keys: list[Key], group_key: Key | None, group: Tally) -
 def _add_pieces(ledger: Ledger, part: int, write: Write, placed: Placed, had: set[tuple[int, str]]) -> None:
     chunks = dict(ledger.run(f"SELECT name, id FROM chunks WHERE name IN {EACH} AND due > 0", write.chunks))
     bounds = sorted({bound for place, run in placed.items() for bound in (place, place + run.rows)})
-    added = [
-        (placed[place].seq, field, chunks.get(piece.chunk, 0), piece)
-        for field, pieces in write.pieces.items()
-        for place, piece in _cut(pieces, bounds).items()
-        if place in placed and (placed[place].seq, field) not in had
-    ]
+    added = []
+    for field, pieces in write.pieces.items():
+        for place, piece in _cut(pieces, bounds).items():
+            if (run := placed.get(place)) and (run.seq, field) in had:
+                repeats.check(ledger, part, run, field, piece, write.token)
+            elif run:
+                added.append((run.seq, field, chunks.get(piece.chunk, 0), piece))
     cells: Counter[int] = Counter()
     for _, _, chunk, piece in added:
         cells[chunk] += piece.rows
@@ -140,8 +170,9 @@ def _add_pieces(ledger: Ledger, part: int, write: Write, placed: Placed, had: se
         raise QueueError("The values of this write were deleted before it was recorded. Repeat it.")
     runs.insert_pieces(ledger, part, added)
     ledger.run_many(
-        "UPDATE chunks SET part = ?, cells = ? WHERE id = ?",
-        [(part, count, chunk) for chunk, count in cells.items()],
+        "UPDATE chunks SET part = ?1, cells = ?2, token = ?3, "
+        "task = (SELECT task FROM leases WHERE token = ?3) WHERE id = ?4",
+        [(part, count, write.token, chunk) for chunk, count in cells.items()],
     )
     ledger.run(
         "UPDATE partitions SET bytes = bytes + ? WHERE id = ?", sum(each[3].size for each in added), part

@@ -1,0 +1,90 @@
+"""The admission policy that keeps a trainer from running pods of its choice.
+
+RBAC cannot limit a patch to some fields, and `podTemplate` can mount any Secret or take any service account.
+Trainers run code that a model wrote. So the policy holds whoever has `patch` alone to the fields that steer
+a running fleet. It goes by rights and not by names, and so also covers roles that the chart did not bind.
+"""
+
+from pydantic.alias_generators import to_camel
+
+from rollout_fleet.api.meta import GROUP, VERSION, Manifest
+from rollout_fleet.api.rollout_replica import RolloutReplicaSpec
+
+_STEERING_FIELDS = ("replicas", "state", "pausePolicy", "pausedUntil", "sleepLevel", "weightsAwake")
+_FLEETS = f"authorizer.group('{GROUP}').resource('rolloutreplicas').namespace(request.namespace)"
+_ADVICE = "Changing anything else takes the right to create or update RolloutReplicas."
+
+
+def build_admission_policies() -> list[Manifest]:
+    """Returns each ValidatingAdmissionPolicy, followed by its binding."""
+    return [*_build_fleet_policy(), *_build_sync_policy()]
+
+
+def _build_fleet_policy() -> list[Manifest]:
+    fields = map(to_camel, RolloutReplicaSpec.model_fields)
+    fixed = [f"spec.?{field}" for field in fields if field not in _STEERING_FIELDS]
+    fixed += [f"metadata.?{field}" for field in ("labels", "finalizers", "ownerReferences")]
+    same_annotations = (
+        f"[variables.before, variables.after].all(side, side.all(key, key.startsWith('{GROUP}/') "
+        "|| variables.before[?key] == variables.after[?key]))"
+    )
+    spec = {
+        "matchConditions": [
+            {
+                "name": "may-only-patch",
+                "expression": f"!{_FLEETS}.check('create').allowed() "
+                f"&& !{_FLEETS}.name(request.name).check('update').allowed()",
+            }
+        ],
+        "variables": [
+            {"name": "before", "expression": "oldObject.metadata.?annotations.orValue({})"},
+            {"name": "after", "expression": "object.metadata.?annotations.orValue({})"},
+        ],
+        "validations": [
+            _validation(
+                " && ".join(f"object.{path} == oldObject.{path}" for path in fixed),
+                f"This account may change only a fleet's {', '.join(_STEERING_FIELDS)}. {_ADVICE}",
+            ),
+            _validation(
+                same_annotations, f"This account may change only annotations under {GROUP}/. {_ADVICE}"
+            ),
+        ],
+    }
+    return _build_policy("rolloutreplicas", "UPDATE", spec)
+
+
+def _build_sync_policy() -> list[Manifest]:
+    """RBAC cannot tie the creation of a WeightSync to the fleet that it names."""
+    validation = _validation(
+        f"{_FLEETS}.name(object.spec.rolloutReplicaRef.name).check('patch').allowed()",
+        "Changing a fleet's weights takes the right to patch that fleet. "
+        "For a trainer, list the fleet in the chart's trainer.fleets.",
+    )
+    return _build_policy("weightsyncs", "CREATE", {"validations": [validation]})
+
+
+def _validation(expression: str, message: str) -> Manifest:
+    return {"expression": expression, "message": message, "reason": "Forbidden"}
+
+
+def _build_policy(resource: str, operation: str, spec: Manifest) -> list[Manifest]:
+    name = f"{resource}.{GROUP}"
+    rule = {
+        "apiGroups": [GROUP],
+        "apiVersions": [VERSION],
+        "resources": [resource],
+        "operations": [operation],
+    }
+    specs = {
+        "ValidatingAdmissionPolicy": {"matchConstraints": {"resourceRules": [rule]}, **spec},
+        "ValidatingAdmissionPolicyBinding": {"policyName": name, "validationActions": ["Deny"]},
+    }
+    return [
+        {
+            "apiVersion": "admissionregistration.k8s.io/v1",
+            "kind": kind,
+            "metadata": {"name": name},
+            "spec": own,
+        }
+        for kind, own in specs.items()
+    ]

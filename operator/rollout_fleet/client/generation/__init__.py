@@ -1,0 +1,1 @@
+"""What one sample takes: its prompt as tokens, its request, its reply, and its continuation."""

@@ -1,0 +1,64 @@
+"""Describes the configuration and the tokenizer that the engine runs with."""
+
+import argparse
+import json
+from typing import Any
+
+from vllm.renderers.chat_utils import load_chat_template
+from vllm.renderers.hf import resolve_chat_template
+from vllm.tokenizers import cached_tokenizer_from_config
+
+from rollout_fleet.protocol.served_model import ServedModel, WeightSamples
+
+_PROBE_TEXT = (
+    "The harbour was quiet when the first boats came back. Their crews had been out since four in the "
+    "morning, and they had caught 312 fish between them, which was fewer than the day before. A woman on "
+    "the quay asked what had gone wrong. The oldest of the men said that the water had turned cold, and "
+    "that they would try further south tomorrow."
+)
+"""Rounding moves the logprobs of prose far less than it moves those of random tokens."""
+_MAX_PROBE_TOKENS = 128
+
+
+def describe_model(model_config: Any, samples: WeightSamples) -> ServedModel:
+    config = model_config.hf_config.to_dict()
+    if model_config.disable_sliding_window:
+        # vLLM has cleared the window, and has capped the context so that this changes nothing.
+        (config.get("text_config") or config).pop("sliding_window", None)
+    tokenizer = cached_tokenizer_from_config(model_config)
+    probe_length = min(_MAX_PROBE_TOKENS, model_config.max_model_len - 1)
+    return ServedModel(
+        name=model_config.model,
+        config=json.dumps(config, default=str),
+        stop_tokens=_stop_tokens(model_config, tokenizer),
+        chat_templates=_chat_templates(model_config, tokenizer),
+        weight_samples=samples,
+        probe_tokens=tuple(tokenizer.encode(_PROBE_TEXT)[:probe_length]) if tokenizer is not None else (),
+        is_quantized=model_config.quantization is not None,
+    )
+
+
+def _stop_tokens(model_config: Any, tokenizer: Any) -> dict[int, str]:
+    """vLLM stops at the tokenizer's end token, and at each one that the generation config names."""
+    named = model_config.try_get_generation_config().get("eos_token_id")
+    ids = named if isinstance(named, list) else [named]
+    if tokenizer is None:
+        return {token: "" for token in ids if token is not None}
+    return {
+        token: tokenizer.decode([token], skip_special_tokens=False)
+        for token in (*ids, tokenizer.eos_token_id)
+        if token is not None and token >= 0
+    }
+
+
+def _chat_templates(model_config: Any, tokenizer: Any) -> tuple[str, ...]:
+    """The model's own templates, and the one that `--chat-template` puts in their place."""
+    own = getattr(tokenizer, "chat_template", None)
+    templates = list(own.values()) if isinstance(own, dict) else [own]
+    if model_config.is_multimodal_model and hasattr(tokenizer, "get_chat_template"):
+        templates.append(resolve_chat_template(tokenizer, None, None, model_config=model_config))
+    # Only the API server is configured with this flag, but the ranks inherit its command line.
+    flags = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    flags.add_argument("--chat-template", "--chat_template")
+    templates.append(load_chat_template(flags.parse_known_args()[0].chat_template))
+    return tuple(template for template in templates if isinstance(template, str))

@@ -1,0 +1,38 @@
+"""What an engine took from `spec.model` when it started, and no sync can change."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from msgspec import Struct
+
+WeightSamples = dict[str, list[float]]
+"""The first few values of each weight matrix, by name. They tell a base model from its fine-tunes."""
+
+_SAMPLED_VALUES = 16
+_SAMPLED_DTYPES = ("torch.float32", "torch.float16", "torch.bfloat16")
+
+
+class ServedModel(Struct, frozen=True):
+    """A version brings only tensors, so it is served truly only if it agrees with all of this."""
+
+    name: str
+    config: str
+    """The Transformers configuration as JSON, with the engine's overrides applied."""
+    stop_tokens: dict[int, str] = {}
+    """The text of each token that ends a sequence, by its id."""
+    chat_templates: tuple[str, ...] = ()
+    weight_samples: WeightSamples = {}
+    probe_tokens: tuple[int, ...] = ()
+    """Some ordinary prose in the model's own tokens, for a trainer to make a probe of."""
+    is_quantized: bool = False
+
+
+def sampling(tensors: Iterable[tuple[str, Any]], samples: WeightSamples) -> Iterator[tuple[str, Any]]:
+    """Passes the tensors on, and adds to `samples` on the way. Experts are too many to sample."""
+    for name, tensor in tensors:
+        # bitsandbytes packs a quantized matrix into one column, which may pass for floating-point values.
+        is_matrix = name.endswith(".weight") and tensor.ndim == 2 and len(tensor) > 0 and tensor.shape[1] > 1
+        if is_matrix and ".experts." not in name and str(tensor.dtype) in _SAMPLED_DTYPES:
+            values = tensor[0, :_SAMPLED_VALUES]
+            samples[name] = values.float().nan_to_num().tolist()
+        yield name, tensor

@@ -1,0 +1,64 @@
+"""How long a call to a bucket may take, and how it is retried.
+
+obstore's defaults give a whole request 30 s, which fails a slow link while its bytes still flow, and give up
+after ten quick tries.
+"""
+
+import os
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from obstore.store import from_url
+
+if TYPE_CHECKING:
+    from obstore.store import ObjectStore
+
+RETRY_SECONDS = 60
+_MAX_BACKOFF_SECONDS = 2
+_STALL_SECONDS = 30
+_REQUEST_SECONDS = 600
+
+_VARIABLE_PREFIXES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}
+_CLIENT_OPTIONS = (
+    *("allow_http", "allow_invalid_certificates", "proxy_url", "proxy_ca_certificate", "proxy_excludes"),
+    *("timeout", "connect_timeout", "read_timeout", "pool_idle_timeout", "pool_max_idle_per_host"),
+    *("http1_only", "http2_only", "randomize_addresses", "user_agent", "default_content_type"),
+)
+
+
+def open_reader(scheme: str, bucket: str) -> "ObjectStore":
+    """Returns a client for all calls but uploads. It gives up on a request whose answer has stalled."""
+    return _open(scheme, bucket, {"read_timeout": timedelta(seconds=_STALL_SECONDS)})
+
+
+def open_writer(scheme: str, bucket: str) -> "ObjectStore":
+    """Returns a client for uploads.
+
+    It has no read timeout, since that would run while the body is being sent. An upload that stalls is ended
+    by the socket's own timeout, which obstore sets to 30 s without an acknowledged byte.
+    """
+    return _open(scheme, bucket, {})
+
+
+def _open(scheme: str, bucket: str, timeouts: dict[str, timedelta]) -> "ObjectStore":
+    options: Any = {
+        "timeout": timedelta(seconds=_REQUEST_SECONDS),
+        **timeouts,
+        **_options_from_variables(scheme),
+    }
+    return from_url(
+        f"{scheme}://{bucket}",
+        client_options=options,
+        retry_config={
+            "retry_timeout": timedelta(seconds=RETRY_SECONDS),
+            "max_retries": 10_000,  # so that only the time limits them
+            "backoff": {"max_backoff": timedelta(seconds=_MAX_BACKOFF_SECONDS)},
+        },
+    )
+
+
+def _options_from_variables(scheme: str) -> dict[str, str]:
+    """Once obstore is given any client option, it drops its defaults and those such as AWS_ALLOW_HTTP."""
+    variables = {option: _VARIABLE_PREFIXES[scheme] + option.upper() for option in _CLIENT_OPTIONS}
+    defaults = {"allow_http": "true"} if scheme == "gs" else {}
+    return defaults | {option: os.environ[name] for option, name in variables.items() if name in os.environ}

@@ -1,0 +1,102 @@
+"""The write path of a swap in place on a CUDA device, against copying all weights. It needs no vLLM."""
+
+import threading
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from rollout_fleet.plugin.in_place import apply_edits, as_bits, find_edits, follow_changes, holds
+from rollout_fleet.plugin.proof import survey
+from tests.benchmarks.samples import Samples
+from tests.benchmarks.size import IS_TINY, sized
+
+QWEN3_8B = {
+    "vocab_size": 151_936,
+    "hidden_size": 4096,
+    "intermediate_size": 12_288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+SIZES = sized(
+    QWEN3_8B,
+    tiny=QWEN3_8B | {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1},
+)
+CHANGED_SHARE = 0.01
+REPEATS = sized(5, tiny=1)
+METHOD = (
+    f"A Transformers model of Qwen3-8B's shape with random bfloat16 weights, in which "
+    f"{CHANGED_SHARE:.0%} of the elements change, evenly spread. The plugin's own code learns the layout, "
+    "prepares the changes, and then "
+    "writes and reads them back, which is the part in the pause. The baselines copy every tensor from host "
+    f"memory, pageable as a mapped file is, or pinned. They take turns {REPEATS} times on an idle device. "
+    "There is no vLLM, so its own pause and resume do not count."
+)
+
+
+class Engine(torch.nn.Module):
+    """A model with the one method of vLLM's models that the plugin calls."""
+
+    def __init__(self, device):
+        super().__init__()
+        with device:
+            config = AutoConfig.for_model("qwen3", **SIZES)
+            self.model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).requires_grad_(False)
+        self.weights = dict(self.model.named_parameters())
+
+    def load_weights(self, weights):
+        for name, tensor in weights:
+            self.weights[name].copy_(tensor, non_blocking=True)
+
+
+def take_step(weights):
+    """Returns the next checkpoint in host memory, and the changes in it as the agent would list them."""
+    new, changes = {}, {}
+    for name, live in weights.items():
+        old = live.view(-1)
+        places = (torch.rand(len(old), device=old.device) < CHANGED_SHARE).nonzero().view(-1)
+        stepped = old.clone()
+        as_bits(stepped)[places] += 1
+        new[name] = stepped.view_as(live).cpu()
+        changes[name] = [(places.cpu().numpy(), old[places].cpu(), stepped[places].cpu())]
+    return new, changes
+
+
+def run():
+    assert IS_TINY or torch.cuda.is_available(), "This benchmark needs a CUDA device."
+    is_cuda = torch.cuda.is_available()
+    torch.manual_seed(0)
+    engine, samples, stop = Engine(torch.device("cuda" if is_cuda else "cpu")), Samples(), threading.Event()
+    old = {name: each.to("cpu", copy=True) for name, each in engine.weights.items()}
+    pinned = {name: each.pin_memory() if is_cuda else each for name, each in old.items()}
+    new, changes = take_step(engine.weights)
+    placements = survey(engine, old.items()).placements
+
+    def timed(name, work, *arguments):
+        with samples.timing(f"{name}_seconds"):
+            result = work(*arguments)
+            if is_cuda:
+                torch.cuda.synchronize()
+        return result
+
+    for _ in range(REPEATS):
+        timed("prepare_by_comparing", find_edits, placements, new.__getitem__, stop)
+        edits = timed("prepare", follow_changes, placements, changes.__getitem__, stop)
+        assert timed("write", apply_edits, edits) is None
+        assert all(holds(placement, new[placement.tensor]) for placement in placements)
+        timed("copy", engine.load_weights, old.items())
+        timed("pinned_copy", engine.load_weights, pinned.items())
+
+    figures = {
+        "write_vs_full_copy": samples.ratio("write_seconds", "copy_seconds"),
+        "write_vs_pinned_full_copy": samples.ratio("write_seconds", "pinned_copy_seconds"),
+        **{name: samples.median(name) for name in samples},
+    }
+    device = torch.cuda.get_device_name() if is_cuda else "cpu"
+    return {
+        "figures": figures,
+        "method": METHOD,
+        "samples": samples,
+        "device": device,
+        "torch": torch.__version__,
+    }

@@ -1,0 +1,82 @@
+"""A replica never goes back a version, nor on to one that was withdrawn, whenever its agent dies."""
+
+import asyncio
+import threading
+
+import pytest
+
+from rollout_fleet import WeightVersion
+from rollout_fleet.agent.state_file import StateFile
+from tests.support.engine_contract import start_generating
+from tests.unit.test_agent import assert_serves
+
+
+def fill_volume(replica):
+    """The state file's next write fails for lack of room."""
+    (replica.stage / "state.draft").symlink_to("/dev/full")
+
+
+async def test_a_candidate_that_cannot_be_saved_is_never_served(replica, fleet, save_weights):
+    await replica.swap(save_weights(1))
+    await replica.offer(release := save_weights(2))
+    running = await start_generating(fleet, replica, max_tokens=100)
+    fill_volume(replica)
+    report = await replica.swap(release)
+    failure = report.failures[release.id]
+
+    assert (failure.reason, failure.local, report.serving) == ("StateNotSaved", True, WeightVersion(1, 1))
+    assert "No space left" in failure.message
+    assert set((await running)[0].versions) == {None, WeightVersion(1, 1)}
+
+
+async def test_a_version_that_the_operator_never_heard_of_outlasts_a_full_volume(
+    replica, fleet, save_weights
+):
+    release = save_weights(1)
+    await replica.direct(candidate=release, permit=release.id)
+    await replica.until(lambda report: report.serving == release.version and not report.swapping)
+    fill_volume(replica)
+    await replica.direct(candidate=None, permit=None)
+    await replica.restart_agent()
+    report = await replica.report()
+
+    assert (report.push, report.proven.version) == (None, release.version)
+    await replica.direct()  # whose target is still the base model
+    await assert_serves(fleet, 1)
+
+
+async def test_the_target_is_served_from_a_full_volume(replica, fleet, save_weights):
+    await replica.offer(release := save_weights(1))
+    fill_volume(replica)
+    await replica.direct(target=release, candidate=None, permit=release.id)
+
+    await replica.until(lambda report: report.serving == release.version)
+
+
+async def test_a_withdrawn_permit_is_reported_only_once_no_restart_can_bring_it_back(
+    rig, replica, monkeypatch
+):
+    release, write, may_write = rig.release(1), StateFile.write, threading.Event()
+    await replica.direct(candidate=release, permit=release.id)
+    monkeypatch.setattr(StateFile, "write", lambda *arguments: may_write.wait(10) and write(*arguments))
+    withdrawal = asyncio.create_task(replica.direct(candidate=None, permit=None))
+    await asyncio.sleep(0.1)
+    assert (await replica.report()).directive.permit == release.id
+
+    may_write.set()
+    await replica.until(lambda report: report.directive.permit is None)
+    await withdrawal
+    await replica.restart_agent()
+    assert (await replica.report()).directive == replica.directive
+
+
+@pytest.mark.parametrize("turns", range(3, 10))
+async def test_an_agent_stops_even_if_its_engine_ends_at_the_same_moment(replica, turns):
+    replica.simulated.withholds_answers = "/health"
+    await asyncio.sleep(0.12)  # until a health check is waiting
+    replica.simulated.restart()
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    stopped, _ = await asyncio.wait([asyncio.create_task(replica.server.stop())], timeout=5)
+
+    assert stopped
