@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rollout_fleet.api.version import WeightVersion
     from rollout_fleet.client.blocking import Fleet, Publication, Rollouts, Run
-    from rollout_fleet.client.direct import DirectTransfer
     from rollout_fleet.client.errors import Fenced, FleetError, SyncFailed, Unavailable
     from rollout_fleet.client.fleet import AsyncFleet
-    from rollout_fleet.client.publication import AsyncPublication
+    from rollout_fleet.client.publish.direct import DirectTransfer
+    from rollout_fleet.client.publish.publication import AsyncPublication
     from rollout_fleet.client.rollouts.episode import Episode
     from rollout_fleet.client.rollouts.stream import AsyncRollouts
     from rollout_fleet.client.run import AsyncRun
     from rollout_fleet.protocol.probe import Probe
-    from rollout_fleet.trajectories.queue.batch import Batch
-    from rollout_fleet.trajectories.queue.errors import LeaseLost, QueueError, RowsLost
-    from rollout_fleet.trajectories.queue.handle import TrajectoryQueue
-    from rollout_fleet.trajectories.queue.samplers import Balanced, WholeGroups
+    from rollout_fleet.queue.batch import Batch
+    from rollout_fleet.queue.errors import LeaseLost, QueueError, RowsLost
+    from rollout_fleet.queue.handle import TrajectoryQueue
+    from rollout_fleet.queue.samplers import Balanced, WholeGroups
     from rollout_fleet.trajectories.tensors import to_tensors
     from rollout_fleet.trajectories.trajectory import Group, Trajectory
 
@@ -57,19 +57,19 @@ __all__ = [
 _MODULES = {
     "api.version": ("WeightVersion",),
     "client.blocking": ("Fleet", "Publication", "Rollouts", "Run"),
-    "client.direct": ("DirectTransfer",),
+    "client.publish.direct": ("DirectTransfer",),
     "client.errors": ("Fenced", "FleetError", "SyncFailed", "Unavailable"),
     "client.fleet": ("AsyncFleet",),
-    "client.publication": ("AsyncPublication",),
+    "client.publish.publication": ("AsyncPublication",),
     "client.rollouts.episode": ("Episode",),
     "client.rollouts.stream": ("AsyncRollouts",),
     "trajectories.tensors": ("to_tensors",),
     "client.run": ("AsyncRun",),
     "protocol.probe": ("Probe",),
-    "trajectories.queue.batch": ("Batch",),
-    "trajectories.queue.errors": ("LeaseLost", "QueueError", "RowsLost"),
-    "trajectories.queue.handle": ("TrajectoryQueue",),
-    "trajectories.queue.samplers": ("Balanced", "WholeGroups"),
+    "queue.batch": ("Batch",),
+    "queue.errors": ("LeaseLost", "QueueError", "RowsLost"),
+    "queue.handle": ("TrajectoryQueue",),
+    "queue.samplers": ("Balanced", "WholeGroups"),
     "trajectories.trajectory": ("Group", "Trajectory"),
 }
 

@@ -7,7 +7,7 @@ import platform
 import sys
 from pathlib import Path
 
-from tests.benchmarks.size import RESULTS
+from tests.benchmarks.support.size import RESULTS
 from tests.support.processes import ROOT
 
 BENCHMARKS = (

@@ -9,18 +9,24 @@ import numpy as np
 import torch
 
 from rollout_fleet import WeightVersion
-from rollout_fleet.agent.assembly import Assembly
-from rollout_fleet.agent.host_copies import HostCopies, tensors_of
-from rollout_fleet.agent.shelf import Shelf
+from rollout_fleet.agent.staging.delta_cache import DeltaCache
+from rollout_fleet.agent.staging.host_copies import HostCopies, tensors_of
+from rollout_fleet.agent.staging.host_copy_builder import HostCopyBuilder
 from rollout_fleet.protocol.engine import Layout
-from rollout_fleet.weights.blocks import THREADS
 from rollout_fleet.weights.checkpoint import Checkpoint, open_checkpoint
-from rollout_fleet.weights.manifest import FORMAT, FULL_CODEC, VersionManifest, digest_of, record_tensors
-from rollout_fleet.weights.places import version_folder
-from rollout_fleet.weights.store import Published, write_version
-from tests.benchmarks import checkpoints, trainer, xor_zstd
-from tests.benchmarks.samples import Samples
-from tests.benchmarks.size import sized
+from rollout_fleet.weights.format.blocks import THREADS
+from rollout_fleet.weights.format.manifest import (
+    FORMAT,
+    FULL_CODEC,
+    VersionManifest,
+    digest_of,
+    record_tensors,
+)
+from rollout_fleet.weights.store.paths import version_folder
+from rollout_fleet.weights.store.writer import Published, write_version
+from tests.benchmarks.support import checkpoints, trainer, xor_zstd
+from tests.benchmarks.support.samples import Samples
+from tests.benchmarks.support.size import sized
 from tests.support.contents import copy_of, store_at
 
 REPEATS = sized(3, tiny=1)
@@ -39,15 +45,15 @@ class Pipeline:
 
     def __init__(self, folder, pair, scale):
         self._store, self._number = store_at(folder), 0
-        self._copies, self._shelf = HostCopies(folder / "copies"), Shelf(folder / "pieces")
+        self._copies, self._delta_cache = HostCopies(folder / "copies"), DeltaCache(folder / "pieces")
         self._pair = [
             copy_of({f"{copy}.{name}": each for name, each in state.items() for copy in range(scale)})
             for state in pair
         ]
         tensors = self._pair[0].tensors
-        names = frozenset(tensors.forms)
-        self._layout = Layout({name: form.shape for name, form in tensors.forms.items()}, names, names)
-        records = record_tensors(tensors.forms, tensors.hash())
+        names = frozenset(tensors.tensor_specs)
+        self._layout = Layout({name: form.shape for name, form in tensors.tensor_specs.items()}, names, names)
+        records = record_tensors(tensors.tensor_specs, tensors.hash())
         self._last = Published(
             VersionManifest(1, 0, digest_of(records), FORMAT, FULL_CODEC, records), self._pair[0]
         )
@@ -71,8 +77,10 @@ class Pipeline:
 
     def _stage(self, checkpoint):
         for delta in checkpoint.deltas:
-            self._shelf.fetch(delta, lambda: None)
-        assembly = Assembly(checkpoint, self._shelf.folder, self._copies, self._layout, lambda: None)
+            self._delta_cache.fetch(delta, lambda: None)
+        assembly = HostCopyBuilder(
+            checkpoint, self._delta_cache.folder, self._copies, self._layout, lambda: None
+        )
         self._copies.add(*assembly.run(self._last.manifest.digest, in_place=True))
 
 

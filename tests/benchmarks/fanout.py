@@ -6,14 +6,14 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from rollout_fleet.controller.peer_plan import plan_peers
-from rollout_fleet.controller.views import PodView, ReplicaView
+from rollout_fleet.controller.plan.peer_plan import plan_peers
+from rollout_fleet.controller.plan.views import PodView, ReplicaView
 from rollout_fleet.protocol.engine import Layout
-from rollout_fleet.protocol.replica import BASE_RELEASE
-from rollout_fleet.weights.places import folder_at, open_store
-from tests.benchmarks import checkpoints
-from tests.benchmarks.samples import Samples
-from tests.benchmarks.size import sized
+from rollout_fleet.protocol.replica import BASE_UPDATE
+from rollout_fleet.weights.store.paths import folder_at, open_store
+from tests.benchmarks.support import checkpoints
+from tests.benchmarks.support.samples import Samples
+from tests.benchmarks.support.size import sized
 from tests.support import s3
 from tests.support.rig import Rig
 
@@ -41,24 +41,24 @@ async def measure(folder, s3_url, samples):
             replica = await rig.add_replica(layout=layout)
             views.append(
                 ReplicaView(
-                    PodView(f"pod-{index}", str(index), ip=f"127.0.1.{index}"), await replica.report()
+                    PodView(f"pod-{index}", str(index), ip=f"127.0.1.{index}"), await replica.agent_status()
                 )
             )
         urls = {
             view.pod.agent_url: replica.server.url for view, replica in zip(views, rig.replicas, strict=True)
         }
-        for uid, peers in plan_peers(views, BASE_RELEASE, None).items():
+        for uid, peers in plan_peers(views, BASE_UPDATE, None).items():
             await rig.replicas[int(uid)].direct(peers=tuple(urls[peer] for peer in peers))
 
         for number, state in enumerate(states):
-            release = await rig.write(state, number)
+            update = await rig.write(state, number)
             proxy.bytes_read = 0
             with samples.timing("staging_seconds"):
-                reports = await asyncio.gather(*(replica.offer(release) for replica in rig.replicas))
-            assert all(report.staged.get(release.id) == release.digest for report in reports)
-            written = folder_at(store, release.uri)
+                agent_statuses = await asyncio.gather(*(replica.offer(update) for replica in rig.replicas))
+            assert all(agent_status.staged.get(update.id) == update.digest for agent_status in agent_statuses)
+            written = folder_at(store, update.uri)
             samples["store_reads_per_copy"].append(proxy.bytes_read / sum(map(written.size, written.names())))
-            await asyncio.gather(*(replica.swap(release) for replica in rig.replicas))
+            await asyncio.gather(*(replica.swap(update) for replica in rig.replicas))
 
 
 def run():

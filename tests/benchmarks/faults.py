@@ -4,7 +4,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from tests.benchmarks.size import sized
+from tests.benchmarks.support.size import sized
 from tests.faults.schedule import Schedule
 from tests.faults.simulation import simulation
 from tests.faults.summary import summarize

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from random import Random
 
-from tests.benchmarks.size import RESULTS, sized
+from tests.benchmarks.support.size import RESULTS, sized
 from tests.faults.checker import check
 from tests.faults.history import History
 from tests.faults.load import Load

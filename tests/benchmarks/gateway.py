@@ -10,13 +10,13 @@ from statistics import harmonic_mean
 
 from rollout_fleet.protocol.engine import IDENTITY_HEADER, IDENTITY_PATH
 from rollout_fleet.protocol.http import bearer
-from rollout_fleet.protocol.open_files import allow_open_files
-from rollout_fleet.protocol.relay import open_session
-from tests.benchmarks import checkpoints
-from tests.benchmarks.memory import anonymous_bytes
-from tests.benchmarks.processes import Servers, cpu_seconds
-from tests.benchmarks.samples import Samples
-from tests.benchmarks.size import sized
+from rollout_fleet.runtime.network import open_session
+from rollout_fleet.runtime.open_files import allow_open_files
+from tests.benchmarks.support import checkpoints
+from tests.benchmarks.support.memory import anonymous_bytes
+from tests.benchmarks.support.processes import Servers, cpu_seconds
+from tests.benchmarks.support.samples import Samples
+from tests.benchmarks.support.size import sized
 from tests.engine.vllm_process import running_vllm
 from tests.support.processes import free_port
 from tests.support.rig import API_KEY, Rig
@@ -62,7 +62,7 @@ async def throughput(servers, session, vllm, folder, samples):
 
 
 async def memory(servers, session, folder, samples):
-    engine = await servers.module("tests.benchmarks.engine_server", step_seconds=2)
+    engine = await servers.module("tests.benchmarks.support.engine_server", step_seconds=2)
     agent = await servers.agent(engine.url, folder / "slow")
     gateway = await servers.gateway(agent)
     body = {"prompt": PROMPT, "max_tokens": 10_000, "stream": True}
@@ -87,7 +87,7 @@ async def memory(servers, session, folder, samples):
 
 
 async def cpu(servers, session, folder, samples):
-    engine = await servers.module("tests.benchmarks.engine_server", step_seconds=0)
+    engine = await servers.module("tests.benchmarks.support.engine_server", step_seconds=0)
     agent = await servers.agent(engine.url, folder / "quick")
     gateway = await servers.gateway(agent)
     router = await servers.start(
@@ -124,7 +124,7 @@ async def cpu(servers, session, folder, samples):
         await time_replies("gateway_not_continuing", gateway, REPLIES, body, {"X-Continuation": "off"})
 
     # One chunk for each token, as a real engine sends them.
-    paced = await servers.module("tests.benchmarks.engine_server", step_seconds=0.01)
+    paced = await servers.module("tests.benchmarks.support.engine_server", step_seconds=0.01)
     agent = await servers.agent(paced.url, folder / "paced")
     gateway = await servers.gateway(agent)
     await time_replies("gateway_streaming", gateway, STREAMS, body | {"stream": True})

@@ -5,10 +5,16 @@ import threading
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from rollout_fleet.plugin.in_place import apply_edits, as_bits, find_edits, follow_changes, holds
-from rollout_fleet.plugin.proof import survey
-from tests.benchmarks.samples import Samples
-from tests.benchmarks.size import IS_TINY, sized
+from rollout_fleet.plugin.worker.proof.load_map import survey
+from rollout_fleet.plugin.worker.strategies.in_place import (
+    apply_edits,
+    as_bits,
+    find_edits,
+    follow_changes,
+    holds,
+)
+from tests.benchmarks.support.samples import Samples
+from tests.benchmarks.support.size import IS_TINY, sized
 
 QWEN3_8B = {
     "vocab_size": 151_936,

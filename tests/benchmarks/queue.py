@@ -13,9 +13,9 @@ import torch
 from tensordict import NonTensorStack, TensorDict
 
 from rollout_fleet.integrations.ray import shared_queue
-from rollout_fleet.integrations.ray.actor_desk import ActorStore
-from tests.benchmarks.samples import Samples
-from tests.benchmarks.size import sized
+from rollout_fleet.integrations.ray.actor_backend import ActorStore
+from tests.benchmarks.support.samples import Samples
+from tests.benchmarks.support.size import sized
 from tests.pipeline.services import running_ray, running_transferqueue
 from tests.support.processes import ROOT
 
@@ -104,7 +104,7 @@ def through_its_keys(tq, column, rows, samples, name):
 
 def as_if_remote(name):
     queue = shared_queue(name)
-    queue._connection.store = ActorStore(queue._connection.desk)
+    queue._connection.store = ActorStore(queue._connection.backend)
     return queue
 
 
@@ -128,7 +128,7 @@ def compare(folder, samples):
 
 
 def peak_memory(queue):
-    status = Path(f"/proc/{queue._connection.desk.run(lambda _: os.getpid())}/status").read_text()
+    status = Path(f"/proc/{queue._connection.backend.run(lambda _: os.getpid())}/status").read_text()
     return 1024 * int(status.partition("VmHWM:")[2].split()[0])
 
 

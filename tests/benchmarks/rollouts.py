@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tests.benchmarks import checkpoints
-from tests.benchmarks.samples import Samples
-from tests.benchmarks.size import sized
+from tests.benchmarks.support import checkpoints
+from tests.benchmarks.support.samples import Samples
+from tests.benchmarks.support.size import sized
 from tests.engine.vllm_process import running_vllm
 from tests.support.rig import Rig
-from tests.unit.test_transfers import model as toy_model
+from tests.unit.staging.test_transfers import model as toy_model
 
 MAX_STALENESS = 4
 WARM_BATCHES = sized(3, tiny=1)

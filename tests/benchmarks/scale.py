@@ -17,18 +17,18 @@ import aiohttp
 import msgspec
 import uvloop
 
-from rollout_fleet.client.syncing import TTL_SECONDS
+from rollout_fleet.client.publish.syncing import TTL_SECONDS
 from rollout_fleet.kube import kinds
 from rollout_fleet.kube.client import Kube
-from rollout_fleet.protocol.open_files import allow_open_files
-from tests.benchmarks.agent_host import HEALTH_SECONDS, AgentHost
-from tests.benchmarks.size import sized
+from rollout_fleet.runtime.open_files import allow_open_files
+from tests.benchmarks.support.agent_host import HEALTH_SECONDS, AgentHost
+from tests.benchmarks.support.size import sized
 from tests.control_plane.installation import Installation
 from tests.support.control_plane import control_plane
 from tests.support.kubectl import RUNNING, fleet_manifest, sync_manifest
+from tests.support.models.toy_weights import save_toy, toy_tensors
 from tests.support.processes import loopback_address
 from tests.support.simulated_engine import fingerprint
-from tests.support.toy_weights import save_toy, toy_tensors
 from tests.support.waiting import soon
 
 NAMESPACE = "scale"

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from safetensors.torch import save_file
 
-from tests.benchmarks import checkpoints
-from tests.benchmarks.memory import anonymous_bytes, folder_bytes, peak_of
-from tests.benchmarks.processes import Servers
-from tests.benchmarks.samples import Samples
-from tests.benchmarks.size import sized
+from tests.benchmarks.support import checkpoints
+from tests.benchmarks.support.memory import anonymous_bytes, folder_bytes, peak_of
+from tests.benchmarks.support.processes import Servers
+from tests.benchmarks.support.samples import Samples
+from tests.benchmarks.support.size import sized
 from tests.engine.vllm_process import running_vllm
-from tests.support.engine_contract import sample
+from tests.support.contracts.engine_contract import sample
 from tests.support.rig import Rig
 
 REPEATS = sized(9, tiny=1)

@@ -9,7 +9,7 @@ import pytest
 from rollout_fleet import Fleet
 from tests.cluster.tiny_fleet import tiny_fleet_manifest
 from tests.support.kubectl import Kubectl
-from tests.support.tiny_llama import save_model
+from tests.support.models.tiny_llama import save_model
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import pytest
 
 from rollout_fleet import Fleet, FleetError
 from tests.cluster.tiny_fleet import tiny_fleet_manifest
-from tests.support.tiny_llama import save_model
+from tests.support.models.tiny_llama import save_model
 from tests.support.waiting import eventually
 
 

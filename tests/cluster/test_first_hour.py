@@ -3,7 +3,7 @@
 from rollout_fleet import Fleet
 from tests.cluster.test_whole_loop import assert_serves, generate
 from tests.cluster.tiny_fleet import tiny_fleet_manifest
-from tests.support.tiny_llama import build_model, save_model, stepped
+from tests.support.models.tiny_llama import build_model, save_model, stepped
 
 
 def test_weights_go_through_a_forwarded_port_and_outlive_all_pods(kubectl, volume, monkeypatch):

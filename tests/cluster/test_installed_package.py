@@ -8,8 +8,8 @@ import pytest
 
 from rollout_fleet import WeightVersion
 from tests.cluster.test_whole_loop import assert_serves, generate
+from tests.support.models.tiny_llama import save_model
 from tests.support.processes import ROOT
-from tests.support.tiny_llama import save_model
 
 TRAINER = """
 import sys, rollout_fleet, safetensors.torch

@@ -9,8 +9,8 @@ from rollout_fleet import Fleet, WeightVersion
 from tests.cluster.test_whole_loop import assert_serves, generate
 from tests.cluster.tiny_fleet import AS_THE_WRITER, tiny_fleet_manifest
 from tests.support.kubectl import Kubectl
+from tests.support.models.tiny_llama import TOLERANCE, build_model, save_model
 from tests.support.processes import ROOT
-from tests.support.tiny_llama import TOLERANCE, build_model, save_model
 from tests.support.waiting import eventually
 
 SHAPES = ROOT / "docs/examples/shapes"

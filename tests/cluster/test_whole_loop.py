@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rollout_fleet import Fleet, Unavailable, WeightVersion
-from tests.support.engine_contract import PROMPT
+from tests.support.contracts.engine_contract import PROMPT
 from tests.support.kubectl import sync_manifest
-from tests.support.tiny_llama import TOLERANCE, build_model, logprob_error, save_model, with_adapter
+from tests.support.models.tiny_llama import TOLERANCE, build_model, logprob_error, save_model, with_adapter
 from tests.support.waiting import eventually
 
 

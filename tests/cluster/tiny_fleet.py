@@ -2,7 +2,7 @@
 
 import os
 
-from rollout_fleet.controller.merge import merge
+from rollout_fleet.controller.specs.merge import merge
 from tests.support.kubectl import fleet_manifest
 
 AS_THE_WRITER = {"securityContext": {"runAsUser": os.getuid(), "runAsNonRoot": os.getuid() != 0}}

@@ -20,12 +20,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rollout_fleet import Fleet, FleetError
 from rollout_fleet.api.weight_sync import WeightSync
-from rollout_fleet.client import weights_gather
-from rollout_fleet.client.ranks import Ranks
-from rollout_fleet.weights import blocks
+from rollout_fleet.client.trainer import weights_gather
+from rollout_fleet.client.trainer.ranks import GlooGroup
+from rollout_fleet.weights.format import blocks
+from tests.support.models.tiny_llama import build_model
 from tests.support.rig import TOKEN
 from tests.support.stand_in_operator import StandInOperator
-from tests.support.tiny_llama import build_model
 
 RANKS = 4
 PATIENCE_SECONDS = 150
@@ -88,7 +88,7 @@ def count_calls(owner, name):
 
 def train(rank, fleet):
     seen = {}
-    gathers, sends = count_calls(weights_gather, "gather_to_all"), count_calls(Ranks, "send")
+    gathers, sends = count_calls(weights_gather, "gather_to_all"), count_calls(GlooGroup, "send")
 
     def begin(case, model, **options):
         gathers.clear()
@@ -97,9 +97,16 @@ def train(rank, fleet):
         except (FleetError, ValueError) as error:
             seen[case] = {"error": str(error)}
             return None
-        team = run._inner._team
-        peers = team.data_peers.each(lambda: rank, int), team.data_peers.lead(lambda: rank, int)
-        seen[case] = {"epoch": run.epoch, "data": [team.data_rank, team.data_size], "peers": peers}
+        process_group = run._inner._process_group
+        peers = (
+            process_group.data_peers.each(lambda: rank, int),
+            process_group.data_peers.lead(lambda: rank, int),
+        )
+        seen[case] = {
+            "epoch": run.epoch,
+            "data": [process_group.data_rank, process_group.data_size],
+            "peers": peers,
+        }
         seen[case]["gathered_to_all"] = len(gathers)
         return run
 

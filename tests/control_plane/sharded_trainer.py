@@ -9,10 +9,11 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 from rollout_fleet import Fleet, FleetError
-from rollout_fleet.client.weights_copy import WeightsCopy
-from rollout_fleet.weights import blocks, store
-from rollout_fleet.weights.store import _Draft
-from tests.support.toy_weights import toy_tensors
+from rollout_fleet.client.trainer.weights_copy import WeightsCopy
+from rollout_fleet.weights.format import blocks
+from rollout_fleet.weights.store import writer as store
+from rollout_fleet.weights.store.writer import _Draft
+from tests.support.models.toy_weights import toy_tensors
 
 RANKS = 2
 SMALL_BLOCK = 128

@@ -10,13 +10,13 @@ from rollout_fleet.api.rollout_replica import GatewayAuth
 from rollout_fleet.gateway.app import build_gateway
 from rollout_fleet.gateway.monitoring_routes import with_metrics_port
 from rollout_fleet.protocol.bridge import fleet_path
-from rollout_fleet.protocol.exposition import METRICS_PORT
 from rollout_fleet.protocol.replica import AGENT_PORT
+from rollout_fleet.runtime.http.exposition import METRICS_PORT
 from tests.support.kubectl import RUNNING, fleet_manifest, sync_manifest
+from tests.support.models.toy_weights import LAYOUT, save_toy
 from tests.support.processes import loopback_address
 from tests.support.rig import Server
 from tests.support.simulated_engine import SimulatedEngine
-from tests.support.toy_weights import LAYOUT, save_toy
 from tests.support.waiting import eventually
 
 

@@ -5,14 +5,14 @@ from functools import partial
 
 import pytest
 
-from rollout_fleet.agent.engine import Engine
+from rollout_fleet.agent.engine.vllm.driver import Engine
 from rollout_fleet.protocol.http import COMPLETIONS_PATH, bearer
-from rollout_fleet.protocol.open_files import allow_open_files
-from tests.support.engine_contract import sample
+from rollout_fleet.runtime.open_files import allow_open_files
+from tests.support.contracts.engine_contract import sample
+from tests.support.models.toy_weights import save_toy
 from tests.support.rig import TOKEN, Rig
-from tests.support.toy_weights import save_toy
 from tests.support.waiting import soon
-from tests.unit.test_agent import assert_true_labels
+from tests.unit.agent.test_agent import assert_true_labels
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ async def rig(tmp_path):
 
 async def swap_to(rig, replica, number):
     save_toy(rig.store / str(number), number)
-    assert (await replica.swap(rig.release(number))).serving.version == number
+    assert (await replica.swap(rig.update(number))).serving.version == number
 
 
 async def test_200_clients_through_50_swaps_all_finish_and_none_is_sent_to_a_paused_engine(rig, monkeypatch):

@@ -13,11 +13,11 @@ from msgspec.structs import replace
 
 from rollout_fleet import WeightVersion
 from rollout_fleet.cli.looking import on_resources
-from rollout_fleet.client.outside_run import issue_run_key
-from tests.control_plane.test_shapes import served
+from rollout_fleet.client.runs.outside_run import issue_run_key
+from tests.control_plane.controller.test_shapes import served
+from tests.support.models.skyrl_deltas import save_delta
+from tests.support.models.toy_weights import LAYOUT, save_toy, toy_tensors
 from tests.support.simulated_engine import cold_tokens
-from tests.support.skyrl_deltas import save_delta
-from tests.support.toy_weights import LAYOUT, save_toy, toy_tensors
 from tests.support.waiting import eventually
 
 
@@ -212,7 +212,7 @@ def test_the_token_cannot_take_the_fleet_from_a_python_run(simulated, start):
 def test_a_later_run_takes_the_transfers_over_and_an_old_call_cannot_reach_its_own(
     kubectl, simulated, start, monkeypatch
 ):
-    monkeypatch.setattr("rollout_fleet.gateway.bridge_client._RECHECK_SECONDS", 600)
+    monkeypatch.setattr("rollout_fleet.gateway.compat.bridge_client._RECHECK_SECONDS", 600)
     monkeypatch.setattr("rollout_fleet.gateway.transfers.HEAR_SECONDS", 1)
     fleet, old = start(takes_transfers=True)
     for _ in simulated.urls:

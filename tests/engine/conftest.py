@@ -3,9 +3,9 @@
 import pytest
 
 from tests.engine.vllm_process import running_vllm
+from tests.support.models.tiny_llama import save_model
+from tests.support.models.tiny_vision import save_vision_model
 from tests.support.rig import Rig
-from tests.support.tiny_llama import save_model
-from tests.support.tiny_vision import save_vision_model
 
 
 @pytest.fixture(scope="session")
@@ -50,6 +50,6 @@ async def fleet(rig, replica):
 def save_weights(rig):
     def save(seed, policy="Recompute", **fields):
         save_model(rig.store / str(seed), seed)
-        return rig.release(seed, policy, **fields)
+        return rig.update(seed, policy, **fields)
 
     return save

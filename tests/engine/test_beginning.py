@@ -8,10 +8,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from rollout_fleet import SyncFailed, WeightVersion
-from rollout_fleet.client.weights_source import Source
-from tests.support.engine_contract import sample
-from tests.support.tiny_llama import TOLERANCE, build_model, logprob_error, save_model, with_adapter
-from tests.support.tiny_vision import save_vision_model
+from rollout_fleet.client.trainer.weights_source import Source
+from tests.support.contracts.engine_contract import sample
+from tests.support.models.tiny_llama import TOLERANCE, build_model, logprob_error, save_model, with_adapter
+from tests.support.models.tiny_vision import save_vision_model
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -23,7 +23,7 @@ async def test_a_model_in_training_passes_the_default_probe(rig, replica, fleet,
 
     await rig.begin(fleet, model)
 
-    assert "probe" in (await replica.report()).last_swap.step_seconds
+    assert "probe" in (await replica.agent_status()).last_swap.step_seconds
 
 
 async def test_a_vision_model_in_training_passes_the_config_check_and_the_default_probe(
@@ -36,7 +36,7 @@ async def test_a_vision_model_in_training_passes_the_config_check_and_the_defaul
 
     await rig.begin(fleet, model)
 
-    assert "probe" in (await replica.report()).last_swap.step_seconds
+    assert "probe" in (await replica.agent_status()).last_swap.step_seconds
 
 
 async def test_a_model_that_computes_otherwise_than_its_config_says_fails_the_default_probe(rig, fleet):

@@ -1,4 +1,4 @@
-from tests.support.engine_contract import EngineContract
+from tests.support.contracts.engine_contract import EngineContract
 
 
 class TestRealVllm(EngineContract):

@@ -2,7 +2,7 @@
 
 import re
 
-from tests.support.engine_contract import PROMPT
+from tests.support.contracts.engine_contract import PROMPT
 from tests.support.prometheus import CHART
 from tests.support.waiting import soon
 
@@ -29,9 +29,9 @@ async def test_an_agent_and_a_gateway_have_what_the_dashboard_and_trl_read(rig, 
 
     async def pages_agree():
         pages = [await read(server, "/metrics") for server in (replica.server, rig.gateway)]
-        (vitals,) = await read(rig.gateway, "/fleet/replicas")
+        (replica_stats,) = await read(rig.gateway, "/fleet/replicas")
         counts = {total("vllm:generation_tokens_total", page) if "vllm:" in page else 0 for page in pages}
-        return min(counts) >= 5 and counts == {(vitals["load"] or {}).get("tokens")} and pages
+        return min(counts) >= 5 and counts == {(replica_stats["load"] or {}).get("tokens")} and pages
 
     own, summed = await soon(pages_agree, 60, 0.1)
     on_dashboard = set(re.findall(r"vllm:\w+", (CHART / "files/dashboard.json").read_text()))

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM
 
 from rollout_fleet import SyncFailed, WeightVersion
 from tests.engine.vllm_process import running_vllm
-from tests.support.engine_contract import sample
-from tests.support.tiny_llama import TOLERANCE, build_model, logprob_error, save_model, with_adapter
+from tests.support.contracts.engine_contract import sample
+from tests.support.models.tiny_llama import TOLERANCE, build_model, logprob_error, save_model, with_adapter
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 10000.0, "original_max_position_embeddings": 1024}
 TEMPLATE = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
@@ -58,4 +58,4 @@ async def test_an_adapter_is_served_at_its_live_scale_and_only_on_its_own_base(r
         await fleet.begin(model, adapter=True)
 
         assert logprob_error(await sample(fleet), {WeightVersion(1, 0): model}) < TOLERANCE
-    assert "probe" in (await replica.report()).last_swap.step_seconds
+    assert "probe" in (await replica.agent_status()).last_swap.step_seconds

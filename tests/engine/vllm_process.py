@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rollout_fleet.api.rollout_replica import RolloutReplicaSpec
-from rollout_fleet.controller.engine_command import build_engine_args, build_engine_environment
+from rollout_fleet.controller.specs.engine_command import build_engine_args, build_engine_environment
+from tests.support.models.tiny_llama import save_model
 from tests.support.processes import Process, free_port, hack_output
-from tests.support.tiny_llama import save_model
 
 
 def _install_gloo_backend(folder):

@@ -27,15 +27,17 @@ class Violation:
 
 def check(history, judge_tokens):
     """`judge_tokens(answer, versions)` knows the model. It yields what is wrong with an answer's tokens."""
-    answers, reports = history.events(Answered), history.events(Serving)
+    answers, agent_statuses = history.events(Answered), history.events(Serving)
     served = {version for answer in answers for version in answer.versions}
-    served |= {each for each in (*(r.version for r in reports), *(a.oldest_version for a in answers)) if each}
+    served |= {
+        each for each in (*(r.version for r in agent_statuses), *(a.oldest_version for a in answers)) if each
+    }
     return [
         *(violation for answer in answers if answer.token_ids for violation in judge_tokens(answer, served)),
         *_check_forbidden(history.events(Published), served),
         *_check_statuses(history.events(Judged), history.events(Published), served),
-        *_check_order(answers, reports),
-        *_check_contexts(history.events(Asked), answers, reports, history.events(Healed)),
+        *_check_order(answers, agent_statuses),
+        *_check_contexts(history.events(Asked), answers, agent_statuses, history.events(Healed)),
         *_check_requests(history.events(Asked), answers),
         *(
             Violation(STUCK, f"No recovery within {healed.seconds} s of {healed.at:.1f}.")
@@ -54,9 +56,11 @@ def check(history, judge_tokens):
 def recovery_seconds(history, healed):
     """Until every replica serves a version that was published after the last fault."""
     fresh = {each.number for each in history.events(Published) if each.at > healed.at}
-    reports = [each for each in history.events(Serving) if each.version and each.version.version in fresh]
+    agent_statuses = [
+        each for each in history.events(Serving) if each.version and each.version.version in fresh
+    ]
     arrivals = (
-        min((each.at for each in reports if each.replica == replica), default=float("inf"))
+        min((each.at for each in agent_statuses if each.replica == replica), default=float("inf"))
         for replica in healed.replicas
     )
     return max(arrivals) - healed.at
@@ -91,22 +95,22 @@ def _check_statuses(judgements, published, served):
         yield Violation(FALSE_STATUS, f"Version {version} was served, but its sync failed.")
 
 
-def _check_order(answers, reports):
+def _check_order(answers, agent_statuses):
     runs = defaultdict(list, {f"request {answer.request}": answer.versions for answer in answers})
-    for report in reports:
-        if report.version:
-            runs[report.replica].append(report.version)
+    for agent_status in agent_statuses:
+        if agent_status.version:
+            runs[agent_status.replica].append(agent_status.version)
     for name, versions in runs.items():
         for earlier, later in itertools.pairwise(versions):
             if later < earlier:
                 yield Violation(WENT_BACK, f"{name} went from {earlier} to {later}.")
 
 
-def _check_contexts(requests, answers, reports, rounds):
+def _check_contexts(requests, answers, agent_statuses, rounds):
     """An answer says what it ran under. That is never older than what every replica had when it was asked."""
     oldest = {answer.request: answer.oldest_version for answer in answers if answer.oldest_version}
     reached = dict.fromkeys(rounds[0].replicas if rounds else (), WeightVersion(0, 0))
-    for event in sorted((*requests, *reports), key=lambda each: each.at):
+    for event in sorted((*requests, *agent_statuses), key=lambda each: each.at):
         if isinstance(event, Serving):
             reached[event.replica] = event.version or reached[event.replica]
         elif event.request in oldest and oldest[event.request] < min(reached.values()):

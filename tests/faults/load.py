@@ -7,8 +7,8 @@ import itertools
 import aiohttp
 
 from rollout_fleet import FleetError
-from rollout_fleet.protocol.feed import follow_reports
 from rollout_fleet.protocol.http import bearer
+from rollout_fleet.runtime.http.feed import follow_statuses
 from tests.faults.history import Answered, Asked, Intrusion, Judged, Serving
 
 PROMPT = list(range(2, 102))
@@ -66,8 +66,8 @@ class Load:
 
 async def witness(history, session, replica, url, token):
     last = None
-    async for report in follow_reports(session, url, token):
-        if (version := report and report.serving) != last:
+    async for agent_status in follow_statuses(session, url, token):
+        if (version := agent_status and agent_status.serving) != last:
             history.note(Serving(replica, last := version))
 
 

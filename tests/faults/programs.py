@@ -14,14 +14,13 @@ import kopf  # noqa: F401
 from rollout_fleet import Fenced, Fleet, FleetError, Probe, SyncFailed
 from rollout_fleet.agent.app import build_agent
 from rollout_fleet.api.rollout_replica import GatewayAuth
-from rollout_fleet.controller import handlers  # noqa: F401
 from rollout_fleet.gateway.app import build_gateway
-from rollout_fleet.protocol.logs import configure_logging
-from rollout_fleet.protocol.process import serve
+from rollout_fleet.runtime.logs import configure_logging
+from rollout_fleet.runtime.process import serve
 from tests.faults.history import Published
 from tests.faults.planted import BUGS
+from tests.support.models.toy_weights import save_toy, toy_tensors
 from tests.support.simulated_engine import SimulatedEngine, fingerprint, prompt_logprobs
-from tests.support.toy_weights import save_toy, toy_tensors
 
 VERSIONS_OF_A_TRAINER = 1000
 

@@ -7,14 +7,14 @@ import itertools
 from functools import partial
 
 from rollout_fleet import AsyncFleet, FleetError, Trajectory
-from rollout_fleet.protocol.relay import open_session
 from rollout_fleet.protocol.replica import AGENT_PORT
+from rollout_fleet.runtime.network import open_session
 from tests.cluster.tiny_fleet import tiny_fleet_manifest
 from tests.faults.checker import FALSE_LABEL, Violation
 from tests.faults.history import Published
 from tests.faults.load import GATEWAY_ORDERS, PROMPT, intrude, witness, witness_syncs
 from tests.support.kubectl import Kubectl
-from tests.support.tiny_llama import TOLERANCE, build_model, logprob_error, save_model
+from tests.support.models.tiny_llama import TOLERANCE, build_model, logprob_error, save_model
 
 NAME = "faulty"
 _TRIES, _KILLED = 60, 137

@@ -7,14 +7,14 @@ import itertools
 from functools import cache, partial
 
 from rollout_fleet import AsyncFleet, FleetError
-from rollout_fleet.agent.peers import OFFER_PATH
+from rollout_fleet.agent.sources.peers import OFFER_PATH
 from rollout_fleet.api.meta import COMPONENT_LABEL, GATEWAY
-from rollout_fleet.client.resources import FleetResources
+from rollout_fleet.client.connection.resources import FleetResources
 from rollout_fleet.kube import kinds
 from rollout_fleet.kube.client import Kube
 from rollout_fleet.kube.errors import KubeError
-from rollout_fleet.protocol.relay import open_session
 from rollout_fleet.protocol.replica import AGENT_PORT
+from rollout_fleet.runtime.network import open_session
 from tests.faults import programs
 from tests.faults.checker import FALSE_LABEL, STALE_CACHE, Violation
 from tests.faults.containers import Container, Freezer
@@ -22,9 +22,9 @@ from tests.faults.history import Published
 from tests.faults.links import Link
 from tests.faults.load import AGENT_ORDERS, GATEWAY_ORDERS, intrude, witness, witness_syncs
 from tests.support.kubectl import RUNNING, fleet_manifest, sync_manifest
+from tests.support.models.toy_weights import save_toy, toy_tensors
 from tests.support.processes import loopback_address
 from tests.support.simulated_engine import fingerprint, token_for
-from tests.support.toy_weights import save_toy, toy_tensors
 from tests.support.waiting import soon
 
 _PEER_READS = b"GET " + OFFER_PATH.rpartition("/")[0].encode()

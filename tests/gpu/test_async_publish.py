@@ -5,9 +5,9 @@ import asyncio
 import pytest
 import torch
 
-from rollout_fleet.client.devices import to_thread_on_device
-from rollout_fleet.client.weights_copy import WeightsCopy
-from rollout_fleet.client.weights_source import Source
+from rollout_fleet.client.trainer.devices import to_thread_on_device
+from rollout_fleet.client.trainer.weights_copy import WeightsCopy
+from rollout_fleet.client.trainer.weights_source import Source
 from tests.support.contents import bytes_of
 
 pytestmark = pytest.mark.gpu

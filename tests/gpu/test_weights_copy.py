@@ -9,12 +9,12 @@ import torch.distributed as dist
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from rollout_fleet.client import host_memory
-from rollout_fleet.client.default_probe import make_probe
-from rollout_fleet.client.host_memory import allocate_pinned
-from rollout_fleet.client.weights_copy import WeightsCopy
-from rollout_fleet.client.weights_gather import Wanted, gather_to_all, gather_to_owners
-from rollout_fleet.client.weights_source import Source
+from rollout_fleet.client.runs.default_probe import make_probe
+from rollout_fleet.client.trainer import host_memory
+from rollout_fleet.client.trainer.host_memory import allocate_pinned
+from rollout_fleet.client.trainer.weights_copy import WeightsCopy
+from rollout_fleet.client.trainer.weights_gather import Wanted, gather_to_all, gather_to_owners
+from rollout_fleet.client.trainer.weights_source import Source
 from tests.support.contents import bytes_of
 
 pytestmark = pytest.mark.gpu

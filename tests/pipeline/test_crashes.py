@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from rollout_fleet import LeaseLost, QueueError, TrajectoryQueue
-from rollout_fleet.trajectories.queue.ledger.database import Ledger
+from rollout_fleet.queue.index.sqlite.database import QueueIndex
 from tests.support.waiting import eventually
 
 
@@ -72,12 +72,14 @@ def test_a_killed_consumers_batch_is_handed_out_again(queue, tmp_path):
 
 def test_a_lease_is_renewed_while_its_batch_is_held_and_not_once_it_is_forgotten(tmp_path, monkeypatch):
     clock = [time.time()]
-    monkeypatch.setattr(Ledger, "now", staticmethod(lambda: clock[0]))
+    monkeypatch.setattr(QueueIndex, "now", staticmethod(lambda: clock[0]))
     with TrajectoryQueue(tmp_path, lease_seconds=0.05) as queue:
         queue.put({"x": [0]})
         batch = queue.get("train", "x", 1)
         clock[0] += 100
-        eventually(lambda: queue._connection.desk.run(Ledger.value, "SELECT deadline FROM leases") > clock[0])
+        eventually(
+            lambda: queue._connection.backend.run(QueueIndex.value, "SELECT deadline FROM leases") > clock[0]
+        )
         with pytest.raises(TimeoutError):
             queue.get("train", "x", 1, timeout=0)
 
@@ -91,7 +93,7 @@ def test_a_lease_is_renewed_while_its_batch_is_held_and_not_once_it_is_forgotten
 def test_a_reader_that_lost_its_lease_can_neither_write_nor_acknowledge(queue, monkeypatch):
     queue.put({"x": [0]})
     late = queue.get("reward", "x", 1)
-    monkeypatch.setattr(Ledger, "now", staticmethod(lambda: time.time() + 100))
+    monkeypatch.setattr(QueueIndex, "now", staticmethod(lambda: time.time() + 100))
     again = queue.get("reward", "x", 1, timeout=0)
 
     for call in (lambda: late.write({"reward": [-1]}), late.ack):
@@ -111,7 +113,7 @@ def test_the_values_of_a_write_that_broke_off_are_deleted_an_hour_later(queue, t
     queue.put({"x": [1]})
     assert orphan.exists()
 
-    monkeypatch.setattr(Ledger, "now", staticmethod(lambda: time.time() + 3601))
+    monkeypatch.setattr(QueueIndex, "now", staticmethod(lambda: time.time() + 3601))
     queue.put({"x": [2]})
     eventually(lambda: not orphan.exists())
     assert queue.get("train", "x", 2)["x"] == [1, 2]

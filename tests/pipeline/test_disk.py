@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from rollout_fleet import QueueError, TrajectoryQueue, WholeGroups
-from rollout_fleet.trajectories.queue.ledger import writing
-from rollout_fleet.trajectories.queue.stores import FolderStore
+from rollout_fleet.queue.index import writing
+from rollout_fleet.queue.storage.stores import FolderStore
 from tests.pipeline.test_crashes import child
 from tests.support.waiting import eventually
 
@@ -148,7 +148,7 @@ def test_a_queue_on_a_full_disk_can_be_opened_read_cleared_and_deleted(tmp_path,
 
 STOPPED_PRODUCER = """
 import os, signal
-from rollout_fleet.trajectories.queue.ledger import writing
+from rollout_fleet.queue.index import writing
 
 def commit_and_stop(*arguments, commit=writing.commit):
     outcome = commit(*arguments)
@@ -188,7 +188,7 @@ def test_taking_whole_groups_costs_the_same_whatever_the_backlog(queue, backlog)
         part.put({"y": range(8)}, groups=list("aabbccdd"))
         part.get("train", "y", 2, sampler=WholeGroups()).ack()
 
-        steps, database = [], queue._connection.desk._ledger._db
+        steps, database = [], queue._connection.backend._ledger._db
         database.set_progress_handler(lambda: steps.append(1), 1)
         part.get("train", "y", 2, sampler=WholeGroups(), holding=[]).ack()
         database.set_progress_handler(None, 1)

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from rollout_fleet import LeaseLost, QueueError, TrajectoryQueue, WholeGroups
-from rollout_fleet.trajectories.queue.ledger import writing
-from rollout_fleet.trajectories.queue.ledger.database import Ledger
-from rollout_fleet.trajectories.queue.messages import NotYet
+from rollout_fleet.queue.index import writing
+from rollout_fleet.queue.index.sqlite.database import QueueIndex
+from rollout_fleet.queue.messages import NotYet
 
 GROUP_SIZE, MAX_ROWS, LEASE_SECONDS = 2, 8, 10_000
 FIELDS = {"reward": ["text"], "train": ["text", "reward"]}
@@ -54,7 +54,7 @@ class QueueMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.folder, self.now, self.written = tempfile.TemporaryDirectory(), 1.0, 0
-        self.clock = patch.object(Ledger, "now", staticmethod(lambda: self.now))
+        self.clock = patch.object(QueueIndex, "now", staticmethod(lambda: self.now))
         self.clock.start()
         self.rows, self.leases, self.handles = {}, [], []
         self.trainer_waits = False
@@ -113,7 +113,7 @@ class QueueMachine(RuleBasedStateMachine):
         values, new = self.values_for(name, ids), [row for row in ids if row not in self.rows]
         starting = [row for row in new if not (is_grouped and self.members(row))]
         fits = not starting or len(starting) + sum(row.is_live for row in self.rows.values()) <= MAX_ROWS
-        run = self.queue._connection.desk.run
+        run = self.queue._connection.backend.run
 
         outcomes = []
 
@@ -126,7 +126,7 @@ class QueueMachine(RuleBasedStateMachine):
                 raise Crash
             return outcomes[-1]
 
-        with patch.object(self.queue._connection.desk, "run", dying), suppress(Crash, TimeoutError):
+        with patch.object(self.queue._connection.backend, "run", dying), suppress(Crash, TimeoutError):
             self.queue.put({name: values}, ids=ids, versions=version, timeout=0, **groups)
         is_taken = bool(outcomes) and not isinstance(outcomes[-1], NotYet)
         # The limit may give way to a trainer that waits. When it must is tested in test_waiting.py.

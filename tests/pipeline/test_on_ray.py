@@ -12,18 +12,18 @@ import ray
 
 from rollout_fleet import Balanced, Fenced, QueueError, WeightVersion
 from rollout_fleet.integrations.ray import shared_queue, shared_rollouts
-from rollout_fleet.integrations.ray.actor_desk import ActorStore
-from rollout_fleet.trajectories.queue.ledger import leases, reading, writing
+from rollout_fleet.integrations.ray.actor_backend import ActorStore
+from rollout_fleet.queue.index import leases, reading, writing
 from tests.pipeline.waiters import watch_waiters
 from tests.support.rig import TOKEN
 from tests.support.waiting import eventually
-from tests.unit.test_probe import model
+from tests.unit.agent.test_probe import model
 
 pytestmark = pytest.mark.usefixtures("ray_address")
 
 
-def pid_of(desk):
-    return desk.run(lambda _: os.getpid())
+def pid_of(backend):
+    return backend.run(lambda _: os.getpid())
 
 
 def test_processes_that_ask_at_once_get_one_actor(tmp_path):
@@ -39,12 +39,12 @@ def test_processes_that_ask_at_once_get_one_actor(tmp_path):
             time.sleep(0.001)
         queue = shared_queue("raced", folder)
         queue.put({"x": [number]})
-        return queue._connection.desk.run(lambda _: os.getpid())
+        return queue._connection.backend.run(lambda _: os.getpid())
 
     pids = ray.get([ask.remote(number) for number in range(2)], timeout=240)
     queue, other = shared_queue("raced"), shared_queue("raced")
 
-    assert pids == [pid_of(queue._connection.desk)] * 2
+    assert pids == [pid_of(queue._connection.backend)] * 2
     assert sorted(queue.get("train", "x", 2)["x"]) == [0, 1]
     with pytest.raises(ValueError, match="has the folder"):
         shared_queue("raced", tmp_path / "elsewhere")
@@ -62,11 +62,11 @@ def test_a_killed_actor_goes_on_from_its_ledger_with_its_waiting_readers(tmp_pat
         shared_queue("restarted", tmp_path / "queue", lease_seconds=600),
         np.random.rand(4, 50_000),
     )
-    desk = queue._connection.desk
-    queue._connection.store = ActorStore(desk)  # as from another machine
+    backend = queue._connection.backend
+    queue._connection.store = ActorStore(backend)  # as from another machine
     queue.put({"x": values}, ids=range(4))
     queue.get("train", "x", 1).ack()
-    held, first = queue.get("train", "x", 1), pid_of(desk)
+    held, first = queue.get("train", "x", 1), pid_of(backend)
 
     waiters = watch_waiters(queue, monkeypatch)
     with ThreadPoolExecutor(40) as threads:
@@ -78,20 +78,20 @@ def test_a_killed_actor_goes_on_from_its_ledger_with_its_waiting_readers(tmp_pat
         held.ack()
         assert [each.result()["y"] for each in waiting] == [["late"]] * 40
 
-    assert pid_of(desk) != first
+    assert pid_of(backend) != first
     assert rest.ids == [2, 3] and np.array_equal(rest["x"], values[2:])
     queue.close(delete=True)
 
 
 def test_calls_that_ray_sends_twice_count_once(queue, monkeypatch):
-    run = queue._connection.desk.run
+    run = queue._connection.backend.run
 
     def twice(operation, *arguments):
         if operation in (writing.commit, reading.take, reading.claim, leases.acknowledge):
             run(operation, *arguments)
         return run(operation, *arguments)
 
-    monkeypatch.setattr(queue._connection.desk, "run", twice)
+    monkeypatch.setattr(queue._connection.backend, "run", twice)
     queue.put({"x": [0, 1, 2]})
     for sampler, expected in ((None, [0]), (lambda rows, _: rows[-1:], [2]), (Balanced(0, 1, by="x"), [1])):
         with queue.get("train", "x", 1, sampler=sampler, timeout=0) as batch:
@@ -145,7 +145,7 @@ async def test_ranks_share_a_stream_through_publishes_and_a_restart(rig, simulat
             assert group.rewards == [len(each.token_ids) for each in group] and group.staleness == 0
             assert {each.versions[-1] for each in group} == {version}
         if version.version == 2:
-            os.kill(await asyncio.to_thread(pid_of, streams[0]._desk), signal.SIGKILL)
+            os.kill(await asyncio.to_thread(pid_of, streams[0]._backend), signal.SIGKILL)
             with pytest.raises(Fenced, match="the stream has moved on"):
                 await asyncio.to_thread(streams[0].get, 2, version=WeightVersion(0, 0), timeout=240)
         version = (await run.publish(model(version.version + 1), version=version.version + 1)).version

@@ -7,7 +7,7 @@ import pytest
 
 from rollout_fleet import Balanced, QueueError, RowsLost, TrajectoryQueue, WeightVersion, WholeGroups
 from tests.support.waiting import soon
-from tests.unit.test_probe import model
+from tests.unit.agent.test_probe import model
 
 FIELDS = TrajectoryQueue.TRAJECTORY_FIELDS
 

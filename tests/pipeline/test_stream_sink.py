@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 
 from rollout_fleet import QueueError, TrajectoryQueue, WeightVersion, WholeGroups
-from rollout_fleet.trajectories.queue.ledger import partitions, writing
-from rollout_fleet.trajectories.queue.messages import Write, Writer
+from rollout_fleet.queue.index import partitions, writing
+from rollout_fleet.queue.messages import Write, Writer
 from tests.support.waiting import soon
-from tests.unit.test_probe import model
+from tests.unit.agent.test_probe import model
 
 FIELDS = TrajectoryQueue.TRAJECTORY_FIELDS
 
@@ -104,16 +104,18 @@ async def test_a_partition_ends_when_all_of_its_streams_have(run, queue):
 
 @pytest.mark.parametrize("dead_rank", [0, 1])
 async def test_the_ranks_of_an_earlier_run_neither_end_a_partition_nor_keep_it_open(run, queue, dead_rank):
-    desk = queue._connection.desk
+    backend = queue._connection.backend
     for rank in range(2):
-        desk.run(partitions.add_writer, "default", Writer(f"old {rank}", "old", run.epoch - 1, rank, 2), [])
-        desk.run(partitions.note_writer, f"old {rank}", rank != dead_rank, None)
+        backend.run(
+            partitions.add_writer, "default", Writer(f"old {rank}", "old", run.epoch - 1, rank, 2), []
+        )
+        backend.run(partitions.note_writer, f"old {rank}", rank != dead_rank, None)
 
     for rank in range(2):
         await run.rollouts(["a", "b"], max_tokens=1, rank=rank, world_size=2, queue=queue).wait()
-        assert desk.run(partitions.ending, "default").is_finished == (rank == 1)
+        assert backend.run(partitions.ending, "default").is_finished == (rank == 1)
     with pytest.raises(QueueError, match="has taken over"):
-        desk.run(writing.commit, Write("default", [], epoch=run.epoch - 1))
+        backend.run(writing.commit, Write("default", [], epoch=run.epoch - 1))
 
 
 async def test_a_stream_replaces_one_that_was_closed_after_an_error(run, queue):

@@ -14,8 +14,8 @@ from torchrl.modules.llm.policies.common import ChatHistory, Text, Tokens
 from transformers import AutoTokenizer
 
 from rollout_fleet.integrations.torchrl import FleetWrapper
+from tests.support.models.tiny_llama import TOLERANCE, build_model
 from tests.support.processes import ROOT
-from tests.support.tiny_llama import TOLERANCE, build_model
 
 QUESTIONS = ["Hi", "What is 2 + 2?"]
 SETTINGS = {"max_new_tokens": 6, "ignore_eos": True, "seed": 0}

@@ -5,12 +5,12 @@ import threading
 
 def watch_waiters(queue, monkeypatch):
     """Returns a set that gains each thread that waits on the queue's ledger."""
-    desk, threads = queue._connection.desk, set()
-    wait = desk.wait
+    backend, threads = queue._connection.backend, set()
+    wait = backend.wait
 
     def noting(*arguments):
         threads.add(threading.get_ident())
         wait(*arguments)
 
-    monkeypatch.setattr(desk, "wait", noting)
+    monkeypatch.setattr(backend, "wait", noting)
     return threads

@@ -4,12 +4,12 @@ from collections import defaultdict
 
 import numpy as np
 
-from rollout_fleet.client.weights_copy import WeightsCopy
-from rollout_fleet.client.weights_source import Source
-from rollout_fleet.weights.blocks import Tensors
-from rollout_fleet.weights.disk import DiskFolder
-from rollout_fleet.weights.store import Contents
-from rollout_fleet.weights.tensor import Form, RawTensor
+from rollout_fleet.client.trainer.weights_copy import WeightsCopy
+from rollout_fleet.client.trainer.weights_source import Source
+from rollout_fleet.tensors.tensor import RawTensor, TensorSpec
+from rollout_fleet.weights.format.blocks import Tensors
+from rollout_fleet.weights.store.disk import DiskFolder
+from rollout_fleet.weights.store.writer import Contents
 
 
 def copy_of(model, dtypes=None):
@@ -19,7 +19,9 @@ def copy_of(model, dtypes=None):
 def contents_of(arrays, **more):
     """Of numpy arrays of floats."""
     raw = {
-        name: RawTensor.from_array(Form(f"F{8 * each.itemsize}", each.shape), each.reshape(-1).view(np.uint8))
+        name: RawTensor.from_array(
+            TensorSpec(f"F{8 * each.itemsize}", each.shape), each.reshape(-1).view(np.uint8)
+        )
         for name, each in arrays.items()
     }
     return Contents(Tensors.of(raw), **more)

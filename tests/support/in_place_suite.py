@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from rollout_fleet.plugin.in_place import (
+from rollout_fleet.plugin.worker.proof.load_map import survey
+from rollout_fleet.plugin.worker.strategies.in_place import (
     Drifted,
     Placement,
     apply_edits,
@@ -15,7 +16,6 @@ from rollout_fleet.plugin.in_place import (
     follow_changes,
     holds,
 )
-from rollout_fleet.plugin.proof import survey
 
 SHAPES = {"q": (64, 48), "k": (32, 48), "out": (48, 64), "scale": ()}
 
@@ -85,7 +85,7 @@ class InPlaceSuite:
         self, monkeypatch, seed, dtype, known
     ):
         for name in ("_CPU_ELEMENTS", "_DEVICE_ELEMENTS"):
-            monkeypatch.setattr(f"rollout_fleet.plugin.in_place.{name}", 100 * seed)
+            monkeypatch.setattr(f"rollout_fleet.plugin.worker.strategies.in_place.{name}", 100 * seed)
         new = checkpoint(seed, 0.03, checkpoint(0)) | {"scale": torch.tensor(2.0)}
         rank, edits = self.prepare(new, dtype, known)
         addresses = [parameter.data_ptr() for parameter in rank.parameters()]

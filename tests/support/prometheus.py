@@ -15,17 +15,17 @@ CHART = ROOT / "charts/rollout-fleet"
 _POD = "__meta_kubernetes_pod_"
 
 
-def render_monitoring(kubectl, release):
+def render_monitoring(kubectl, update):
     """What the chart makes with all of `monitoring` turned on, by kind."""
     values = ",".join(f"monitoring.{part}.enabled=true" for part in ("podMonitor", "rules", "dashboard"))
     text = kubectl.run(
         *(
             "helm",
             "template",
-            release,
+            update,
             CHART,
             "--namespace",
-            release,
+            update,
             "--show-only=templates/monitoring.yaml",
         ),
         f"--set=image.repository=example.test/rollout-fleet,{values}",

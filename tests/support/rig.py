@@ -11,17 +11,24 @@ from msgspec.structs import replace
 
 from rollout_fleet import AsyncFleet, WeightVersion
 from rollout_fleet.agent.app import build_agent
-from rollout_fleet.agent.engine import Engine
+from rollout_fleet.agent.engine.vllm.driver import Engine
 from rollout_fleet.api.rollout_replica import KV_CACHE, WEIGHTS, FleetState, GatewayAuth
 from rollout_fleet.api.weight_sync import InFlightPolicy
-from rollout_fleet.client.outlets import StoreOutlet
-from rollout_fleet.client.publisher import Publisher
-from rollout_fleet.client.weights_source import Source
+from rollout_fleet.client.publish.publisher import Publisher
+from rollout_fleet.client.publish.targets import StoreTarget
+from rollout_fleet.client.trainer.weights_source import Source
 from rollout_fleet.gateway.app import build_gateway
 from rollout_fleet.protocol.http import bearer
-from rollout_fleet.protocol.replica import DIRECTIVE_PATH, REPORT_PATH, Directive, Push, Release, Report
-from rollout_fleet.weights.places import open_store
-from rollout_fleet.weights.team import Team
+from rollout_fleet.protocol.replica import (
+    AGENT_SPEC_PATH,
+    AGENT_STATUS_PATH,
+    AgentSpec,
+    AgentStatus,
+    Push,
+    WeightUpdate,
+)
+from rollout_fleet.weights.store.paths import open_store
+from rollout_fleet.weights.store.process_group import ProcessGroup
 from tests.support.simulated_engine import SimulatedEngine
 from tests.support.stand_in_operator import StandInOperator
 from tests.support.waiting import soon
@@ -60,10 +67,10 @@ class RigReplica:
         self._rig = rig
         self._settings = {"engine_url": engine_url, "ranks": ranks, "stage": stage, "store": rig.store_uri}
         self._settings["followers"] = followers
-        self._sequence = itertools.count(1)
+        self._generation = itertools.count(1)
         self.stage = stage
         self.server = Server()
-        self.directive = Directive()
+        self.agent_spec = AgentSpec()
         self.simulated = None
 
     async def start_agent(self, port=0):
@@ -75,11 +82,13 @@ class RigReplica:
 
     async def sleep(self, level=2, asleep=(WEIGHTS, KV_CACHE), **changes):
         await self.direct(state=FleetState.ASLEEP, asleep=asleep, sleep_level=level, **changes)
-        return await self.until(lambda report: report.state is FleetState.ASLEEP)
+        return await self.until(lambda agent_status: agent_status.state is FleetState.ASLEEP)
 
     async def wake(self, **changes):
         await self.direct(state=FleetState.SERVING, asleep=(), **changes)
-        return await self.until(lambda report: report.state is FleetState.SERVING and not report.swapping)
+        return await self.until(
+            lambda agent_status: agent_status.state is FleetState.SERVING and not agent_status.swapping
+        )
 
     async def engine(self):
         """A driver of the test's own, beside the agent's."""
@@ -87,43 +96,46 @@ class RigReplica:
             self._rig.session, self._settings["engine_url"], self._settings["ranks"]
         )
 
-    async def direct(self, sequence=None, **changes):
-        self.directive = replace(self.directive, **changes)
-        body = msgspec.json.encode(Push(sequence or next(self._sequence), self.directive))
+    async def direct(self, generation=None, **changes):
+        self.agent_spec = replace(self.agent_spec, **changes)
+        body = msgspec.json.encode(Push(generation or next(self._generation), self.agent_spec))
         async with self._rig.session.put(
-            self.server.url + DIRECTIVE_PATH, data=body, headers=bearer(TOKEN)
+            self.server.url + AGENT_SPEC_PATH, data=body, headers=bearer(TOKEN)
         ) as reply:
             assert reply.status == 204
 
-    async def report(self):
-        async with self._rig.session.get(self.server.url + REPORT_PATH, headers=bearer(TOKEN)) as reply:
-            return msgspec.json.decode(await reply.read(), type=Report)
+    async def agent_status(self):
+        async with self._rig.session.get(self.server.url + AGENT_STATUS_PATH, headers=bearer(TOKEN)) as reply:
+            return msgspec.json.decode(await reply.read(), type=AgentStatus)
 
     async def until(self, condition):
         async def probe():
-            report = await self.report()
-            return condition(report) and report
+            agent_status = await self.agent_status()
+            return condition(agent_status) and agent_status
 
         try:
             return await soon(probe, self._rig.patience, 0.01)
         except AssertionError:
-            raise AssertionError(f"The agent stayed at {await self.report()}") from None
+            raise AssertionError(f"The agent stayed at {await self.agent_status()}") from None
 
-    async def offer(self, release):
+    async def offer(self, update):
         """Stages a candidate, and returns the report that says how that went."""
-        await self.direct(candidate=release, permit=None)
-        return await self.until(lambda report: release.id in report.staged or release.id in report.failures)
+        await self.direct(candidate=update, may_swap_to=None)
+        return await self.until(
+            lambda agent_status: update.id in agent_status.staged or update.id in agent_status.failures
+        )
 
-    async def swap(self, release):
-        await self.direct(candidate=release, permit=release.id)
-        report = await self.until(
-            lambda report: (
-                not report.swapping and (report.serving == release.version or release.id in report.failures)
+    async def swap(self, update):
+        await self.direct(candidate=update, may_swap_to=update.id)
+        agent_status = await self.until(
+            lambda agent_status: (
+                not agent_status.swapping
+                and (agent_status.serving == update.version or update.id in agent_status.failures)
             )
         )
-        if report.serving == release.version:
-            await self.direct(target=report.proven, candidate=None, permit=None)
-        return report
+        if agent_status.serving == update.version:
+            await self.direct(target=agent_status.proven, candidate=None, may_swap_to=None)
+        return agent_status
 
 
 class Rig:
@@ -133,7 +145,7 @@ class Rig:
         self.store.mkdir()
         self.replicas = []
         self.store_uri = store_uri or f"file://{self.store}"
-        self.publisher = Publisher(StoreOutlet(open_store(self.store_uri)), Team())
+        self.publisher = Publisher(StoreTarget(open_store(self.store_uri)), ProcessGroup())
         self._folder = folder
         self._stages = itertools.count()
         self._cleanup = AsyncExitStack()
@@ -162,7 +174,7 @@ class Rig:
         self._cleanup.push_async_callback(replica.server.stop)
         if serve:
             await replica.direct()
-            await replica.until(lambda report: report.in_rotation and not report.swapping)
+            await replica.until(lambda agent_status: agent_status.in_rotation and not agent_status.swapping)
         return replica
 
     async def add_gateway(self, auth=GatewayAuth.CONTROL, token=TOKEN):
@@ -191,19 +203,21 @@ class Rig:
             return source
 
         source = await asyncio.to_thread(write)
-        return self.release(number, policy, uri=source.uri, digest=source.digest)
+        return self.update(number, policy, uri=source.uri, digest=source.digest)
 
     async def publish(self, replica, model, number, policy="Recompute", probe=None, adapter=False):
         """Returns the record of the swap."""
-        report = await replica.swap(await self.write(model, number, policy, probe, adapter))
-        assert report.serving == WeightVersion(1, number), report.failures
-        return report.last_swap
+        agent_status = await replica.swap(await self.write(model, number, policy, probe, adapter))
+        assert agent_status.serving == WeightVersion(1, number), agent_status.failures
+        return agent_status.last_swap
 
-    def release(self, number, policy="Recompute", **fields):
+    def update(self, number, policy="Recompute", **fields):
         """For the weights in `rig.store / str(number)`."""
         uri = f"file://{self.store / str(number)}"
-        release = Release(f"release-{number}", WeightVersion(1, number), uri, None, InFlightPolicy(policy))
-        return replace(release, **fields)
+        update = WeightUpdate(
+            f"release-{number}", WeightVersion(1, number), uri, None, InFlightPolicy(policy)
+        )
+        return replace(update, **fields)
 
     async def serve(self, app):
         server = await Server().start(app)

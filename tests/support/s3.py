@@ -10,7 +10,7 @@ from unittest import mock
 from aiohttp import web
 from yarl import URL
 
-from rollout_fleet.weights.places import open_store
+from rollout_fleet.weights.store.paths import open_store
 from tests.support.processes import Process, free_port, hack_output
 from tests.support.waiting import eventually
 

@@ -18,7 +18,7 @@ import numpy as np
 from aiohttp import web
 
 from rollout_fleet.protocol import engine as protocol
-from tests.support.toy_weights import LAYOUT, load_staged, toy_tensors
+from tests.support.models.toy_weights import LAYOUT, load_staged, toy_tensors
 
 BLOCK = 32
 PLAIN_TOKENS = 50_000

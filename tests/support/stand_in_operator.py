@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from rollout_fleet import WeightVersion
 from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.weight_sync import InFlightPolicy, WeightSync
-from rollout_fleet.protocol.replica import Release
+from rollout_fleet.protocol.replica import WeightUpdate
 
 _TIME = "2026-01-01T00:00:00Z"
 _METADATA = {"name": "policy", "creationTimestamp": _TIME}
@@ -57,13 +57,15 @@ class StandInOperator:
             WeightVersion(spec.epoch, spec.version),
             spec.in_flight_policy or InFlightPolicy.RECOMPUTE,
         )
-        release = Release(name, version, spec.source.uri, spec.source.digest, policy)
+        update = WeightUpdate(name, version, spec.source.uri, spec.source.digest, policy)
         if transfer := spec.source.transfer:
-            release = replace(release, uri=f"transfer:///{transfer.group}", digest=f"transfer-{name}")
+            update = replace(update, uri=f"transfer:///{transfer.group}", digest=f"transfer-{name}")
         async with self._one_at_a_time:
-            reports = await asyncio.gather(*(replica.swap(release) for replica in self._replicas))
+            agent_statuses = await asyncio.gather(*(replica.swap(update) for replica in self._replicas))
         status = {"phase": "Complete"}
-        for failure in (report.failures[name] for report in reports if name in report.failures):
+        for failure in (
+            agent_status.failures[name] for agent_status in agent_statuses if name in agent_status.failures
+        ):
             cause = {"reason": failure.reason, "message": failure.message, "lastTransitionTime": _TIME}
             status = {"phase": "Failed", "conditions": [{"type": "Failed", "status": "True", **cause}]}
         return WeightSync(metadata=_METADATA, spec=spec, status=status)

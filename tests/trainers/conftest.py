@@ -13,8 +13,8 @@ from tests.control_plane.simulated_fleet import SimulatedFleet
 from tests.control_plane.test_outside_trainers import new_run_key
 from tests.engine.vllm_process import running_vllm
 from tests.support.kubectl import Kubectl
+from tests.support.models.tiny_llama import save_model
 from tests.support.processes import ROOT, hack_output
-from tests.support.tiny_llama import save_model
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """Unmodified clients from PyPI. A gap is the largest between the fleet's logprobs and the trainer's own."""
 
-from tests.support.tiny_llama import TOLERANCE
+from tests.support.models.tiny_llama import TOLERANCE
 
 
 def test_the_openai_sdk_and_trl(against):

@@ -2,16 +2,16 @@
 
 import pytest
 
+from tests.support.models.toy_weights import save_toy
 from tests.support.rig import Rig
-from tests.support.toy_weights import save_toy
 
 
 @pytest.fixture(autouse=True)
 def short_polls(monkeypatch):
     """Much of this tier's time would go to waiting for the next look at an engine or at DNS."""
-    monkeypatch.setattr("rollout_fleet.agent.engine._HEALTH_INTERVAL", 0.1)
-    monkeypatch.setattr("rollout_fleet.gateway.pool._DISCOVERY_SECONDS", 0.05)
-    monkeypatch.setattr("rollout_fleet.protocol.feed._RETRY_SECONDS", 0.05)
+    monkeypatch.setattr("rollout_fleet.agent.engine.vllm.driver._HEALTH_INTERVAL", 0.1)
+    monkeypatch.setattr("rollout_fleet.gateway.routing.pool._DISCOVERY_SECONDS", 0.05)
+    monkeypatch.setattr("rollout_fleet.runtime.http.feed._RETRY_SECONDS", 0.05)
 
 
 @pytest.fixture
@@ -34,6 +34,6 @@ async def fleet(rig, replica):
 def save_weights(rig):
     def save(seed, policy="Recompute", **fields):
         save_toy(rig.store / str(seed), seed)
-        return rig.release(seed, policy, **fields)
+        return rig.update(seed, policy, **fields)
 
     return save

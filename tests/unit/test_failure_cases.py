@@ -8,20 +8,20 @@ import pytest
 from aiohttp import web
 
 from rollout_fleet import WeightVersion
-from rollout_fleet.agent import staging
+from rollout_fleet.agent.staging import area as staging
 from rollout_fleet.plugin import launch
-from rollout_fleet.protocol.crew import Seat
 from rollout_fleet.protocol.http import bearer
+from rollout_fleet.protocol.pod_group import NodeRank
 from rollout_fleet.protocol.replica import DRAIN_PATH, READY_PATH
-from tests.support.engine_contract import chunks_of, sample
+from tests.support.contracts.engine_contract import chunks_of, sample
 from tests.support.processes import free_port
 from tests.support.rig import TOKEN
 from tests.support.simulated_engine import cold_tokens
 from tests.support.waiting import soon
-from tests.unit import test_pods
-from tests.unit.test_agent import assert_serves
-from tests.unit.test_checkpoints import CLEAN, sharded
-from tests.unit.test_continuation import post
+from tests.unit.agent.test_agent import assert_serves
+from tests.unit.controller import test_pods
+from tests.unit.gateway.test_continuation import post
+from tests.unit.weights.test_checkpoints import CLEAN, sharded
 
 
 def hold_at(engine, length):
@@ -48,8 +48,8 @@ async def test_a_shard_that_comes_after_its_index_is_waited_for_while_serving(
     sharded(folder)
     shard = folder / f"model-00002-of-{len(CLEAN):05}.safetensors"
     late = shard.rename(rig.store / "late")
-    swap = asyncio.create_task(replica.swap(rig.release(1)))
-    await replica.until(lambda report: f"{shard.name} is missing" in report.activity)
+    swap = asyncio.create_task(replica.swap(rig.update(1)))
+    await replica.until(lambda agent_status: f"{shard.name} is missing" in agent_status.activity)
     await assert_serves(fleet, 0)
     late.rename(shard)
     await swap
@@ -61,7 +61,7 @@ async def test_a_rollback_reads_no_cache_of_any_earlier_version(rig, replica, fl
     for number in (7, 10):
         await replica.swap(save_weights(number, "Keep"))
         assert [(await sample(fleet)).metadata["cached_tokens"] for _ in range(2)] == [0, 96]
-    await replica.swap(rig.release(7, "Keep", id="rollback", version=WeightVersion(2, 7)))
+    await replica.swap(rig.update(7, "Keep", id="rollback", version=WeightVersion(2, 7)))
     after = await sample(fleet)
 
     assert (after.versions[-1], after.metadata["cached_tokens"]) == (WeightVersion(2, 7), 0)
@@ -83,7 +83,7 @@ async def test_an_engine_that_lost_its_weights_serves_nothing_until_they_are_bac
     await soon(lambda: engine.loads == 2)
     waiting = asyncio.create_task(assert_serves(fleet, 5))
 
-    assert ((await replica.report()).state, list(engine.requests)) == (None, [])
+    assert ((await replica.agent_status()).state, list(engine.requests)) == (None, [])
     assert loss == "sleep" or await probe(rig, replica, READY_PATH) == 503
     engine.may_load.set()
     await asyncio.gather(waking, waiting)
@@ -137,7 +137,7 @@ async def test_with_no_seed_each_replica_samples_with_its_own(replica, fleet):
     await fleet.generate([1], group_size=4, max_tokens=1)
     container = test_pods.engine()
     (index,) = [each for each in container["env"] if each["name"] == "REPLICA_INDEX"]
-    across_nodes = [launch.build_flags(Seat.of(f"policy-{pod}", 2), "")[3] for pod in range(8)]
+    across_nodes = [launch.build_flags(NodeRank.of(f"policy-{pod}", 2), "")[3] for pod in range(8)]
 
     assert [each.get("seed") for each in replica.simulated.requests] == [None] * 4
     assert container["args"][-1] == "--seed=$(REPLICA_INDEX)" and "pod-index" in json.dumps(index)
@@ -178,7 +178,7 @@ async def test_the_streams_of_a_deleted_pod_all_end_whole(rig, replica, fleet, e
     await soon(lambda: has_made(engine, 5))
     other = await rig.add_replica()
     pre_stop = asyncio.ensure_future(rig.session.post(replica.server.url + DRAIN_PATH, headers=bearer(TOKEN)))
-    await replica.until(lambda report: not report.in_rotation)
+    await replica.until(lambda agent_status: not agent_status.in_rotation)
     assert not pre_stop.done()
     if ends_in_time:
         engine.most = 10
@@ -206,7 +206,7 @@ async def test_while_a_pod_is_pending_the_others_restart_once_and_then_wait(monk
     monkeypatch.setattr(asyncio, "create_subprocess_exec", start_engine)
 
     def start(pod):
-        return asyncio.create_task(launch.launch(["vllm"], Seat.of(pod, 2), "127.0.0.1", port))
+        return asyncio.create_task(launch.launch(["vllm"], NodeRank.of(pod, 2), "127.0.0.1", port))
 
     leader, follower = start("policy-0"), start("policy-1")
     try:

@@ -18,31 +18,32 @@ from hypothesis import strategies as st
 from rollout_fleet import WeightVersion
 from rollout_fleet.api.uris import parts_inside
 from rollout_fleet.cli.flags import parse_duration
-from rollout_fleet.client.manifest_file import load_manifests
+from rollout_fleet.client.connection.manifest_file import load_manifests
 from rollout_fleet.client.rollouts.cursor import Cursor
-from rollout_fleet.gateway.answer import Answer, Failed
-from rollout_fleet.gateway.engine_totals import EngineTotals
-from rollout_fleet.gateway.order import Order
+from rollout_fleet.gateway.compat.engine_totals import EngineTotals
+from rollout_fleet.gateway.continuation.partial_response import Failed, PartialResponse
+from rollout_fleet.gateway.continuation.request import GenerationRequest
 from rollout_fleet.protocol import http
-from rollout_fleet.protocol.demand import Demand
-from rollout_fleet.protocol.ipc_handles import from_json
-from rollout_fleet.protocol.ledger import Ledger
-from rollout_fleet.protocol.relay import read_events
-from rollout_fleet.protocol.replica import Release
-from rollout_fleet.weights import skyrl
+from rollout_fleet.protocol.replica import WeightUpdate
+from rollout_fleet.protocol.target_history import TargetHistory
+from rollout_fleet.protocol.version_constraint import VersionConstraint
+from rollout_fleet.runtime.http.relay import read_events
+from rollout_fleet.runtime.http.server import has_token
+from rollout_fleet.tensors.ipc_handles import from_json
 from rollout_fleet.weights.checkpoint import open_checkpoint
-from rollout_fleet.weights.delta import DamagedPatch, decode_patch
+from rollout_fleet.weights.delta.codec import DamagedPatch, decode_patch
 from rollout_fleet.weights.errors import BadWeights
 from rollout_fleet.weights.folder import Folder
-from rollout_fleet.weights.manifest import MANIFEST_NAME, encode_manifest, record_tensors
-from rollout_fleet.weights.peft import AdapterConfig
-from rollout_fleet.weights.places import folder_at
-from rollout_fleet.weights.tensor_file import read_tensors
+from rollout_fleet.weights.format.manifest import MANIFEST_NAME, encode_manifest, record_tensors
+from rollout_fleet.weights.format.tensor_file import read_tensors
+from rollout_fleet.weights.importers import skyrl
+from rollout_fleet.weights.importers.peft import AdapterConfig
+from rollout_fleet.weights.store.paths import folder_at
 from tests.support.contents import store_at
+from tests.support.models.skyrl_deltas import save_delta
+from tests.support.models.toy_weights import save_toy, toy_tensors
 from tests.support.mutations import odd_documents, spliced
 from tests.support.processes import ROOT
-from tests.support.skyrl_deltas import save_delta
-from tests.support.toy_weights import save_toy, toy_tensors
 
 pytestmark = pytest.mark.timeout(60)
 
@@ -109,7 +110,7 @@ def loaded(text):
 def read_whole(checkpoint):
     with checkpoint.rebuilt() if checkpoint.deltas else nullcontext(checkpoint.start) as tensors:
         hashes = {name: each for run in tensors.runs for name, each in tensors.hash_run(run).items()}
-        checkpoint.verify(record_tensors(tensors.forms, hashes))
+        checkpoint.verify(record_tensors(tensors.tensor_specs, hashes))
 
 
 def test_a_safetensors_header():
@@ -212,11 +213,13 @@ def test_a_pattern_is_refused_if_matching_it_could_take_for_ever():
 
 
 def test_a_ledger():
-    ledger = Ledger().advance(Release("id", WeightVersion(1, 2), "s3://bucket/step", "0" * 32), 1.0)
+    ledger = TargetHistory().advance(
+        WeightUpdate("id", WeightVersion(1, 2), "s3://bucket/step", "0" * 32), 1.0
+    )
     ((key, sound),) = ledger.to_data().items()
 
     def parse(text):
-        Ledger.from_config_map({"data": {key: text.decode(errors="replace")}}).to_data()
+        TargetHistory.from_config_map({"data": {key: text.decode(errors="replace")}}).to_data()
 
     fuzz(parse, json.loads(sound), ValueError)
 
@@ -273,8 +276,8 @@ def test_a_source_uri_is_refused_or_lies_inside_the_store(parts):
 @example(http.MIN_VERSION_HEADER, "9" * 5000)
 def test_a_version_header(name, text):
     with suppress(http.BadRequest):
-        demand = Demand.of({name: text}, 3)
-        assert Demand.of(demand.headers(), 4) == demand
+        demand = VersionConstraint.of({name: text}, 3)
+        assert VersionConstraint.of(demand.headers(), 4) == demand
 
 
 @given(
@@ -284,7 +287,7 @@ def test_a_version_header(name, text):
 @example("Bearer ", "secret")
 @example("Basic ", "OnNlY3JldA==")
 def test_an_authorization_header_opens_only_with_the_token(scheme, given):
-    opens = http.has_token(SimpleNamespace(headers={"Authorization": scheme + given}), "secret")
+    opens = has_token(SimpleNamespace(headers={"Authorization": scheme + given}), "secret")
 
     if opens and scheme.lower() == "basic ":
         assert base64.b64decode(given).partition(b":")[2] == b"secret"
@@ -309,12 +312,12 @@ async def test_a_stream_gives_whole_events_however_it_is_cut(pieces):
 
 
 def test_a_chunk_of_a_stream():
-    order = Order(http.COMPLETIONS_PATH, b'{"prompt": [1], "stream": true}')
+    order = GenerationRequest(http.COMPLETIONS_PATH, b'{"prompt": [1], "stream": true}')
     choice = {"text": "a", "token_ids": [2], "prompt_token_ids": [1], "finish_reason": None}
 
     def parse(text):
         with suppress(StopIteration):  # the first replica's chunks are taken with no wait
-            Answer(order).take(text).send(None)
+            PartialResponse(order).take(text).send(None)
 
     fuzz(parse, {"id": "a", "choices": [choice], "error": None}, (msgspec.DecodeError, Failed))
 

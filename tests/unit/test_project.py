@@ -30,7 +30,7 @@ def test_every_public_name_can_be_imported():
 
 @pytest.mark.parametrize(
     ("module", "absent"),
-    [("plugin.identity", {"pydantic", "aiohttp", "kubernetes"}), ("cli.main", {"torch", "kopf"})],
+    [("plugin.server.identity", {"pydantic", "aiohttp", "kubernetes"}), ("cli.main", {"torch", "kopf"})],
 )
 def test_a_part_loads_only_what_it_needs(module, absent):
     script = f"import sys, rollout_fleet.{module}; print(*sys.modules)"

@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollout_fleet import Group, QueueError, Trajectory, TrajectoryQueue, WeightVersion, WholeGroups
-from rollout_fleet.trajectories.queue import columns
-from rollout_fleet.trajectories.queue.samplers import balance
+from rollout_fleet.queue.samplers import balance
+from rollout_fleet.queue.storage import columns
 
 SAMPLE = Path(__file__).parent / "samples/queue-format-1"
 DTYPES = [
@@ -68,8 +68,8 @@ def plain(value):
 
 
 def round_trip(column):
-    data, sizes, forms, _ = columns.encode("x", column)
-    return columns.decode(bytearray(data), sizes, forms)
+    data, sizes, tensor_specs, _ = columns.encode("x", column)
+    return columns.decode(bytearray(data), sizes, tensor_specs)
 
 
 @given(st.lists(values, max_size=3))

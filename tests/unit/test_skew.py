@@ -6,7 +6,7 @@ import msgspec
 
 from rollout_fleet import WeightVersion
 from rollout_fleet.protocol.http import bearer
-from rollout_fleet.protocol.replica import DIRECTIVE_PATH, Directive, Report
+from rollout_fleet.protocol.replica import AGENT_SPEC_PATH, AgentSpec, AgentStatus
 from tests.support.processes import ROOT
 from tests.support.rig import TOKEN
 
@@ -28,18 +28,18 @@ def fields_of(message, path=""):
 
 
 def test_the_last_releases_report_is_understood_and_no_field_that_it_reads_is_gone():
-    report = msgspec.convert(SAMPLE, Report)
+    agent_status = msgspec.convert(SAMPLE, AgentStatus)
 
-    assert (report.serving, report.directive.permit) == (WeightVersion(1, 7), "uid-8")
-    assert fields_of(SAMPLE) <= fields_of(msgspec.to_builtins(report))
-    assert msgspec.convert(from_next_release(SAMPLE), Report) == report
+    assert (agent_status.serving, agent_status.agent_spec.may_swap_to) == (WeightVersion(1, 7), "uid-8")
+    assert fields_of(SAMPLE) <= fields_of(msgspec.to_builtins(agent_status))
+    assert msgspec.convert(from_next_release(SAMPLE), AgentStatus) == agent_status
 
 
 async def test_an_agent_follows_a_directive_of_the_next_release(rig, replica, save_weights):
-    release = save_weights(1)
-    push = {"sequence": 100, "directive": msgspec.to_builtins(Directive(release, permit=release.id))}
-    url = replica.server.url + DIRECTIVE_PATH
+    update = save_weights(1)
+    push = {"sequence": 100, "directive": msgspec.to_builtins(AgentSpec(update, may_swap_to=update.id))}
+    url = replica.server.url + AGENT_SPEC_PATH
     async with rig.session.put(url, json=from_next_release(push), headers=bearer(TOKEN)) as reply:
         assert reply.status == 204
 
-    await replica.until(lambda report: report.serving == release.version)
+    await replica.until(lambda agent_status: agent_status.serving == update.version)

@@ -10,13 +10,13 @@ import yaml
 from rollout_fleet import Probe, WeightVersion
 from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.weight_sync import WeightSync
-from rollout_fleet.protocol.ledger import Ledger
-from rollout_fleet.weights.blocks import plan_runs
+from rollout_fleet.protocol.target_history import TargetHistory
+from rollout_fleet.tensors.tensor import TensorSpec
 from rollout_fleet.weights.checkpoint import open_checkpoint
-from rollout_fleet.weights.disk import DiskFolder
 from rollout_fleet.weights.errors import BadWeights
-from rollout_fleet.weights.manifest import record_tensors
-from rollout_fleet.weights.tensor import Form
+from rollout_fleet.weights.format.blocks import plan_runs
+from rollout_fleet.weights.format.manifest import record_tensors
+from rollout_fleet.weights.store.disk import DiskFolder
 from tests.support.contents import bytes_of
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -29,7 +29,7 @@ def sample(name):
 def opened(folder):
     checkpoint = open_checkpoint(DiskFolder(SAMPLES / folder))
     with checkpoint.rebuilt() as tensors:
-        checkpoint.verify(record_tensors(tensors.forms, tensors.hash()))
+        checkpoint.verify(record_tensors(tensors.tensor_specs, tensors.hash()))
         return checkpoint, bytes_of(tensors)
 
 
@@ -37,7 +37,8 @@ def test_a_published_version_of_format_1():
     checkpoint, data = opened("version-format-1")
 
     assert {
-        name: (form.dtype, form.shape, data[name].hex()) for name, form in checkpoint.start.forms.items()
+        name: (form.dtype, form.shape, data[name].hex())
+        for name, form in checkpoint.start.tensor_specs.items()
     } == {
         "model.embed_tokens.weight": ("BF16", (2, 2), "803f004040408040"),
         "model.norm.weight": ("F32", (1,), "0000003f"),
@@ -61,8 +62,12 @@ def test_a_delta_of_the_codec_gaps_zstd():
 def test_the_blocks_of_format_1():
     """Patches name their blocks by number, so this layout is stored with every delta."""
     unit = 2 * 2**20
-    forms = {"b": Form("BF16", (unit,)), "a": Form("F16", (unit,)), "c": Form("BF16", (3 * unit,))}
-    runs = plan_runs(forms | {"d": Form("BF16", (1,)), "z": Form("F32", ())})
+    tensor_specs = {
+        "b": TensorSpec("BF16", (unit,)),
+        "a": TensorSpec("F16", (unit,)),
+        "c": TensorSpec("BF16", (3 * unit,)),
+    }
+    runs = plan_runs(tensor_specs | {"d": TensorSpec("BF16", (1,)), "z": TensorSpec("F32", ())})
 
     assert [block.spans for run in runs for block in run] == [
         (("z", 0, 4),),
@@ -82,7 +87,7 @@ def test_a_published_version_of_a_later_format_asks_for_an_upgrade(tmp_path):
 
 
 def test_a_ledger_of_format_1():
-    target = Ledger.from_config_map(sample("ledger-format-1.yaml")).target
+    target = TargetHistory.from_config_map(sample("ledger-format-1.yaml")).target
 
     assert (target.version, target.uri) == (WeightVersion(1, 1), "file:///weights/epoch-1/version-1")
 

@@ -5,13 +5,13 @@ import os
 from pathlib import Path
 
 from rollout_fleet.agent.app import build_agent
-from rollout_fleet.agent.follower import build_follower
-from rollout_fleet.protocol.crew import POD_NAME_VARIABLE, Seat
+from rollout_fleet.agent.multinode.follower import build_follower
 from rollout_fleet.protocol.engine import ENGINE_PORT
 from rollout_fleet.protocol.keys import DRAIN_KEY_FILE, derive_drain_key
-from rollout_fleet.protocol.logs import configure_logging
-from rollout_fleet.protocol.process import serve, token_from_environment
+from rollout_fleet.protocol.pod_group import POD_NAME_VARIABLE, NodeRank
 from rollout_fleet.protocol.replica import AGENT_PORT
+from rollout_fleet.runtime.logs import configure_logging
+from rollout_fleet.runtime.process import serve, token_from_environment
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="The sidecar of one vLLM engine.")
@@ -32,7 +32,7 @@ if __name__ == "__main__":
     drain_key, key_file = derive_drain_key(token), flags.stage / DRAIN_KEY_FILE
     if not key_file.exists() or key_file.read_text() != drain_key:
         key_file.write_text(drain_key)
-    seat = Seat.of(name, flags.nodes) if flags.nodes > 1 else None
+    seat = NodeRank.of(name, flags.nodes) if flags.nodes > 1 else None
     crew = [f"http://{pod}.{flags.domain}:{flags.port}" for pod in seat.pods] if seat else []
     if seat and seat.rank:
         app = build_follower(leader=crew[0], stage=flags.stage, store=flags.store, token=token)

@@ -5,18 +5,18 @@ from pathlib import Path
 
 from aiohttp import web
 
-from rollout_fleet.agent.crew import Crew
-from rollout_fleet.agent.direct_routes import DirectRoutes
-from rollout_fleet.agent.monitoring_routes import MonitoringRoutes
+from rollout_fleet.agent.multinode.follower_copier import FollowerCopier
+from rollout_fleet.agent.proxy.monitoring_routes import MonitoringRoutes
+from rollout_fleet.agent.proxy.routes import AgentRoutes
 from rollout_fleet.agent.replica import Replica
-from rollout_fleet.agent.routes import AgentRoutes
-from rollout_fleet.agent.stager import Stager
-from rollout_fleet.agent.staging import StagingArea
+from rollout_fleet.agent.sources.direct_routes import DirectRoutes
+from rollout_fleet.agent.sources.transfer_routes import TransferRoutes
+from rollout_fleet.agent.staging.area import StagingArea
+from rollout_fleet.agent.staging.stager import Stager
 from rollout_fleet.agent.supervisor import Supervisor
-from rollout_fleet.agent.transfer_routes import TransferRoutes
-from rollout_fleet.protocol.logs import describe_task
-from rollout_fleet.protocol.process import essential_task
-from rollout_fleet.protocol.relay import open_session
+from rollout_fleet.runtime.logs import describe_task
+from rollout_fleet.runtime.network import open_session
+from rollout_fleet.runtime.process import essential_task
 
 
 def build_agent(
@@ -41,7 +41,7 @@ def build_agent(
             essential_task(replica.end_timed_pauses()),
             essential_task(Stager(replica, area).run()),
             essential_task(Supervisor(replica, session, engine_url, ranks).run()),
-            essential_task(Crew(replica, session, followers, token).run()),
+            essential_task(FollowerCopier(replica, session, followers, token).run()),
         ):
             yield
 

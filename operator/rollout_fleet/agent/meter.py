@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from prometheus_client import Counter, Gauge, Histogram, Summary
 
-from rollout_fleet.agent.gate import Gate
+from rollout_fleet.agent.proxy.gate import Gate
 from rollout_fleet.agent.state import ReplicaState
 from rollout_fleet.api.version import BASE_VERSION, WeightVersion
 from rollout_fleet.api.weight_sync import ApplyMethod
-from rollout_fleet.protocol.exposition import SECONDS_BUCKETS, SWAP_STEPS, build_registry, version_lag
 from rollout_fleet.protocol.replica import SwapRecord
+from rollout_fleet.runtime.http.exposition import SECONDS_BUCKETS, SWAP_STEPS, build_registry, version_lag
 
 _PREFIX = "rollout_fleet_replica_"
 
@@ -66,7 +66,7 @@ class Meter:
         add(
             "version_lag",
             "By how many versions it is behind the target.",
-            lambda: version_lag(served(), state.directive.target.version),
+            lambda: version_lag(served(), state.agent_spec.target.version),
         )
         add("running_requests", "Requests that the engine has.", lambda: gate.running)
         add("held_requests", "Requests that wait at the gate.", lambda: gate.waiting)

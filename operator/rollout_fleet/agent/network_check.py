@@ -14,8 +14,8 @@ import msgspec
 
 from rollout_fleet.protocol import http
 from rollout_fleet.protocol.network_check import CLOSED_PORT, NETWORK_CHECK_PATH, DialRequest, DialResult
-from rollout_fleet.protocol.process import token_from_environment
 from rollout_fleet.protocol.replica import AGENT_PORT
+from rollout_fleet.runtime.process import token_from_environment
 
 _ENFORCEMENT_SECONDS = 15
 """Some network plugins apply a policy only a few seconds after its pod has started."""

@@ -2,24 +2,23 @@
 
 import asyncio
 import logging
-import time
-import uuid
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from rollout_fleet.agent.engine import Engine
-from rollout_fleet.agent.gate import Gate
-from rollout_fleet.agent.intake import Intake
+from rollout_fleet.agent.engine.vllm.driver import Engine
 from rollout_fleet.agent.meter import Meter
+from rollout_fleet.agent.proxy.gate import Gate
+from rollout_fleet.agent.proxy.output_hold import OutputHold
+from rollout_fleet.agent.sources.weight_transfer import WeightTransferReceiver
 from rollout_fleet.agent.state import ReplicaState
 from rollout_fleet.agent.state_file import Saved, StateFile
-from rollout_fleet.agent.trial import Trial
 from rollout_fleet.api.rollout_replica import FleetState
-from rollout_fleet.protocol.replica import Push, Release, Report
-from rollout_fleet.protocol.signal import Signal
+from rollout_fleet.protocol.replica import AgentStatus, Push, WeightUpdate
+from rollout_fleet.runtime import clock, randomness, threads
+from rollout_fleet.runtime.signal import Signal
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +34,15 @@ class Replica:
         self._on_disk: Saved | None = None
         self._withdrawn: list[Push] = []
         """Earlier pushes whose permit for a candidate a restart could still bring back."""
-        self._boot = uuid.uuid4().hex[:8]
+        self._boot = randomness.token_hex(4)
         self._revisions = 0
-        self._reported = Report()
+        self._reported = AgentStatus()
         self.state = ReplicaState()
         self.changes = Signal()
         self.gate = Gate(self.changes)
         self.meter = Meter(self.state, self.gate)
-        self.trial = Trial()
-        self.intake = Intake(self.changes)
+        self.trial = OutputHold()
+        self.transfer_receiver = WeightTransferReceiver(self.changes)
         self.engine: Engine | None = None
         self.engine_stuck = False
         """The engine was told to end and has not, so only its liveness probe can end it."""
@@ -58,7 +57,7 @@ class Replica:
         self.changes.notify()
 
     async def take(self, push: Push) -> None:
-        state, held, before = self.state, self.state.push, self.state.directive
+        state, held, before = self.state, self.state.push, self.state.agent_spec
         state.accept(push)
         if held and state.withdraws_permit(before):
             self._withdrawn.append(held)
@@ -69,38 +68,38 @@ class Replica:
             if not state.only_stages(before):
                 await asyncio.shield(self._save_orders())
 
-    def report(self) -> Report:
+    def agent_status(self) -> AgentStatus:
         """Its revision changes exactly when its contents do.
 
         The operator fails a sync once every report shows that its permit is gone, so no report shows that
         until it has been saved.
         """
-        report = self.state.report(idle=not self.gate.running)
+        agent_status = self.state.agent_status(idle=not self.gate.running)
         if self._withdrawn:
-            report = replace(report, push=self._withdrawn[0])
-        if report != self._reported:
-            self._reported, self._revisions = report, self._revisions + 1
-        return replace(report, revision=f"{self._boot}-{self._revisions}")
+            agent_status = replace(agent_status, push=self._withdrawn[0])
+        if agent_status != self._reported:
+            self._reported, self._revisions = agent_status, self._revisions + 1
+        return replace(agent_status, revision=f"{self._boot}-{self._revisions}")
 
     async def end_timed_pauses(self) -> None:
         state = self.state
         while True:
-            await self.changes.until(lambda: state.directive.paused_until)
+            await self.changes.until(lambda: state.agent_spec.paused_until)
             push = state.push
-            assert push and push.directive.paused_until
-            left = push.directive.paused_until - time.time()
+            assert push and push.agent_spec.paused_until
+            left = push.agent_spec.paused_until - clock.time()
             if not await self.changes.until(partial(lambda seen: state.push is not seen, push), left):
-                serving = replace(push.directive, state=FleetState.SERVING, paused_until=None)
-                state.push = Push(push.sequence, serving) if state.push is push else state.push
+                serving = replace(push.agent_spec, state=FleetState.SERVING, paused_until=None)
+                state.push = Push(push.generation, serving) if state.push is push else state.push
                 self.changed()
 
-    async def save(self, proven: Release | None = None) -> None:
+    async def save(self, proven: WeightUpdate | None = None) -> None:
         """Saves the orders and the proven release, or `proven` in its place. Raises OSError if it cannot."""
         async with self._saving:
             if (saved := Saved(self.state.push, proven or self.state.proven)) != self._on_disk:
                 self._on_disk = None
                 try:
-                    await asyncio.to_thread(self._state_file.write, saved)
+                    await threads.run(self._state_file.write, saved)
                 except OSError as error:
                     log.warning("Could not save the agent's state: %s", error)
                     raise
@@ -120,6 +119,6 @@ class Replica:
     async def _save_withdrawal(self, withdrawn: Push) -> None:
         with suppress(OSError):  # the saved orders are then void, which is as good
             await self.save()
-        await asyncio.to_thread(self._state_file.flush)
+        await threads.run(self._state_file.flush)
         self._withdrawn.remove(withdrawn)
         self.changed()

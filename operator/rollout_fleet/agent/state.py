@@ -5,14 +5,22 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from rollout_fleet.agent.staging import Staged
+from rollout_fleet.agent.staging.area import Staged
 from rollout_fleet.api.rollout_replica import WEIGHTS, FleetState, PausePolicy
 from rollout_fleet.api.version import WeightVersion
-from rollout_fleet.protocol.direct import Group
+from rollout_fleet.protocol.direct import TransferGroup
 from rollout_fleet.protocol.engine import Layout, RequestDefaults
 from rollout_fleet.protocol.http import PAUSED, UNAVAILABLE
-from rollout_fleet.protocol.replica import NOT_IN_GROUP, Directive, Failure, Push, Release, Report, SwapRecord
-from rollout_fleet.weights import manifest
+from rollout_fleet.protocol.replica import (
+    NOT_IN_GROUP,
+    AgentSpec,
+    AgentStatus,
+    Failure,
+    Push,
+    SwapRecord,
+    WeightUpdate,
+)
+from rollout_fleet.weights.format import manifest
 
 _Orders = tuple[FleetState, PausePolicy, tuple[str, ...]]
 _OWN_TOKENS = 4
@@ -22,7 +30,7 @@ _OWN_TOKENS = 4
 class ReplicaState:
     push: Push | None = None
     """None until the operator has spoken. Until then the target is unknown, and nothing is served."""
-    proven: Release | None = None
+    proven: WeightUpdate | None = None
     staged: dict[str, Staged] = field(default_factory=dict)
     failures: dict[str, Failure] = field(default_factory=dict)
     last_swap: SwapRecord | None = None
@@ -42,8 +50,8 @@ class ReplicaState:
     engine_holds: str | None = None
     live: bool = False
     """Whether the engine has proven `proven` and carries its label."""
-    swapping: Release | None = None
-    on_trial: Release | None = None
+    swapping: WeightUpdate | None = None
+    on_trial: WeightUpdate | None = None
     """A release that the engine decodes with already, while its answers are held back."""
     waking: bool = False
     """Whether the engine has left its sleep for a trial, and becomes live if that is passed."""
@@ -56,21 +64,21 @@ class ReplicaState:
     """The tags of the memory that the engine has given up. It is live again only after a swap."""
     shared: set[str] = field(default_factory=set)
     """The digests that every follower has a copy of."""
-    group: Group | None = None
+    group: TransferGroup | None = None
     """The group that the engine has joined for direct transfers."""
 
     @property
-    def directive(self) -> Directive:
-        return self.push.directive if self.push else Directive()
+    def agent_spec(self) -> AgentSpec:
+        return self.push.agent_spec if self.push else AgentSpec()
 
     @property
     def ordered(self) -> _Orders:
-        return self.directive.state, self.directive.pause_policy, self.directive.asleep
+        return self.agent_spec.state, self.agent_spec.pause_policy, self.agent_spec.asleep
 
     @property
     def stopping_by(self) -> PausePolicy | None:
         """What is to become of running requests, unless the fleet is serving."""
-        return None if self.directive.state is FleetState.SERVING else self.directive.pause_policy
+        return None if self.agent_spec.state is FleetState.SERVING else self.agent_spec.pause_policy
 
     @property
     def frozen(self) -> bool:
@@ -83,10 +91,10 @@ class ReplicaState:
 
     @property
     def stays_asleep(self) -> bool:
-        return bool(self.asleep and self.directive.asleep)
+        return bool(self.asleep and self.agent_spec.asleep)
 
     @property
-    def decoding_with(self) -> Release | None:
+    def decoding_with(self) -> WeightUpdate | None:
         """The release that a request gets if it is admitted now."""
         return self.on_trial or self.proven
 
@@ -102,16 +110,16 @@ class ReplicaState:
         return self.live and not (self.swapping or self.asleep or self.frozen or self.must_follow())
 
     @property
-    def goal(self) -> Release:
+    def goal(self) -> WeightUpdate:
         """What a new engine must load. It is never older than what this replica has served."""
-        target = self.directive.target
+        target = self.agent_spec.target
         is_current = self.proven and self.proven.version >= target.version and not self._contradicts_target
         return self.proven if self.proven and is_current else target
 
     @property
     def _contradicts_target(self) -> bool:
         """It proved other contents under the target's version, while cut off from the operator."""
-        target, proven = self.directive.target, self.proven
+        target, proven = self.agent_spec.target, self.proven
         return (
             proven is not None
             and proven.version == target.version
@@ -125,7 +133,7 @@ class ReplicaState:
     @property
     def _has_fleets_revision(self) -> bool:
         """Whether the engine loaded the hub commit that the operator chose for all replicas, or a folder."""
-        return self.model_revision in (None, self.directive.model_revision)
+        return self.model_revision in (None, self.agent_spec.model_revision)
 
     @property
     def in_rotation(self) -> bool:
@@ -133,33 +141,35 @@ class ReplicaState:
         has_version = self.live or self.asleep or self.waking
         if not has_version or self.draining or self.proven is None or self._contradicts_target:
             return False
-        is_recent = self.proven.version >= self.directive.floor
+        is_recent = self.proven.version >= self.agent_spec.min_version
         return is_recent and self.goal.id not in self.failures and self._has_fleets_revision
 
     def accept(self, push: Push) -> None:
         """Ignores a late or doubled push, and never lets the target or the floor go back."""
-        if self.push and push.sequence <= self.push.sequence:
+        if self.push and push.generation <= self.push.generation:
             return
-        new, old = push.directive, self.directive
-        target = max(new.target, old.target, key=lambda release: release.version)
-        self.push = Push(push.sequence, replace(new, target=target, floor=max(new.floor, old.floor)))
+        new, old = push.agent_spec, self.agent_spec
+        target = max(new.target, old.target, key=lambda update: update.version)
+        self.push = Push(
+            push.generation, replace(new, target=target, min_version=max(new.min_version, old.min_version))
+        )
         if old.candidate and old.candidate.id == target.id:
             self.failures.pop(target.id, None)  # another replica has proven it, so try again
 
-    def only_stages(self, before: Directive) -> bool:
+    def only_stages(self, before: AgentSpec) -> bool:
         """Whether the directive only adds a candidate, which a restart may lose. The root saves all."""
-        new, proven = self.directive, self.proven
+        new, proven = self.agent_spec, self.proven
         if not (new.peers and new.candidate and before.candidate is None and proven):
             return False
-        is_same = replace(new, candidate=None, floor=before.floor) == before
-        return is_same and new.permit != new.candidate.id and proven.version >= new.floor
+        is_same = replace(new, candidate=None, min_version=before.min_version) == before
+        return is_same and new.may_swap_to != new.candidate.id and proven.version >= new.min_version
 
-    def withdraws_permit(self, before: Directive) -> bool:
+    def withdraws_permit(self, before: AgentSpec) -> bool:
         """Whether the directive takes away a permit for a candidate that has not been proven."""
-        candidate, new = before.candidate, self.directive
-        if candidate is None or before.permit != candidate.id:
+        candidate, new = before.candidate, self.agent_spec
+        if candidate is None or before.may_swap_to != candidate.id:
             return False
-        return candidate.id not in (new.permit, new.target.id, self.proven and self.proven.id)
+        return candidate.id not in (new.may_swap_to, new.target.id, self.proven and self.proven.id)
 
     def forget_engine(self, why: str) -> None:
         self.layout = self.engine_holds = self.swapping = self.on_trial = self.followed = self.prepared = None
@@ -169,88 +179,88 @@ class ReplicaState:
         # The fault may lie in a staged file, so each is verified again before a new engine loads it.
         self.staged.clear()
 
-    def wanted(self) -> list[Release]:
+    def wanted(self) -> list[WeightUpdate]:
         """The releases whose staged copies are worth having, the most urgent first."""
-        releases = (self.goal, self.directive.candidate, self.proven, self.swapping)
-        return [release for release in releases if release] if self.push else []
+        updates = (self.goal, self.agent_spec.candidate, self.proven, self.swapping)
+        return [update for update in updates if update] if self.push else []
 
-    def is_withdrawn(self, release: Release) -> bool:
-        return release.version > self.goal.version and release.id not in {each.id for each in self.wanted()}
+    def is_withdrawn(self, update: WeightUpdate) -> bool:
+        return update.version > self.goal.version and update.id not in {each.id for each in self.wanted()}
 
-    def is_staged(self, release: Release) -> bool:
+    def is_staged(self, update: WeightUpdate) -> bool:
         """In every pod of the replica."""
-        return self._is_here(release) and self._is_shared(self.staged[release.id])
+        return self._is_here(update) and self._is_shared(self.staged[update.id])
 
-    def can_load(self, release: Release) -> bool:
-        return self.is_staged(release) and not self.unreceivable(release)
+    def can_load(self, update: WeightUpdate) -> bool:
+        return self.is_staged(update) and not self.unreceivable(update)
 
-    def _is_here(self, release: Release) -> bool:
-        staged = self.staged.get(release.id)
-        return staged is not None and release.digest in (None, staged.digest)
+    def _is_here(self, update: WeightUpdate) -> bool:
+        staged = self.staged.get(update.id)
+        return staged is not None and update.digest in (None, staged.digest)
 
     def _is_shared(self, staged: Staged) -> bool:
         return not self.has_followers or staged.path is None or staged.digest in self.shared
 
-    def unreceivable(self, release: Release) -> Failure | None:
+    def unreceivable(self, update: WeightUpdate) -> Failure | None:
         """A direct transfer is sent once, to the engines of one group."""
-        if release.group is None or release.digest == self.engine_holds:
+        if update.group is None or update.digest == self.engine_holds:
             return None
-        if release.version <= self.goal.version:
+        if update.version <= self.goal.version:
             message = "It came by a direct transfer, and no copy exists. The trainer's next version will do."
             return Failure("MissingWeights", message, local=True)
-        if self.group is None or release.group != self.group.name:
+        if self.group is None or update.group != self.group.name:
             return Failure(NOT_IN_GROUP, "This replica has not joined the trainer.", local=True)
         return None
 
-    def unprovable(self, release: Release) -> Failure | None:
+    def unprovable(self, update: WeightUpdate) -> Failure | None:
         """The base model needs no proof beyond vLLM's own cold start."""
-        if self.layout is None or self.layout.unprovable is None or release.uri is None:
+        if self.layout is None or self.layout.unprovable is None or update.uri is None:
             return None
         return Failure("Unprovable", f"This engine's weights cannot be swapped: {self.layout.unprovable}.")
 
-    def next_to_stage(self) -> Release | None:
+    def next_to_stage(self) -> WeightUpdate | None:
         if self.push is None:
             return None
-        candidate = self.directive.candidate if self.layout else None
+        candidate = self.agent_spec.candidate if self.layout else None
         goal = self.goal if self.layout or self.goal.group is None else None
         missing = (each for each in (goal, candidate) if each and not self._is_here(each))
         return next((each for each in missing if each.id not in self.failures), None)
 
-    def next_to_share(self) -> Release | None:
+    def next_to_share(self) -> WeightUpdate | None:
         """Only a running engine shows that the followers are the ones that will load it."""
         here = (each for each in self.wanted() if self.layout and self._is_here(each))
         return next((each for each in here if not self.is_staged(each)), None)
 
     def must_wake_weights(self) -> bool:
-        return self.push is not None and WEIGHTS in self.asleep and WEIGHTS not in self.directive.asleep
+        return self.push is not None and WEIGHTS in self.asleep and WEIGHTS not in self.agent_spec.asleep
 
     def must_wake_cache(self) -> bool:
         """Whether the engine took its version while its cache slept, and may now decode with it."""
-        return self.live and bool(self.asleep) and not self.directive.asleep
+        return self.live and bool(self.asleep) and not self.agent_spec.asleep
 
     def must_follow(self) -> bool:
         return self.live and self.followed != self.ordered
 
     def must_sleep(self, *, idle: bool) -> bool:
         """A new engine first loads its version, if it can, so that the replica is ready while it sleeps."""
-        if {*self.directive.asleep} <= {*self.asleep} or self.draining:
+        if {*self.agent_spec.asleep} <= {*self.asleep} or self.draining:
             return False
         is_draining = self.stopping_by is PausePolicy.DRAIN and self.live and not self.asleep and not idle
         return bool(self.live or self.asleep or self.goal.id in self.failures) and not is_draining
 
-    def next_to_swap(self) -> Release | None:
+    def next_to_swap(self) -> WeightUpdate | None:
         if self.push is None or self.draining or WEIGHTS in self.asleep:
             return None
-        goal, candidate, permit = self.goal, self.directive.candidate, self.directive.permit
+        goal, candidate, may_swap_to = self.goal, self.agent_spec.candidate, self.agent_spec.may_swap_to
         allowed = []
-        if candidate and permit == candidate.id and candidate.version > goal.version:
+        if candidate and may_swap_to == candidate.id and candidate.version > goal.version:
             allowed += [candidate] if self._can_try(candidate) else []
-        if not self.live or (goal != self.proven and (permit == goal.id or not self.in_rotation)):
+        if not self.live or (goal != self.proven and (may_swap_to == goal.id or not self.in_rotation)):
             allowed.append(goal)
         usable = (each for each in allowed if self.can_load(each))
         return next((each for each in usable if each.id not in self.failures), None)
 
-    def _can_try(self, candidate: Release) -> bool:
+    def _can_try(self, candidate: WeightUpdate) -> bool:
         """A probe needs the cache. An adapter is checked against the weights that its run has published."""
         staged, goal = self.staged.get(candidate.id), self.staged.get(self.goal.id)
         if staged is None or not self._has_fleets_revision:
@@ -260,18 +270,18 @@ class ReplicaState:
         needs_goal = staged.is_adapter and not (goal and goal.is_adapter)
         return self.live or not needs_goal or self.goal.id in self.failures
 
-    def needs_trial(self, release: Release) -> bool:
+    def needs_trial(self, update: WeightUpdate) -> bool:
         """Whether the engine must show what the release computes before any caller sees it.
 
         A candidate must. The goal may have landed while no engine could decode, so an engine that wakes or
         starts on it must too.
         """
-        is_unknown = release.id != self.goal.id or not self.live
-        return is_unknown and release.uri is not None and not self.stays_asleep
+        is_unknown = update.id != self.goal.id or not self.live
+        return is_unknown and update.uri is not None and not self.stays_asleep
 
     def next_to_prepare(self) -> Staged | None:
         """The weights of the swap that is likely to come next, so that no permit has to wait for this."""
-        likely = (self.next_to_swap(), self.goal, self.directive.candidate)
+        likely = (self.next_to_swap(), self.goal, self.agent_spec.candidate)
         usable = (each for each in likely if each and self.is_staged(each) and each.id not in self.failures)
         staged = next(
             (self.staged[each.id] for each in usable if self.staged[each.id].digest != self.engine_holds),
@@ -290,7 +300,7 @@ class ReplicaState:
     def refusal(self) -> tuple[str, str] | None:
         """Why new requests are turned away, if they are."""
         if self.stopping_by and not self.frozen:
-            return PAUSED, f"The fleet is {self.directive.state.lower()}."
+            return PAUSED, f"The fleet is {self.agent_spec.state.lower()}."
         if not self.in_rotation:
             return UNAVAILABLE, f"This replica is out of rotation. {self.activity()}"
         return None
@@ -307,26 +317,26 @@ class ReplicaState:
         if self.layout is None:
             return f"Waiting for the engine to start. {self.engine_note}".strip()
         if not self._has_fleets_revision:
-            wanted = self.directive.model_revision or "not chosen yet"
+            wanted = self.agent_spec.model_revision or "not chosen yet"
             return f"The engine loaded commit {self.model_revision} of the model. The fleet's is {wanted}."
         return self.staging_note
 
     def _has_followed(self, *, idle: bool) -> bool:
-        if self.directive.asleep:
+        if self.agent_spec.asleep:
             is_settled = self.live or WEIGHTS in self.asleep or self.goal.id in self.failures
-            return self.asleep == self.directive.asleep and is_settled
+            return self.asleep == self.agent_spec.asleep and is_settled
         if self.asleep:
             return WEIGHTS not in self.asleep and self.goal.id in self.failures  # it is as awake as it can be
         return self.followed == self.ordered and (idle or self.frozen or not self.stopping_by)
 
-    def report(self, *, idle: bool) -> Report:
-        return Report(
+    def agent_status(self, *, idle: bool) -> AgentStatus:
+        return AgentStatus(
             push=self.push,
             proven=self.proven,
             in_rotation=self.in_rotation,
             slots=self.layout.slots if self.layout else 0,
             swapping=self.swapping.id if self.swapping else None,
-            state=self.directive.state if self._has_followed(idle=idle) else None,
+            state=self.agent_spec.state if self._has_followed(idle=idle) else None,
             asleep=self.asleep,
             ranks=self.ranks,
             group=self.group.name if self.group else None,

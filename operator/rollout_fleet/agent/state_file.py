@@ -7,15 +7,15 @@ from pathlib import Path
 
 import msgspec
 
-from rollout_fleet.protocol.durable import sync_file, sync_folder
-from rollout_fleet.protocol.replica import Push, Release
+from rollout_fleet.protocol.replica import Push, WeightUpdate
+from rollout_fleet.runtime.durable import sync_file, sync_folder
 
 log = logging.getLogger(__name__)
 
 
 class Saved(msgspec.Struct, frozen=True):
     push: Push | None = None
-    proven: Release | None = None
+    proven: WeightUpdate | None = None
 
 
 class StateFile:

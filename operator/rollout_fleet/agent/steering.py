@@ -1,6 +1,6 @@
 """Brings an engine to the fleet's state: decoding, frozen or asleep."""
 
-from rollout_fleet.agent.engine import Engine
+from rollout_fleet.agent.engine.vllm.driver import Engine
 from rollout_fleet.agent.replica import Replica
 from rollout_fleet.agent.swap import abort_running
 from rollout_fleet.api.rollout_replica import KV_CACHE, WEIGHTS, PausePolicy
@@ -36,7 +36,7 @@ class Steering:
     async def fall_asleep(self) -> None:
         state = self._state
         with self._replica.gate.held():
-            state.engine_holds = await self._engine.sleep(state.directive.sleep_level)
+            state.engine_holds = await self._engine.sleep(state.agent_spec.sleep_level)
             state.asleep, state.live, state.followed, state.prepared = (WEIGHTS, KV_CACHE), False, None, None
             self._replica.changed()
 

@@ -2,21 +2,20 @@
 
 import asyncio
 import logging
-import time
-import uuid
 from collections.abc import Callable
 
 import aiohttp
 
-from rollout_fleet.agent.engine import Engine, EngineError
+from rollout_fleet.agent.engine.vllm.driver import Engine, EngineError
 from rollout_fleet.agent.installer import Installer
 from rollout_fleet.agent.replica import Replica
-from rollout_fleet.agent.staging import Staged
+from rollout_fleet.agent.staging.area import Staged
 from rollout_fleet.agent.steering import Steering
 from rollout_fleet.agent.swap import let_decode
 from rollout_fleet.agent.watchdog import watch_progress
 from rollout_fleet.api.rollout_replica import KV_CACHE, WEIGHTS
 from rollout_fleet.protocol.replica import Failure
+from rollout_fleet.runtime import clock, randomness
 
 log = logging.getLogger(__name__)
 
@@ -65,10 +64,10 @@ class Supervisor:
     def _give_up(self, error: EngineError) -> None:
         log.error("Restarting the engine: %s", error)
         self._replica.meter.engine_restarts.inc()
-        release = self._state.swapping
-        if release and release.id != self._state.goal.id:
-            reason = "TransferFailed" if release.group else "EngineFailed"
-            self._state.failures.setdefault(release.id, Failure(reason, str(error), local=True))
+        update = self._state.swapping
+        if update and update.id != self._state.goal.id:
+            reason = "TransferFailed" if update.group else "EngineFailed"
+            self._state.failures.setdefault(update.id, Failure(reason, str(error), local=True))
         self._state.forget_engine(str(error))
         self._replica.engine = None
         self._replica.changed()
@@ -78,14 +77,14 @@ class Supervisor:
         layout, state.engine_holds, may_be_asleep = await engine.describe()
         state.layout, state.ranks = layout, self._ranks
         # Sleeping and waking are safe to repeat, so a restarted agent need not know how far the last came.
-        if may_be_asleep and WEIGHTS in state.directive.asleep:
+        if may_be_asleep and WEIGHTS in state.agent_spec.asleep:
             await steering.fall_asleep()
         state.asleep = (WEIGHTS, KV_CACHE) if may_be_asleep else ()
-        audited = time.monotonic()
+        audited = clock.monotonic()
         while True:
             self._replica.changed()
             audit_due = audited + AUDIT_SECONDS
-            await self._replica.changes.until(self._has_work, audit_due - time.monotonic())
+            await self._replica.changes.until(self._has_work, audit_due - clock.monotonic())
             if state.must_wake_weights():
                 await steering.wake_weights()
                 # Weights that come back from host memory have not been compared since.
@@ -98,12 +97,12 @@ class Supervisor:
                 await steering.fall_asleep()
             elif staged := state.next_to_prepare():
                 await self._prepare(engine, staged)
-            elif release := state.next_to_swap():
-                await Installer(self._replica, engine, steering).swap_to(release)
+            elif update := state.next_to_swap():
+                await Installer(self._replica, engine, steering).swap_to(update)
                 if not (state.frozen or state.asleep):
                     await let_decode(engine, self._replica.gate)
-            elif time.monotonic() >= audit_due and await self._audit(engine):
-                audited = time.monotonic()
+            elif clock.monotonic() >= audit_due and await self._audit(engine):
+                audited = clock.monotonic()
 
     def _has_work(self) -> bool:
         return bool(self._has_orders() or self._state.next_to_prepare() or self._state.next_to_swap())
@@ -127,10 +126,10 @@ class Supervisor:
 
     async def _compare(self, engine: Engine, staged: Staged, wanted: Callable[[], Staged | None]) -> bool:
         """Runs while the engine serves. Returns False if it gave way to a pause, or is not wanted now."""
-        job, self._state.prepared, started = uuid.uuid4().hex, None, time.monotonic()
+        job, self._state.prepared, started = randomness.token_hex(16), None, clock.monotonic()
         while not await engine.prepare(job, staged.digest, staged.path):
             # Each call holds up decoding for a moment, so a long comparison is asked about less often.
-            pause = max(_POLL_SECONDS, (time.monotonic() - started) / 20)
+            pause = max(_POLL_SECONDS, (clock.monotonic() - started) / 20)
             if await self._replica.changes.until(lambda: self._has_orders() or wanted() is not staged, pause):
                 return False
         return True

@@ -4,16 +4,16 @@ It is safe to run again from any point, so it also serves for a new engine and f
 """
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from rollout_fleet.agent.engine import Diverged, Engine, EngineError
-from rollout_fleet.agent.gate import Gate
-from rollout_fleet.agent.staging import Staged
+from rollout_fleet.agent.engine.vllm.driver import Diverged, Engine, EngineError
+from rollout_fleet.agent.proxy.gate import Gate
+from rollout_fleet.agent.staging.area import Staged
 from rollout_fleet.api.weight_sync import ApplyMethod, InFlightPolicy
 from rollout_fleet.protocol.probe import Probe
-from rollout_fleet.protocol.replica import Release, SwapRecord
+from rollout_fleet.protocol.replica import SwapRecord, WeightUpdate
+from rollout_fleet.runtime import clock
 
 DRAIN_SHARE = 1 / 3
 """The part of a sync's timeout for which Drain waits. The rest is for staging and loading."""
@@ -37,12 +37,12 @@ class Swap:
         self._method: ApplyMethod | None = None
 
     async def pause(
-        self, release: Release, policy: InFlightPolicy, stop_draining: Callable[[], bool]
+        self, update: WeightUpdate, policy: InFlightPolicy, stop_draining: Callable[[], bool]
     ) -> None:
         if policy is InFlightPolicy.DRAIN:
             with self._step("drain"):
-                await self._gate.idle(release.timeout * DRAIN_SHARE, unless=stop_draining)
-        self._paused_at = time.monotonic()
+                await self._gate.idle(update.timeout * DRAIN_SHARE, unless=stop_draining)
+        self._paused_at = clock.monotonic()
         with self._step("pause"):
             await self._engine.freeze()
             if policy is InFlightPolicy.ABORT:
@@ -52,19 +52,19 @@ class Swap:
         with self._step("load"):
             self._method = await loading
 
-    async def settle(self, release: Release, policy: InFlightPolicy, *, has_encoder: bool) -> None:
+    async def settle(self, update: WeightUpdate, policy: InFlightPolicy, *, has_encoder: bool) -> None:
         """Once every rank has proven the release."""
         if policy is not InFlightPolicy.KEEP:
             with self._step("reset"):
                 await self._reset_cache()
         with self._step("label"):
             self._gate.renew_salt()
-            await self._engine.label(release.version)
+            await self._engine.label(update.version)
             if has_encoder:  # no salt is part of this cache's keys, so it goes under Keep too
                 await self._engine.reset_encoder_cache()
 
     def end_pause(self) -> None:
-        self._pause_seconds = time.monotonic() - self._paused_at
+        self._pause_seconds = clock.monotonic() - self._paused_at
 
     async def probe(self, probe: Probe, timeout: float, resume: Callable[[], Awaitable[None]]) -> None:
         with self._step("probe"):
@@ -86,11 +86,11 @@ class Swap:
                 await self._engine.ask_for_a_token(prompt)
                 await asyncio.sleep(_BUSY_HEAD_START)
 
-        asking, started = asyncio.create_task(keep_decoding()), time.monotonic()
+        asking, started = asyncio.create_task(keep_decoding()), clock.monotonic()
         try:
             with self._step("check"):
                 while (are_finite := await self._engine.are_logits_finite(timeout)) is None:
-                    if (waited := time.monotonic() - started) > timeout:
+                    if (waited := clock.monotonic() - started) > timeout:
                         raise EngineError(f"The engine computed no logits in {timeout:g} s.")
                     await asyncio.sleep(max(_LOGITS_POLL_SECONDS, waited / 20))
         finally:
@@ -107,9 +107,9 @@ class Swap:
         await self._engine.abort_all()
         await self._engine.zero_kv_cache()
 
-    def record(self, release: Release, staged: Staged) -> SwapRecord:
+    def record(self, update: WeightUpdate, staged: Staged) -> SwapRecord:
         steps, pause = {"stage": staged.seconds, **self._seconds}, self._pause_seconds
-        return SwapRecord(release.id, staged.store_bytes, steps, pause, self._method, staged.peer_bytes)
+        return SwapRecord(update.id, staged.store_bytes, steps, pause, self._method, staged.peer_bytes)
 
     async def _reset_cache(self) -> None:
         give_up = asyncio.get_running_loop().time() + RESET_SECONDS
@@ -120,9 +120,9 @@ class Swap:
 
     @contextmanager
     def _step(self, name: str) -> Iterator[None]:
-        started = time.monotonic()
+        started = clock.monotonic()
         yield
-        self._seconds[name] = time.monotonic() - started
+        self._seconds[name] = clock.monotonic() - started
 
 
 async def abort_running(engine: Engine, gate: Gate) -> None:

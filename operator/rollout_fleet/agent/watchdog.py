@@ -2,7 +2,7 @@
 
 import asyncio
 
-from rollout_fleet.agent.engine import Engine, EngineError
+from rollout_fleet.agent.engine.vllm.driver import Engine, EngineError
 from rollout_fleet.agent.replica import Replica
 
 LOOK_SECONDS = 15

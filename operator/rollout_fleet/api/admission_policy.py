@@ -7,11 +7,11 @@ a running fleet. It goes by rights and not by names, and so also covers roles th
 
 from pydantic.alias_generators import to_camel
 
-from rollout_fleet.api.meta import GROUP, VERSION, Manifest
+from rollout_fleet.api.meta import API_GROUP, VERSION, Manifest
 from rollout_fleet.api.rollout_replica import RolloutReplicaSpec
 
 _STEERING_FIELDS = ("replicas", "state", "pausePolicy", "pausedUntil", "sleepLevel", "weightsAwake")
-_FLEETS = f"authorizer.group('{GROUP}').resource('rolloutreplicas').namespace(request.namespace)"
+_FLEETS = f"authorizer.group('{API_GROUP}').resource('rolloutreplicas').namespace(request.namespace)"
 _ADVICE = "Changing anything else takes the right to create or update RolloutReplicas."
 
 
@@ -25,7 +25,7 @@ def _build_fleet_policy() -> list[Manifest]:
     fixed = [f"spec.?{field}" for field in fields if field not in _STEERING_FIELDS]
     fixed += [f"metadata.?{field}" for field in ("labels", "finalizers", "ownerReferences")]
     same_annotations = (
-        f"[variables.before, variables.after].all(side, side.all(key, key.startsWith('{GROUP}/') "
+        f"[variables.before, variables.after].all(side, side.all(key, key.startsWith('{API_GROUP}/') "
         "|| variables.before[?key] == variables.after[?key]))"
     )
     spec = {
@@ -46,7 +46,7 @@ def _build_fleet_policy() -> list[Manifest]:
                 f"This account may change only a fleet's {', '.join(_STEERING_FIELDS)}. {_ADVICE}",
             ),
             _validation(
-                same_annotations, f"This account may change only annotations under {GROUP}/. {_ADVICE}"
+                same_annotations, f"This account may change only annotations under {API_GROUP}/. {_ADVICE}"
             ),
         ],
     }
@@ -68,9 +68,9 @@ def _validation(expression: str, message: str) -> Manifest:
 
 
 def _build_policy(resource: str, operation: str, spec: Manifest) -> list[Manifest]:
-    name = f"{resource}.{GROUP}"
+    name = f"{resource}.{API_GROUP}"
     rule = {
-        "apiGroups": [GROUP],
+        "apiGroups": [API_GROUP],
         "apiVersions": [VERSION],
         "resources": [resource],
         "operations": [operation],

@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from rollout_fleet.api.admission_policy import build_admission_policies
-from rollout_fleet.api.meta import GROUP, VERSION, Manifest, Model, rules
+from rollout_fleet.api.meta import API_GROUP, VERSION, Manifest, Model, rules
 from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.weight_sync import WeightSync
 
@@ -93,9 +93,9 @@ def _build_crd(model: type[Model], short_name: str, columns: list[Manifest]) -> 
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
         # Deleting a CRD deletes every fleet, so `helm uninstall` must leave it.
-        "metadata": {"name": f"{plural}.{GROUP}", "annotations": {"helm.sh/resource-policy": "keep"}},
+        "metadata": {"name": f"{plural}.{API_GROUP}", "annotations": {"helm.sh/resource-policy": "keep"}},
         "spec": {
-            "group": GROUP,
+            "group": API_GROUP,
             "scope": "Namespaced",
             "names": {"kind": kind, "plural": plural, "singular": kind.lower(), "shortNames": [short_name]},
             "versions": [served],
@@ -151,7 +151,7 @@ def _reference_rows(schema: Manifest, prefix: str) -> Iterator[str]:
 
 
 def _reference_page(crds: list[Manifest]) -> str:
-    lines = [f"<!-- {_NOTICE} -->", "# Resources", "", f"Both are namespaced, in `{GROUP}/{VERSION}`."]
+    lines = [f"<!-- {_NOTICE} -->", "# Resources", "", f"Both are namespaced, in `{API_GROUP}/{VERSION}`."]
     for crd in crds:
         names, schema = crd["spec"]["names"], crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
         lines += ["", f"## {names['kind']} (`{names['shortNames'][0]}`)", "", schema["description"]]

@@ -17,15 +17,15 @@ from pydantic import (
 )
 from pydantic.alias_generators import to_camel
 
-GROUP = "rolloutfleet.dev"
+API_GROUP = "rolloutfleet.dev"
 VERSION = "v1alpha1"
-API_VERSION = f"{GROUP}/{VERSION}"
+API_VERSION = f"{API_GROUP}/{VERSION}"
 
-FLEET_LABEL = f"{GROUP}/fleet"
+FLEET_LABEL = f"{API_GROUP}/fleet"
 COMPONENT_LABEL = "app.kubernetes.io/component"
 REPLICA, GATEWAY = "replica", "gateway"
-EPOCH_ANNOTATION = f"{GROUP}/epoch"
-PINS_ANNOTATION = f"{GROUP}/pins"
+EPOCH_ANNOTATION = f"{API_GROUP}/epoch"
+PINS_ANNOTATION = f"{API_GROUP}/pins"
 """A JSON list of the stored versions that a pin or a rollback made the fleet serve. Retention spares them."""
 
 Manifest = dict[str, Any]

@@ -4,8 +4,8 @@ import argparse
 
 from rollout_fleet.bridge.routes import build_bridge
 from rollout_fleet.protocol.bridge import BRIDGE_PORT
-from rollout_fleet.protocol.logs import configure_logging
-from rollout_fleet.protocol.process import serve
+from rollout_fleet.runtime.logs import configure_logging
+from rollout_fleet.runtime.process import serve
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Acts in Kubernetes for trainers that speak to a gateway.")

@@ -1,19 +1,28 @@
 """The bridge's one route. A fleet's token opens it for that fleet alone."""
 
 import asyncio
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 
 import msgspec
 from aiohttp import web
 
 from rollout_fleet.api.rollout_replica import FleetState
 from rollout_fleet.bridge.syncs import OutsideSyncs
+from rollout_fleet.client.connection.resources import FleetResources
+from rollout_fleet.client.connection.states import States
 from rollout_fleet.client.errors import FleetError, Unavailable
-from rollout_fleet.client.outside_run import OutsideRun, Revoked
-from rollout_fleet.client.resources import FleetResources
-from rollout_fleet.client.states import States
+from rollout_fleet.client.runs.outside_run import OutsideRun, Revoked
 from rollout_fleet.kube.client import Kube
 from rollout_fleet.protocol import bridge, http
+from rollout_fleet.runtime import clock
+from rollout_fleet.runtime.http.server import (
+    build_server,
+    error_response,
+    has_token,
+    json_response,
+    refusal,
+    unauthorized,
+)
 
 MAX_ORDER_BYTES = 2**16
 _NAME = "[a-z0-9][a-z0-9-]{0,62}"
@@ -30,35 +39,37 @@ async def build_bridge() -> web.Application:
             async with lookups:
                 token = await resources.token()
         except Unavailable as error:
-            return http.refusal(http.UNAVAILABLE, str(error))
+            return refusal(http.UNAVAILABLE, str(error))
         except (FleetError, KeyError, ValueError):
             token = ""
-        if not (token and http.has_token(request, token)):
-            return http.unauthorized()
+        if not (token and has_token(request, token)):
+            return unauthorized()
         try:
-            order = msgspec.json.decode(await request.read(), type=bridge.Order)
+            order = msgspec.json.decode(await request.read(), type=bridge.BridgeRequest)
             run = OutsideRun(resources, request.query.get(bridge.RUN_PARAMETER))
-            return http.json_response(await _carry_out(order, run, resources))
+            return json_response(await _carry_out(order, run, resources))
         except Revoked as error:
-            return http.error_response(bridge.REVOKED, "Revoked", str(error))
+            return error_response(bridge.REVOKED, "Revoked", str(error))
         except (ValueError, RecursionError) as error:
-            return http.error_response(400, "BadRequestError", str(error))
+            return error_response(400, "BadRequestError", str(error))
         except (Unavailable, TimeoutError) as error:
-            return http.refusal(http.UNAVAILABLE, str(error))
+            return refusal(http.UNAVAILABLE, str(error))
         except FleetError as error:
-            return http.error_response(409, type(error).__name__, str(error))
+            return error_response(409, type(error).__name__, str(error))
 
     async def report_health(_: web.Request) -> web.Response:
         return web.Response()
 
-    app = http.build_server(MAX_ORDER_BYTES)
+    app = build_server(MAX_ORDER_BYTES)
     app.router.add_post(bridge.fleet_path(f"{{namespace:{_NAME}}}", f"{{name:{_NAME}}}"), take_order)
     app.router.add_get(http.HEALTH_PATH, report_health)
     app.on_cleanup.append(lambda _: kube.close())
     return app
 
 
-async def _carry_out(order: bridge.Order, run: OutsideRun, resources: FleetResources) -> bridge.Outcome:
+async def _carry_out(
+    order: bridge.BridgeRequest, run: OutsideRun, resources: FleetResources
+) -> bridge.Outcome:
     states, syncs, fleet = States(resources), OutsideSyncs(resources, run), await resources.read()
     run.check(fleet, changes_weights=_changes_weights(order))
     is_asleep = fleet.spec.state is FleetState.ASLEEP
@@ -66,9 +77,7 @@ async def _carry_out(order: bridge.Order, run: OutsideRun, resources: FleetResou
     match order:
         # As in vLLM, neither of these two wakes an engine. Nor do they touch a pause that a person made.
         case bridge.Pause(policy) if not (is_asleep or is_held):
-            await states.pause(
-                policy, datetime.now(UTC) + timedelta(seconds=fleet.spec.gateway.pause_seconds)
-            )
+            await states.pause(policy, clock.now() + timedelta(seconds=fleet.spec.gateway.pause_seconds))
         case bridge.Resume() if not is_asleep:
             await syncs.await_all()
             run.check(await resources.read(), changes_weights=False)  # that wait may have been long
@@ -89,7 +98,7 @@ async def _carry_out(order: bridge.Order, run: OutsideRun, resources: FleetResou
     return bridge.Outcome()
 
 
-def _changes_weights(order: bridge.Order) -> bool:
+def _changes_weights(order: bridge.BridgeRequest) -> bool:
     if isinstance(order, bridge.CheckRun):
         return order.changes_weights
     return not isinstance(order, bridge.Pause | bridge.Resume | bridge.Sleep | bridge.Wake)

@@ -10,12 +10,12 @@ from rollout_fleet.api.rollout_replica import WEIGHTS, RolloutReplica
 from rollout_fleet.api.uris import parts_inside
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.api.weight_sync import SyncPhase, SyncSource, TransferSource, WeightSync
+from rollout_fleet.client.connection.resources import FleetResources
 from rollout_fleet.client.errors import FleetError, SyncDeleted, Unavailable
-from rollout_fleet.client.outside_run import DELTA_BASE_ANNOTATION, OutsideRun
-from rollout_fleet.client.resources import FleetResources
-from rollout_fleet.client.syncing import PostedSync, await_outcome, build_sync_spec, post_sync
+from rollout_fleet.client.publish.syncing import PostedSync, await_outcome, build_sync_spec, post_sync
+from rollout_fleet.client.runs.outside_run import DELTA_BASE_ANNOTATION, OutsideRun
 from rollout_fleet.protocol.bridge import ServeFolder
-from rollout_fleet.protocol.direct import Group
+from rollout_fleet.protocol.direct import TransferGroup
 
 _STEP = re.compile(r"(?:step|checkpoint|delta|-v)[_-]?([0-9]{1,15})/*$")
 _SPARE_SECONDS = 30
@@ -56,7 +56,7 @@ class OutsideSyncs:
             number = int(step[1]) if step and order.number is None else order.number
             return await self._await_served(await self._post(syncs, source, number, order.model_name))
 
-    async def open_transfer(self, group: Group) -> WeightVersion:
+    async def open_transfer(self, group: TransferGroup) -> WeightVersion:
         source = SyncSource(transfer=TransferSource(group=group.name, replicas=group.replicas))
         async with self._turn:
             spec = (await self._post(await self._resources.syncs(), source, None, None)).spec

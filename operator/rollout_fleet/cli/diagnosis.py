@@ -1,11 +1,11 @@
 """Says in plain words why a fleet or a sync is not where it should be, and what to do about it."""
 
-import time
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 from rollout_fleet.api.rollout_replica import FleetState, PausePolicy, RolloutReplica
 from rollout_fleet.api.weight_sync import SyncPhase, WeightSync
+from rollout_fleet.runtime import clock
 
 _OPERATOR = "Check that the operator runs, and that it watches this namespace."
 _IMAGE = "Check the image's name, and the chart's image.pullSecrets."
@@ -88,7 +88,7 @@ def _readiness(fleet: RolloutReplica) -> Iterator[str]:
 
 
 def _state(fleet: RolloutReplica) -> Iterator[str]:
-    spec, state = fleet.at(time.time()).spec, fleet.status.state
+    spec, state = fleet.at(clock.time()).spec, fleet.status.state
     where = f"{fleet.metadata.name} -n {fleet.metadata.namespace}"
     fate = "wait" if spec.pause_policy is PausePolicy.KEEP else "are refused"
     if state in ("Pausing", "FallingAsleep") and spec.pause_policy is PausePolicy.DRAIN:

@@ -3,8 +3,8 @@
 from rollout_fleet.cli.flags import Context, Name, Namespace, Output
 from rollout_fleet.cli.looking import on_resources
 from rollout_fleet.cli.output import Format, print_data
-from rollout_fleet.client.outside_run import issue_run_key
-from rollout_fleet.client.resources import FleetResources
+from rollout_fleet.client.connection.resources import FleetResources
+from rollout_fleet.client.runs.outside_run import issue_run_key
 
 
 def api_key(

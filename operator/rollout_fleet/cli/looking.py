@@ -14,8 +14,8 @@ from rollout_fleet.cli.output import Format, open_console, print_data
 from rollout_fleet.cli.snapshot import Snapshot, Watcher, read_snapshot
 from rollout_fleet.cli.status_view import render_status
 from rollout_fleet.cli.watch_view import render_watch
+from rollout_fleet.client.connection.resources import FleetResources
 from rollout_fleet.client.fleet import AsyncFleet
-from rollout_fleet.client.resources import FleetResources
 from rollout_fleet.kube.kinds import ROLLOUT_REPLICA
 
 T = TypeVar("T")

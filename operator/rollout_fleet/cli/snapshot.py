@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 
 import msgspec
 
@@ -12,10 +12,11 @@ from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.api.weight_sync import WeightSync
 from rollout_fleet.cli.diagnosis import diagnose
 from rollout_fleet.cli.output import one_line
+from rollout_fleet.client.connection.gateway import GatewayClient
+from rollout_fleet.client.connection.resources import FleetResources
 from rollout_fleet.client.errors import FleetError, Unavailable
-from rollout_fleet.client.gateway import GatewayClient
-from rollout_fleet.client.resources import FleetResources
-from rollout_fleet.protocol.vitals import VITALS_PATH, Load, Vitals
+from rollout_fleet.protocol.stats import REPLICA_STATS_PATH, Load, ReplicaStats
+from rollout_fleet.runtime import clock
 
 _RECENT_SYNCS = 10
 _GATEWAY_SECONDS = 15
@@ -49,7 +50,7 @@ async def read_snapshot(resources: FleetResources) -> Snapshot:
     fleet = await resources.read()
     syncs = sorted(await resources.syncs(), key=lambda sync: sync.metadata.creation_timestamp)
     older, latest = syncs[:-_RECENT_SYNCS], syncs[-_RECENT_SYNCS:]
-    shown, now = [*(sync for sync in older if not sync.finished), *latest], datetime.now(UTC)
+    shown, now = [*(sync for sync in older if not sync.finished), *latest], clock.now()
     return Snapshot(time=now, fleet=fleet, syncs=shown, diagnosis=diagnose(fleet, shown, now))
 
 
@@ -66,13 +67,13 @@ class Watcher:
         snapshot = await self._read_kubernetes()
         try:
             async with asyncio.timeout(_GATEWAY_SECONDS):
-                answer = await self._gateway.call("GET", VITALS_PATH)
-            vitals = msgspec.json.decode(answer, type=list[Vitals])
+                answer = await self._gateway.call("GET", REPLICA_STATS_PATH)
+            replica_stats = msgspec.json.decode(answer, type=list[ReplicaStats])
         except (FleetError, TimeoutError, msgspec.DecodeError) as error:
             note = f"The replicas cannot be shown. {one_line(error) or 'The gateway does not answer.'}"
             return snapshot.model_copy(update={"diagnosis": [*snapshot.diagnosis, note]})
-        rates = self._rates.update({each.name: each.load for each in vitals if each.load})
-        rows = {each.name: _build_row(each, rates.get(each.name)) for each in vitals}
+        rates = self._rates.update({each.name: each.load for each in replica_stats if each.load})
+        rows = {each.name: _build_row(each, rates.get(each.name)) for each in replica_stats}
         return snapshot.model_copy(update={"replicas": _with_absent(snapshot.fleet, rows)})
 
     async def _read_kubernetes(self) -> Snapshot:
@@ -84,7 +85,7 @@ class Watcher:
                 raise
             why = str(error) or "The API server does not answer."
             note = f"The fleet and its syncs are shown as of {self._last.time.astimezone():%X}. {why}"
-            return self._last.model_copy(update={"diagnosis": [note], "time": datetime.now(UTC)})
+            return self._last.model_copy(update={"diagnosis": [note], "time": clock.now()})
         return self._last
 
 
@@ -111,13 +112,13 @@ class TokenRates:
         return rates
 
 
-def _build_row(vitals: Vitals, rate: float | None) -> ReplicaRow:
-    load = vitals.load
+def _build_row(replica_stats: ReplicaStats, rate: float | None) -> ReplicaRow:
+    load = replica_stats.load
     return ReplicaRow(
-        name=vitals.name,
-        state=vitals.state,
-        version=vitals.version,
-        slots=vitals.slots,
+        name=replica_stats.name,
+        state=replica_stats.state,
+        version=replica_stats.version,
+        slots=replica_stats.slots,
         running=load.running if load else None,
         held=load.held if load else None,
         cache_usage=load.cache_usage if load else None,

@@ -9,9 +9,9 @@ import typer
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.cli.progress import progress_bars
 from rollout_fleet.weights import packing
-from rollout_fleet.weights.disk import DiskFolder
 from rollout_fleet.weights.folder import Folder
-from rollout_fleet.weights.places import open_store, version_folder
+from rollout_fleet.weights.store.disk import DiskFolder
+from rollout_fleet.weights.store.paths import open_store, version_folder
 
 _Store = Annotated[
     str, typer.Option(metavar="URI", help="A folder, or a file://, s3://, gs:// or az:// URI.")

@@ -5,17 +5,17 @@ import os
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
-from rollout_fleet.client.adapter_source import Adapter
 from rollout_fleet.client.errors import FleetError
 from rollout_fleet.client.exiting import open_fleets
 from rollout_fleet.client.fleet import AsyncFleet
 from rollout_fleet.client.loop_thread import run_blocking
-from rollout_fleet.client.publication import AsyncPublication
-from rollout_fleet.client.rollouts.flights import RolloutStats
+from rollout_fleet.client.publish.publication import AsyncPublication
+from rollout_fleet.client.publish.syncing import SyncOptions
+from rollout_fleet.client.rollouts.in_flight import RolloutStats
 from rollout_fleet.client.rollouts.stream import AsyncRollouts
-from rollout_fleet.client.run import AsyncRun, PublishOrder
-from rollout_fleet.client.syncing import SyncOptions
-from rollout_fleet.client.weights_source import Source, Weights
+from rollout_fleet.client.run import AsyncRun, PublishOptions
+from rollout_fleet.client.trainer.adapter_source import Adapter
+from rollout_fleet.client.trainer.weights_source import Source, Weights
 from rollout_fleet.protocol.probe import Probe
 from rollout_fleet.trajectories.trajectory import Group
 
@@ -148,7 +148,9 @@ class Run(_OfOneProcess[AsyncRun]):
     ) -> Publication:
         """Returns once the weights are copied. They are written and served in the background."""
         # On the caller's thread, so that the copy is ordered after the work on its CUDA stream.
-        return Publication(self._inner._publish(model, PublishOrder(version, keep, probe, options, adapter)))
+        return Publication(
+            self._inner._publish(model, PublishOptions(version, keep, probe, options, adapter))
+        )
 
     direct_transfer = _on_loop(AsyncRun.direct_transfer)
 
@@ -200,7 +202,7 @@ class Fleet:
         **options: Unpack[SyncOptions],
     ) -> Run:
         """Claims a new epoch, which shuts out any earlier run, and returns once the fleet serves `model`."""
-        source, order = Source(model, collective, adapter), PublishOrder(version, keep, probe, options)
+        source, order = Source(model, collective, adapter), PublishOptions(version, keep, probe, options)
         start = run_blocking(self._inner._await_start(order))
         return Run(run_blocking(self._inner._adopt(*start(source, order))))
 

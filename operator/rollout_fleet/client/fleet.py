@@ -14,33 +14,40 @@ from rollout_fleet.api.rollout_replica import (
 )
 from rollout_fleet.api.version import BASE_VERSION, WeightVersion
 from rollout_fleet.api.weight_sync import SyncSource
-from rollout_fleet.client.adapter_source import Adapter
-from rollout_fleet.client.beginning import Beginning
-from rollout_fleet.client.devices import to_thread_on_device
+from rollout_fleet.client.connection.gateway import GatewayClient, split_url
+from rollout_fleet.client.connection.manifest_file import ManifestSource, load_manifests
+from rollout_fleet.client.connection.readiness import START_SECONDS, can_take_weights, is_ready
+from rollout_fleet.client.connection.resources import FleetResources
+from rollout_fleet.client.connection.sharing import check_shareable
+from rollout_fleet.client.connection.states import CONTROL_SECONDS, States
 from rollout_fleet.client.errors import Fenced, FleetError
-from rollout_fleet.client.gateway import GatewayClient, split_url
-from rollout_fleet.client.manifest_file import ManifestSource, load_manifests
-from rollout_fleet.client.pins import pinning
-from rollout_fleet.client.publication import AsyncPublication
-from rollout_fleet.client.readiness import START_SECONDS, can_take_weights, is_ready
-from rollout_fleet.client.resources import FleetResources
-from rollout_fleet.client.rollback import find_source, find_stored
-from rollout_fleet.client.run import AsyncRun, PublishOrder
-from rollout_fleet.client.sampler import Sampler
-from rollout_fleet.client.sampling import Sampling
-from rollout_fleet.client.sharing import check_shareable
-from rollout_fleet.client.states import CONTROL_SECONDS, States
-from rollout_fleet.client.syncing import SyncOptions, await_outcome, build_sync_spec, check_sync, post_sync
-from rollout_fleet.client.weights_source import Source, Weights
+from rollout_fleet.client.publish.publication import AsyncPublication
+from rollout_fleet.client.publish.syncing import (
+    SyncOptions,
+    await_outcome,
+    build_sync_spec,
+    check_sync,
+    post_sync,
+)
+from rollout_fleet.client.run import AsyncRun, PublishOptions
+from rollout_fleet.client.runs.begin import Beginning
+from rollout_fleet.client.runs.pins import pinning
+from rollout_fleet.client.runs.rollback import find_source, find_stored
+from rollout_fleet.client.sampling.parameters import Sampling
+from rollout_fleet.client.sampling.sampler import Sampler
+from rollout_fleet.client.trainer.adapter_source import Adapter
+from rollout_fleet.client.trainer.devices import to_thread_on_device
+from rollout_fleet.client.trainer.weights_source import Source, Weights
 from rollout_fleet.protocol import http
 from rollout_fleet.protocol.hybrid import NAME_VARIABLE, URL_VARIABLE
 from rollout_fleet.protocol.probe import Probe
+from rollout_fleet.runtime import threads
 from rollout_fleet.trajectories.trajectory import Group, Prompt
-from rollout_fleet.weights.store import Contents
+from rollout_fleet.weights.store.writer import Contents
 
 T = TypeVar("T")
 
-Start = Callable[[Source | Contents, PublishOrder], tuple[AsyncRun, AsyncPublication]]
+Start = Callable[[Source | Contents, PublishOptions], tuple[AsyncRun, AsyncPublication]]
 
 
 class AsyncFleet:
@@ -146,14 +153,14 @@ class AsyncFleet:
         """Claims a new epoch, which shuts out any earlier run, and returns once the fleet serves `model`."""
         return await self._begin(
             await to_thread_on_device(partial(Source, model, collective, adapter)),
-            PublishOrder(version, keep, probe, options),
+            PublishOptions(version, keep, probe, options),
         )
 
-    async def _begin(self, model: Source | Contents, order: PublishOrder) -> AsyncRun:
+    async def _begin(self, model: Source | Contents, order: PublishOptions) -> AsyncRun:
         start = await self._await_start(order)
         return await self._adopt(*await to_thread_on_device(partial(start, model, order)))
 
-    async def _await_start(self, order: PublishOrder) -> Start:
+    async def _await_start(self, order: PublishOptions) -> Start:
         order.check()
         beginning = Beginning(self._resources, self._gateway)
         try:
@@ -260,7 +267,7 @@ class AsyncFleet:
         """Serves a version that any fleet's run left in the store. Returns its name here, in a new epoch."""
         check_sync(version, options)
         fleet = await self._resources.until(can_take_weights, START_SECONDS)
-        source = await asyncio.to_thread(find_stored, fleet.spec.weight_store, version, epoch)
+        source = await threads.run(find_stored, fleet.spec.weight_store, version, epoch)
         return await self._serve_again(fleet, source, version, options)
 
     async def _serve_again(

@@ -16,18 +16,19 @@ from typing import Unpack
 from rollout_fleet.api.rollout_replica import WEIGHTS, RolloutReplica
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.api.weight_sync import SyncSource
-from rollout_fleet.client.adapter_source import Adapter
-from rollout_fleet.client.devices import to_thread_on_device
-from rollout_fleet.client.direct import DirectTransfer
+from rollout_fleet.client.connection.resources import FleetResources
 from rollout_fleet.client.errors import FleetError, Unavailable
-from rollout_fleet.client.fence import find_fence, moved_on
 from rollout_fleet.client.loop_thread import wait_on
-from rollout_fleet.client.peer_rollouts import PeerRollouts
-from rollout_fleet.client.pins import pinned_uris
-from rollout_fleet.client.publication import AsyncPublication
-from rollout_fleet.client.publisher import Publisher
-from rollout_fleet.client.refill import Refiller
-from rollout_fleet.client.resources import FleetResources
+from rollout_fleet.client.publish.direct import DirectTransfer
+from rollout_fleet.client.publish.publication import AsyncPublication
+from rollout_fleet.client.publish.publisher import Publisher
+from rollout_fleet.client.publish.syncing import (
+    PostedSync,
+    SyncOptions,
+    build_sync_spec,
+    check_sync,
+    post_sync,
+)
 from rollout_fleet.client.rollouts.groups import (
     SAMPLE_SECONDS,
     EpisodeFunction,
@@ -37,21 +38,27 @@ from rollout_fleet.client.rollouts.groups import (
     Reward,
 )
 from rollout_fleet.client.rollouts.pacing import Pacing
+from rollout_fleet.client.rollouts.peer_rollouts import PeerRollouts
 from rollout_fleet.client.rollouts.source import Prompts
 from rollout_fleet.client.rollouts.stream import AsyncRollouts, State
-from rollout_fleet.client.sampler import Sampler
-from rollout_fleet.client.sampling import Sampling
-from rollout_fleet.client.standing import Standing
-from rollout_fleet.client.syncing import PostedSync, SyncOptions, build_sync_spec, check_sync, post_sync
-from rollout_fleet.client.weights_source import Source, Weights
+from rollout_fleet.client.runs.fence import find_fence, moved_on
+from rollout_fleet.client.runs.pins import pinned_uris
+from rollout_fleet.client.runs.refill import Refiller
+from rollout_fleet.client.runs.standing import Standing
+from rollout_fleet.client.sampling.parameters import Sampling
+from rollout_fleet.client.sampling.sampler import Sampler
+from rollout_fleet.client.trainer.adapter_source import Adapter
+from rollout_fleet.client.trainer.devices import to_thread_on_device
+from rollout_fleet.client.trainer.weights_source import Source, Weights
 from rollout_fleet.protocol.probe import Probe
-from rollout_fleet.trajectories.queue.handle import TrajectoryQueue
-from rollout_fleet.weights.store import Contents
-from rollout_fleet.weights.team import Team
+from rollout_fleet.queue.handle import TrajectoryQueue
+from rollout_fleet.runtime import threads
+from rollout_fleet.weights.store.process_group import ProcessGroup
+from rollout_fleet.weights.store.writer import Contents
 
 
 @dataclass(frozen=True)
-class PublishOrder:
+class PublishOptions:
     """The arguments of `publish` or `begin`, apart from the weights."""
 
     number: int
@@ -80,7 +87,7 @@ class AsyncRun:
         epoch: int,
         first_version: int,
         publisher: Publisher,
-        team: Team,
+        process_group: ProcessGroup,
         loop: asyncio.AbstractEventLoop,
         sampler: Sampler,
     ) -> None:
@@ -88,7 +95,7 @@ class AsyncRun:
         self._resources = resources
         self._fleet = fleet
         self._publisher = publisher
-        self._team = team
+        self._process_group = process_group
         self._loop = loop
         self._sampler = sampler
         self._standing = Standing(resources, fleet, WeightVersion(epoch, first_version))
@@ -125,25 +132,25 @@ class AsyncRun:
         self._standing.check_fence()
         self._check_refusals()
         served, pending = self._publications.served, self._publications.pending
-        team = self._team
+        process_group = self._process_group
         make_stream: Callable[..., AsyncRollouts] = AsyncRollouts
         if rank is None and queue is None:
-            rank, world_size = team.data_rank, team.data_size
+            rank, world_size = process_group.data_rank, process_group.data_size
             if rank is None:
                 raise ValueError(
                     "The model's device mesh does not tell which ranks train on the same batch. Name its "
                     "dimensions as in ('dp', 'tp'), or give this rank's data-parallel rank and world_size."
                 )
-            if team.data_peers.size > 1:
-                make_stream = partial(PeerRollouts, team.data_peers)
+            if process_group.data_peers.size > 1:
+                make_stream = partial(PeerRollouts, process_group.data_peers)
         stream = make_stream(
             prompts,
             Recipe(group_size, sampling, reward, keep, episode, timeout, on_error),
             Pacing(max_staleness, pending.version.version if pending else served, served),
             self._sampler,
             epoch=self.epoch,
-            rank=team.rank if rank is None else rank,
-            world_size=team.size if world_size is None else world_size,
+            rank=process_group.rank if rank is None else rank,
+            world_size=process_group.size if world_size is None else world_size,
             state=state,
             queue=queue,
         )
@@ -161,13 +168,13 @@ class AsyncRun:
         **options: Unpack[SyncOptions],
     ) -> AsyncPublication:
         """Returns once the weights are copied. They are written and served in the background."""
-        order = PublishOrder(version, keep, probe, options, adapter)
+        order = PublishOptions(version, keep, probe, options, adapter)
         return await to_thread_on_device(partial(self._publish, model, order))
 
     def direct_transfer(self, **options: Unpack[SyncOptions]) -> DirectTransfer:
         """For weights that go straight to the engines. Call its methods off the event loop."""
         check_sync(0, options)
-        if self._team.size > 1:
+        if self._process_group.size > 1:
             raise ValueError("One rank makes a direct transfer's calls. Begin its run with collective=False.")
         return DirectTransfer(
             self._sampler.gateway, self._loop, partial(self._announce_transfer, options), self._find_asleep
@@ -175,7 +182,7 @@ class AsyncRun:
 
     def _start(self) -> None:
         """Begins the work that goes on between the trainer's calls. `_close` ends it."""
-        if self._team.rank == 0:
+        if self._process_group.rank == 0:
             self._standing.watch()
         if self._fleet.spec.weight_store is None:
             # A version that is on its way fills the fleet by itself.
@@ -185,7 +192,7 @@ class AsyncRun:
 
     def _check_refusals(self) -> None:
         """Rank 0 speaks for all ranks, so that an error which it has handled is not raised again."""
-        if self._team.rank == 0:
+        if self._process_group.rank == 0:
             self._standing.check_refusals()
 
     async def _find_asleep(self) -> tuple[str, ...]:
@@ -203,7 +210,7 @@ class AsyncRun:
         await self._await_turn()
         return self._announce(version, asyncio.create_task(post_sync(self._resources, self._fleet, spec)))
 
-    def _publish(self, model: Weights, order: PublishOrder) -> AsyncPublication:
+    def _publish(self, model: Weights, order: PublishOptions) -> AsyncPublication:
         """Memory holds the last version and this one at most, however far the trainer outruns the store."""
 
         def get_ready() -> Source:
@@ -217,16 +224,16 @@ class AsyncRun:
             if self._is_freed:  # on all ranks, which can no longer talk
                 self._standing.check_fence()
             try:
-                source = self._team.settle(get_ready)
+                source = self._process_group.settle(get_ready)
             except Exception:
                 self._share_refusal()
                 raise
-            self._team.agree(int(order.number), "version")
+            self._process_group.agree(int(order.number), "version")
             # The API server answers while the weights are copied.
-            is_leader = self._team.rank == 0
+            is_leader = self._process_group.rank == 0
             check = asyncio.run_coroutine_threadsafe(self._check_fence(), self._loop) if is_leader else None
             contents = self._publisher.copy(source, order.probe)
-            self._team.lead(lambda: check.result() if check else None)
+            self._process_group.lead(lambda: check.result() if check else None)
             return wait_on(self._loop, self._submit(contents, order))
 
     async def _await_turn(self) -> None:
@@ -239,7 +246,7 @@ class AsyncRun:
     def _share_refusal(self) -> None:
         """Tells the other ranks if rank 0 has raised the last version's error, so that none waits for it."""
         last = self._publications.last
-        if self._team.lead(lambda: bool(last and last._error and last._is_heard), bool) and last:
+        if self._process_group.lead(lambda: bool(last and last._error and last._is_heard), bool) and last:
             last._was_raised = True
 
     async def _check_fence(self) -> None:
@@ -249,7 +256,7 @@ class AsyncRun:
                 self._standing.note_fence(fence)
         self._standing.check_fence()
 
-    async def _submit(self, contents: Contents, order: PublishOrder) -> AsyncPublication:
+    async def _submit(self, contents: Contents, order: PublishOptions) -> AsyncPublication:
         version = WeightVersion(self.epoch, int(order.number))
         earlier = set(self._publications.unfinished.values())
 
@@ -259,22 +266,24 @@ class AsyncRun:
             # A failed version's files may be damaged, and would then take every later delta with them.
             in_doubt = self._publications.last_failed is not self._failed_before
             self._failed_before = self._publications.last_failed
-            return await asyncio.to_thread(self._write_and_post, contents, version, order, in_doubt)
+            return await threads.run(self._write_and_post, contents, version, order, in_doubt)
 
         return self._announce(version, asyncio.create_task(write_and_post()))
 
     def _announce(self, version: WeightVersion, posted: "asyncio.Task[PostedSync]") -> AsyncPublication:
         publication = AsyncPublication(version, self._resources, posted)
-        self._standing.add_publication(publication, follow=self._team.rank == 0)
+        self._standing.add_publication(publication, follow=self._process_group.rank == 0)
         return publication
 
     def _write_and_post(
-        self, contents: Contents, version: WeightVersion, order: PublishOrder, in_doubt: bool
+        self, contents: Contents, version: WeightVersion, order: PublishOptions, in_doubt: bool
     ) -> PostedSync:
-        in_full = self._team.lead(lambda: in_doubt, bool)
+        in_full = self._process_group.lead(lambda: in_doubt, bool)
         source = self._publisher.write(version, contents, in_full=in_full, keep=order.keep)
         spec = build_sync_spec(self._resources.name, version, source, order.options)
-        name = self._team.lead(lambda: wait_on(self._loop, self._resources.post_sync(self._fleet, spec)), str)
+        name = self._process_group.lead(
+            lambda: wait_on(self._loop, self._resources.post_sync(self._fleet, spec)), str
+        )
         self._publisher.tidy(
             lambda: wait_on(self._loop, self._retention()), lambda: wait_on(self._loop, self._find_pinned())
         )
@@ -324,10 +333,10 @@ class AsyncRun:
                 self._publisher.close()
                 self._is_freed = True
                 if with_groups:
-                    self._publisher.chore_team.close()
-                    self._team.close()
+                    self._publisher.chore_group.close()
+                    self._process_group.close()
 
-        await asyncio.to_thread(free)
+        await threads.run(free)
 
     async def _close(self, *, patient: bool = True) -> None:
         """Ends the run once its last version is written, and raises any refusal that no call has raised.
@@ -348,7 +357,7 @@ class AsyncRun:
 
     async def _finish_publishing(self, *, patient: bool) -> None:
         try:
-            if patient and self._team.rank == 0 and await self._expects_verdict():
+            if patient and self._process_group.rank == 0 and await self._expects_verdict():
                 await self._publications.await_verdicts(self._fleet.spec.sync_defaults.timeout_seconds)
         finally:
             self._publications.abandon_earlier()

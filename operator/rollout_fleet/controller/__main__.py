@@ -11,20 +11,20 @@ import socket
 import kopf
 import uvloop
 
-from rollout_fleet.controller.handlers import SELECTORS, build_kopf_settings, build_registry
-from rollout_fleet.controller.lease import Lease
-from rollout_fleet.controller.liveness import Mirror, serving_liveness
-from rollout_fleet.controller.metrics import REGISTRY
-from rollout_fleet.controller.settings import Settings
+from rollout_fleet.controller.kubernetes.handlers import SELECTORS, build_kopf_settings, build_registry
+from rollout_fleet.controller.kubernetes.lease import Lease
+from rollout_fleet.controller.kubernetes.liveness import WatchChecker, serving_liveness
+from rollout_fleet.controller.specs.settings import Settings
+from rollout_fleet.controller.status.metrics import REGISTRY
 from rollout_fleet.controller.workers import Workers
 from rollout_fleet.kube import kinds
 from rollout_fleet.kube.client import Kube
 from rollout_fleet.kube.errors import KubeError
-from rollout_fleet.protocol.exposition import serving_metrics
-from rollout_fleet.protocol.logs import configure_logging
-from rollout_fleet.protocol.open_files import allow_open_files
-from rollout_fleet.protocol.process import collect_garbage_seldom, essential_task
-from rollout_fleet.protocol.relay import open_session
+from rollout_fleet.runtime.http.exposition import serving_metrics
+from rollout_fleet.runtime.logs import configure_logging
+from rollout_fleet.runtime.network import open_session
+from rollout_fleet.runtime.open_files import allow_open_files
+from rollout_fleet.runtime.process import collect_garbage_seldom, essential_task
 
 log = logging.getLogger("rollout_fleet.controller")
 
@@ -43,19 +43,21 @@ async def _run_operator(flags: argparse.Namespace) -> None:
     async with contextlib.AsyncExitStack() as cleanup, open_session(_IDLE_SECONDS) as session:
         kube = await Kube.connect()
         cleanup.push_async_callback(kube.close)
-        workers, mirror = Workers(kube, session, settings), Mirror(SELECTORS)
+        workers, watch_checker = Workers(kube, session, settings), WatchChecker(SELECTORS)
         async with (
             serving_metrics(REGISTRY, flags.metrics_host, flags.metrics_port),
-            serving_liveness(lambda: mirror.fault or workers.fault, flags.health_host, flags.health_port),
+            serving_liveness(
+                lambda: watch_checker.fault or workers.fault, flags.health_host, flags.health_port
+            ),
         ):
             await _require_resources(kube, flags.namespace)
             async with (
                 Lease(kube, flags.lease, flags.identity, flags.lease_seconds).held(on_lapse=_abdicate),
                 contextlib.aclosing(workers),
-                essential_task(mirror.audit(kube, flags.namespace, 2 * flags.watch_seconds)),
+                essential_task(watch_checker.audit(kube, flags.namespace, 2 * flags.watch_seconds)),
             ):
                 await kopf.operator(
-                    registry=build_registry(workers, mirror),
+                    registry=build_registry(workers, watch_checker),
                     settings=build_kopf_settings(flags.watch_seconds),
                     standalone=True,
                     clusterwide=flags.namespace is None,

@@ -1,7 +1,6 @@
 """One pass over a fleet: observe, plan, act, report."""
 
 import logging
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -9,32 +8,33 @@ import aiohttp
 
 from rollout_fleet.api.rollout_replica import FleetState, RolloutReplica
 from rollout_fleet.api.weight_sync import SyncPhase
-from rollout_fleet.controller import children
-from rollout_fleet.controller.events import Event
-from rollout_fleet.controller.fleet_status import build_fleet_status
-from rollout_fleet.controller.holder_plan import Hold, plan_hold
-from rollout_fleet.controller.keeper import Blocked, Keeper
-from rollout_fleet.controller.links import AgentLinks
-from rollout_fleet.controller.merge import merge
-from rollout_fleet.controller.revision_plan import adopt_commits, find_commit
-from rollout_fleet.controller.rollout_plan import adopt_proven, find_floor, plan_directives
-from rollout_fleet.controller.settings import Settings
-from rollout_fleet.controller.status_writer import StatusWriter
-from rollout_fleet.controller.sync_plan import (
+from rollout_fleet.controller.agents.links import AgentLinks
+from rollout_fleet.controller.kubernetes.child_applier import Blocked, ChildApplier
+from rollout_fleet.controller.kubernetes.status_writer import StatusWriter
+from rollout_fleet.controller.plan.holder_plan import Hold, plan_hold
+from rollout_fleet.controller.plan.revision_plan import adopt_commits, find_commit
+from rollout_fleet.controller.plan.rollout_plan import adopt_proven, find_min_version, plan_agent_specs
+from rollout_fleet.controller.plan.sync_plan import (
     FleetFacts,
     Verdict,
     judge_without_fleet,
     plan_syncs,
     read_withdrawal,
 )
-from rollout_fleet.controller.sync_status import build_sync_status, find_expired
-from rollout_fleet.controller.update_plan import plan_replacements
-from rollout_fleet.controller.views import Observation, PodView, Problem, ReplicaView
-from rollout_fleet.controller.workloads import Workloads
+from rollout_fleet.controller.plan.update_plan import plan_replacements
+from rollout_fleet.controller.plan.views import Observation, PodView, Problem, ReplicaView
+from rollout_fleet.controller.specs import children
+from rollout_fleet.controller.specs.merge import merge
+from rollout_fleet.controller.specs.settings import Settings
+from rollout_fleet.controller.specs.workloads import Workloads
+from rollout_fleet.controller.status.events import Event
+from rollout_fleet.controller.status.fleet_status import build_fleet_status
+from rollout_fleet.controller.status.sync_status import build_sync_status, find_expired
 from rollout_fleet.kube import kinds
 from rollout_fleet.kube.client import Kube
 from rollout_fleet.kube.errors import KubeError
-from rollout_fleet.protocol.ledger import Ledger
+from rollout_fleet.protocol.target_history import TargetHistory
+from rollout_fleet.runtime import clock
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +50,8 @@ class Reconciler:
         self._settings = settings
         self._links = AgentLinks(session, wake)
         self._writer = StatusWriter(kube)
-        self._keeper: Keeper | None = None
-        self._ledger: Ledger | None = None
+        self._applier: ChildApplier | None = None
+        self._ledger: TargetHistory | None = None
         self._deleted: set[str] = set()
         self._expired: set[str] = set()
         self._first_seen: dict[str, float] = {}
@@ -61,7 +61,7 @@ class Reconciler:
         self._links.close()
 
     async def reconcile(self, seen: Observation) -> None:
-        now = time.time()
+        now = clock.time()
         if seen.fleet:
             await self._end_timed_pause(seen.fleet, now)
         seen = self._with_own_deletions(self._writer.freshen(seen, now))
@@ -71,10 +71,10 @@ class Reconciler:
             self._links.close()
             await self._report_blocked_syncs(seen, None, now)
         else:
-            if self._keeper is None or self._keeper.uid != fleet.metadata.uid:
-                self._keeper, self._ledger = Keeper(self._kube, fleet), None
+            if self._applier is None or self._applier.uid != fleet.metadata.uid:
+                self._applier, self._ledger = ChildApplier(self._kube, fleet), None
             try:
-                if not await self._reconcile_fleet(self._keeper, fleet, seen, now):
+                if not await self._reconcile_fleet(self._applier, fleet, seen, now):
                     return
             except Blocked as blocked:
                 replicas = [ReplicaView(crew[0], followers=tuple(crew[1:])) for crew in seen.crews]
@@ -108,28 +108,28 @@ class Reconciler:
         return replace(seen, pods=pods)
 
     async def _reconcile_fleet(
-        self, keeper: Keeper, fleet: RolloutReplica, seen: Observation, now: float
+        self, applier: ChildApplier, fleet: RolloutReplica, seen: Observation, now: float
     ) -> bool:
         """Returns False if all writes that can wait should, because a sync has only just begun."""
-        token, api_key = await keeper.token(fleet, now), await keeper.api_key(fleet, now)
-        self._ledger = self._ledger or await keeper.read_ledger()
+        token, api_key = await applier.token(fleet, now), await applier.api_key(fleet, now)
+        self._ledger = self._ledger or await applier.read_ledger()
         replicas = await self._links.observe(
             seen.crews, token, [each.metadata.uid for each in seen.open_syncs]
         )
 
         ledger = adopt_commits(adopt_proven(self._ledger, replicas, now), fleet.spec, replicas)
-        floor = find_floor(ledger, replicas, now)
-        plan = plan_syncs(seen.open_syncs, FleetFacts(fleet, ledger, floor, replicas, now))
+        min_version = find_min_version(ledger, replicas, now)
+        plan = plan_syncs(seen.open_syncs, FleetFacts(fleet, ledger, min_version, replicas, now))
 
         # The target is saved before any agent hears of it.
-        await keeper.keep(children.build_ledger(fleet, ledger), seen.children)
+        await applier.keep(children.build_ledger(fleet, ledger), seen.children)
         self._ledger = ledger
-        self._links.direct(plan_directives(fleet.spec, ledger, plan.candidate, floor, replicas))
+        self._links.direct(plan_agent_specs(fleet.spec, ledger, plan.candidate, min_version, replicas))
         commit = find_commit(ledger, fleet.spec)
         workloads = Workloads.of(fleet, token, api_key, commit, self._settings, self._workloads)
         self._workloads = workloads
         hold = plan_hold(fleet, ledger.target, workloads.spec_hash, replicas)
-        problem = await self._keep_workloads(keeper, fleet, workloads, hold, seen, replicas, now)
+        problem = await self._keep_workloads(applier, fleet, workloads, hold, seen, replicas, now)
         if hold and problem and problem.reason == "FailedCreate" and len(replicas) >= fleet.spec.replicas:
             hold, problem = hold.delayed_by(problem.message), None  # the fleet lacks only the extra replica
 
@@ -150,7 +150,7 @@ class Reconciler:
 
     async def _keep_workloads(
         self,
-        keeper: Keeper,
+        applier: ChildApplier,
         fleet: RolloutReplica,
         workloads: Workloads,
         hold: Hold | None,
@@ -169,19 +169,19 @@ class Reconciler:
         )
         try:
             if workloads.claim_template:
-                await keeper.keep_claim_template(workloads.claim_template, now)
+                await applier.keep_claim_template(workloads.claim_template, now)
             for child in (*workloads.network, stateful_set, *workloads.rest):
-                await keeper.keep(child, seen.children)
+                await applier.keep(child, seen.children)
         except Blocked as blocked:
             return blocked.problem
 
-        if keeper.is_settled(stateful_set, seen.children):
+        if applier.is_settled(stateful_set, seen.children):
             for pod in plan_replacements(
                 fleet.spec, workloads.spec_hash, replicas, hold.spared if hold else ()
             ):
                 await self._replace_pod(fleet, pod, now)
         if sum(len(replica.pods) for replica in replicas) < pods and stateful_set.key in seen.children:
-            return await keeper.pod_creation_problem(seen.children[stateful_set.key])
+            return await applier.pod_creation_problem(seen.children[stateful_set.key])
         return None
 
     async def _replace_pod(self, fleet: RolloutReplica, pod: PodView, now: float) -> None:

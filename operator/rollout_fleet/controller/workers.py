@@ -8,13 +8,14 @@ from collections.abc import Callable
 
 import aiohttp
 
-from rollout_fleet.controller.metrics import METERS
+from rollout_fleet.controller.plan.views import Observation
 from rollout_fleet.controller.reconciler import Reconciler
-from rollout_fleet.controller.settings import Settings
-from rollout_fleet.controller.views import Observation
+from rollout_fleet.controller.specs.settings import Settings
+from rollout_fleet.controller.status.metrics import METERS
 from rollout_fleet.kube.client import Kube
 from rollout_fleet.kube.errors import KubeError
-from rollout_fleet.protocol.logs import describing
+from rollout_fleet.runtime import clock
+from rollout_fleet.runtime.logs import describing
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ class Workers:
     @property
     def fault(self) -> str | None:
         """A pass that fails is tried again, but one that hangs would hold its fleet for ever."""
-        late = (key for key, since in self._passing.items() if time.monotonic() > since + _STUCK_SECONDS)
+        late = (key for key, since in self._passing.items() if clock.monotonic() > since + _STUCK_SECONDS)
         return next((f"A pass over fleet {'/'.join(key)} does not end." for key in late), None)
 
     async def aclose(self) -> None:
@@ -60,8 +61,8 @@ class Workers:
         try:
             while (seen := observe()).fleet or seen.syncs:
                 woken.clear()
-                observed_at = time.time()
-                self._passing[key], started = time.monotonic(), time.thread_time()
+                observed_at = clock.time()
+                self._passing[key], started = clock.monotonic(), time.thread_time()
                 succeeded = await _measure_pass(key, reconciler, seen)
                 del self._passing[key]
                 if succeeded:
@@ -84,7 +85,7 @@ def _seconds_until_resync(seen: Observation, observed_at: float) -> float:
     pause_end = seen.fleet.spec.paused_until if seen.fleet else None
     if pause_end is None or pause_end.timestamp() <= observed_at:
         return usual
-    return min(usual, pause_end.timestamp() - time.time())
+    return min(usual, pause_end.timestamp() - clock.time())
 
 
 def _rest_after(cpu_seconds: float) -> float:
@@ -93,10 +94,10 @@ def _rest_after(cpu_seconds: float) -> float:
 
 
 async def _measure_pass(key: FleetKey, reconciler: Reconciler, seen: Observation) -> bool:
-    started = time.monotonic()
+    started = clock.monotonic()
     with describing(namespace=key[0], fleet=key[1], version=seen.fleet and seen.fleet.status.target):
         succeeded = await _succeeds(key, reconciler, seen)
-    METERS.of(*key).count_pass(seen, time.monotonic() - started, succeeded=succeeded)
+    METERS.of(*key).count_pass(seen, clock.monotonic() - started, succeeded=succeeded)
     return succeeded
 
 

@@ -7,12 +7,12 @@ from functools import partial
 from rollout_fleet.api.names import GATEWAY_PORT
 from rollout_fleet.api.rollout_replica import GatewayAuth
 from rollout_fleet.gateway.app import build_gateway
-from rollout_fleet.gateway.discovery import resolve_agents
 from rollout_fleet.gateway.monitoring_routes import with_metrics_port
+from rollout_fleet.gateway.routing.discovery import resolve_agents
 from rollout_fleet.protocol.keys import API_KEY_VARIABLE
-from rollout_fleet.protocol.logs import configure_logging
-from rollout_fleet.protocol.process import serve, token_from_environment
 from rollout_fleet.protocol.replica import AGENT_PORT
+from rollout_fleet.runtime.logs import configure_logging
+from rollout_fleet.runtime.process import serve, token_from_environment
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="One address for a fleet of replicas.")

@@ -7,18 +7,19 @@ from aiohttp import web
 
 from rollout_fleet.api.rollout_replica import GatewayAuth
 from rollout_fleet.gateway import network_check
-from rollout_fleet.gateway.bridge_client import BridgeClient
+from rollout_fleet.gateway.compat.bridge_client import BridgeClient
+from rollout_fleet.gateway.compat.state_routes import StateRoutes
+from rollout_fleet.gateway.compat.sync_routes import SyncRoutes
 from rollout_fleet.gateway.direct_routes import DirectRoutes
-from rollout_fleet.gateway.guard import Guard, answer_errors
-from rollout_fleet.gateway.pool import Discover, Pool
+from rollout_fleet.gateway.guards.keys import Guard, answer_errors
 from rollout_fleet.gateway.routes import GatewayRoutes
-from rollout_fleet.gateway.state_routes import StateRoutes
-from rollout_fleet.gateway.sync_routes import SyncRoutes
+from rollout_fleet.gateway.routing.pool import Discover, Pool
 from rollout_fleet.gateway.transfers import Transfers
 from rollout_fleet.gateway.weight_routes import WeightRoutes
-from rollout_fleet.protocol.http import RESET_CACHE_PATH, build_server
-from rollout_fleet.protocol.process import essential_task
-from rollout_fleet.protocol.relay import open_session
+from rollout_fleet.protocol.http import RESET_CACHE_PATH
+from rollout_fleet.runtime.http.server import build_server
+from rollout_fleet.runtime.network import open_session
+from rollout_fleet.runtime.process import essential_task
 
 
 async def build_gateway(

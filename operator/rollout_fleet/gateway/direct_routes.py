@@ -3,7 +3,8 @@
 from aiohttp import web
 
 from rollout_fleet.gateway.transfers import Transfers
-from rollout_fleet.protocol import direct, http
+from rollout_fleet.protocol import direct
+from rollout_fleet.runtime.http.server import json_response, read_body
 
 _PYTHON_CLIENT = "python"
 """The owner of groups joined here, which keeps calls on vLLM's own routes from finding them."""
@@ -19,12 +20,12 @@ class DirectRoutes:
         app.add_routes(web.post(path, self._pass_on) for path in direct.CALL_PATHS)
 
     async def _size(self, _: web.Request) -> web.Response:
-        return http.json_response(direct.Size(await self._transfers.size()))
+        return json_response(direct.Size(await self._transfers.size()))
 
     async def _join(self, request: web.Request) -> web.Response:
-        join = await http.read_body(request, direct.Join)
-        return http.json_response(await self._transfers.join(join.init_info, _PYTHON_CLIENT))
+        join = await read_body(request, direct.Join)
+        return json_response(await self._transfers.join(join.init_info, _PYTHON_CLIENT))
 
     async def _pass_on(self, request: web.Request) -> web.Response:
-        call = await http.read_body(request, direct.Call)
-        return http.json_response(direct.Progress(await self._transfers.call(request.path, call)))
+        call = await read_body(request, direct.Call)
+        return json_response(direct.Progress(await self._transfers.call(request.path, call)))

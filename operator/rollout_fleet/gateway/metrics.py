@@ -1,6 +1,5 @@
 """What a gateway tells Prometheus of its own work, and of the demand for its fleet."""
 
-import time
 from collections import Counter
 from collections.abc import Iterator
 
@@ -8,9 +7,10 @@ from aiohttp import web
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from rollout_fleet.gateway.dispatch import Dispatcher
-from rollout_fleet.gateway.pool import Pool
+from rollout_fleet.gateway.routing.dispatch import Dispatcher
+from rollout_fleet.gateway.routing.pool import Pool
 from rollout_fleet.protocol.http import GENERATION_PATHS, Withheld
+from rollout_fleet.runtime import clock
 
 _MAX_STREAMS = 4096
 _FORGET_SECONDS = 30
@@ -29,7 +29,7 @@ class DemandMetrics(Collector):
 
     def note(self, withheld: Withheld) -> None:
         self._streams.pop(withheld.stream, None)
-        self._streams[withheld.stream] = withheld, time.monotonic()
+        self._streams[withheld.stream] = withheld, clock.monotonic()
         if len(self._streams) > _MAX_STREAMS:
             del self._streams[next(iter(self._streams))]
 
@@ -37,7 +37,7 @@ class DemandMetrics(Collector):
         slots = GaugeMetricFamily(
             "rollout_fleet_slots", "Sequences that the replicas in rotation decode at once.", labels=["fleet"]
         )
-        slots.add_metric([self._fleet], sum(member.slots for member in self._pool.in_rotation()))
+        slots.add_metric([self._fleet], sum(endpoint.slots for endpoint in self._pool.in_rotation()))
         yield slots
 
         demand = GaugeMetricFamily(
@@ -48,7 +48,7 @@ class DemandMetrics(Collector):
         demand.add_metric([self._fleet, "running", ""], self._dispatcher.running)
         demand.add_metric([self._fleet, "queued", ""], self._dispatcher.queued)
         for withheld, heard_at in self._streams.values():
-            if time.monotonic() < heard_at + _FORGET_SECONDS:
+            if clock.monotonic() < heard_at + _FORGET_SECONDS:
                 demand.add_metric([self._fleet, "slots", withheld.stream], withheld.slots)
                 demand.add_metric([self._fleet, "staleness", withheld.stream], withheld.staleness)
         yield demand

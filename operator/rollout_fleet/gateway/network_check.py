@@ -5,22 +5,23 @@ import asyncio
 from aiohttp import web
 from yarl import URL
 
-from rollout_fleet.gateway.pool import Discover
+from rollout_fleet.gateway.routing.pool import Discover
 from rollout_fleet.protocol import http
 from rollout_fleet.protocol.network_check import CLOSED_PORT, NETWORK_CHECK_PATH, DialRequest, DialResult
+from rollout_fleet.runtime.http.server import json_response, read_body, refusal
 
 _DIAL_SECONDS = 3
 
 
 def add_to(app: web.Application, discover: Discover) -> None:
     async def dial(request: web.Request) -> web.Response:
-        pod_ip = (await http.read_body(request, DialRequest)).pod_ip
+        pod_ip = (await read_body(request, DialRequest)).pod_ip
         # Only the fleet's own pods are dialled, so the route is no way to scan the network.
         agent = next((url for url in map(URL, await discover() or ()) if url.host == pod_ip), None)
         if agent is None:
-            return http.refusal(http.UNAVAILABLE, "DNS does not list that address among the fleet's pods.")
+            return refusal(http.UNAVAILABLE, "DNS does not list that address among the fleet's pods.")
         reached = await asyncio.gather(_connects(pod_ip, agent.port), _connects(pod_ip, CLOSED_PORT))
-        return http.json_response(DialResult(*reached))
+        return json_response(DialResult(*reached))
 
     app.router.add_post(NETWORK_CHECK_PATH, dial)
 

@@ -10,20 +10,21 @@ import msgspec
 from aiohttp import web
 
 from rollout_fleet.api.rollout_replica import FleetState
-from rollout_fleet.gateway.adapter_names import AdapterGone, narrow_to_adapter
-from rollout_fleet.gateway.dispatch import Dispatcher
-from rollout_fleet.gateway.generation import Generation, Upstream
+from rollout_fleet.gateway.compat.adapter_names import AdapterGone, narrow_to_adapter
+from rollout_fleet.gateway.continuation.generation import Generation, Upstream
+from rollout_fleet.gateway.continuation.request import GenerationRequest
+from rollout_fleet.gateway.guards.request_limits import PromptSize, check_request
+from rollout_fleet.gateway.guards.slow_callers import SlowCallers
 from rollout_fleet.gateway.metrics import DemandMetrics
 from rollout_fleet.gateway.monitoring_routes import MonitoringRoutes
-from rollout_fleet.gateway.order import Order
-from rollout_fleet.gateway.pool import HEAR_SECONDS, Member, Pool
-from rollout_fleet.gateway.request_limits import PromptSize, check_request
-from rollout_fleet.gateway.routing import session_key
-from rollout_fleet.gateway.slow_callers import SlowCallers
-from rollout_fleet.gateway.waiting import Ticket
+from rollout_fleet.gateway.routing.dispatch import Dispatcher
+from rollout_fleet.gateway.routing.policy import session_key
+from rollout_fleet.gateway.routing.pool import HEAR_SECONDS, Endpoint, Pool
+from rollout_fleet.gateway.routing.waiting import Ticket
 from rollout_fleet.protocol import http
-from rollout_fleet.protocol.demand import Demand
 from rollout_fleet.protocol.engine import RequestDefaults
+from rollout_fleet.protocol.version_constraint import VersionConstraint
+from rollout_fleet.runtime.http.server import error_response, json_response, refusal
 
 _CONTROL_PATHS = (http.ABORT_PATH, http.RESET_CACHE_PATH)
 _CONTROL_TIMEOUT = aiohttp.ClientTimeout(total=150, sock_connect=5)
@@ -56,34 +57,34 @@ class GatewayRoutes:
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         body, headers = await request.read(), request.headers
-        size, order = check_request(body), Order(request.path, body)
+        size, order = check_request(body), GenerationRequest(request.path, body)
         continuation = headers.get(http.CONTINUATION_HEADER, "on").strip().lower()
         if continuation not in ("on", "off"):
             raise http.BadRequest(f"{http.CONTINUATION_HEADER} must be on or off.")
         try:
             demand = await self._find_demand(order, headers)
         except AdapterGone as error:
-            return http.error_response(404, "NotFoundError", str(error))
+            return error_response(404, "NotFoundError", str(error))
         session = session_key(headers[http.SESSION_HEADER]) if headers.get(http.SESSION_HEADER) else None
         followed = order if continuation == "on" and order.can_continue() else None
         generation = Generation(request, body, size, followed, self._upstream)
         return await generation.run(Ticket(demand, session, order.slots, len(body)))
 
-    async def _find_demand(self, order: Order, headers: Mapping[str, str]) -> Demand:
+    async def _find_demand(self, order: GenerationRequest, headers: Mapping[str, str]) -> VersionConstraint:
         names_version = http.MIN_VERSION_HEADER in headers or http.EXACT_VERSION_HEADER in headers
         if (names_version or order.model) and not self._pool.in_rotation():
             await self._pool.changes.until(self._pool.reachable, HEAR_SECONDS)  # for the epoch and the names
-        demand = Demand.of(headers, self._pool.epoch)
+        demand = VersionConstraint.of(headers, self._pool.epoch)
         if order.model == self._upstream.fleet:
             return demand  # it means the present policy, even if an adapter was once loaded under this name
-        return narrow_to_adapter(demand, order, self._pool.directive)
+        return narrow_to_adapter(demand, order, self._pool.agent_spec)
 
     async def _look_up(self, request: web.Request) -> web.StreamResponse:
-        started = (each for each in self._pool.reachable() if each.report and each.report.ranks)
-        if request.method == "GET" and not self._pool.in_rotation() and (member := next(started, None)):
+        started = (each for each in self._pool.reachable() if each.agent_status and each.agent_status.ranks)
+        if request.method == "GET" and not self._pool.in_rotation() and (endpoint := next(started, None)):
             # A trainer asks these before the transfer that would bring the replicas back into rotation.
             with suppress(aiohttp.ClientError, TimeoutError):
-                url = member.url + request.path
+                url = endpoint.url + request.path
                 async with self._session.get(url, headers=self._headers, timeout=_CONTROL_TIMEOUT) as reply:
                     return web.Response(
                         status=reply.status, body=await reply.read(), content_type=reply.content_type
@@ -97,33 +98,31 @@ class GatewayRoutes:
     async def _broadcast(self, request: web.Request) -> web.Response:
         if request.path == http.ABORT_PATH and b"request_ids" in await request.read():
             message = "The fleet aborts all requests or none. To end one request, close its connection."
-            return http.error_response(400, "BadRequestError", message)
+            return error_response(400, "BadRequestError", message)
         return await self.tell_all(request.path)
 
     async def tell_all(self, path: str) -> web.Response:
         """Succeeds only if there is a replica, and every one has done it."""
         await self._pool.changes.until(self._pool.reachable, HEAR_SECONDS)
-        outcomes = await asyncio.gather(*(self._tell(member, path) for member in self._pool.known()))
+        outcomes = await asyncio.gather(*(self._tell(endpoint, path) for endpoint in self._pool.known()))
         done = [each for each in outcomes if each is not None]
         if not done:
-            return http.refusal(
-                http.UNAVAILABLE, "The gateway reaches no replica. See `rollout-fleet status`."
-            )
+            return refusal(http.UNAVAILABLE, "The gateway reaches no replica. See `rollout-fleet status`.")
         if not all(done):
             message = f"{done.count(False)} of {len(done)} replicas did not confirm {path}. Try again."
-            return http.refusal(http.UNAVAILABLE, message)
+            return refusal(http.UNAVAILABLE, message)
         return web.json_response({"success": True, "replicas": len(done)})
 
-    async def _tell(self, member: Member, path: str) -> bool | None:
+    async def _tell(self, endpoint: Endpoint, path: str) -> bool | None:
         """Returns whether the replica confirmed, or None for a pod that has no requests and no cache."""
-        url = member.url + path
+        url = endpoint.url + path
         try:
             async with self._session.post(url, headers=self._headers, timeout=_CONTROL_TIMEOUT) as response:
                 is_follower = response.status == 404
                 return None if is_follower else response.ok
         except (aiohttp.ClientError, TimeoutError) as error:
             is_closed = isinstance(error, aiohttp.ClientOSError) and error.errno == errno.ECONNREFUSED
-            is_starting = is_closed and not member.has_reported
+            is_starting = is_closed and not endpoint.has_reported
             return None if is_starting else False
 
     async def _slots(self, request: web.Request) -> web.Response:
@@ -133,21 +132,24 @@ class GatewayRoutes:
             except msgspec.ValidationError as error:
                 raise http.BadRequest(f"The query is not that of a stream: {error}.") from error
         await self._pool.changes.until(self._pool.in_rotation, HEAR_SECONDS)
-        members = self._pool.in_rotation()
+        endpoints = self._pool.in_rotation()
         paused = any(
-            each.report and each.report.directive.state is not FleetState.SERVING for each in members
+            each.agent_status and each.agent_status.agent_spec.state is not FleetState.SERVING
+            for each in endpoints
         )
         # While the only replica swaps, none is in rotation.
-        reports = (each.report for each in members or self._pool.reachable() if each.report)
-        defaults = next((report.request_defaults for report in reports), RequestDefaults())
-        return http.json_response(http.Capacity(sum(member.slots for member in members), paused, defaults))
+        agent_statuses = (
+            each.agent_status for each in endpoints or self._pool.reachable() if each.agent_status
+        )
+        defaults = next((agent_status.request_defaults for agent_status in agent_statuses), RequestDefaults())
+        return json_response(http.Capacity(sum(endpoint.slots for endpoint in endpoints), paused, defaults))
 
     async def _health(self, _: web.Request) -> web.Response:
         """An engine that cannot load the target counts, since only a trainer's next version can help it."""
-        reports = (member.report for member in self._pool.reachable())
-        if any(each and each.ranks and (each.proven or each.failures) for each in reports):
+        agent_statuses = (endpoint.agent_status for endpoint in self._pool.reachable())
+        if any(each and each.ranks and (each.proven or each.failures) for each in agent_statuses):
             return web.Response()
-        return http.refusal(http.UNAVAILABLE, "No engine has started.")
+        return refusal(http.UNAVAILABLE, "No engine has started.")
 
 
 async def _ok(_: web.Request) -> web.Response:

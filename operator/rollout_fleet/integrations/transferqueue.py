@@ -9,9 +9,9 @@ from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any, TypeVar
 
 from rollout_fleet.integrations.extras import require
-from rollout_fleet.trajectories.queue.arrays import Buffer
-from rollout_fleet.trajectories.queue.errors import QueueError
-from rollout_fleet.trajectories.queue.stores import Span, in_calls
+from rollout_fleet.queue.errors import QueueError
+from rollout_fleet.queue.storage.arrays import Buffer
+from rollout_fleet.queue.storage.stores import Span, in_calls
 
 require("transfer_queue", "transferqueue")
 

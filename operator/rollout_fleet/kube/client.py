@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import random
-import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, Self
 
@@ -14,6 +13,7 @@ from rollout_fleet.api.meta import Manifest
 from rollout_fleet.kube.errors import KubeError
 from rollout_fleet.kube.kinds import POD, Kind, group_path
 from rollout_fleet.kube.login import Login, log_in
+from rollout_fleet.runtime import clock
 
 _FIELD_MANAGER = "rollout-fleet"
 _CALL_SECONDS = 30
@@ -124,7 +124,7 @@ class Kube:
         """Yields an object's present state and each later one, through outages. Ends when it is gone."""
         pauses, version, expired_version = _pauses(), None, None
         while True:
-            started = time.monotonic()
+            started = clock.monotonic()
             try:
                 current = await self.get(kind, namespace, name)
                 if current is None:
@@ -140,7 +140,7 @@ class Kube:
                     expired_version = version
                 elif not error.is_transient:
                     raise
-            if time.monotonic() - started > _WATCH_SECONDS / 2:
+            if clock.monotonic() - started > _WATCH_SECONDS / 2:
                 pauses = _pauses()
             await asyncio.sleep(next(pauses))
 
@@ -240,7 +240,7 @@ class Kube:
         self, send: Callable[[Any], Awaitable[aiohttp.ClientResponse]]
     ) -> aiohttp.ClientResponse:
         """The server has done nothing with a call that it answers with 401 or 429, so any may be repeated."""
-        pauses, give_up = _pauses(), time.monotonic() + _THROTTLED_SECONDS
+        pauses, give_up = _pauses(), clock.monotonic() + _THROTTLED_SECONDS
         while True:
             login = await self._valid_login()
             response = await send(login.api)
@@ -251,7 +251,7 @@ class Kube:
                 return response
             asked = response.headers.get("Retry-After", "")
             pause = next(pauses) + (int(asked) if asked.isdecimal() else 0)
-            if time.monotonic() + pause > give_up:
+            if clock.monotonic() + pause > give_up:
                 return response
             response.release()
             await asyncio.sleep(pause)

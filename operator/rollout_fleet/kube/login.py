@@ -2,7 +2,6 @@
 
 import math
 import os
-import time
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -14,6 +13,7 @@ from kubernetes.aio.config.exec_provider import ExecProvider
 from kubernetes.aio.config.kube_config import FileOrData, KubeConfigLoader, KubeConfigMerger
 
 from rollout_fleet.kube.errors import KubeError
+from rollout_fleet.runtime import clock
 
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
@@ -31,7 +31,7 @@ class Login:
 
     @property
     def has_expired(self) -> bool:
-        return time.time() >= self.expires_at
+        return clock.time() >= self.expires_at
 
 
 async def log_in(context: str | None) -> Login:

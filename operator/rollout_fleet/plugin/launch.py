@@ -14,8 +14,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from rollout_fleet.protocol.crew import CREW_LOST, POD_NAME_VARIABLE, RENDEZVOUS_PORT, Seat
 from rollout_fleet.protocol.engine import FAILURE_FILE_VARIABLE
+from rollout_fleet.protocol.pod_group import POD_GROUP_LOST, POD_NAME_VARIABLE, RENDEZVOUS_PORT, NodeRank
 
 SILENCE_SECONDS = 30
 BEAT_SECONDS = 1
@@ -52,7 +52,7 @@ class _Line:
             await asyncio.sleep(BEAT_SECONDS)
 
 
-async def _gather_followers(seat: Seat, port: int) -> tuple[str, list[asyncio.Task[None]]]:
+async def _gather_followers(seat: NodeRank, port: int) -> tuple[str, list[asyncio.Task[None]]]:
     """Returns the leader's address, and a task for each other pod that ends when that pod is lost."""
     present: dict[str, tuple[_Line, asyncio.Task[None]]] = {}
     arrivals: asyncio.Queue[tuple[str, _Line]] = asyncio.Queue()
@@ -78,7 +78,7 @@ async def _gather_followers(seat: Seat, port: int) -> tuple[str, list[asyncio.Ta
     return line.writer.get_extra_info("sockname")[0], [lost for _, lost in present.values()]
 
 
-async def _join_leader(seat: Seat, host: str, port: int) -> tuple[str, list[asyncio.Task[None]]]:
+async def _join_leader(seat: NodeRank, host: str, port: int) -> tuple[str, list[asyncio.Task[None]]]:
     print(f"Waiting for {seat.pods[0]}.", flush=True)
     while True:
         line = None
@@ -93,7 +93,7 @@ async def _join_leader(seat: Seat, host: str, port: int) -> tuple[str, list[asyn
         await asyncio.sleep(BEAT_SECONDS)
 
 
-def build_flags(seat: Seat, leader_address: str) -> list[str]:
+def build_flags(seat: NodeRank, leader_address: str) -> list[str]:
     """The ranks of one replica sample together, so they share its seed."""
     flags = [f"--nnodes={seat.nodes}", f"--node-rank={seat.rank}", f"--master-addr={leader_address}"]
     return [*flags, f"--seed={seat.replica}", *(("--headless", "--api-server-count=0") if seat.rank else ())]
@@ -101,13 +101,13 @@ def build_flags(seat: Seat, leader_address: str) -> list[str]:
 
 def _tell_of_loss() -> None:
     """The engine's own cause, if it has left one, is the better."""
-    print(message := f"error: {CREW_LOST}, so all start again.", flush=True)
+    print(message := f"error: {POD_GROUP_LOST}, so all start again.", flush=True)
     with contextlib.suppress(OSError, KeyError):
         if not (path := Path(os.environ[FAILURE_FILE_VARIABLE])).read_text():
             path.write_text(message)
 
 
-async def launch(command: Sequence[str], seat: Seat, leader: str, port: int = RENDEZVOUS_PORT) -> int:
+async def launch(command: Sequence[str], seat: NodeRank, leader: str, port: int = RENDEZVOUS_PORT) -> int:
     """Returns the container's exit code."""
     address, losses = await (_join_leader(seat, leader, port) if seat.rank else _gather_followers(seat, port))
     engine = await asyncio.create_subprocess_exec(*command, *build_flags(seat, address))
@@ -134,5 +134,5 @@ if __name__ == "__main__":
 
     # The pod has drained by then, and a container's first process ignores signals that it has no handler for.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    own = Seat.of(os.environ[POD_NAME_VARIABLE], flags.nodes)
+    own = NodeRank.of(os.environ[POD_NAME_VARIABLE], flags.nodes)
     sys.exit(asyncio.run(launch(flags.command, own, f"{own.pods[0]}.{flags.domain}")))

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from rollout_fleet.api.rollout_replica import PausePolicy
 from rollout_fleet.api.version import WeightVersion
-from rollout_fleet.protocol.direct import Group
+from rollout_fleet.protocol.direct import TransferGroup
 
 BRIDGE_PORT = 8080
 RUN_PARAMETER = "run"
@@ -57,14 +57,16 @@ class ServeFolder(Struct, frozen=True, tag=True):
 class OpenTransfer(Struct, frozen=True, tag=True):
     """Is answered once its WeightSync exists."""
 
-    group: Group
+    group: TransferGroup
 
 
 class AwaitSync(Struct, frozen=True, tag=True):
     """Is answered once the newest sync has ended, and with an error if it has failed."""
 
 
-Order = CheckRun | Pause | Resume | Sleep | Wake | SetDeltaBase | ServeFolder | OpenTransfer | AwaitSync
+BridgeRequest = (
+    CheckRun | Pause | Resume | Sleep | Wake | SetDeltaBase | ServeFolder | OpenTransfer | AwaitSync
+)
 
 
 class Outcome(Struct, frozen=True):

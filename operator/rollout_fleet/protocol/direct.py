@@ -30,7 +30,7 @@ class Size(Struct, frozen=True):
     """Of all engines that have started."""
 
 
-class Group(Struct, frozen=True):
+class TransferGroup(Struct, frozen=True):
     """The replicas that have joined one trainer."""
 
     name: str
@@ -40,13 +40,13 @@ class Group(Struct, frozen=True):
 class Join(Struct, frozen=True):
     init_info: dict[str, Any]
     """As for vLLM. From the gateway on, its `rank_offset` is that of one replica."""
-    group: Group | None = None
+    group: TransferGroup | None = None
     first_rank: int = 0
     """How many of the group's ranks come before this replica's."""
 
 
 class Call(Struct, frozen=True):
-    group: Group
+    group: TransferGroup
     version: WeightVersion | None = None
     """None for whichever transfer is open, as vLLM's own routes have it. The number is then not checked."""
     number: int = 0

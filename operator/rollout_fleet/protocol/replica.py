@@ -1,6 +1,6 @@
 """What the operator tells an agent, and what an agent reports to the operator and the gateways."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from rollout_fleet.api.rollout_replica import FleetState, PausePolicy
 from rollout_fleet.api.uris import TRANSFER_SCHEME, scheme_of, uri_path
@@ -9,17 +9,17 @@ from rollout_fleet.api.weight_sync import ApplyMethod, InFlightPolicy
 from rollout_fleet.protocol.engine import BASE_DIGEST, RequestDefaults
 
 AGENT_PORT = 8080
-DIRECTIVE_PATH = "/fleet/directive"
-REPORT_PATH = "/fleet/report"
+AGENT_SPEC_PATH = "/fleet/directive"
+AGENT_STATUS_PATH = "/fleet/report"
 READY_PATH = "/probe/ready"
 ENGINE_LIVE_PATH = "/probe/engine"
 AGENT_LIVE_PATH = "/probe/agent"
 DRAIN_PATH = "/drain"
-REPORT_HOLD_SECONDS = 10
+STATUS_HOLD_SECONDS = 10
 """The longest that an agent keeps silent towards those who follow its reports."""
 
 
-class Release(Struct, frozen=True):
+class WeightUpdate(Struct, frozen=True):
     """A version, where its weights are, and how it is to be rolled out."""
 
     id: str
@@ -43,18 +43,18 @@ class Release(Struct, frozen=True):
         return uri_path(self.uri).name if self.uri and scheme_of(self.uri) == TRANSFER_SCHEME else None
 
 
-BASE_RELEASE = Release(id="base", version=BASE_VERSION, uri=None, digest=BASE_DIGEST)
+BASE_UPDATE = WeightUpdate(id="base", version=BASE_VERSION, uri=None, digest=BASE_DIGEST)
 
 
-class Directive(Struct, frozen=True):
+class AgentSpec(Struct, frozen=True):
     """The whole desired state of one replica."""
 
-    target: Release = BASE_RELEASE
-    candidate: Release | None = None
+    target: WeightUpdate = BASE_UPDATE
+    candidate: WeightUpdate | None = None
     """A release to stage, which no replica has proven yet."""
-    permit: str | None = None
+    may_swap_to: str | None = field(default=None, name="permit")
     """The id of the release for which this replica may pause while it is in rotation."""
-    floor: WeightVersion = BASE_VERSION
+    min_version: WeightVersion = field(default=BASE_VERSION, name="floor")
     """A replica that serves less is out of rotation."""
     state: FleetState = FleetState.SERVING
     pause_policy: PausePolicy = PausePolicy.ABORT
@@ -74,8 +74,8 @@ class Directive(Struct, frozen=True):
 class Push(Struct, frozen=True):
     """An agent takes a directive only if `sequence` is above the last, so a late or doubled one is void."""
 
-    sequence: int
-    directive: Directive
+    generation: int = field(name="sequence")
+    agent_spec: AgentSpec = field(name="directive")
 
 
 NOT_IN_GROUP = "NotInGroup"
@@ -90,7 +90,7 @@ class Failure(Struct, frozen=True):
 
 
 class SwapRecord(Struct, frozen=True):
-    release_id: str
+    update_id: str = field(name="release_id")
     bytes: int
     step_seconds: dict[str, float]
     pause_seconds: float
@@ -100,12 +100,12 @@ class SwapRecord(Struct, frozen=True):
     """`bytes` came from the store, and these from other agents."""
 
 
-class Report(Struct, frozen=True):
+class AgentStatus(Struct, frozen=True):
     """The whole observed state of one replica. Its maps are keyed by release id."""
 
     revision: str = ""
     push: Push | None = None
-    proven: Release | None = None
+    proven: WeightUpdate | None = None
     """The newest release that this replica has served, even if its engine has restarted since."""
     in_rotation: bool = False
     slots: int = 0
@@ -143,8 +143,8 @@ class Report(Struct, frozen=True):
     request_defaults: RequestDefaults = RequestDefaults()
 
     @property
-    def directive(self) -> Directive:
-        return self.push.directive if self.push else Directive()
+    def agent_spec(self) -> AgentSpec:
+        return self.push.agent_spec if self.push else AgentSpec()
 
     @property
     def serving(self) -> WeightVersion | None:

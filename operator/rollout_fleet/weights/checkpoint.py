@@ -8,24 +8,28 @@ from tempfile import TemporaryDirectory
 
 import xxhash
 
-from rollout_fleet.protocol.adapters import is_adapter
-from rollout_fleet.weights import peft
-from rollout_fleet.weights.blocks import Tensors
+from rollout_fleet.tensors.adapters import is_adapter
+from rollout_fleet.tensors.tensor import bare_tensor_specs
+from rollout_fleet.weights.delta.patches import Delta, Patches, patched
 from rollout_fleet.weights.errors import BadWeights
 from rollout_fleet.weights.folder import Folder
-from rollout_fleet.weights.hugging_face import find_side_files, find_weight_files, holds_only_an_adapter
-from rollout_fleet.weights.manifest import (
+from rollout_fleet.weights.format.blocks import Tensors
+from rollout_fleet.weights.format.manifest import (
     MANIFEST_NAME,
     TensorRecord,
     VersionManifest,
     decode_manifest,
     side_file_name,
 )
-from rollout_fleet.weights.names import plain_names
-from rollout_fleet.weights.patches import Delta, Patches, patched
-from rollout_fleet.weights.places import snapshot_folder, version_folder
-from rollout_fleet.weights.tensor import bare_forms
-from rollout_fleet.weights.tensor_file import read_tensors
+from rollout_fleet.weights.format.names import plain_names
+from rollout_fleet.weights.format.tensor_file import read_tensors
+from rollout_fleet.weights.importers import peft
+from rollout_fleet.weights.importers.hugging_face import (
+    find_side_files,
+    find_weight_files,
+    holds_only_an_adapter,
+)
+from rollout_fleet.weights.store.paths import snapshot_folder, version_folder
 
 MAX_CHAIN = 128
 _PAST_SNAPSHOT = 20
@@ -82,7 +86,7 @@ class Checkpoint:
     def read_side_files(self) -> dict[str, bytes]:
         own = self.folders[0]
         if self.manifest is None:
-            config = [peft.CONFIG_NAME] if is_adapter(self.start.forms) else []
+            config = [peft.CONFIG_NAME] if is_adapter(self.start.tensor_specs) else []
             return {name: own.read(name) for name in (*find_side_files(own), *config)}
         files = {}
         for name, expected in self.manifest.side_files.items():
@@ -103,7 +107,10 @@ def open_checkpoint(folder: Folder, held: Mapping[str, Tensors] | None = None) -
             return _open_adapter(folder)
         return _open_files(folder, find_weight_files(folder), None)
     checkpoint = _open_version(folder, manifest, held or {}, MAX_CHAIN)
-    if any(bare_forms(delta.manifest.tensors) != checkpoint.start.forms for delta in checkpoint.deltas):
+    if any(
+        bare_tensor_specs(delta.manifest.tensors) != checkpoint.start.tensor_specs
+        for delta in checkpoint.deltas
+    ):
         raise BadWeights(f"{folder} is damaged: it is a delta from a model with other tensors.")
     return replace(checkpoint, where=str(folder), manifest=manifest)
 

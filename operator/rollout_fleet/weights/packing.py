@@ -1,25 +1,26 @@
 """Moves weights between a Hugging Face folder and a store, with no cluster."""
 
 import shutil
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from rollout_fleet.api.version import WeightVersion
-from rollout_fleet.protocol.adapters import SCALE, is_adapter
-from rollout_fleet.weights import peft, retention
-from rollout_fleet.weights.blocks import Tensors
+from rollout_fleet.runtime import randomness
+from rollout_fleet.tensors.adapters import SCALE, is_adapter
 from rollout_fleet.weights.checkpoint import Checkpoint, open_checkpoint
-from rollout_fleet.weights.claims import CLAIM_NAME
-from rollout_fleet.weights.disk import DiskFolder
 from rollout_fleet.weights.errors import BadWeights
 from rollout_fleet.weights.folder import Folder
-from rollout_fleet.weights.hugging_face import SINGLE_NAME
-from rollout_fleet.weights.manifest import MANIFEST_NAME, VersionManifest, record_tensors
-from rollout_fleet.weights.places import epoch_folder, snapshot_folder, stored_epochs, version_folder
-from rollout_fleet.weights.store import Contents, Published, write_version
-from rollout_fleet.weights.tensor_file import build_header, read_tensors, write_blocks
+from rollout_fleet.weights.format.blocks import Tensors
+from rollout_fleet.weights.format.manifest import MANIFEST_NAME, VersionManifest, record_tensors
+from rollout_fleet.weights.format.tensor_file import build_header, read_tensors, write_blocks
+from rollout_fleet.weights.importers import peft
+from rollout_fleet.weights.importers.hugging_face import SINGLE_NAME
+from rollout_fleet.weights.store import retention
+from rollout_fleet.weights.store.claims import CLAIM_NAME
+from rollout_fleet.weights.store.disk import DiskFolder
+from rollout_fleet.weights.store.paths import epoch_folder, snapshot_folder, stored_epochs, version_folder
+from rollout_fleet.weights.store.writer import Contents, Published, write_version
 
 Progress = Callable[[str, int], Callable[[int], None]]
 """Told of a step and its bytes, it returns what to call as bytes are done. That may be on any thread."""
@@ -63,15 +64,17 @@ def unpack(store: Folder, version: WeightVersion, destination: Path, progress: P
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise FileExistsError(f"{destination} is in the way. Name a new or empty folder.")
     checkpoint, manifest = _open_version(store, version)
-    draft = destination / f".draft-{uuid.uuid4().hex}"
+    draft = destination / f".draft-{randomness.token_hex(16)}"
     draft.mkdir(parents=True)
     try:
         for name, data in checkpoint.read_side_files().items():
             DiskFolder(draft).write(name, data)
         with checkpoint.rebuilt() as tensors:
             metered = _metered(tensors, f"Unpacking {version}", progress)
-            hashes = write_blocks(draft / SINGLE_NAME, metered, build_header(tensors.forms, tensors.runs))
-        checkpoint.verify(record_tensors(tensors.forms, hashes))
+            hashes = write_blocks(
+                draft / SINGLE_NAME, metered, build_header(tensors.tensor_specs, tensors.runs)
+            )
+        checkpoint.verify(record_tensors(tensors.tensor_specs, hashes))
         if is_adapter(hashes):
             _rewrite_for_peft(draft)
         for path in draft.iterdir():
@@ -86,7 +89,7 @@ def _rewrite_for_peft(folder: Path) -> None:
     tensors = Tensors.of(
         {peft.PREFIX + name: each for name, each in stored.items() if not name.endswith(SCALE)}
     )
-    write_blocks(folder / peft.WEIGHTS_NAME, tensors, build_header(tensors.forms, tensors.runs))
+    write_blocks(folder / peft.WEIGHTS_NAME, tensors, build_header(tensors.tensor_specs, tensors.runs))
     (folder / SINGLE_NAME).unlink()
 
 
@@ -108,7 +111,7 @@ def _checked(checkpoint: Checkpoint, progress: Progress) -> Iterator[Tensors]:
     with checkpoint.rebuilt() as tensors:
         if checkpoint.manifest:
             hashes = _metered(tensors, f"Checking {checkpoint.manifest.name}", progress).hash()
-            checkpoint.verify(record_tensors(tensors.forms, hashes))
+            checkpoint.verify(record_tensors(tensors.tensor_specs, hashes))
         yield tensors
 
 

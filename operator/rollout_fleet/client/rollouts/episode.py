@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Unpack
 
-from rollout_fleet.client.generation.chats import TEMPLATE_FIELDS
-from rollout_fleet.client.sampler import Sampler
-from rollout_fleet.client.sampling import Sampling, check_sampling, fields_of, overridden
+from rollout_fleet.client.sampling.chats import TEMPLATE_FIELDS
+from rollout_fleet.client.sampling.parameters import Sampling, check_sampling, fields_of, overridden
+from rollout_fleet.client.sampling.sampler import Sampler
 from rollout_fleet.trajectories.trajectory import Prompt, Trajectory
 
 TakeTurn = Callable[[Prompt, int, Sampling], Awaitable[Trajectory]]

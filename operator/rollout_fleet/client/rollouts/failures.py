@@ -4,9 +4,9 @@ import logging
 from collections import deque
 
 from rollout_fleet.client.errors import Fenced, FleetError, Unavailable
-from rollout_fleet.client.publication import AsyncPublication
-from rollout_fleet.client.rollouts.flights import Flights
+from rollout_fleet.client.publish.publication import AsyncPublication
 from rollout_fleet.client.rollouts.groups import OnError, SampleTimeout
+from rollout_fleet.client.rollouts.in_flight import InFlightGroups
 from rollout_fleet.client.rollouts.source import Row
 
 log = logging.getLogger("rollout_fleet")
@@ -16,7 +16,7 @@ MAX_FILTERED_IN_A_ROW = 1000
 
 
 class Failures:
-    def __init__(self, flights: Flights, on_error: OnError) -> None:
+    def __init__(self, flights: InFlightGroups, on_error: OnError) -> None:
         self._flights, self._on_error = flights, on_error
         self.fence: Fenced | None = None
         """Unlike the other errors, it is raised at every read."""

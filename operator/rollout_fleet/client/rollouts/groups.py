@@ -13,14 +13,14 @@ from typing import Any, Literal, TypeVar, get_args
 import numpy as np
 
 from rollout_fleet.api.version import WeightVersion
-from rollout_fleet.client.generation.chats import apply_row
 from rollout_fleet.client.rollouts.episode import Episode
+from rollout_fleet.client.rollouts.limiter import ConcurrencyLimiter
 from rollout_fleet.client.rollouts.source import Row
 from rollout_fleet.client.rollouts.threads import DaemonThreads
-from rollout_fleet.client.rollouts.turnstile import Turnstile
-from rollout_fleet.client.sampler import Sampler, new_session
-from rollout_fleet.client.sampling import Sampling, check_sampling, checked_prompt, seeded
-from rollout_fleet.protocol.demand import Demand
+from rollout_fleet.client.sampling.chats import apply_row
+from rollout_fleet.client.sampling.parameters import Sampling, check_sampling, checked_prompt, seeded
+from rollout_fleet.client.sampling.sampler import Sampler, new_session
+from rollout_fleet.protocol.version_constraint import VersionConstraint
 from rollout_fleet.trajectories.trajectory import Group, Prompt, Trajectory
 
 T = TypeVar("T")
@@ -70,10 +70,10 @@ class _Clock:
 
 
 class GroupMaker:
-    def __init__(self, recipe: Recipe, sampler: Sampler, turnstile: Turnstile) -> None:
+    def __init__(self, recipe: Recipe, sampler: Sampler, limiter: ConcurrencyLimiter) -> None:
         self._recipe = recipe
         self._sampler = sampler
-        self._turnstile = turnstile
+        self._limiter = limiter
         self._threads = DaemonThreads("rollout-fleet-reward")
         self._thread_turns = asyncio.Semaphore(_CALLBACK_THREADS)
         self._clocks: dict[_Clock, asyncio.Timeout] = {}
@@ -85,7 +85,7 @@ class GroupMaker:
     ) -> tuple[Group, bool]:
         """Returns whether to keep it. `on_change` is called once it has started, and as each sample ends."""
         row = replace(row, prompt=checked_prompt(row.prompt, row.index))
-        headers = new_session() | Demand(lowest).headers()
+        headers = new_session() | VersionConstraint(lowest).headers()
         prompt, sampling = await apply_row(row.prompt, row.metadata, self._recipe.sampling)
         encoded = await self._sampler.encode(prompt, sampling)
         try:
@@ -134,7 +134,7 @@ class GroupMaker:
 
         async def take_turn(prompt: Prompt, turn: int, sampling: Sampling) -> Trajectory:
             clock.is_in_line = True
-            async with self._turnstile.turn():
+            async with self._limiter.turn():
                 clock.is_in_line = False
                 return await self._sampler.sample_to_end(
                     prompt, seeded(sampling, row.index, sample, turn), headers

@@ -7,7 +7,7 @@ its weights grow too old. Nothing here does I/O.
 
 from dataclasses import dataclass
 
-from rollout_fleet.trajectories.queue.messages import TrainerDemand
+from rollout_fleet.queue.messages import TrainerDemand
 
 
 @dataclass

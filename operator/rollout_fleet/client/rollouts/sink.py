@@ -9,25 +9,24 @@ import contextlib
 import logging
 import math
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
-from uuid import uuid4
 
 from rollout_fleet.client.rollouts.cursor import Cursor
 from rollout_fleet.client.rollouts.failures import Failures
-from rollout_fleet.client.rollouts.flights import Flight, Flights
+from rollout_fleet.client.rollouts.in_flight import InFlightGroup, InFlightGroups
 from rollout_fleet.client.rollouts.pacing import Pacing
 from rollout_fleet.client.rollouts.threads import DaemonThreads
-from rollout_fleet.protocol.signal import Signal
-from rollout_fleet.trajectories.queue import group_rows
-from rollout_fleet.trajectories.queue.desk import lock_deadline
-from rollout_fleet.trajectories.queue.errors import QueueError
-from rollout_fleet.trajectories.queue.handle import TrajectoryQueue
-from rollout_fleet.trajectories.queue.ledger import partitions, streams
-from rollout_fleet.trajectories.queue.messages import Progress, Source, Stage, Writer
+from rollout_fleet.queue import group_rows
+from rollout_fleet.queue.backend import lock_deadline
+from rollout_fleet.queue.errors import QueueError
+from rollout_fleet.queue.handle import TrajectoryQueue
+from rollout_fleet.queue.index import partitions, streams
+from rollout_fleet.queue.messages import Progress, Source, Stage, Writer
+from rollout_fleet.runtime import clock, randomness
+from rollout_fleet.runtime.signal import Signal
 from rollout_fleet.trajectories.trajectory import Group
 
 log = logging.getLogger("rollout_fleet")
@@ -42,7 +41,7 @@ _LOCK_SECONDS = 10
 class Upstream:
     """The parts of a stream that its sink works with."""
 
-    flights: Flights
+    flights: InFlightGroups
     failures: Failures
     pacing: Pacing
     cursor: Cursor
@@ -63,7 +62,7 @@ class QueueSink:
         self._stream, self._flights, self._pacing = stream, stream.flights, stream.pacing
         self._with_rewards, self._max_staleness = with_rewards, stream.pacing.max_staleness
         self._writer = Writer(
-            uuid4().hex, cursor.name_for(cursor.rank), epoch, cursor.rank, cursor.world_size
+            randomness.token_hex(16), cursor.name_for(cursor.rank), epoch, cursor.rank, cursor.world_size
         )
         self._error: Exception | None = None
         self._is_resting = False
@@ -75,7 +74,7 @@ class QueueSink:
         self._stop = threading.Event()
         self._threads = DaemonThreads("rollout-fleet-sink")
         # Before the caller's first read, which must not find the partition as an earlier stream left it.
-        self._flights.inherited = self._connection.desk.run(
+        self._flights.inherited = self._connection.backend.run(
             streams.join, self._partition, self._writer, cursor.resumed_names, self._min_version
         )
         self._pacing.follow(None, self._max_staleness)
@@ -109,8 +108,8 @@ class QueueSink:
         """Tells the ledger at once of a new version, so that the trainer's next read gets no stale group."""
         if self._told != self._pacing.published and not self._stop.is_set():
             with contextlib.suppress(QueueError, TimeoutError), _briefly():  # the next look tries again
-                desk = self._connection.desk
-                desk.run(streams.note_publish, self._partition, self._writer.name, self._min_version)
+                backend = self._connection.backend
+                backend.run(streams.note_publish, self._partition, self._writer.name, self._min_version)
                 self._told = self._pacing.published
 
     @property
@@ -148,7 +147,7 @@ class QueueSink:
             stream.changes.notify()
         await self._tell_readers(streams.leave, _describe(self._error) if self._error else None)
 
-    async def _write(self, flight: Flight) -> None:
+    async def _write(self, flight: InFlightGroup) -> None:
         group = self._flights.enqueue(flight)
         try:
             await self._threads.run(partial(self._write_rows, group))
@@ -161,7 +160,7 @@ class QueueSink:
 
     def _write_rows(self, group: Group) -> None:
         source = Source(self._writer.name, self._stream.cursor.name_for(group.index), group.index)
-        key = f"{source.stream}-{source.prompt}-{uuid4().hex[:8]}"  # a prompt may get several groups in turn
+        key = f"{source.stream}-{source.prompt}-{randomness.token_hex(4)}"  # a prompt may get several groups in turn
         for write, fields in group_rows.from_groups(self._partition, [group], [key], self._with_rewards):
             self._connection.write(
                 replace(write, epoch=self._writer.epoch, source=source), fields, math.inf, self._stop
@@ -169,7 +168,7 @@ class QueueSink:
 
     async def _rest(self) -> None:
         heard = self._heard
-        rest = partial(self._connection.desk.run, streams.rest, self._writer.name, heard)
+        rest = partial(self._connection.backend.run, streams.rest, self._writer.name, heard)
         self._is_resting = await self._threads.run(rest) and self._last_return <= heard
         if not self._is_resting:
             self.catch_up()
@@ -184,12 +183,12 @@ class QueueSink:
     async def _follow(self) -> None:
         while True:
             try:
-                desk = self._connection.desk
+                backend = self._connection.backend
                 self.note_publish()
-                progress = await self._threads.run(partial(desk.run, *self._look()))
+                progress = await self._threads.run(partial(backend.run, *self._look()))
                 self._note_progress(progress)
                 await asyncio.sleep(_REST_SECONDS)
-                await self._threads.run(partial(desk.wait, progress.changes, _LOOK_SECONDS))
+                await self._threads.run(partial(backend.wait, progress.changes, _LOOK_SECONDS))
             except QueueError:
                 # The stream's next write raises the error, so pacing must not keep it from writing.
                 self._pacing.follow(None, self._max_staleness)
@@ -215,17 +214,17 @@ class QueueSink:
     def _call_now(self, operation: Callable[..., Any], *arguments: object) -> Any:
         """Returns None if the queue is closed, deleted or locked."""
         with contextlib.suppress(QueueError, TimeoutError), _briefly():
-            return self._connection.desk.run(operation, *arguments)
+            return self._connection.backend.run(operation, *arguments)
         return None
 
     async def _tell_readers(self, operation: Callable[..., None], *arguments: object) -> None:
         with contextlib.suppress(QueueError):  # a queue that is closed has none
-            desk = self._connection.desk
-            await self._threads.run(partial(desk.run, operation, self._writer.name, *arguments))
+            backend = self._connection.backend
+            await self._threads.run(partial(backend.run, operation, self._writer.name, *arguments))
 
 
 def _briefly() -> contextlib.AbstractContextManager[None]:
-    return lock_deadline(time.monotonic() + _LOCK_SECONDS)
+    return lock_deadline(clock.monotonic() + _LOCK_SECONDS)
 
 
 def _describe(error: Exception) -> str:

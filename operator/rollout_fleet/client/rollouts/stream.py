@@ -10,19 +10,19 @@ from typing import Any, Self
 
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.client.errors import Fenced, FleetError
-from rollout_fleet.client.publication import AsyncPublication
+from rollout_fleet.client.publish.publication import AsyncPublication
 from rollout_fleet.client.rollouts.cursor import Cursor
 from rollout_fleet.client.rollouts.failures import Failures
-from rollout_fleet.client.rollouts.flights import Flight, Flights, RolloutStats
 from rollout_fleet.client.rollouts.groups import GroupMaker, Recipe
+from rollout_fleet.client.rollouts.in_flight import InFlightGroup, InFlightGroups, RolloutStats
+from rollout_fleet.client.rollouts.limiter import ConcurrencyLimiter
 from rollout_fleet.client.rollouts.pacing import Pacing
 from rollout_fleet.client.rollouts.sink import QueueSink, Upstream
 from rollout_fleet.client.rollouts.source import Prompts, PromptSource
-from rollout_fleet.client.rollouts.turnstile import Turnstile
-from rollout_fleet.client.sampler import Sampler
+from rollout_fleet.client.sampling.sampler import Sampler
 from rollout_fleet.protocol.http import Withheld, backlog_for
-from rollout_fleet.protocol.signal import Signal
-from rollout_fleet.trajectories.queue.handle import TrajectoryQueue
+from rollout_fleet.queue.handle import TrajectoryQueue
+from rollout_fleet.runtime.signal import Signal
 from rollout_fleet.trajectories.trajectory import Group
 
 READY_BATCHES = 4
@@ -59,12 +59,12 @@ class AsyncRollouts:
         self._source = PromptSource(prompts, self._cursor)
         self._name = uuid.uuid4().hex[:12]
         self._changes = Signal()
-        self._turnstile = Turnstile(self._changes.notify)
-        self._maker = GroupMaker(recipe, sampler, self._turnstile)
+        self._limiter = ConcurrencyLimiter(self._changes.notify)
+        self._maker = GroupMaker(recipe, sampler, self._limiter)
         self._tasks: list[asyncio.Task[None]] = []
         self._taking = asyncio.Lock()
         self._is_closed = False
-        self._flights = Flights(pacing, self._cursor, epoch)
+        self._flights = InFlightGroups(pacing, self._cursor, epoch)
         self._failures = Failures(self._flights, recipe.on_error)
         if state is not None:
             self._cursor.load(state)
@@ -177,7 +177,7 @@ class AsyncRollouts:
                 await self._changes.until(lambda: self._flights.waiting and self._may_start() is not None)
                 version = self._may_start()
                 assert version is not None
-                flight = Flight(self._flights.waiting.popleft(), version, self._pacing.published)
+                flight = InFlightGroup(self._flights.waiting.popleft(), version, self._pacing.published)
                 flight.task = asyncio.create_task(self._fly(flight))
                 self._flights.running.add(flight)
                 self._flights.starting.add(flight)
@@ -198,19 +198,19 @@ class AsyncRollouts:
 
     def _may_start(self) -> int | None:
         """The oldest version that one more group may run under, if there is room for one."""
-        flights, size, group_size = self._flights, self._turnstile.size, self._recipe.group_size
+        flights, size, group_size = self._flights, self._limiter.size, self._recipe.group_size
         filling, samples = (
             math.ceil(size / group_size),
             self._maker.under_way + len(flights.starting) * group_size,
         )
-        is_busy = self._turnstile.has_queue or len(flights.starting) >= min(_STARTING, filling)
+        is_busy = self._limiter.has_queue or len(flights.starting) >= min(_STARTING, filling)
         if self._failures or is_busy or samples >= _SAMPLES_PER_SLOT * max(size, group_size):
             return None
         if len(flights.ready) >= max(filling, READY_BATCHES * self._pacing.batch):
             return None
         return self._pacing.start_under(flights.outstanding, _SAMPLES_PER_SLOT * filling)
 
-    async def _fly(self, flight: Flight) -> None:
+    async def _fly(self, flight: InFlightGroup) -> None:
         def started() -> None:
             self._flights.starting.discard(flight)
             self._changes.notify()
@@ -269,14 +269,14 @@ class AsyncRollouts:
         flights, size = self._flights, self._recipe.group_size
         outstanding, most = flights.outstanding, READY_BATCHES * self._pacing.batch
         allowed, stale = self._pacing.withheld(outstanding, most) if flights.waiting else (0, 0)
-        return Withheld(self._name, self._turnstile.queued + allowed * size, stale * size)
+        return Withheld(self._name, self._limiter.queued + allowed * size, stale * size)
 
     async def _watch_fleet(self) -> None:
         """While no replica is in rotation the last size holds, and the gateway holds the requests."""
         loop, pause = asyncio.get_running_loop(), min(LOOK_SECONDS, (self._recipe.timeout or math.inf) / 8)
         while True:
             looked = loop.time()
-            await asyncio.sleep(pause if self._turnstile.size else 0)
+            await asyncio.sleep(pause if self._limiter.size else 0)
             try:
                 capacity = await self._sampler.gateway.capacity(self._withheld())
             except FleetError as error:
@@ -285,7 +285,7 @@ class AsyncRollouts:
                 await asyncio.sleep(pause)
                 continue
             slots = math.ceil(capacity.slots / self._world_size)
-            self._turnstile.resize(slots + backlog_for(slots) if slots else self._turnstile.size or 1)
+            self._limiter.resize(slots + backlog_for(slots) if slots else self._limiter.size or 1)
             is_serving = slots and not capacity.paused
             self._maker.age(min(loop.time() - looked, 2 * pause), self._pacing.served if is_serving else None)
 

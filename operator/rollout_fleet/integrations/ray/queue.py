@@ -3,13 +3,13 @@
 import os
 from collections.abc import Iterable
 
-from rollout_fleet.integrations.ray.actor_desk import ActorDesk
+from rollout_fleet.integrations.ray.actor_backend import ActorBackend
 from rollout_fleet.integrations.ray.queue_actor import QueueActor
-from rollout_fleet.trajectories.queue import arguments
-from rollout_fleet.trajectories.queue.connection import LEASE_SECONDS, Connection
-from rollout_fleet.trajectories.queue.handle import TrajectoryQueue
-from rollout_fleet.trajectories.queue.ledger import partitions
-from rollout_fleet.trajectories.queue.stores import Store
+from rollout_fleet.queue import arguments
+from rollout_fleet.queue.connection import LEASE_SECONDS, Connection
+from rollout_fleet.queue.handle import TrajectoryQueue
+from rollout_fleet.queue.index import partitions
+from rollout_fleet.queue.storage.stores import Store
 
 
 def shared_queue(
@@ -25,6 +25,6 @@ def shared_queue(
     """The cluster's queue of that name. If there is none, it starts on this machine, over `folder`."""
     settings = arguments.build_settings(payloads, max_rows, max_bytes, free_after)
     lease_seconds = arguments.lease_seconds(lease_seconds)
-    desk = ActorDesk.find("queue/" + arguments.name("A queue's name", name), QueueActor, folder)
-    desk.run(partitions.configure, settings)
-    return TrajectoryQueue._over(Connection(desk, payloads, lease_seconds))
+    backend = ActorBackend.find("queue/" + arguments.name("A queue's name", name), QueueActor, folder)
+    backend.run(partitions.configure, settings)
+    return TrajectoryQueue._over(Connection(backend, payloads, lease_seconds))

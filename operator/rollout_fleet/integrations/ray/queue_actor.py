@@ -1,6 +1,5 @@
 """The actor that has a shared queue's folder open. All that it knows is in that folder."""
 
-import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,11 +7,12 @@ import numpy as np
 import ray
 from numpy.typing import NDArray
 
-from rollout_fleet.protocol.signal import Signal
-from rollout_fleet.trajectories.queue.desk import FolderDesk
-from rollout_fleet.trajectories.queue.ledger import leases
-from rollout_fleet.trajectories.queue.ledger.database import UNSYNCED
-from rollout_fleet.trajectories.queue.stores import Span
+from rollout_fleet.queue.backend import FolderBackend
+from rollout_fleet.queue.index import leases
+from rollout_fleet.queue.index.sqlite.database import UNSYNCED
+from rollout_fleet.queue.storage.stores import Span
+from rollout_fleet.runtime import threads
+from rollout_fleet.runtime.signal import Signal
 
 Bytes = NDArray[np.uint8]
 """Ray passes an array through shared memory, and would copy `bytes` twice more."""
@@ -23,20 +23,20 @@ class QueueActor:
 
     def __init__(self, folder: str) -> None:
         is_restart = ray.get_runtime_context().was_current_actor_reconstructed
-        self._desk = FolderDesk(folder, create=not is_restart)
-        self._desk.run(leases.renew_all)
-        self._changes = self._desk.changes()
+        self._backend = FolderBackend(folder, create=not is_restart)
+        self._backend.run(leases.renew_all)
+        self._changes = self._backend.changes()
         self._signal = Signal()
 
     async def place(self) -> tuple[str, str]:
         """Its node and its folder."""
-        return ray.get_runtime_context().get_node_id(), str(self._desk.folder)
+        return ray.get_runtime_context().get_node_id(), str(self._backend.folder)
 
     async def run(self, operation: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        result = self._desk.transact(operation, *args, **kwargs)
+        result = self._backend.transact(operation, *args, **kwargs)
         self._wake_waiters()
         if operation not in UNSYNCED:
-            await asyncio.to_thread(self._desk.sync)
+            await threads.run(self._backend.sync)
         return result
 
     async def wait(self, changes: int, seconds: float) -> None:
@@ -44,19 +44,19 @@ class QueueActor:
         await self._signal.until(lambda: self._changes != changes, seconds)
 
     async def write(self, chunks: Mapping[str, Bytes]) -> None:
-        await asyncio.to_thread(self._desk.store.write, {name: data.data for name, data in chunks.items()})
+        await threads.run(self._backend.store.write, {name: data.data for name, data in chunks.items()})
 
     async def read(self, spans: Sequence[Span]) -> list[Bytes | None]:
-        found = await asyncio.to_thread(self._desk.store.read, spans)
+        found = await threads.run(self._backend.store.read, spans)
         return [None if data is None else np.frombuffer(data, np.uint8) for data in found]
 
     async def delete(self, chunks: Sequence[str]) -> None:
-        await asyncio.to_thread(self._desk.store.delete, chunks)
+        await threads.run(self._backend.store.delete, chunks)
 
     async def end(self) -> None:
-        self._desk.close(delete=True)
+        self._backend.close(delete=True)
 
     def _wake_waiters(self) -> None:
-        if (changes := self._desk.changes()) != self._changes:
+        if (changes := self._backend.changes()) != self._changes:
             self._changes = changes
             self._signal.notify()

@@ -1,7 +1,6 @@
 """`shared_rollouts`: one rollout stream that many trainer ranks draw on."""
 
 import os
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, Unpack
 
@@ -16,17 +15,18 @@ from rollout_fleet.client.rollouts.groups import (
 )
 from rollout_fleet.client.rollouts.source import Prompts
 from rollout_fleet.client.rollouts.stream import State
-from rollout_fleet.client.sampling import Sampling
-from rollout_fleet.integrations.ray.actor_desk import ActorDesk
+from rollout_fleet.client.sampling.parameters import Sampling
+from rollout_fleet.integrations.ray.actor_backend import ActorBackend
 from rollout_fleet.integrations.ray.stream_actor import Plan, StreamActor
-from rollout_fleet.trajectories.queue import arguments, reader
-from rollout_fleet.trajectories.queue.batch import Batch
-from rollout_fleet.trajectories.queue.connection import LEASE_SECONDS, Connection
-from rollout_fleet.trajectories.queue.errors import StreamStopped
-from rollout_fleet.trajectories.queue.handle import TrajectoryQueue
-from rollout_fleet.trajectories.queue.ledger import partitions
-from rollout_fleet.trajectories.queue.messages import QueueStats
-from rollout_fleet.trajectories.queue.samplers import Balanced, WholeGroups
+from rollout_fleet.queue import arguments, reader
+from rollout_fleet.queue.batch import Batch
+from rollout_fleet.queue.connection import LEASE_SECONDS, Connection
+from rollout_fleet.queue.errors import StreamStopped
+from rollout_fleet.queue.handle import TrajectoryQueue
+from rollout_fleet.queue.index import partitions
+from rollout_fleet.queue.messages import QueueStats
+from rollout_fleet.queue.samplers import Balanced, WholeGroups
+from rollout_fleet.runtime import clock
 
 TASK = "train"
 _FIELDS = (*TrajectoryQueue.TRAJECTORY_FIELDS, "reward")
@@ -37,9 +37,9 @@ _SUPPLY_SECONDS = 1
 class SharedRollouts:
     """Made by `shared_rollouts`. It can be pickled, to give another process the same stream."""
 
-    def __init__(self, desk: ActorDesk, lease_seconds: float, state: State | None) -> None:
-        self._desk, self._state = desk, state
-        self._queue = TrajectoryQueue._over(Connection(desk, None, lease_seconds))
+    def __init__(self, backend: ActorBackend, lease_seconds: float, state: State | None) -> None:
+        self._backend, self._state = backend, state
+        self._queue = TrajectoryQueue._over(Connection(backend, None, lease_seconds))
 
     def get(
         self,
@@ -63,13 +63,13 @@ class SharedRollouts:
                 "A stream hands over whole groups, so give Balanced(..., groups=True) or no sampler."
             )
         connection = self._queue._connection
-        deadline = time.monotonic() + arguments.seconds("timeout", timeout)
+        deadline = clock.monotonic() + arguments.seconds("timeout", timeout)
         ask = self._queue._build_ask(
             TASK, _FIELDS, size, None, sampler or WholeGroups(), version, None, holding
         )
         while True:
-            self._desk.call("supply", version, self._state)
-            self._state, left = None, max(0, deadline - time.monotonic())
+            self._backend.call("supply", version, self._state)
+            self._state, left = None, max(0, deadline - clock.monotonic())
             try:
                 if batch := reader.read(connection, ask, None, min(_SUPPLY_SECONDS, left)):
                     return batch
@@ -79,12 +79,12 @@ class SharedRollouts:
                 if left > _SUPPLY_SECONDS:
                     continue
                 raise TimeoutError(f"The stream had no batch of {size} groups in {timeout:g} s.") from None
-            self._desk.call("supply", version, None)  # a stream that a later run has ended raises Fenced
+            self._backend.call("supply", version, None)  # a stream that a later run has ended raises Fenced
             return None
 
     def state_dict(self) -> dict[str, Any]:
         """Returns plain data that says which prompts the ranks have acknowledged, for `state=`."""
-        return dict(self._desk.call("state_dict"))
+        return dict(self._backend.call("state_dict"))
 
     def stats(self) -> QueueStats:
         return self._queue.stats()
@@ -124,7 +124,7 @@ def shared_rollouts(
     name = "stream/" + arguments.name("A stream's name", name)
     lease_seconds = arguments.lease_seconds(lease_seconds)
     if folder is None and fleet is None and prompts is None:
-        return SharedRollouts(ActorDesk.find(name, StreamActor, None), lease_seconds, state)
+        return SharedRollouts(ActorBackend.find(name, StreamActor, None), lease_seconds, state)
     if folder is None or prompts is None or not isinstance(fleet, str | Mapping):
         raise TypeError(
             "Give a name alone, or also a folder, prompts and a fleet: its name, or a dict for Fleet.connect."
@@ -139,6 +139,6 @@ def shared_rollouts(
         Recipe(group_size, sampling, reward, keep, episode, timeout, on_error),
         None if max_staleness is None else arguments.count("max_staleness", max_staleness, 0),
     )
-    desk = ActorDesk.find(name, StreamActor, folder, plan)
-    desk.run(partitions.configure, arguments.build_settings(None, None, None, TASK))
-    return SharedRollouts(desk, lease_seconds, state)
+    backend = ActorBackend.find(name, StreamActor, folder, plan)
+    backend.run(partitions.configure, arguments.build_settings(None, None, None, TASK))
+    return SharedRollouts(backend, lease_seconds, state)

@@ -6,25 +6,25 @@ goes on where it was, and for a trainer that resumes from a checkpoint it goes b
 
 import asyncio
 import json
-import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.client.errors import Fenced
-from rollout_fleet.client.fence import await_fence
 from rollout_fleet.client.fleet import AsyncFleet
 from rollout_fleet.client.rollouts.cursor import Cursor
 from rollout_fleet.client.rollouts.groups import Recipe
 from rollout_fleet.client.rollouts.pacing import Pacing
 from rollout_fleet.client.rollouts.source import Prompts
 from rollout_fleet.client.rollouts.stream import AsyncRollouts, State
+from rollout_fleet.client.runs.fence import await_fence
 from rollout_fleet.integrations.ray.queue_actor import QueueActor
-from rollout_fleet.protocol.durable import write_durably
-from rollout_fleet.trajectories.queue.connection import LEASE_SECONDS, Connection
-from rollout_fleet.trajectories.queue.handle import DEFAULT_PARTITION, TrajectoryQueue
-from rollout_fleet.trajectories.queue.ledger import streams
+from rollout_fleet.queue.connection import LEASE_SECONDS, Connection
+from rollout_fleet.queue.handle import DEFAULT_PARTITION, TrajectoryQueue
+from rollout_fleet.queue.index import streams
+from rollout_fleet.runtime import clock, threads
+from rollout_fleet.runtime.durable import write_durably
 
 STATE_FILE = "stream.json"
 _LOOK_SECONDS = 0.02
@@ -42,8 +42,8 @@ class StreamActor(QueueActor):
     def __init__(self, folder: str, plan: Plan) -> None:
         super().__init__(folder)
         self._plan = plan
-        self._queue = TrajectoryQueue._over(Connection(self._desk, None, LEASE_SECONDS))
-        self._file = self._desk.folder / STATE_FILE
+        self._queue = TrajectoryQueue._over(Connection(self._backend, None, LEASE_SECONDS))
+        self._file = self._backend.folder / STATE_FILE
         self._fleet: AsyncFleet | None = None
         self._stream: AsyncRollouts | None = None
         saved = json.loads(self._file.read_text()) if self._file.exists() else {}
@@ -72,8 +72,8 @@ class StreamActor(QueueActor):
 
     async def wait(self, changes: int, seconds: float) -> None:
         """The stream writes from its own threads and wakes nobody, so a wait looks at the ledger itself."""
-        deadline = time.monotonic() + seconds
-        while self._desk.changes() == changes and (left := deadline - time.monotonic()) > 0:
+        deadline = clock.monotonic() + seconds
+        while self._backend.changes() == changes and (left := deadline - clock.monotonic()) > 0:
             await super().wait(changes, min(left, _LOOK_SECONDS))
 
     async def state_dict(self) -> dict[str, Any]:
@@ -96,12 +96,14 @@ class StreamActor(QueueActor):
         if state is not None:
             cursor.load(state)
         await self._close_stream()
-        trained = self._desk.run(streams.trained, DEFAULT_PARTITION)
+        trained = self._backend.run(streams.trained, DEFAULT_PARTITION)
         if state is None:
             cursor = self._restore()
             cursor.forget({prompt for prompt, at in trained.items() if (at or 0) >= version.version})
         self._save(cursor.state_dict())
-        self._desk.run(streams.rewind, DEFAULT_PARTITION, [each for each in trained if not cursor.had(each)])
+        self._backend.run(
+            streams.rewind, DEFAULT_PARTITION, [each for each in trained if not cursor.had(each)]
+        )
         self._epoch, self._version = version.epoch, -1
         self._save(self._saved)
 
@@ -110,7 +112,7 @@ class StreamActor(QueueActor):
         self._fleet = self._fleet or await AsyncFleet.connect(**plan.fleet)
         fleet = await self._fleet._resources.read() if self._fleet._kubernetes else None
         stream = AsyncRollouts(
-            await asyncio.to_thread(plan.prompts) if callable(plan.prompts) else plan.prompts,
+            await threads.run(plan.prompts) if callable(plan.prompts) else plan.prompts,
             plan.recipe,
             Pacing(plan.max_staleness, version.version, version.version),
             self._fleet._sampler,
@@ -137,7 +139,7 @@ class StreamActor(QueueActor):
     def _restore(self) -> Cursor:
         cursor = Cursor(0, 1)
         cursor.load(self._saved)
-        cursor.include(set(self._desk.run(streams.trained, DEFAULT_PARTITION)))
+        cursor.include(set(self._backend.run(streams.trained, DEFAULT_PARTITION)))
         return cursor
 
     def _save(self, state: State) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, cast
 
-from rollout_fleet.client.sampling import Sampling, check_sampling
+from rollout_fleet.client.sampling.parameters import Sampling, check_sampling
 
 _RENAMED = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "stop_sequences": "stop"}
 _ALWAYS_ON = ("logprobs",)

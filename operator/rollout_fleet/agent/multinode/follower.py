@@ -1,0 +1,95 @@
+"""The agent in a replica's other pods. It keeps copies for their ranks, and leaves all else to the leader."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import aiohttp
+from aiohttp import web
+
+from rollout_fleet.agent.multinode.follower_copier import SHARE_PATH, Share
+from rollout_fleet.agent.proxy.routes import build_guard
+from rollout_fleet.agent.staging.area import Job, StagingArea
+from rollout_fleet.protocol import http
+from rollout_fleet.protocol import replica as paths
+from rollout_fleet.runtime.http.exposition import metrics_response
+from rollout_fleet.runtime.http.server import build_server, error_response, read_body
+from rollout_fleet.runtime.network import open_session
+from rollout_fleet.weights.errors import BadWeights
+
+_READY_SECONDS = 3
+_MAX_SHARE_BYTES = 2**20
+
+
+def build_follower(*, leader: str, stage: Path, store: str | None, token: str) -> web.Application:
+    follower = _Follower(leader, StagingArea(stage, store, token), token)
+    app = build_server(_MAX_SHARE_BYTES)
+    app.middlewares.append(build_guard(token))
+    app.add_routes(
+        [
+            web.post(SHARE_PATH, follower.take_share),
+            web.post(paths.DRAIN_PATH, follower.drain),
+            web.get(paths.READY_PATH, follower.ready),
+            web.get(paths.AGENT_STATUS_PATH, _no_report),
+            web.get(http.METRICS_PATH, _no_metrics),
+            *(web.get(path, _alive) for path in (paths.ENGINE_LIVE_PATH, paths.AGENT_LIVE_PATH)),
+        ]
+    )
+    app.cleanup_ctx.append(follower.connected)
+    return app
+
+
+class _Follower:
+    def __init__(self, leader: str, area: StagingArea, token: str) -> None:
+        self._leader = leader
+        self._area = area
+        self._headers = http.bearer(token)
+        self._staging = asyncio.Lock()
+
+    async def connected(self, _: web.Application) -> AsyncIterator[None]:
+        async with open_session() as self._session:
+            yield
+
+    async def take_share(self, request: web.Request) -> web.Response:
+        share = await read_body(request, Share)
+        job = Job(share.update, in_place=share.in_place, peers=(self._leader,))
+        try:
+            async with self._staging:
+                await self._area.tidy(share.keep, None)
+                await self._area.stage(job, on_wait=lambda _: None)
+        except (BadWeights, OSError) as error:
+            return error_response(507, "StorageError", str(error))
+        return web.Response(status=204)
+
+    async def drain(self, _: web.Request) -> web.Response:
+        """Losing this pod ends the whole replica, so the whole replica drains."""
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+            async with self._session.post(self._leader + paths.DRAIN_PATH, headers=self._headers):
+                pass
+        return web.Response(status=204)
+
+    async def ready(self, _: web.Request) -> web.Response:
+        try:
+            async with (
+                asyncio.timeout(_READY_SECONDS),
+                self._session.get(self._leader + paths.READY_PATH) as its,
+            ):
+                return web.Response(status=its.status, text=await its.text())
+        except (aiohttp.ClientError, TimeoutError):
+            return web.Response(status=503, text="The leader does not answer.")
+
+
+async def _no_report(_: web.Request) -> web.Response:
+    """Gateways find every pod in DNS. The wait keeps them from asking often."""
+    await asyncio.sleep(paths.STATUS_HOLD_SECONDS)
+    return web.Response(status=404)
+
+
+async def _no_metrics(_: web.Request) -> web.Response:
+    """The leader speaks for the whole replica, but Prometheus finds every pod."""
+    return metrics_response()
+
+
+async def _alive(_: web.Request) -> web.Response:
+    return web.Response()

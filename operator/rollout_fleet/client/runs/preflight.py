@@ -1,0 +1,116 @@
+"""Checks a run's first version, before the run shuts out the one before it."""
+
+import asyncio
+import logging
+import zlib
+from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+
+from rollout_fleet.client.connection.gateway import GatewayClient, GatewayRefusal
+from rollout_fleet.client.errors import Unavailable
+from rollout_fleet.client.trainer.weights_source import Source, check_whole, is_sharded
+from rollout_fleet.protocol.http import DTYPES_PATH
+from rollout_fleet.protocol.served_model import WeightSamples
+from rollout_fleet.protocol.upload import FIT_PATH
+from rollout_fleet.tensors.dtypes import Bits
+from rollout_fleet.tensors.tensor import is_finite
+from rollout_fleet.weights.checks.model_files import CHECKED_FILES
+from rollout_fleet.weights.checks.verdict import Outline, Verdict
+from rollout_fleet.weights.format.blocks import Block, Tensors, merged
+from rollout_fleet.weights.format.manifest import record_tensors
+from rollout_fleet.weights.importers import peft
+from rollout_fleet.weights.store.process_group import ProcessGroup
+
+log = logging.getLogger("rollout_fleet")
+
+_ANSWER_SECONDS = 30
+_COMPARED_VALUES = 64
+
+
+def outline(
+    tensors: Tensors, files: Mapping[str, bytes], base_samples: WeightSamples, process_group: ProcessGroup
+) -> Outline:
+    """Returns what a replica needs to judge the version. Each rank hashes and checks its own share."""
+
+    def inspect() -> tuple[dict[str, str], set[str]]:
+        non_finite = set()
+
+        def check(block: Block, parts: Sequence[Bits]) -> None:
+            for span, part in zip(block.spans, parts, strict=True):
+                if not is_finite(tensors.tensor_specs[span.name].dtype, part):
+                    non_finite.add(span.name)
+
+        return tensors.watched(check).hash(process_group.own(tensors.runs)), non_finite
+
+    shares = process_group.each(inspect, tuple[dict[str, str], set[str]])
+    # A base's values say more than its name, which may be that of a copy.
+    checked = {*CHECKED_FILES} - ({peft.CONFIG_NAME} if base_samples else set())
+    return Outline(
+        tensors=record_tensors(tensors.tensor_specs, merged(hashes for hashes, _ in shares)),
+        non_finite=frozenset().union(*(names for _, names in shares)),
+        files={name: data for name, data in files.items() if name in checked},
+        base_samples=base_samples,
+    )
+
+
+@contextmanager
+def comparing_ranks(source: Source, process_group: ProcessGroup) -> Iterator[None]:
+    """Checks that the plain tensors which the block reads from `source` are the same on every rank.
+
+    Each rank publishes its share of them, so ranks that began from different weights would publish a mixture.
+    """
+    glimpses: dict[str, int] = {}
+
+    def watch(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+        for name, tensor in pairs:
+            if not is_sharded(tensor):
+                check_whole(name, tensor)
+                glimpses[name] = _glimpse(tensor)
+            yield name, tensor
+
+    def compare(first: Mapping[str, int]) -> None:
+        if others := [name for name, glimpse in glimpses.items() if first.get(name, glimpse) != glimpse]:
+            raise ValueError(
+                f"Tensor {min(others)} is no DTensor, yet it differs between the ranks. Give every rank the "
+                "same whole tensors, or begin the run on one rank with collective=False."
+            )
+
+    if process_group.size > 1:
+        source.pairs = watch(source.pairs)
+    yield
+    process_group.each(partial(compare, process_group.lead(lambda: glimpses, dict[str, int])))
+
+
+def _glimpse(tensor: Any) -> int:
+    """Returns a hash of a few values from all over the tensor."""
+    import torch
+
+    values = tensor.detach().reshape(-1)[:: tensor.numel() // _COMPARED_VALUES + 1]
+    return zlib.crc32(bytes(values.clone(memory_format=torch.contiguous_format).view(torch.uint8).tolist()))
+
+
+async def ask_dtypes(gateway: GatewayClient) -> dict[str, str]:
+    answer = await _ask("publishes its tensors uncast", gateway.call("GET", DTYPES_PATH))
+    return msgspec.json.decode(answer, type=dict[str, str])
+
+
+async def ask_verdict(gateway: GatewayClient, version: Outline) -> Verdict:
+    call = gateway.call("POST", FIT_PATH, msgspec.json.encode(version))
+    return msgspec.json.decode(await _ask("claims its epoch with its weights unchecked", call), type=Verdict)
+
+
+async def _ask(consequence: str, call: Awaitable[bytes]) -> bytes:
+    """Returns an empty object if no replica can answer, as a trainer with a store need not reach one."""
+    try:
+        async with asyncio.timeout(_ANSWER_SECONDS):
+            return await call
+    except (GatewayRefusal, Unavailable, TimeoutError) as error:
+        if isinstance(error, GatewayRefusal) and error.status != HTTPStatus.NOT_FOUND:
+            raise
+        log.warning("This run %s, as no replica answered: %r", consequence, error)
+        return b"{}"

@@ -1,0 +1,199 @@
+"""Asks the fleet for tokens: one request for each sample, and for each turn of an episode."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence, Sized
+from typing import TypeVar
+
+from rollout_fleet.api.version import BASE_VERSION, WeightVersion
+from rollout_fleet.client.connection.gateway import GatewayClient
+from rollout_fleet.client.errors import FleetError, Paused
+from rollout_fleet.client.sampling.chats import is_text, messages_of, to_vllm_messages
+from rollout_fleet.client.sampling.continuation import ABORT, Continuation
+from rollout_fleet.client.sampling.parameters import (
+    Sampling,
+    as_prompts,
+    check_sampling,
+    fields_of,
+    lift,
+    seeded,
+)
+from rollout_fleet.client.sampling.replies import read_scores, read_trajectory
+from rollout_fleet.client.sampling.requests import (
+    build_request,
+    fields_that_bar_continuing,
+    fields_that_need_the_prompt,
+)
+from rollout_fleet.client.sampling.tokenizer import Tokenizer
+from rollout_fleet.protocol import http
+from rollout_fleet.protocol.version_constraint import VersionConstraint
+from rollout_fleet.runtime import randomness, threads
+from rollout_fleet.trajectories.trajectory import Group, Prompt, Trajectory
+
+T = TypeVar("T")
+
+_FEW_SAMPLES = 8
+_PAUSED_SECONDS = 0.25
+
+
+class Sampler:
+    """Turns prompts and sampling parameters into requests to one fleet, and its replies into trajectories."""
+
+    def __init__(self, gateway: GatewayClient) -> None:
+        self.gateway = gateway
+        self.tokenizer = Tokenizer(gateway)
+
+    async def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        group_size: int,
+        timeout: float | None,
+        sampling: Sampling,
+        min_version: WeightVersion = BASE_VERSION,
+    ) -> list[Group]:
+        """Returns a group for each prompt. Its requests wait for `min_version` or a later one."""
+        check_sampling(sampling, group_size)
+        listed = as_prompts(prompts)
+
+        async def sample(prompt: Prompt, index: int, number: int, headers: Mapping[str, str]) -> Trajectory:
+            async with turns:
+                return await self._sample(prompt, seeded(sampling, index, number), headers)
+
+        async def sample_group(index: int, prompt: Prompt) -> Group:
+            encoded = await self.encode(prompt, sampling) if messages_of(prompt) else prompt
+            headers = VersionConstraint(min_version).headers() | (new_session() if group_size > 1 else {})
+            samples = [tasks.create_task(sample(encoded, index, i, headers)) for i in range(group_size)]
+            return Group(prompt=prompt, trajectories=await asyncio.gather(*samples), index=index)
+
+        try:
+            async with asyncio.timeout(timeout), asyncio.TaskGroup() as tasks:
+                turns = asyncio.Semaphore(await self._share(len(listed) * group_size))
+                groups = [tasks.create_task(sample_group(*each)) for each in enumerate(listed)]
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from errors.exceptions[0].__cause__
+        except TimeoutError:
+            raise TimeoutError(f"Generation did not finish in {timeout:g} s.") from None
+        return [group.result() for group in groups]
+
+    async def sample_to_end(
+        self, prompt: Prompt, sampling: Sampling, headers: Mapping[str, str]
+    ) -> Trajectory:
+        """Returns a finished sample. It waits out a pause, and continues a sample that is aborted."""
+        sample = await self._sample_when_serving(prompt, sampling, headers)
+        return await self._finish(sample, prompt, sampling, headers)
+
+    async def sample_each(
+        self,
+        prompts: Sequence[Prompt],
+        call: int,
+        sampling: Sampling,
+        min_version: WeightVersion = BASE_VERSION,
+    ) -> list[Trajectory]:
+        """Returns one finished sample of each prompt. A seed gives each its own, by `call` and its place."""
+
+        async def sample_one(place: int, prompt: Prompt) -> Trajectory:
+            own, headers = seeded(sampling, call, place), VersionConstraint(min_version).headers()
+            return await self._finish(await self._sample(prompt, own, headers), prompt, own, headers)
+
+        return await self._for_each(prompts, sample_one)
+
+    async def score(
+        self, sequences: Sequence[Sequence[int]], min_version: WeightVersion = BASE_VERSION
+    ) -> list[list[float]]:
+        """The model's logprob of each token, given those before it. A sequence's first token has 0."""
+
+        async def score_one(_: int, tokens: Prompt) -> list[float]:
+            body = {"prompt": tokens, "max_tokens": 1, "prompt_logprobs": 0}
+            answer = await self.gateway.generate(
+                http.COMPLETIONS_PATH, body, VersionConstraint(min_version).headers()
+            )
+            return read_scores(answer, tokens)
+
+        return await self._for_each(sequences, score_one)
+
+    async def encode(self, prompt: Prompt, sampling: Sampling) -> Prompt:
+        """Returns the prompt as token ids, from which a sample can be continued, unless it needs more."""
+        fields, messages = fields_of(sampling), messages_of(prompt)
+        is_enough = not fields_that_need_the_prompt(fields)
+        if not messages:
+            is_wanted = isinstance(prompt, str) and is_enough
+            return await self.tokenizer.encode_prompt(str(prompt), fields) if is_wanted else prompt
+        if not is_text(messages):
+            return await threads.run(to_vllm_messages, messages)
+        chat = to_vllm_messages(messages)
+        return await self.tokenizer.encode_chat(chat, fields) if is_enough else chat
+
+    async def room_after(self, tokens: Sized) -> int:
+        """Returns how many more tokens the model's context takes."""
+        return await self.tokenizer.max_model_len() - len(tokens)
+
+    async def _sample(self, prompt: Prompt, sampling: Sampling, headers: Mapping[str, str]) -> Trajectory:
+        """Makes one request. If the fleet aborts it, the sample ends there, with the reason `abort`."""
+        fields = fields_of(sampling)
+        if fields.get("max_tokens") is None and not messages_of(prompt):
+            # With no cap, a completion would stop at 16 tokens.
+            tokens = await self.tokenizer.encode_prompt(prompt, fields) if isinstance(prompt, str) else prompt
+            fields["max_tokens"] = max(1, await self.room_after(tokens))
+        answer = await self.gateway.generate(*build_request(prompt, fields), headers)
+        return await read_trajectory(answer, fields, self.tokenizer.decode)
+
+    async def _finish(
+        self, sample: Trajectory, prompt: Prompt, sampling: Sampling, headers: Mapping[str, str]
+    ) -> Trajectory:
+        """Returns the sample as it is, unless it was aborted."""
+        while sample.finish_reason == ABORT and not sample.sampled_ids:
+            sample = await self._sample_when_serving(prompt, sampling, headers)
+        if sample.finish_reason != ABORT:
+            return sample
+        sampling, defaults = lift(sampling), (await self.gateway.capacity()).request_defaults
+        obstacles = fields_that_bar_continuing(fields_of(sampling), defaults)
+        if obstacles or not is_text(messages_of(prompt)):
+            obstacle = obstacles[0] if obstacles else "images or audio"
+            raise FleetError(
+                f"The fleet aborted a sample, and one with {obstacle} cannot be continued from its tokens. "
+                "Pause and sync with a policy other than Abort."
+            )
+
+        async def request(tokens: list[int], sampling: Sampling, version: WeightVersion) -> Trajectory:
+            # The last token's version met any minimum in `headers`, and a sample's versions never go back.
+            return await self._sample_when_serving(
+                tokens, sampling, {**headers, **VersionConstraint(version).headers()}
+            )
+
+        room = await self.room_after(sample.token_ids) + len(sample.sampled_ids)
+        caps = (sampling.get("max_tokens"), defaults.max_tokens if defaults.is_cap else None)
+        max_tokens = min(room, *(int(cap or room) for cap in caps))
+        return await Continuation(sampling, max_tokens, request, self.tokenizer.decode).finish(sample)
+
+    async def _sample_when_serving(
+        self, prompt: Prompt, sampling: Sampling, headers: Mapping[str, str]
+    ) -> Trajectory:
+        while True:
+            try:
+                return await self._sample(prompt, sampling, headers)
+            except Paused:
+                await asyncio.sleep(_PAUSED_SECONDS)
+
+    async def _for_each(
+        self, prompts: Sequence[Prompt], request: Callable[[int, Prompt], Awaitable[T]]
+    ) -> list[T]:
+        async def in_turn(place: int, prompt: Prompt) -> T:
+            async with turns:
+                return await request(place, prompt)
+
+        listed, turns = as_prompts(prompts), asyncio.Semaphore(await self._share(len(prompts)))
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                results = [tasks.create_task(in_turn(*each)) for each in enumerate(listed)]
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from errors.exceptions[0].__cause__
+        return [each.result() for each in results]
+
+    async def _share(self, samples: int) -> int:
+        """One call keeps the fleet full and no more, so that no other caller queues behind it."""
+        slots = (await self.gateway.capacity()).slots if samples > _FEW_SAMPLES else 0
+        return slots + http.backlog_for(slots) if slots else max(1, samples)
+
+
+def new_session() -> dict[str, str]:
+    """Returns a header that sends the requests which carry it to one replica, where they share a cache."""
+    return {http.SESSION_HEADER: randomness.token_hex(16)}

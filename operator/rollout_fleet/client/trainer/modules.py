@@ -1,0 +1,70 @@
+"""What a trainer's module says of itself, beside its tensors."""
+
+import json
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from rollout_fleet.tensors.dtypes import TORCH_NAMES
+from rollout_fleet.tensors.tensor import CASTABLE, TensorSpec
+from rollout_fleet.weights.importers.hugging_face import CONFIG_NAME, GENERATION_CONFIG_NAME
+
+
+def unwrap(model: Any) -> Any:
+    """Returns the module inside torch.compile, DDP and DeepSpeed's engine."""
+    while len(children := getattr(model, "_modules", {})) == 1 and children.keys() <= {"module", "_orig_mod"}:
+        (model,) = children.values()
+    return model
+
+
+def fsdp2_modules(model: Any) -> list[Any]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return [each for each in model.modules() if isinstance(each, getattr(fsdp, "FSDPModule", ()))]
+
+
+def is_inside_fsdp2(model: Any) -> bool:
+    """Returns whether FSDP2 shards a module around `model`, such as an actor with a value head."""
+    # A module does not know its parents, but torch lists all modules that it has sharded.
+    registry = sys.modules.get("torch.distributed._composable_state")
+    sharded = list(registry._module_state_mapping) if registry else []
+    return any(outer is not model and model in outer.modules() for outer in sharded)
+
+
+def config_files(model: Any) -> dict[str, bytes]:
+    """Returns the files that `save_pretrained` would write beside the tensors."""
+    configs: dict[str, Any] = {
+        CONFIG_NAME: getattr(model, "config", None),
+        GENERATION_CONFIG_NAME: getattr(model, "generation_config", None),
+    }
+    return {
+        name: config.to_json_string().encode()
+        for name, config in configs.items()
+        if hasattr(config, "to_json_string")
+    }
+
+
+def with_true_dtype(
+    side_files: Mapping[str, bytes], tensor_specs: Mapping[str, TensorSpec]
+) -> Mapping[str, bytes]:
+    """Makes `config.json` name the dtype that the tensors were cast to, since Transformers loads in it."""
+    nbytes: Counter[str] = Counter()
+    for form in tensor_specs.values():
+        nbytes[form.dtype] += form.nbytes
+    dtypes = [dtype for dtype, _ in nbytes.most_common() if dtype in CASTABLE]
+    if CONFIG_NAME not in side_files or not dtypes:
+        return side_files
+    dtype, is_changed = TORCH_NAMES[dtypes[0]], False
+
+    def correct(fields: dict[str, Any]) -> dict[str, Any]:
+        nonlocal is_changed
+        for name in fields.keys() & {"dtype", "torch_dtype"}:
+            if fields[name] in (TORCH_NAMES[other] for other in CASTABLE if other != dtypes[0]):
+                fields[name], is_changed = dtype, True
+        return fields
+
+    try:
+        config = json.loads(side_files[CONFIG_NAME], object_hook=correct)
+    except (ValueError, RecursionError):
+        return side_files  # the fleet says what is wrong with it
+    return {**side_files, CONFIG_NAME: json.dumps(config, indent=2).encode()} if is_changed else side_files

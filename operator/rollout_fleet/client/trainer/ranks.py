@@ -1,0 +1,143 @@
+"""The ranks of a sharded trainer, as a team."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, TypeVar, cast
+
+import msgspec
+import torch
+import torch.distributed as dist
+
+from rollout_fleet.client.errors import Fenced, FleetError, ReplicaGone, SyncFailed, Unavailable
+from rollout_fleet.client.trainer.data_parallel import find_batch_key
+from rollout_fleet.client.trainer.weights_source import Source
+from rollout_fleet.tensors.dtypes import Bits
+from rollout_fleet.weights.errors import BadWeights
+from rollout_fleet.weights.store.process_group import ProcessGroup
+
+T = TypeVar("T")
+
+_WAIT = timedelta(hours=2)
+"""Longer than a fleet may take to start. A rank that dies is noticed at once, by its closed connection."""
+_ERRORS = (
+    Fenced,
+    ReplicaGone,
+    SyncFailed,
+    Unavailable,
+    FleetError,
+    BadWeights,
+    TypeError,
+    ValueError,
+    OSError,
+)
+_Exchange = Callable[[bytearray, list[int]], list[bytes]]
+
+
+class _Outcome(msgspec.Struct):
+    result: msgspec.Raw = msgspec.Raw()
+    error: tuple[int, str] | None = None
+    """A place in `_ERRORS`, and the message."""
+
+
+class GlooGroup(ProcessGroup):
+    """It has a gloo group of its own, so that its calls never mix with those of training."""
+
+    def __init__(self, group: Any = None) -> None:
+        """By default it has all ranks of the default process group."""
+        if not dist.is_initialized():
+            raise ValueError("A collective run needs torch.distributed. Call init_process_group() first.")
+        self._group = group or dist.new_group(backend="gloo", timeout=_WAIT)
+        self._global_ranks = dist.get_process_group_ranks(self._group)
+        self.rank, self.size = dist.get_rank(self._group), len(self._global_ranks)
+        self.data_rank, self.data_size = self.rank, self.size
+        self._data_peers = ProcessGroup()
+
+    @property
+    def data_peers(self) -> ProcessGroup:
+        return self._data_peers
+
+    def find_data_groups(self, source: Source) -> None:
+        """Sets `data_rank`, `data_size` and `data_peers` from how the model is spread over the ranks."""
+        keys = self.each(lambda: find_batch_key(source), int | None)
+        if None in keys:
+            self.data_rank = self.data_size = None
+            return
+        groups = [[rank for rank, own in enumerate(keys) if own == key] for key in dict.fromkeys(keys)]
+        self.data_size = len(groups)
+        for place, ranks in enumerate(groups):
+            # Every rank takes part in making every group.
+            group = dist.new_group(ranks, backend="gloo", timeout=_WAIT) if len(ranks) > 1 else None
+            if self.rank in ranks:
+                self.data_rank, self._data_peers = place, GlooGroup(group) if group else ProcessGroup()
+
+    def each(self, work: Callable[[], T], kind: Any = None) -> list[T]:
+        return self._share(work, kind, self._gather)
+
+    def lead(self, work: Callable[[], T], kind: Any = None) -> T:
+        own = work if self.rank == 0 else lambda: None
+        return cast(T, self._share(own, kind and kind | None, self._broadcast)[0])
+
+    def send(self, data: Bits, rank: int) -> None:
+        if len(data):
+            dist.send(torch.from_numpy(data), self._global_ranks[rank], self._group)
+
+    def receive(self, room: Bits, rank: int) -> None:
+        if len(room):
+            dist.recv(torch.from_numpy(room), self._global_ranks[rank], self._group)
+
+    def close(self) -> None:
+        self._data_peers.close()
+        # The group is gone already if the trainer has destroyed the default one.
+        with suppress(ValueError, AssertionError):
+            dist.destroy_process_group(self._group)
+
+    def second_line(self) -> "GlooGroup":
+        return GlooGroup()
+
+    def _share(self, work: Callable[[], Any], kind: Any, exchange: _Exchange) -> list[Any]:
+        """If several ranks fail, all raise the lowest one's error, so that they all react alike."""
+        failure = None
+        try:
+            outcome = _Outcome(msgspec.Raw(msgspec.msgpack.encode(work())))
+        except Exception as error:
+            failure = error
+            place = next((place for place, each in enumerate(_ERRORS) if isinstance(error, each)), None)
+            told = (_ERRORS.index(FleetError), repr(error)) if place is None else (place, str(error))
+            outcome = _Outcome(msgspec.Raw(msgspec.msgpack.encode(None)), told)
+        outcomes = self._exchange(outcome, exchange)
+        for rank, each in enumerate(outcomes):
+            if failure and rank == self.rank:
+                raise failure
+            if each.error:
+                message = f"On rank {self._global_ranks[rank]}: {each.error[1]}"
+                raise _ERRORS[each.error[0]](message) from failure
+        return [msgspec.msgpack.decode(each.result, type=kind) for each in outcomes]
+
+    def _exchange(self, outcome: _Outcome, exchange: _Exchange) -> list[_Outcome]:
+        """torch's own exchange of objects would use pickle."""
+        data = bytearray(msgspec.msgpack.encode(outcome))
+        try:
+            lengths = self._all_gather(torch.tensor([len(data)], device="cpu")).flatten().tolist()
+            rows = exchange(data, lengths)
+        except (RuntimeError, ValueError) as error:
+            raise FleetError(
+                f"Lost touch with another rank: {error}. If none has died, call fleet.close() on all of them "
+                "before destroy_process_group()."
+            ) from error
+        return [msgspec.msgpack.decode(row, type=_Outcome) for row in rows]
+
+    def _gather(self, data: bytearray, lengths: list[int]) -> list[bytes]:
+        rows = self._all_gather(torch.frombuffer(data.ljust(max(lengths)), dtype=torch.uint8)).numpy()
+        return [row[:length].tobytes() for row, length in zip(rows, lengths, strict=True)]
+
+    def _broadcast(self, data: bytearray, lengths: list[int]) -> list[bytes]:
+        """Returns rank 0's data alone."""
+        room = data if self.rank == 0 else bytearray(lengths[0])
+        dist.broadcast(torch.frombuffer(room, dtype=torch.uint8), self._global_ranks[0], self._group)
+        return [bytes(room)]
+
+    def _all_gather(self, own: torch.Tensor) -> torch.Tensor:
+        rows = own.new_empty(self.size, len(own))
+        dist.all_gather(list(rows), own, group=self._group)
+        return rows

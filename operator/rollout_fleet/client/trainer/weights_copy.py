@@ -1,0 +1,210 @@
+"""Takes a copy of a trainer's weights, so that training can go on while they are written."""
+
+import importlib.util
+import itertools
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from rollout_fleet.client.trainer.host_memory import allocate_pinned, is_worth_pinning
+from rollout_fleet.client.trainer.modules import with_true_dtype
+from rollout_fleet.client.trainer.weights_source import Source, check_whole, is_sharded
+from rollout_fleet.tensors.dtypes import ITEM_BYTES, TORCH_NAMES, Bits, name_of
+from rollout_fleet.tensors.tensor import CASTABLE, RawTensor, TensorSpec
+from rollout_fleet.weights.format.blocks import Block, Tensors, deal, in_parallel, plan_runs
+from rollout_fleet.weights.packing import read_folder
+from rollout_fleet.weights.store.process_group import ProcessGroup
+from rollout_fleet.weights.store.writer import Contents
+
+if TYPE_CHECKING:
+    import torch
+
+
+class WeightsCopy:
+    """Room for one version. It is filled again and again, since fresh memory costs more than the copy."""
+
+    def __init__(self, dtypes: Mapping[str, str] | None = None) -> None:
+        """Floating-point tensors are cast down to `dtypes`, as the engine would do on loading them."""
+        self._dtypes = dtypes or {}
+        self._arrays: dict[str, Bits] = {}
+        self._pinned: WeakValueDictionary[str, Bits] = WeakValueDictionary()
+        """The arrays that were made for copies from a GPU. A model may move there after its first version."""
+        self._owners: dict[str, int] = {}
+        """The rank that published each tensor the last time."""
+        self._busy_devices: set[torch.device] = set()
+
+    def fill(self, source: Source, process_group: ProcessGroup | None = None) -> Contents:
+        """Returns once every copy has ended. In a team, each rank keeps only its own share."""
+        side_files: Mapping[str, bytes] = source.side_files
+        with self._awaiting_copies():
+            if process_group and process_group.size > 1:
+                tensor_specs = self._fill_together(source, process_group)
+            elif source.folder:
+                with read_folder(source.folder) as contents:
+                    tensor_specs, side_files = self._fill_from_files(contents.tensors), contents.side_files
+            else:
+                tensor_specs = source.plain(
+                    (name, self._fill_alone(source, name, each)) for name, each in source.pairs
+                )
+        return Contents(self._tensors(tensor_specs), with_true_dtype(side_files, tensor_specs))
+
+    def _fill_alone(self, source: Source, wrapped: str, tensor: Any) -> TensorSpec:
+        (name,) = source.plain([(wrapped, tensor)])
+        form = self._form(name, tensor)
+        if is_sharded(tensor) and tensor.device_mesh.size() > 1:
+            raise ValueError(f"Tensor {name} is sharded. Call begin() on all ranks, with the sharded model.")
+        self._copy(name, form, tensor.detach().to_local() if is_sharded(tensor) else tensor, source.is_lazy)
+        return form
+
+    def _fill_together(self, source: Source, process_group: ProcessGroup) -> dict[str, TensorSpec]:
+        """Which rank publishes a tensor depends on all the others, so it is known only after the last."""
+        lasting: dict[str, Any] = {}
+        holders: dict[str, int] = {}
+
+        def receive(wrapped: str, tensor: Any) -> TensorSpec:
+            (name,) = source.plain([(wrapped, tensor)])
+            form = self._form(name, tensor)
+            if not source.is_lazy or is_sharded(tensor):
+                lasting[name] = tensor
+                return form
+            # The iterator may reuse this memory, or partition this parameter again. So one rank takes it now:
+            # its last owner, or else any.
+            holders[name] = self._owners.get(name, zlib.crc32(name.encode()) % process_group.size)
+            if holders[name] == process_group.rank:
+                self._copy(name, form, tensor, is_fleeting=True)
+            return form
+
+        def receive_all() -> dict[str, TensorSpec]:
+            if source.folder:
+                raise ValueError(
+                    "The ranks of a collective run publish tensors. A folder takes a run of its own."
+                )
+            return source.plain((name, receive(name, tensor)) for name, tensor in source.pairs)
+
+        tensor_specs = process_group.settle(receive_all)
+        process_group.agree((tensor_specs, holders), "tensors")
+        self._owners = {
+            span.name: rank
+            for rank, runs in enumerate(deal(plan_runs(tensor_specs), process_group.size))
+            for run in runs
+            for span in run[0].spans
+        }
+        process_group.each(lambda: self._hand_over(holders, tensor_specs, process_group))
+        process_group.each(lambda: self._take_own(lasting, tensor_specs, process_group))
+        return tensor_specs
+
+    def _hand_over(
+        self, holders: Mapping[str, int], tensor_specs: Mapping[str, TensorSpec], process_group: ProcessGroup
+    ) -> None:
+        """Moves each tensor from the rank that took it to its owner. The next time, none has to move."""
+        for name, holder in sorted(holders.items()):
+            owner = self._owners[name]
+            if holder == process_group.rank != owner:
+                process_group.send(self._arrays.pop(name), owner)
+            elif owner == process_group.rank != holder:
+                process_group.receive(self._room(name, tensor_specs[name]), holder)
+
+    def _take_own(
+        self, state: Mapping[str, Any], tensor_specs: Mapping[str, TensorSpec], process_group: ProcessGroup
+    ) -> None:
+        from rollout_fleet.client.trainer.weights_gather import Wanted, gather_to_owners
+
+        sharded = {
+            name: Wanted(tensor, _torch_dtype(tensor_specs[name]), self._owners[name])
+            for name, tensor in state.items()
+            if is_sharded(tensor)
+        }
+        whole = (
+            (name, state[name]) for name in state.keys() - sharded if self._owners[name] == process_group.rank
+        )
+        fault = None
+        for name, tensor in itertools.chain(whole, gather_to_owners(sharded)):
+            try:
+                self._copy(name, tensor_specs[name], tensor)
+            except (MemoryError, RuntimeError) as error:
+                fault = error  # the other ranks are waiting for this one's next shards
+        if fault:
+            raise fault
+
+    def _fill_from_files(self, stored: Tensors) -> dict[str, TensorSpec]:
+        can_cast = importlib.util.find_spec("torch") is not None
+        tensor_specs = {
+            name: self._served(name, form) if can_cast else form for name, form in stored.tensor_specs.items()
+        }
+        rooms = {name: self._room(name, form) for name, form in tensor_specs.items()}
+
+        def copy(block: Block) -> None:
+            for (name, start, end), part in zip(block.spans, stored.read(block), strict=True):
+                old, new = stored.tensor_specs[name], tensor_specs[name]
+                room = rooms[name][start * new.width // old.width : end * new.width // old.width]
+                if old == new:
+                    room[:] = part
+                elif len(part):
+                    _as_torch(room, new).copy_(_as_torch(part.copy(), old))
+
+        in_parallel(copy, itertools.chain(*stored.runs), stored.threads)
+        return tensor_specs
+
+    def _form(self, name: str, tensor: "torch.Tensor") -> TensorSpec:
+        check_whole(name, tensor)
+        dtype, shape = name_of(tensor.dtype), tuple(tensor.shape)
+        if dtype is None:
+            raise ValueError(f"Tensor {name} has dtype {tensor.dtype}, which safetensors cannot hold.")
+        # torch counts a pair of packed four-bit values as one element.
+        return self._served(name, TensorSpec(dtype, (*shape[:-1], 2 * shape[-1]) if dtype == "F4" else shape))
+
+    def _served(self, name: str, form: TensorSpec) -> TensorSpec:
+        served = self._dtypes.get(name)
+        narrows = form.dtype in CASTABLE and served in CASTABLE and ITEM_BYTES[served] < form.width
+        return TensorSpec(served, form.shape) if served and narrows else form
+
+    def _copy(self, name: str, form: TensorSpec, tensor: "torch.Tensor", is_fleeting: bool = False) -> None:
+        """From a GPU the copy is only queued, unless the tensor's memory is about to be reused."""
+        room = self._room(name, form)
+        if is_worth_pinning(tensor, form.nbytes) and self._pinned.get(name) is not room:
+            room = self._arrays[name] = self._pinned[name] = allocate_pinned(form.nbytes, tensor.device)
+        if tensor.is_cuda:
+            self._busy_devices.add(tensor.device)
+        if len(room):
+            target = _as_torch(room, form).view(tensor.shape)
+            target.copy_(tensor.detach(), non_blocking=tensor.is_cuda and not is_fleeting)
+
+    @contextmanager
+    def _awaiting_copies(self) -> Iterator[None]:
+        """Waits for the copies that the block queued, even after an error, as their memory may be freed."""
+        try:
+            yield
+        finally:
+            while self._busy_devices:
+                import torch
+
+                torch.cuda.current_stream(self._busy_devices.pop()).synchronize()
+
+    def _room(self, name: str, form: TensorSpec) -> Bits:
+        if name not in self._arrays or len(self._arrays[name]) != form.nbytes:
+            self._arrays[name] = np.empty(form.nbytes, np.uint8)
+        return self._arrays[name]
+
+    def _tensors(self, tensor_specs: dict[str, TensorSpec]) -> Tensors:
+        if not tensor_specs:
+            raise ValueError("The model has no tensors to publish.")
+        self._arrays = {name: array for name, array in self._arrays.items() if name in tensor_specs}
+        own = {name: RawTensor.from_array(tensor_specs[name], array) for name, array in self._arrays.items()}
+        return replace(Tensors.of(own), tensor_specs=tensor_specs)
+
+
+def _torch_dtype(form: TensorSpec) -> Any:
+    import torch
+
+    return getattr(torch, TORCH_NAMES[form.dtype])
+
+
+def _as_torch(data: Bits, form: TensorSpec) -> "torch.Tensor":
+    import torch
+
+    return torch.frombuffer(data, dtype=_torch_dtype(form))

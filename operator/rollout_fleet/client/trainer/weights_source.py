@@ -1,0 +1,151 @@
+"""Whatever a trainer hands to `publish`, as named tensors or as a folder."""
+
+import itertools
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+from rollout_fleet.client.trainer.adapter_source import Adapter, is_merged, take_adapter
+from rollout_fleet.client.trainer.merged_source import take_merged
+from rollout_fleet.client.trainer.modules import config_files, unwrap
+from rollout_fleet.protocol.engine import HEAD
+from rollout_fleet.protocol.served_model import WeightSamples, sampling
+from rollout_fleet.tensors.adapters import is_adapter
+from rollout_fleet.weights.checkpoint import open_checkpoint
+from rollout_fleet.weights.format.names import plain_name, plain_names
+from rollout_fleet.weights.store.disk import DiskFolder
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+T = TypeVar("T")
+
+Weights: TypeAlias = (
+    "nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | str | os.PathLike[str]"
+)
+
+
+class Source:
+    """The weights of one version, under the names that a checkpoint has. It can be read once."""
+
+    def __init__(self, model: Weights, collective: bool | None = None, adapter: Adapter = False) -> None:
+        self._collective = collective
+        self.is_adapter = adapter is not False
+        self.folder = Path(model) if isinstance(model, str | os.PathLike) else None
+        self.module = unwrap(model) if hasattr(model, "named_modules") else None
+        if self.folder:
+            found = open_checkpoint(DiskFolder(self.folder.expanduser()))  # a mistake shows at once
+            if self.is_adapter and not is_adapter(found.start.tensor_specs):
+                raise ValueError(f"{self.folder} holds a whole model. Give a folder with only the adapter.")
+        state: Any = () if self.folder else model.state_dict() if hasattr(model, "state_dict") else model
+        if isinstance(state, bytes) or not isinstance(state, Iterable):
+            raise TypeError(
+                "Give a torch module, a state dict, (name, tensor) pairs or a folder, "
+                f"not a {type(model).__name__}."
+            )
+        self.config_files = config_files(self.module)
+        """The module's configuration. An adapter is published without it, yet it must be the fleet's."""
+        self.side_files = self.config_files
+        self._base: Mapping[str, Any] = {}
+        if self.is_adapter and not self.folder:
+            self._base = state if isinstance(state, Mapping) and not is_merged(self.module) else {}
+            state, self.side_files = take_adapter(self.module, state, adapter)
+        elif isinstance(state, Mapping):
+            state = state if self.module is None else take_merged(self.module, state)
+            state = _without_tied_head(plain_names(state.items()))
+        pairs = iter(state.items() if isinstance(state, Mapping) else state)
+        seen = list(pairs if isinstance(state, Mapping) else itertools.islice(pairs, 1))
+        self.sharded: list[Any] = [tensor for _, tensor in seen if is_sharded(tensor)]
+        """Its DTensors. Of an iterator, only the first tensor has been seen."""
+        self.pairs: Iterable[tuple[str, Tensor]] = itertools.chain(seen, pairs)
+        self.is_lazy = isinstance(state, Iterator)
+        """If so, a tensor may be good only until the next is asked for."""
+
+    def is_collective(self) -> bool:
+        """Returns whether all ranks begin one run together. Only DTensors show that by themselves."""
+        if self._collective is not None:
+            return self._collective
+        dist = sys.modules.get("torch.distributed")
+        if (
+            not self.sharded
+            and dist
+            and dist.is_available()
+            and dist.is_initialized()
+            and dist.get_world_size() > 1
+        ):
+            raise ValueError(
+                f"This process is one of {dist.get_world_size()} ranks, and ranks that each begin a run shut "
+                "one another out. Pass collective=True on every rank, or collective=False on the one rank "
+                "that publishes."
+            )
+        return bool(self.sharded)
+
+    def sample_base(self) -> WeightSamples:
+        """Returns samples of the model under an adapter. On rank 0, a shard starts where its tensor does."""
+        local = (
+            (plain_name(name).replace(".base_layer.", "."), each.to_local() if is_sharded(each) else each)
+            for name, each in self._base.items()
+            if ".lora_" not in name and _has_data(each)
+        )
+        samples: WeightSamples = {}
+        for _ in sampling(local, samples):
+            pass
+        return samples
+
+    def plain(self, pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
+        return plain_names(pairs, of_adapter=self.is_adapter)
+
+
+def is_sharded(tensor: object) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def check_whole(name: str, tensor: Any) -> None:
+    """Refuses what a sharding framework leaves in a tensor's place, unless it is a DTensor."""
+    import torch
+
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}, not a tensor.")
+    if hasattr(tensor, "local_shards") or name.endswith("_flat_param"):
+        raise ValueError(
+            f"Tensor {name} is a shard of FSDP1. Publish the module itself with collective=True, under "
+            "StateDictType.FULL_STATE_DICT."
+        )
+    if name.endswith(".weight") and tuple(tensor.shape) == (0,):
+        raise ValueError(
+            f"Tensor {name} is empty, as ZeRO-3 and FSDP1 leave a partitioned parameter. Under ZeRO-3, "
+            "publish inside deepspeed.zero.GatheredParameters(model.parameters()). Under FSDP1, give the "
+            "module."
+        )
+    if not _has_data(tensor):
+        raise ValueError(f"Tensor {name} has no data.")
+
+
+def _has_data(tensor: Any) -> bool:
+    """A trainer that offloads a tensor may leave it with its shape, over a storage that it has freed."""
+    import torch
+
+    local = tensor.to_local() if is_sharded(tensor) else tensor
+    if not isinstance(local, torch.Tensor) or hasattr(local, "local_shards") or local.is_meta:
+        return False
+    is_plain = type(local) in (torch.Tensor, torch.nn.Parameter) and local.layout == torch.strided
+    return not (is_plain and local.numel() and not local.untyped_storage().nbytes())
+
+
+def _without_tied_head(state: dict[str, Any]) -> dict[str, Any]:
+    """A head that is the very same memory as the embeddings need not be sent twice."""
+    import torch
+
+    def memory(tensor: Any) -> tuple[int, object] | None:
+        local = tensor.to_local() if is_sharded(tensor) else tensor
+        is_plain = type(local) in (torch.Tensor, torch.nn.Parameter) and not local.is_meta
+        return (local.untyped_storage()._cdata, (local.storage_offset(), tensor.shape)) if is_plain else None
+
+    head = memory(state.get(HEAD))
+    rest = {name: tensor for name, tensor in state.items() if name != HEAD}
+    twins = (
+        tensor for tensor in rest.values() if head and getattr(tensor, "shape", None) == state[HEAD].shape
+    )
+    return rest if any(memory(twin) == head for twin in twins) else state

@@ -1,0 +1,95 @@
+"""What the fleet's pods and containers have in common."""
+
+import hashlib
+import json
+
+from rollout_fleet.api import names
+from rollout_fleet.api.meta import COMPONENT_LABEL, FLEET_LABEL, Manifest
+from rollout_fleet.api.rollout_replica import RolloutReplica, RolloutReplicaSpec
+from rollout_fleet.controller.specs.settings import Settings
+from rollout_fleet.protocol.http import TOKEN_VARIABLE
+
+_USER_ID = 65532
+
+STAGE, HOME = "/rollout-fleet/stage", "/rollout-fleet/home"
+POD_INDEX = "metadata.labels['apps.kubernetes.io/pod-index']"
+
+RESTRICTED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+
+
+def selector(fleet: str, component: str) -> dict[str, str]:
+    return {FLEET_LABEL: fleet, COMPONENT_LABEL: component}
+
+
+def literal(text: str) -> str:
+    """The kubelet would expand `$(NAME)` in an argument."""
+    return text.replace("$", "$$")
+
+
+def build_pod_basics(settings: Settings) -> Manifest:
+    return {
+        "automountServiceAccountToken": False,
+        # A Service named vllm would otherwise set VLLM_PORT.
+        "enableServiceLinks": False,
+        "imagePullSecrets": [{"name": name} for name in settings.pull_secrets],
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": _USER_ID,
+            "runAsGroup": 0,  # the stock vLLM image supports any user, but only in this group
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+    }
+
+
+def build_own_container(name: str, args: list[str], settings: Settings) -> Manifest:
+    """Runs the module of that name from the Rollout Fleet image."""
+    return {
+        "name": name,
+        "image": settings.image,
+        "imagePullPolicy": settings.pull_policy,
+        "command": ["python", "-m", f"rollout_fleet.{name}"],
+        "args": [literal(argument) for argument in args],
+        "resources": {"requests": {"cpu": "50m", "memory": "128Mi"}},
+        "securityContext": RESTRICTED | {"readOnlyRootFilesystem": True},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+
+
+def build_token_variable(fleet: str) -> Manifest:
+    return build_secret_variable(TOKEN_VARIABLE, names.token_secret(fleet), names.TOKEN_KEY)
+
+
+def build_secret_variable(name: str, secret: str, key: str) -> Manifest:
+    return {"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}
+
+
+def build_field_variable(name: str, field: str) -> Manifest:
+    return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}}
+
+
+def build_store_mounts(spec: RolloutReplicaSpec, *, read_only: bool = True) -> list[Manifest]:
+    path = spec.weight_store and spec.weight_store.mount_path
+    return [{"name": "store", "mountPath": str(path), "readOnly": read_only}] if path else []
+
+
+def build_store_credentials(spec: RolloutReplicaSpec) -> Manifest:
+    secret = spec.weight_store and spec.weight_store.secret_name
+    return {"envFrom": [{"secretRef": {"name": secret}}]} if secret else {}
+
+
+def pod_domain(fleet: RolloutReplica) -> str:
+    """It has an address for each of the replicas' pods, and each pod has a name under it."""
+    return f"{names.replica_service(fleet.metadata.name)}.{fleet.metadata.namespace}.svc"
+
+
+def short_hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def build_probe(path: str, port: int, *, period: int, failures: int) -> Manifest:
+    return {
+        "httpGet": {"path": path, "port": port},
+        "periodSeconds": period,
+        "timeoutSeconds": 5,
+        "failureThreshold": failures,
+    }

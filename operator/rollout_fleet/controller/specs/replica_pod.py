@@ -1,0 +1,165 @@
+"""Builds a replica's pod: the stock vLLM image, the agent beside it, and a step that brings the plugin."""
+
+from rollout_fleet.api import names
+from rollout_fleet.api.meta import REPLICA, Manifest
+from rollout_fleet.api.rollout_replica import RolloutReplica, RolloutReplicaSpec
+from rollout_fleet.api.storage import Medium
+from rollout_fleet.controller.specs import pod_parts as parts
+from rollout_fleet.controller.specs.engine_command import build_engine_args, build_engine_environment
+from rollout_fleet.controller.specs.hybrid_pod import build_hybrid_additions
+from rollout_fleet.controller.specs.merge import merge
+from rollout_fleet.controller.specs.settings import Settings
+from rollout_fleet.protocol import replica as agent
+from rollout_fleet.protocol.engine import FAILURE_FILE_VARIABLE
+from rollout_fleet.protocol.keys import DRAIN_KEY_FILE
+from rollout_fleet.protocol.pod_group import POD_NAME_VARIABLE
+
+_PLUGIN = "/rollout-fleet/plugin"
+_GRACE_SECONDS = 120
+_DEAD_NODE_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+_DEAD_NODE_SECONDS = 60
+"""How long a pod stays on a node that has stopped answering. Kubernetes would leave it for 300."""
+_POD_NAME = parts.build_field_variable(POD_NAME_VARIABLE, "metadata.name")
+# An httpGet hook could send only a key that stands in the pod's spec, for all to read.
+_DRAIN = (
+    "import http.client as h; "
+    f"key = open('{parts.STAGE}/{DRAIN_KEY_FILE}').read(); "
+    f"c = h.HTTPConnection('127.0.0.1', {agent.AGENT_PORT}); "
+    f"c.request('POST', '{agent.DRAIN_PATH}', headers={{'Authorization': 'Bearer ' + key}}); "
+    "c.getresponse()"
+)
+
+
+def build_replica_pod(fleet: RolloutReplica, engine_image: str, settings: Settings) -> Manifest:
+    spec = fleet.spec
+    plugin = parts.build_own_container("plugin", [_PLUGIN], settings) | {
+        "volumeMounts": [{"name": "plugin", "mountPath": _PLUGIN}]
+    }
+    pod: Manifest = {
+        "spec": parts.build_pod_basics(settings)
+        | {
+            "terminationGracePeriodSeconds": _GRACE_SECONDS,
+            "initContainers": [plugin],
+            "containers": [_build_engine(fleet, engine_image), _build_agent(fleet, settings)],
+            "volumes": _build_volumes(spec),
+        }
+    }
+    if spec.parallelism.nodes > 1 and spec.parallelism.require_network_policy:
+        pod["spec"]["initContainers"].append(_build_network_check(fleet, settings))
+    if spec.hybrid:
+        pod = merge(pod, {"spec": build_hybrid_additions(fleet, spec.hybrid)})
+    if spec.pod_template:
+        pod = merge(pod, spec.pod_template.model_dump(mode="json", by_alias=True, exclude_unset=True))
+    pod["spec"]["tolerations"] = _with_own_tolerations(spec, pod["spec"].get("tolerations", []))
+    # The agent is a native sidecar, but users override it under `containers`, where they would look for it.
+    pod["spec"]["initContainers"].append(pod["spec"]["containers"].pop(1))
+    merged: Manifest = merge(pod, {"metadata": {"labels": parts.selector(fleet.metadata.name, REPLICA)}})
+    return merged
+
+
+def _with_own_tolerations(spec: RolloutReplicaSpec, given: list[Manifest]) -> list[Manifest]:
+    own: list[Manifest] = [
+        {"key": taint, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _DEAD_NODE_SECONDS}
+        for taint in _DEAD_NODE_TAINTS
+        if not any(isinstance(each, dict) and each.get("key") == taint for each in given)
+    ]
+    if spec.engine.device == "cuda":
+        own.append({"key": spec.engine.accelerator, "operator": "Exists", "effect": "NoSchedule"})
+    return [*given, *own]
+
+
+def _build_engine(fleet: RolloutReplica, image: str) -> Manifest:
+    spec = fleet.spec
+    environment = build_engine_environment(spec) | {
+        "PYTHONPATH": _PLUGIN,
+        # The image has no home or passwd entry for the pod's user, and torch's caches need both.
+        "HOME": parts.HOME,
+        "USER": "engine",
+        FAILURE_FILE_VARIABLE: "/dev/termination-log",
+    }
+    variables: list[Manifest] = [{"name": name, "value": value} for name, value in environment.items()]
+    command = ["vllm", "serve"]
+    args = [parts.literal(argument) for argument in build_engine_args(fleet.metadata.name, spec)]
+    if spec.parallelism.nodes == 1:
+        # With one seed for all, replicas would give the same samples for the same prompt.
+        args.append("--seed=$(REPLICA_INDEX)")
+        variables.append(parts.build_field_variable("REPLICA_INDEX", parts.POD_INDEX))
+    else:
+        command = ["python3", "-m", "rollout_fleet.plugin.launch", *_pod_group_flags(fleet), "--", *command]
+        variables += [_POD_NAME, parts.build_field_variable("VLLM_HOST_IP", "status.podIP")]
+    asks_for_gpus = spec.engine.device == "cuda" and spec.hybrid is None
+    gpus = {spec.engine.accelerator: spec.parallelism.ranks_per_pod} if asks_for_gpus else {}
+    return {
+        "name": "engine",
+        "image": image,
+        "command": command,
+        "args": args,
+        "env": merge(variables, [variable.to_manifest() for variable in spec.engine.env], "env"),
+        "resources": {"limits": gpus},
+        "volumeMounts": [
+            {"name": "plugin", "mountPath": _PLUGIN, "readOnly": True},
+            {"name": "stage", "mountPath": parts.STAGE, "readOnly": True},
+            {"name": "home", "mountPath": parts.HOME},
+            {"name": "shm", "mountPath": "/dev/shm"},
+            *parts.build_store_mounts(spec),
+        ],
+        "readinessProbe": parts.build_probe(agent.READY_PATH, agent.AGENT_PORT, period=2, failures=2),
+        # This passes while the model loads, however long that takes, and outlasts a restart of the agent.
+        "livenessProbe": parts.build_probe(agent.ENGINE_LIVE_PATH, agent.AGENT_PORT, period=10, failures=12),
+        "lifecycle": {"preStop": {"exec": {"command": ["python3", "-c", _DRAIN]}}},
+        "securityContext": parts.RESTRICTED,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+
+
+def _build_agent(fleet: RolloutReplica, settings: Settings) -> Manifest:
+    spec = fleet.spec
+    args = [f"--ranks={spec.parallelism.ranks}", f"--stage={parts.STAGE}"]
+    variables = [parts.build_token_variable(fleet.metadata.name), _POD_NAME]
+    if spec.parallelism.nodes > 1:
+        args += _pod_group_flags(fleet)
+    store, room = spec.weight_store, spec.host_copy.room(has_store=spec.weight_store is not None)
+    if store:
+        args.append(f"--store={store.uri}")
+    container: Manifest = parts.build_own_container("agent", args, settings) | {
+        "restartPolicy": "Always",
+        **parts.build_store_credentials(spec),
+        "env": variables,
+        "ports": [{"name": "agent", "containerPort": agent.AGENT_PORT}],
+        "volumeMounts": [{"name": "stage", "mountPath": parts.STAGE}, *parts.build_store_mounts(spec)],
+        "livenessProbe": parts.build_probe(agent.AGENT_LIVE_PATH, agent.AGENT_PORT, period=10, failures=6),
+    }
+    if room:
+        # Files in memory count against the container that writes them.
+        resource = "memory" if spec.host_copy.medium is Medium.MEMORY else "ephemeral-storage"
+        container["resources"]["requests"][resource] = room
+    return container
+
+
+def _build_network_check(fleet: RolloutReplica, settings: Settings) -> Manifest:
+    gateway = names.endpoint(fleet.metadata.name, fleet.metadata.namespace)
+    return parts.build_own_container("network", [], settings) | {
+        "command": ["python", "-m", "rollout_fleet.agent.network_check"],
+        "args": [f"--gateway={gateway}", "--pod-ip=$(POD_IP)"],
+        "env": [
+            parts.build_token_variable(fleet.metadata.name),
+            parts.build_field_variable("POD_IP", "status.podIP"),
+        ],
+    }
+
+
+def _build_volumes(spec: RolloutReplicaSpec) -> list[Manifest]:
+    in_memory = ("shm", "stage") if spec.host_copy.medium is Medium.MEMORY else ("shm",)
+    volumes: list[Manifest] = [
+        {"name": name, "emptyDir": {"medium": "Memory"} if name in in_memory else {}}
+        for name in ("plugin", "stage", "home", "shm")
+    ]
+    if spec.weight_store and spec.weight_store.claim_name:
+        volumes.append(
+            {"name": "store", "persistentVolumeClaim": {"claimName": spec.weight_store.claim_name}}
+        )
+    return volumes
+
+
+def _pod_group_flags(fleet: RolloutReplica) -> list[str]:
+    return [f"--nodes={fleet.spec.parallelism.nodes}", f"--domain={parts.pod_domain(fleet)}"]

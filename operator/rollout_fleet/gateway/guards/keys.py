@@ -1,0 +1,82 @@
+"""Checks each request's key, and turns the gateway's errors into answers."""
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from rollout_fleet.api.rollout_replica import GatewayAuth
+from rollout_fleet.gateway.compat.bridge_client import BridgeClient, BridgeRefusal
+from rollout_fleet.protocol import direct, http, keys
+from rollout_fleet.runtime.http.server import error_response, has_token
+
+_OPEN_PATHS = {http.HEALTH_PATH, http.LIVE_PATH, http.METRICS_PATH}
+_OWN_PREFIX = "/fleet/"
+"""The routes that vLLM does not have. A run key opens only those of them that the API key does."""
+
+
+class Guard:
+    def __init__(
+        self, auth: GatewayAuth, fleet: str, token: str, api_key: str | None, bridge: BridgeClient
+    ) -> None:
+        self._auth = auth
+        self._fleet = fleet
+        self._token = token
+        self._api_key = api_key or ""
+        self._bridge = bridge
+
+    @web.middleware
+    async def check_key(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        is_route = request.match_info.http_exception is None
+        if not is_route or self._is_open(request.path) or await self._has_key(request):
+            return await handler(request)
+        return self._refuse(request.path)
+
+    def _is_open(self, path: str) -> bool:
+        if self._auth is GatewayAuth.CONTROL and path in keys.SAMPLING_PATHS:
+            return True
+        return self._auth is GatewayAuth.DISABLED or path in _OPEN_PATHS
+
+    async def _has_key(self, request: web.Request) -> bool:
+        """Raises `BridgeRefusal` for a run key that has been revoked."""
+        path, is_sampling = request.path, request.path in keys.SAMPLING_PATHS
+        if (is_sampling and has_token(request, self._api_key)) or has_token(request, self._token):
+            return True
+        run = self._bridge.run_of(request)
+        if run is None or (path.startswith(_OWN_PREFIX) and not is_sampling):
+            return False
+        if path in (http.ABORT_PATH, http.RESET_CACHE_PATH):
+            await self._bridge.check(run)  # all other changes pass through the bridge, which checks them
+        else:
+            await self._bridge.check_recently(run)
+        return True
+
+    def _refuse(self, path: str) -> web.Response:
+        if path in keys.SAMPLING_PATHS:
+            wanted = f"the fleet's API key, which `rollout-fleet api-key {self._fleet}` prints"
+            challenge = keys.build_challenge(self._api_key, self._token)
+        else:
+            wanted = f"the fleet's token, from the Secret {self._fleet}-token"
+            if not path.startswith(_OWN_PREFIX):
+                wanted = f"a key from `rollout-fleet run-key {self._fleet}`, or {wanted}"
+            challenge = keys.build_challenge(self._token)
+        message = f"This route needs {wanted}. Send it as 'Authorization: Bearer KEY', or as token=."
+        refusal = error_response(401, "Unauthorized", message)
+        refusal.headers[keys.CHALLENGE_HEADER] = challenge
+        return refusal
+
+
+@web.middleware
+async def answer_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except http.BadRequest as error:
+        return error_response(400, "BadRequestError", str(error))
+    except direct.BrokenOff as error:
+        return error_response(direct.BROKEN_OFF, "TransferFailed", str(error))
+    except BridgeRefusal as error:
+        return error_response(error.status, "FleetError", str(error))
+    except web.HTTPRequestEntityTooLarge:
+        message = f"The request is larger than {http.MAX_REQUEST_BYTES // 2**20} MiB."
+        return error_response(413, "RequestTooLarge", message)
+    except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
+        message = f"The gateway has no route {request.method} {request.path[:200]}."
+        return error_response(error.status, "NotFoundError", message)

@@ -1,0 +1,132 @@
+"""Keeps a caller that is slow to send or to read from holding an engine's slots or the gateway's memory."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+
+from aiohttp import StreamReader, web
+from aiohttp.typedefs import Handler
+
+from rollout_fleet.protocol import http
+from rollout_fleet.runtime import clock
+from rollout_fleet.runtime.http.server import error_response, refusal
+from rollout_fleet.runtime.process import essential_task
+
+log = logging.getLogger(__name__)
+
+MAX_ARRIVING_BYTES = 256 * 2**20
+"""The most that all bodies may hold which have not arrived in full."""
+STALL_SECONDS = 60
+MAX_UNREAD_BYTES = 256 * 2**20
+"""The most that all answers may hold which their callers have yet to read."""
+CATCH_UP_SECONDS = 10
+CATCH_UP_BYTES = 16 * 2**20
+"""A caller keeps an answer of any size while it gains so much on it every `CATCH_UP_SECONDS`."""
+_SWEEP_SECONDS = 0.1
+_NEVER_FULL = 2**31 - 1
+
+
+@dataclass(eq=False)
+class _Upload:
+    content: StreamReader
+    deadline: asyncio.Timeout
+    nbytes: int = 0
+    grew_at: float = field(default_factory=clock.monotonic)
+    is_crowded_out: bool = False
+
+
+@dataclass(frozen=True)
+class _Backlog:
+    """How much of an answer was unread when its caller fell behind, or last gained on it."""
+
+    nbytes: int
+    since: float
+
+
+class SlowCallers:
+    """When memory runs short, those who have kept the gateway waiting longest give way."""
+
+    def __init__(self) -> None:
+        self._uploads: set[_Upload] = set()
+        self._answering: set[asyncio.Transport] = set()
+        self._backlogs: dict[asyncio.Transport, _Backlog] = {}
+
+    def add_to(self, app: web.Application) -> None:
+        async def run_sweeps(_: web.Application) -> AsyncIterator[None]:
+            async with essential_task(self._sweep()):
+                yield
+
+        app.middlewares.append(self._watch)
+        app.cleanup_ctx.append(run_sweeps)
+
+    @web.middleware
+    async def _watch(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """A handler's writes never wait for the caller, so its slots are freed at the engine's own pace."""
+        if not request.content.is_eof() and (answer := await self._receive(request)) is not None:
+            return answer
+        if (transport := request.transport) is None:
+            return await handler(request)
+        self._answering.add(transport)
+        transport.set_write_buffer_limits(high=_NEVER_FULL)
+        try:
+            return await handler(request)
+        finally:
+            if not transport.is_closing():
+                transport.set_write_buffer_limits()  # the request stays open until its answer is read
+
+    async def _receive(self, request: web.Request) -> web.Response | None:
+        """Reads the body. Returns the answer for one that was given up."""
+        upload = _Upload(request.content, asyncio.timeout(None))
+        try:
+            async with upload.deadline:
+                self._uploads.add(upload)
+                await request.read()
+            return None
+        except TimeoutError:
+            if upload.is_crowded_out:
+                message = "Too many large bodies are arriving at this gateway at once. Try again."
+                response = refusal(http.UNAVAILABLE, message)  # TRL would stop at a 429
+            else:
+                message = f"No more of the body arrived for {STALL_SECONDS} s."
+                response = error_response(408, "RequestTimeout", message)
+            response.force_close()
+            return response
+        finally:
+            self._uploads.discard(upload)
+
+    async def _sweep(self) -> None:
+        while True:
+            for _ in range(10):  # uploads can grow much faster than answers, and are fewer
+                await asyncio.sleep(_SWEEP_SECONDS)
+                self._sweep_uploads(clock.monotonic())
+            self._sweep_answers(clock.monotonic())
+
+    def _sweep_uploads(self, now: float) -> None:
+        for upload in self._uploads:
+            if upload.content.total_bytes > upload.nbytes:
+                upload.nbytes, upload.grew_at = upload.content.total_bytes, now
+        excess = sum(upload.nbytes for upload in self._uploads) - MAX_ARRIVING_BYTES
+        for upload in sorted(self._uploads, key=lambda each: (each.grew_at, -each.nbytes)):
+            if excess <= 0 and now < upload.grew_at + STALL_SECONDS:
+                return
+            upload.is_crowded_out = excess > 0
+            upload.deadline.reschedule(0)
+            self._uploads.discard(upload)
+            excess -= upload.nbytes
+
+    def _sweep_answers(self, now: float) -> None:
+        unread = {each: nbytes for each in self._answering if (nbytes := each.get_write_buffer_size())}
+        self._answering = {each for each in self._answering if each in unread or not each.is_closing()}
+        before, self._backlogs = self._backlogs, {}
+        for transport, nbytes in unread.items():
+            is_stuck = transport in before and nbytes > before[transport].nbytes - CATCH_UP_BYTES
+            self._backlogs[transport] = before[transport] if is_stuck else _Backlog(nbytes, now)
+        excess = sum(unread.values()) - MAX_UNREAD_BYTES
+        late = (each for each, backlog in self._backlogs.items() if now >= backlog.since + CATCH_UP_SECONDS)
+        for transport in sorted(late, key=unread.__getitem__, reverse=True):
+            if excess <= 0:
+                return
+            log.warning("Dropped a caller that had left %d bytes of its answer unread", unread[transport])
+            transport.abort()
+            excess -= unread[transport]

@@ -1,0 +1,39 @@
+"""The time, as the running task's clock tells it.
+
+Awaited waits such as `asyncio.sleep` follow the event loop's time, so a virtual clock comes with its own loop.
+"""
+
+import time as system_time
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from typing import Protocol
+
+
+class Clock(Protocol):
+    def monotonic(self) -> float: ...
+
+    def time(self) -> float: ...
+
+    def sleep(self, seconds: float, /) -> None: ...
+
+
+current: ContextVar[Clock] = ContextVar("clock", default=system_time)
+
+
+def monotonic() -> float:
+    """Returns seconds that never go back, for measuring how long something takes."""
+    return current.get().monotonic()
+
+
+def time() -> float:
+    """Returns the Unix time, which other machines understand but which may jump."""
+    return current.get().time()
+
+
+def now() -> datetime:
+    return datetime.fromtimestamp(time(), UTC)
+
+
+def sleep(seconds: float) -> None:
+    """Blocks the calling thread."""
+    current.get().sleep(seconds)

@@ -1,0 +1,136 @@
+"""How the operator, the bridge, the agent and the gateway run as processes."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import uvloop
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from rollout_fleet.protocol.http import TOKEN_VARIABLE
+from rollout_fleet.runtime import clock
+from rollout_fleet.runtime.http.server import build_server
+from rollout_fleet.runtime.open_files import allow_open_files
+
+_IDLE_SECONDS = 6
+"""OpenAI's client, like many, does not use a connection again that has been idle for 5 s."""
+
+
+def token_from_environment() -> str:
+    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+    if not token:
+        raise SystemExit(f"{TOKEN_VARIABLE} is empty. Set it to the fleet's token.")
+    return token
+
+
+def collect_garbage_seldom() -> None:
+    """For a process with many links and no large buffers. By default that takes a third of its time."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+def serve(
+    app: web.Application | Awaitable[web.Application], host: str | None, port: int, shutdown_seconds: float
+) -> None:
+    """Serves until SIGTERM, and then gives its callers `shutdown_seconds` to finish."""
+    allow_open_files(2**20)
+    uvloop.run(_serve(app, host, port, shutdown_seconds))
+
+
+async def _serve(
+    app: web.Application | Awaitable[web.Application], host: str | None, port: int, shutdown_seconds: float
+) -> None:
+    app = app if isinstance(app, web.Application) else await app
+    drain, stopping = _ConnectionDrain(app), asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    # A handler is cancelled when its caller leaves, which frees the engine's slot.
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1, access_log=None)
+    await runner.setup()
+    try:
+        await (site := web.TCPSite(runner, host, port, backlog=4096)).start()
+        await stopping.wait()
+        await site.stop()
+        assert runner.server
+        with suppress(TimeoutError):
+            await asyncio.wait_for(drain.run(runner.server), shutdown_seconds)
+    finally:
+        await runner.cleanup()
+
+
+class _ConnectionDrain:
+    """Lets the callers close their own keep-alive connections, by telling each to in its next answer.
+
+    If the server closed one first, a request that was already on its way over it would fail.
+    """
+
+    def __init__(self, app: web.Application) -> None:
+        self._is_draining = False
+        self._requests: set[asyncio.Task[Any]] = set()
+        app.middlewares.insert(0, self._track)
+        app.on_response_prepare.append(self._ask_to_close)
+
+    async def run(self, server: web.Server) -> None:
+        """Returns once no connection is left, or all that are left have been idle for a while."""
+        self._is_draining, busy_at = True, clock.monotonic()
+        while server.connections and clock.monotonic() < busy_at + _IDLE_SECONDS:
+            await asyncio.sleep(0.05)
+            if self._requests:
+                busy_at = clock.monotonic()
+
+    @web.middleware
+    async def _track(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if task := asyncio.current_task():  # it outlasts the handler, until the answer is sent
+            self._requests.add(task)
+            task.add_done_callback(self._requests.discard)
+        return await handler(request)
+
+    async def _ask_to_close(self, _: web.Request, response: web.StreamResponse) -> None:
+        if self._is_draining:
+            response.headers["Connection"] = "close"
+            response.force_close()
+
+
+@asynccontextmanager
+async def serving_page(
+    path: str, render: Callable[[], web.Response], host: str | None, port: int | None
+) -> AsyncIterator[None]:
+    """On a port that has no other route. Without `port` it does nothing."""
+
+    async def answer(_: web.Request) -> web.Response:
+        return render()
+
+    app = build_server()
+    app.router.add_get(path, answer)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+    await runner.setup()
+    try:
+        if port:
+            await web.TCPSite(runner, host, port).start()
+        yield
+    finally:
+        await runner.cleanup()
+
+
+@asynccontextmanager
+async def essential_task(loop: Coroutine[None, None, None]) -> AsyncIterator[None]:
+    """Runs an endless loop beside the server. If it breaks, the process exits so that it is restarted."""
+
+    def exit_if_broken(task: asyncio.Task[None]) -> None:
+        if not task.cancelled():
+            logging.getLogger(__name__).critical("An essential loop ended", exc_info=task.exception())
+            raise SystemExit(1)
+
+    task = asyncio.create_task(loop)
+    task.add_done_callback(exit_if_broken)
+    try:
+        yield
+    finally:
+        task.cancel()
+        await asyncio.wait([task])

@@ -1,0 +1,103 @@
+"""Reads and writes safetensors files, a block at a time.
+
+The safetensors library maps a file and returns whole tensors. A mapped file that shrinks on a shared volume
+kills the process, and its numpy reader has no bfloat16, so the plain format is handled here.
+"""
+
+import os
+import struct
+from collections.abc import Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from rollout_fleet.tensors.dtypes import ITEM_BYTES, Bits
+from rollout_fleet.tensors.tensor import RawTensor, TensorSpec
+from rollout_fleet.weights.errors import BadWeights, IncompleteWeights
+from rollout_fleet.weights.folder import Folder
+from rollout_fleet.weights.format.blocks import Block, Run, Tensors
+
+MAX_HEADER_BYTES = 100 * 2**20
+_Size = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
+
+
+class _HeaderEntry(msgspec.Struct):
+    dtype: str
+    shape: Annotated[tuple[_Size, ...], msgspec.Meta(max_length=16)]
+    data_offsets: tuple[_Size, _Size]
+
+
+def read_tensors(folder: Folder, file: str) -> dict[str, RawTensor]:
+    """Checks the header against the file's size. The tensors' bytes are read when they are asked for."""
+    path, size = f"{folder}/{file}", folder.size(file)
+    data_start, entries = _read_header(folder, file, size)
+
+    def read(offset: int, start: int, end: int) -> Bits:
+        return np.frombuffer(folder.read_range(file, offset + start, offset + end), np.uint8)
+
+    tensors, end = {}, 0
+    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        if entry.dtype not in ITEM_BYTES:
+            raise BadWeights(f"{path}: tensor {name} has the unknown dtype {entry.dtype[:32]}.")
+        form = TensorSpec(entry.dtype, entry.shape)
+        start, end = end, end + form.nbytes
+        if entry.data_offsets != (start, end):
+            raise BadWeights(f"{path} is damaged: the offsets of tensor {name} do not fit its shape.")
+        tensors[name] = RawTensor(form, partial(read, data_start + start))
+    if size < data_start + end:
+        raise IncompleteWeights(f"{path} is cut short: it has {size} of {data_start + end} bytes.")
+    if size > data_start + end:
+        raise BadWeights(f"{path} is damaged: it has {size} bytes, but its header says {data_start + end}.")
+    return tensors
+
+
+def _read_header(folder: Folder, file: str, size: int) -> tuple[int, dict[str, _HeaderEntry]]:
+    path, prefix = f"{folder}/{file}", bytes(folder.read_range(file, 0, min(8, size)))
+    length = int.from_bytes(prefix, "little")
+    if prefix == b"version ":
+        raise BadWeights(f"{path} is a Git LFS pointer. Run `git lfs pull` to fetch the weights.")
+    if length > MAX_HEADER_BYTES:
+        raise BadWeights(f"{path} is not a safetensors file, or its header is damaged.")
+    if size < 8 + length:
+        raise IncompleteWeights(f"{path} is cut short inside its header.")
+    header = folder.read_range(file, 8, 8 + length)
+    try:
+        raw = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
+        raw.pop("__metadata__", None)
+        return 8 + length, {name: msgspec.json.decode(raw[name], type=_HeaderEntry) for name in raw}
+    except (ValueError, RecursionError) as error:
+        raise BadWeights(f"{path} has a damaged header: {error}.") from error
+
+
+def build_header(tensor_specs: Mapping[str, TensorSpec], runs: Iterable[Run]) -> bytes:
+    """For a file in which these runs follow it."""
+    entries, end = {}, 0
+    for name in (span.name for run in runs for span in run[0].spans):
+        entries[name] = _HeaderEntry(
+            tensor_specs[name].dtype, tensor_specs[name].shape, (end, end + tensor_specs[name].nbytes)
+        )
+        end += tensor_specs[name].nbytes
+    text = msgspec.json.encode({"__metadata__": {"format": "pt"}, **entries})
+    text += b" " * (-len(text) % 8)
+    return struct.pack("<Q", len(text)) + text
+
+
+def write_blocks(path: Path, tensors: Tensors, header: bytes = b"") -> dict[str, str]:
+    """Returns the hash of each tensor, taken from the very bytes that were written."""
+
+    def write(block: Block, parts: list[Bits]) -> None:
+        write_at(file.fileno(), (part.data for part in parts), len(header) + block.offset)
+
+    with path.open("wb", buffering=0) as file:
+        write_at(file.fileno(), [memoryview(header)], 0)
+        return tensors.watched(write).hash()
+
+
+def write_at(descriptor: int, parts: Iterable[memoryview], offset: int) -> None:
+    for data in parts:
+        while data:
+            written = os.pwrite(descriptor, data, offset)
+            data, offset = data[written:], offset + written

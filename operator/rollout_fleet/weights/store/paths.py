@@ -1,0 +1,54 @@
+"""Where a store is, and where a version lies in it."""
+
+import re
+from functools import reduce
+from pathlib import Path
+
+from rollout_fleet.api.uris import BUCKET_SCHEMES, parts_inside, scheme_of, uri_path
+from rollout_fleet.api.version import WeightVersion
+from rollout_fleet.weights.errors import BadWeights
+from rollout_fleet.weights.folder import Folder
+from rollout_fleet.weights.store.bucket import BucketFolder
+from rollout_fleet.weights.store.disk import DiskFolder
+
+
+def open_store(uri: str) -> Folder:
+    if scheme_of(uri) in BUCKET_SCHEMES:
+        return BucketFolder.open(uri)
+    if not uri.startswith("file:///"):
+        raise ValueError(
+            f"A store is s3://, gs://, az://, or file:// and an absolute path, but this is {uri!r}."
+        )
+    return DiskFolder(Path(uri_path(uri)), within=Path(uri_path(uri)))
+
+
+def folder_at(store: Folder, uri: str) -> Folder:
+    parts = parts_inside(store.uri, uri)
+    if parts is None:
+        raise BadWeights(f"{uri} is outside the weight store {store.uri}.")
+    return reduce(lambda folder, name: folder / name, parts, store)
+
+
+def stored_epochs(store: Folder) -> list[int]:
+    matches = (re.fullmatch(r"epoch-([0-9]{1,9})", name) for name in store.names())
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def epoch_folder(store: Folder, epoch: int) -> Folder:
+    return store / f"epoch-{epoch}"
+
+
+def version_folder(store: Folder, version: WeightVersion) -> Folder:
+    return epoch_folder(store, version.epoch) / f"version-{version.version}"
+
+
+def version_at(store: Folder, uri: str) -> WeightVersion | None:
+    """Returns the version whose folder this is, or None if it is any other place."""
+    path = "/".join(parts_inside(store.uri, uri) or ())
+    match = re.fullmatch(r"epoch-([0-9]{1,9})/version-([0-9]{1,16})", path)
+    return WeightVersion(int(match[1]), int(match[2])) if match else None
+
+
+def snapshot_folder(store: Folder, version: WeightVersion) -> Folder:
+    """A full copy of a version that was published as a delta. Most versions have none."""
+    return epoch_folder(store, version.epoch) / f"snapshot-{version.version}"

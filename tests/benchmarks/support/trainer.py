@@ -1,0 +1,59 @@
+"""What `publish` costs a trainer. It runs in a process of its own, so that earlier work hides no memory."""
+
+import asyncio
+import itertools
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from rollout_fleet.client.blocking import Run
+from rollout_fleet.client.loop_thread import run_blocking
+from rollout_fleet.client.publish.publisher import Publisher
+from rollout_fleet.client.publish.targets import StoreTarget
+from rollout_fleet.client.run import AsyncRun
+from rollout_fleet.weights.store.process_group import ProcessGroup
+from rollout_fleet.weights.store.retention import SNAPSHOT_EVERY
+from tests.benchmarks.support import checkpoints
+from tests.benchmarks.support.memory import anonymous_bytes, peak_of
+from tests.benchmarks.support.samples import Samples
+from tests.support.contents import store_at
+from tests.support.stand_in_operator import StandInOperator
+
+API_SECONDS = 0.01
+METHOD = (
+    f"`publish` runs {SNAPSHOT_EVERY + 2} times back to back for its memory, which includes a snapshot, and "
+    "then in turn with a clone of every tensor for its time. It writes to the disk, and the API server is a "
+    f"stand-in that answers in {API_SECONDS * 1000:g} ms."
+)
+
+
+def measure():
+    states, samples = checkpoints.load_checkpoints(), Samples()
+    steps = enumerate(itertools.cycle(states + states[-2:0:-1]))
+    room = {name: tensor.clone() for name, tensor in states[0].items()}
+
+    async def begin(store):
+        publisher = Publisher(StoreTarget(store_at(store)), ProcessGroup())
+        api = StandInOperator(f"file://{store}", [], API_SECONDS)
+        return AsyncRun(
+            api, await api.read(), 1, 0, publisher, ProcessGroup(), asyncio.get_running_loop(), None
+        )
+
+    with TemporaryDirectory() as store:
+        run, before = Run(run_blocking(begin(Path(store)))), anonymous_bytes()
+        with peak_of(lambda: anonymous_bytes() - before, samples["trainer_added_bytes"]):
+            for number, state in itertools.islice(steps, SNAPSHOT_EVERY + 2):
+                publication = run.publish(state, number)
+            publication.wait()
+            run.publish(next(steps)[1], number + 1).wait()
+        for number, state in itertools.islice(steps, 11):
+            with samples.timing("publish_blocked_seconds"):
+                publication = run.publish(state, number)
+            publication.wait()
+            with samples.timing("copy_seconds"):
+                copy = {name: tensor.clone() for name, tensor in state.items()}
+            del copy
+            with samples.timing("copy_into_used_memory_seconds"):
+                for name, tensor in state.items():
+                    room[name].copy_(tensor)
+        run_blocking(run._inner._close())
+    return dict(samples)

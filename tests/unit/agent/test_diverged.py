@@ -1,0 +1,145 @@
+"""Finite weights whose logits are NaN reach no caller. The engine is simulated."""
+
+import asyncio
+
+import pytest
+
+from rollout_fleet import WeightVersion
+from rollout_fleet.api.rollout_replica import KV_CACHE, WEIGHTS, FleetState, PausePolicy
+from tests.support.contracts.engine_contract import sample, start_generating
+from tests.support.models.toy_weights import toy_tensors
+from tests.support.simulated_engine import fingerprint
+from tests.unit.agent.test_agent import assert_serves, assert_true_labels
+
+BASE = WeightVersion(0, 0)
+
+
+def diverge(replica, *seeds):
+    replica.simulated.diverged |= {fingerprint(toy_tensors(seed)) for seed in seeds}
+
+
+@pytest.mark.parametrize("policy", ["Recompute", "Keep", "Drain", "Abort"])
+async def test_the_canary_refuses_a_diverged_step_and_no_caller_sees_it(replica, fleet, save_weights, policy):
+    diverge(replica, 1)
+    running = await start_generating(fleet, replica, group_size=4, max_tokens=100)
+    update = save_weights(1, policy)
+    agent_status = await replica.swap(update)
+    failure = agent_status.failures[update.id]
+
+    assert (failure.reason, failure.local, agent_status.serving) == ("Diverged", False, BASE)
+    for trajectory in await running:
+        assert set(trajectory.versions) == {None, BASE}
+        assert_true_labels(trajectory)
+    await replica.swap(save_weights(2))
+    await assert_serves(fleet, 2)
+    assert replica.simulated.starts == 1
+
+
+async def test_a_full_engine_is_checked_and_keeps_its_kv(rig, save_weights):
+    replica = await rig.add_replica(slots=2)
+    running = await start_generating(await rig.add_gateway(), replica, group_size=2, max_tokens=50_000)
+    diverge(replica, 2)
+    steps = (await replica.swap(save_weights(1, "Keep"))).last_swap.step_seconds
+
+    assert "check" in steps and "reset" not in steps
+    assert (await replica.swap(save_weights(2, "Keep"))).failures["release-2"].reason == "Diverged"
+    running.cancel()
+
+
+async def test_the_engine_decodes_and_admits_during_the_check_but_no_answer_leaves(
+    replica, fleet, save_weights
+):
+    engine, update = replica.simulated, save_weights(1, "Keep")
+
+    def delay_the_verdict(path):
+        if path == "/resume":
+            engine.withholds_answers = "/collective_rpc"
+
+    engine.on_call = delay_the_verdict
+    swap = asyncio.create_task(replica.swap(update))
+    await replica.until(lambda _: engine.withholds_answers)
+    before, answer = engine.generated, asyncio.create_task(sample(fleet, max_tokens=200))
+    await replica.until(lambda _: engine.requests and engine.generated >= before + 200)
+    assert not answer.done() and (await replica.agent_status()).serving == BASE
+    engine.withholds_answers = False
+    record = (await swap).last_swap
+
+    assert set((await answer).versions) == {None, update.version}
+    assert record.pause_seconds < record.step_seconds["check"]
+
+
+@pytest.mark.parametrize("pause_policy", list(PausePolicy))
+async def test_a_paused_fleet_refuses_it_too(replica, fleet, save_weights, pause_policy):
+    diverge(replica, 1)
+    await replica.direct(state=FleetState.PAUSED, pause_policy=pause_policy)
+    agent_status = await replica.swap(save_weights(1))
+
+    assert (agent_status.failures["release-1"].reason, agent_status.state) == ("Diverged", FleetState.PAUSED)
+    await replica.direct(state=FleetState.SERVING)
+    await assert_serves(fleet, 0)
+
+
+@pytest.mark.parametrize("has_successor", [False, True])
+async def test_a_step_that_lands_while_the_cache_sleeps_is_checked_at_waking(
+    replica, fleet, save_weights, has_successor
+):
+    diverge(replica, 1, 2)
+    await replica.sleep(asleep=(KV_CACHE,))
+    assert (await replica.swap(save_weights(1))).serving == WeightVersion(1, 1)
+    if has_successor:
+        await replica.offer(save_weights(2))
+    await replica.direct(state=FleetState.SERVING, asleep=(), may_swap_to="release-2")
+    agent_status = await replica.until(
+        lambda agent_status: "release-1" in agent_status.failures and not agent_status.swapping
+    )
+
+    assert (agent_status.failures["release-1"].reason, agent_status.in_rotation) == ("Diverged", False)
+    assert agent_status.state is FleetState.SERVING
+    await replica.swap(save_weights(3))
+    await assert_serves(fleet, 3)
+    assert replica.simulated.starts == 1
+
+
+async def test_a_frozen_fleet_lets_no_token_out_after_the_check(replica, fleet, save_weights):
+    running = await start_generating(fleet, replica, max_tokens=100)
+    await replica.direct(state=FleetState.PAUSED, pause_policy=PausePolicy.KEEP)
+    await replica.until(lambda agent_status: agent_status.state is FleetState.PAUSED)
+    replica.simulated.withholds_answers = "/resume"  # so the request ends within the check
+    swap = asyncio.create_task(replica.swap(save_weights(1)))
+    await replica.until(lambda _: not replica.simulated.sequences)
+    replica.simulated.withholds_answers = False
+    await swap
+    await asyncio.sleep(0.1)
+
+    assert not running.done()
+    await replica.direct(state=FleetState.SERVING)
+    assert len((await running)[0].sampled_ids) == 100
+
+
+async def test_an_abort_swap_ends_the_requests_that_an_earlier_check_held_back(replica, fleet, save_weights):
+    running = await start_generating(fleet, replica, max_tokens=50_000)
+    await replica.direct(state=FleetState.PAUSED, pause_policy=PausePolicy.KEEP)
+    await replica.swap(save_weights(1))
+    await replica.direct(target=(update := save_weights(2, "Abort")), may_swap_to=update.id)
+
+    assert (await asyncio.wait_for(running, 5))[0].finish_reason == "abort"
+
+
+@pytest.mark.parametrize("asleep", [(KV_CACHE,), (WEIGHTS, KV_CACHE)])
+async def test_a_waking_replica_stays_in_rotation_during_the_check(replica, save_weights, asleep):
+    engine = replica.simulated
+    await replica.swap(save_weights(1))
+    await replica.sleep(asleep=asleep)
+
+    def delay_the_verdict(path):
+        if path == "/resume":
+            engine.withholds_answers = "/collective_rpc"
+
+    engine.on_call, before = delay_the_verdict, engine.generated
+    await replica.direct(state=FleetState.SERVING, asleep=())
+    agent_status = await replica.until(
+        lambda agent_status: engine.generated > before and not agent_status.asleep
+    )
+    engine.withholds_answers = False
+
+    assert agent_status.swapping and agent_status.in_rotation

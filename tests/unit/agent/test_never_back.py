@@ -1,0 +1,88 @@
+"""A replica never goes back a version, nor on to one that was withdrawn, whenever its agent dies."""
+
+import asyncio
+import threading
+
+import pytest
+
+from rollout_fleet import WeightVersion
+from rollout_fleet.agent.state_file import StateFile
+from tests.support.contracts.engine_contract import start_generating
+from tests.unit.agent.test_agent import assert_serves
+
+
+def fill_volume(replica):
+    """The state file's next write fails for lack of room."""
+    (replica.stage / "state.draft").symlink_to("/dev/full")
+
+
+async def test_a_candidate_that_cannot_be_saved_is_never_served(replica, fleet, save_weights):
+    await replica.swap(save_weights(1))
+    await replica.offer(update := save_weights(2))
+    running = await start_generating(fleet, replica, max_tokens=100)
+    fill_volume(replica)
+    agent_status = await replica.swap(update)
+    failure = agent_status.failures[update.id]
+
+    assert (failure.reason, failure.local, agent_status.serving) == (
+        "StateNotSaved",
+        True,
+        WeightVersion(1, 1),
+    )
+    assert "No space left" in failure.message
+    assert set((await running)[0].versions) == {None, WeightVersion(1, 1)}
+
+
+async def test_a_version_that_the_operator_never_heard_of_outlasts_a_full_volume(
+    replica, fleet, save_weights
+):
+    update = save_weights(1)
+    await replica.direct(candidate=update, may_swap_to=update.id)
+    await replica.until(
+        lambda agent_status: agent_status.serving == update.version and not agent_status.swapping
+    )
+    fill_volume(replica)
+    await replica.direct(candidate=None, may_swap_to=None)
+    await replica.restart_agent()
+    agent_status = await replica.agent_status()
+
+    assert (agent_status.push, agent_status.proven.version) == (None, update.version)
+    await replica.direct()  # whose target is still the base model
+    await assert_serves(fleet, 1)
+
+
+async def test_the_target_is_served_from_a_full_volume(replica, fleet, save_weights):
+    await replica.offer(update := save_weights(1))
+    fill_volume(replica)
+    await replica.direct(target=update, candidate=None, may_swap_to=update.id)
+
+    await replica.until(lambda agent_status: agent_status.serving == update.version)
+
+
+async def test_a_withdrawn_permit_is_reported_only_once_no_restart_can_bring_it_back(
+    rig, replica, monkeypatch
+):
+    update, write, may_write = rig.update(1), StateFile.write, threading.Event()
+    await replica.direct(candidate=update, may_swap_to=update.id)
+    monkeypatch.setattr(StateFile, "write", lambda *arguments: may_write.wait(10) and write(*arguments))
+    withdrawal = asyncio.create_task(replica.direct(candidate=None, may_swap_to=None))
+    await asyncio.sleep(0.1)
+    assert (await replica.agent_status()).agent_spec.may_swap_to == update.id
+
+    may_write.set()
+    await replica.until(lambda agent_status: agent_status.agent_spec.may_swap_to is None)
+    await withdrawal
+    await replica.restart_agent()
+    assert (await replica.agent_status()).agent_spec == replica.agent_spec
+
+
+@pytest.mark.parametrize("turns", range(3, 10))
+async def test_an_agent_stops_even_if_its_engine_ends_at_the_same_moment(replica, turns):
+    replica.simulated.withholds_answers = "/health"
+    await asyncio.sleep(0.12)  # until a health check is waiting
+    replica.simulated.restart()
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    stopped, _ = await asyncio.wait([asyncio.create_task(replica.server.stop())], timeout=5)
+
+    assert stopped

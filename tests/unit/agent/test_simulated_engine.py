@@ -1,0 +1,5 @@
+from tests.support.contracts.engine_contract import EngineContract
+
+
+class TestSimulatedEngine(EngineContract):
+    pass

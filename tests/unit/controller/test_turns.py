@@ -1,0 +1,86 @@
+"""A sync's deadline and `maxPaused`, with the real plans and agent states on a pretend clock."""
+
+import pytest
+from msgspec.structs import replace
+
+from rollout_fleet import WeightVersion
+from rollout_fleet.agent.staging.area import Staged
+from rollout_fleet.agent.state import ReplicaState
+from rollout_fleet.api.rollout_replica import RolloutReplicaSpec
+from rollout_fleet.controller.plan.rollout_plan import (
+    adopt_proven,
+    find_min_version,
+    has_rolled_out,
+    plan_agent_specs,
+)
+from rollout_fleet.controller.plan.views import PodView, ReplicaView
+from rollout_fleet.protocol.replica import BASE_UPDATE, AgentSpec, AgentStatus, Push, WeightUpdate
+from rollout_fleet.protocol.target_history import TargetHistory
+
+NEW = WeightUpdate("new", WeightVersion(1, 1), "s3://bucket/1", "digest", max_paused=1, timeout=600)
+NEVER = 10**6
+
+
+def roll_out(swap_seconds, unstaged=()):
+    """Returns the most replicas that were out at once, and when the sync was complete.
+
+    The clock starts when replica 0 has proven the version. The others take `swap_seconds` each.
+    """
+    spec, ledger = RolloutReplicaSpec(model="m", replicas=len(swap_seconds) + 1), TargetHistory()
+    states = [
+        ReplicaState(Push(0, AgentSpec()), BASE_UPDATE if index else NEW, live=True)
+        for index in range(spec.replicas)
+    ]
+    began, most_out = {}, 0
+    for index in set(range(spec.replicas)).difference(unstaged):
+        states[index].staged[NEW.id] = Staged(NEW.digest, None)
+    for now in range(0, 5000, 10):
+        for index, start in began.items():
+            if now == start + swap_seconds[index - 1]:
+                states[index].proven, states[index].swapping = NEW, None
+        replicas = [
+            ReplicaView(
+                PodView(f"policy-{index}", str(index)),
+                state.agent_status(idle=False),
+                (state.agent_spec,),
+                turn_seconds=now - began.get(index, now),
+            )
+            for index, state in enumerate(states)
+        ]
+        ledger = adopt_proven(ledger, replicas, now)
+        min_version = find_min_version(ledger, replicas, now)
+        if has_rolled_out(NEW, min_version, replicas):
+            return most_out, now
+        agent_specs = plan_agent_specs(spec, ledger, None, min_version, replicas)
+        for index, state in enumerate(states):
+            state.accept(Push(now + 1, agent_specs[str(index)]))
+            if not state.swapping and state.next_to_swap():
+                state.swapping, began[index] = NEW, now
+        most_out = max(most_out, sum(bool(each.swapping) or not each.in_rotation for each in states))
+    return most_out, None
+
+
+def test_replicas_that_wait_for_their_turn_outlast_the_deadline():
+    assert roll_out([190] * 7) == (1, 7 * 190)
+
+
+def test_a_swap_that_never_ends_costs_one_timeout_and_no_other_replica_its_turn():
+    assert roll_out([NEVER, 190, 190, 190]) == (2, 610 + 3 * 190 + 10)
+
+
+def test_a_replica_that_cannot_stage_leaves_rotation_at_the_deadline():
+    assert roll_out([190, 190], unstaged=[1]) == (1, 620)
+
+
+@pytest.mark.parametrize("is_ready", [True, False], ids=["its link is cut", "its node is cut off"])
+def test_a_sync_is_not_complete_while_no_agent_can_tell_the_gateways_to_shun_a_silent_replica(is_ready):
+    silent = ReplicaView(PodView("policy-0", "0", ip="127.0.0.1", ready=is_ready))
+    agent_status = AgentStatus(push=Push(1, AgentSpec(NEW)), proven=NEW, in_rotation=True)
+    told = replace(agent_status, push=Push(2, AgentSpec(NEW, min_version=NEW.version)))
+
+    outcomes = [
+        has_rolled_out(NEW, NEW.version, [silent, ReplicaView(PodView("policy-1", "1", ready=True), each)])
+        for each in (None, agent_status, told)
+    ]
+
+    assert outcomes == [False, False, True]

@@ -1,5 +1,0 @@
-from tests.support.engine_contract import EngineContract
-
-
-class TestSimulatedEngine(EngineContract):
-    pass

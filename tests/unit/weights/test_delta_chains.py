@@ -1,0 +1,262 @@
+"""Versions that build on each other: in the store, through the command, and at an agent."""
+
+import json
+import shutil
+
+import msgspec
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+from typer.testing import CliRunner
+
+from rollout_fleet import WeightVersion
+from rollout_fleet.agent.staging.area import Job, StagingArea
+from rollout_fleet.cli.main import app
+from rollout_fleet.client.publish.targets import StoreTarget
+from rollout_fleet.protocol.replica import WeightUpdate
+from rollout_fleet.weights.checkpoint import open_checkpoint
+from rollout_fleet.weights.errors import BadWeights
+from rollout_fleet.weights.format.blocks import BLOCK_BYTES
+from rollout_fleet.weights.format.manifest import encode_manifest
+from rollout_fleet.weights.store.process_group import ProcessGroup
+from rollout_fleet.weights.store.writer import reserve_epoch
+from tests.support.contents import contents_of, store_at
+from tests.support.models.toy_weights import load_staged, save_toy
+
+SIZE = BLOCK_BYTES // 2 + 1000
+"""Two blocks."""
+
+
+def weights(step):
+    weight = np.arange(SIZE).astype(np.uint16) % 0x3000
+    for earlier in range(step):
+        weight[earlier :: 997 + earlier] += 1
+    return {"weight": weight.view(np.float16), "frozen": np.ones(3, np.float32)}
+
+
+def assert_equal(path, step):
+    load = load_file if path.suffix == ".safetensors" else load_staged
+    assert {name: array.tobytes() for name, array in load(path).items()} == {
+        name: array.tobytes() for name, array in weights(step).items()
+    }
+
+
+@pytest.fixture
+def store(tmp_path):
+    (path := tmp_path / "my store").mkdir()
+    return path
+
+
+@pytest.fixture
+def publish(store):
+    outlet, last = StoreTarget(store_at(store)), [None]
+
+    def write(*steps, tensors=None):
+        for step in steps:
+            contents = contents_of(tensors or weights(step))
+            _, last[0] = outlet.write(WeightVersion(0, step), contents, last[0], ProcessGroup(), keep=False)
+            outlet.shorten_chain(last[0], ProcessGroup())
+        return open_checkpoint(store_at(store) / "epoch-0" / f"version-{step}")
+
+    return write
+
+
+@pytest.fixture
+def stage(store, tmp_path):
+    (tmp_path / "stage").mkdir()
+    area = StagingArea(tmp_path / "stage", f"file://{store}", "token")
+    return lambda step: area.stage(
+        Job(
+            WeightUpdate(
+                "id", WeightVersion(0, step), f"file://{store}/epoch-0/version-{step}", None, timeout=0
+            )
+        ),
+        print,
+    )
+
+
+async def test_an_agent_reads_only_the_deltas_that_it_lacks(publish, stage, store):
+    publish(1, 2, 3, 4)
+    first = await stage(1)
+    shutil.rmtree(store / "epoch-0/version-1")
+    later = await stage(4)
+
+    assert_equal(later.path, 4)
+    assert later.store_bytes < first.store_bytes / 100
+
+
+async def test_an_agent_whose_own_copy_is_damaged_goes_to_the_store(publish, stage):
+    publish(1, 2)
+    with next((await stage(1)).path.parent.glob("*.base")).open("r+b") as copy:
+        copy.seek(5000)
+        copy.write(b"\xff")
+
+    assert_equal((await stage(2)).path, 2)
+
+
+async def test_snapshots_keep_chains_short_and_let_all_before_them_go(publish, stage, store, monkeypatch):
+    monkeypatch.setattr("rollout_fleet.client.publish.targets.SNAPSHOT_EVERY", 3)
+    assert [len(publish(step).deltas) for step in range(1, 10)] == [0, 1, 2, 0, 1, 2, 0, 1, 2]
+    assert publish(7).manifest.base.name == WeightVersion(0, 6)
+    for step in range(1, 8):
+        shutil.rmtree(store / f"epoch-0/version-{step}")
+
+    assert_equal((await stage(9)).path, 9)
+
+
+@pytest.mark.parametrize(
+    "tensors",
+    [
+        weights(1) | {"weight": np.random.default_rng(0).random(SIZE).astype(np.float16)},
+        weights(1) | {"frozen": np.ones(4, np.float32)},
+        weights(1) | {"frozen": np.ones(3, np.float16)},
+        {"weight": weights(1)["weight"]},
+    ],
+    ids=["all changed", "other shape", "other dtype", "other tensors"],
+)
+def test_a_version_is_full_where_a_delta_would_not_do(publish, tensors):
+    publish(1)
+
+    assert publish(2, tensors=tensors).manifest.codec == "full"
+
+
+async def test_a_snapshot_mends_a_chain_whose_start_was_cleaned_away(publish, stage, store):
+    publish(1, 2)
+    shutil.rmtree(store / "epoch-0/version-1")
+    publish(3)
+
+    assert_equal((await stage(3)).path, 3)
+
+
+async def test_an_agent_that_is_a_little_behind_takes_deltas_past_a_snapshot(publish, stage, monkeypatch):
+    monkeypatch.setattr("rollout_fleet.client.publish.targets.SNAPSHOT_EVERY", 3)
+    publish(1, 2, 3, 4, 5)
+    first, later = await stage(2), await stage(5)
+
+    assert_equal(later.path, 5)
+    assert later.store_bytes < first.store_bytes / 100
+
+
+def test_a_link_to_a_delta_finds_its_base(publish, store):
+    publish(1, 2)
+    (store / "latest").symlink_to("epoch-0/version-2")
+
+    assert len(open_checkpoint(store_at(store) / "latest").deltas) == 1
+
+
+def edit_manifest(change, encode=encode_manifest):
+    def damage(folder):
+        manifest = json.loads((folder / "rollout-fleet.json").read_text())
+        change(manifest)
+        (folder / "rollout-fleet.json").write_bytes(encode(manifest))
+
+    return damage
+
+
+def edit_patches(change):
+    return lambda folder: [path.write_bytes(change(path.read_bytes())) for path in folder.glob("*.patches")]
+
+
+DAMAGE = {
+    "version 0:2, which is not in the store": shutil.rmtree,
+    "patches is cut short": edit_patches(lambda data: data[:-1]),
+    "damaged in the patch for tensor frozen": edit_manifest(
+        lambda each: each["pieces"][0]["patches"][0].__setitem__(0, 0)
+    ),
+    "tensor weight does not match|has digest": edit_manifest(
+        lambda each: each["pieces"][0]["patches"][0].__setitem__(0, 9)
+    ),
+    "patches is damaged": edit_patches(lambda data: data[:-2] + bytes([data[-2] ^ 1]) + data[-1:]),
+    "a delta from other weights": edit_manifest(lambda manifest: manifest["base"].update(digest="0" * 32)),
+    "more than 128 deltas deep": edit_manifest(
+        lambda each: each["base"].update(version=2, digest=each["digest"])
+    ),
+    "is damaged: Expected `str` matching": edit_manifest(
+        lambda manifest: manifest["base"].update(digest="../x")
+    ),
+    "not a name inside that folder": edit_manifest(lambda each: each["pieces"][0].update(file="/etc/x")),
+    "does not match its checksum": edit_manifest(lambda each: each.update(version=3), msgspec.json.encode),
+    "only a delta, names its base": edit_manifest(lambda manifest: manifest.pop("base")),
+}
+
+
+@pytest.mark.parametrize(("cause", "damage"), DAMAGE.items(), ids=DAMAGE)
+async def test_damage_anywhere_in_a_chain_is_refused_by_its_cause(publish, stage, store, cause, damage):
+    publish(1, 2, 3)
+    damage(store / "epoch-0/version-2")
+
+    with pytest.raises(BadWeights, match=cause):
+        await stage(3)
+
+
+@pytest.fixture
+def command(store):
+    def run(verb, folder, version, *flags):
+        arguments = [
+            "weights",
+            verb,
+            str(folder),
+            "--store",
+            f"file://{store}",
+            "--version",
+            str(version),
+            *flags,
+        ]
+        return CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+
+    return run
+
+
+def saved(folder, step):
+    save_toy(folder, tensors=weights(step))
+    (folder / "config.json").write_text(json.dumps({"step": step}))
+    (folder / "tokenizer.json").write_text("{}")
+    (folder / "wandb.json").symlink_to("nowhere")
+    (folder / "optimizer.pt").write_text("not for the store")
+    return folder
+
+
+def test_pack_and_unpack_give_back_the_folder(command, store, tmp_path):
+    assert "Packed 3:1 in full" in command("pack", saved(tmp_path / "one", 1), 1, "--epoch=3")
+    assert "as a delta from 3:1" in command("pack", saved(tmp_path / "two", 2), 2, "--base=1", "--epoch=3")
+    command("unpack", tmp_path / "new/folder", 2, "--epoch=3")
+
+    assert_equal(tmp_path / "new/folder/model.safetensors", 2)
+    texts = {
+        path.name: path.read_text()
+        for path in (tmp_path / "new/folder").iterdir()
+        if path.suffix != ".safetensors"
+    }
+    assert texts == {"config.json": '{"step": 2}', "tokenizer.json": "{}"}
+    assert len(list(store.glob("epoch-3/version-2/*.side"))) == 1
+
+
+def test_the_commands_refuse_mistakes_and_lose_nothing(command, store, tmp_path):
+    source = saved(tmp_path / "one", 1)
+    command("pack", source, 1)
+    with pytest.raises(FileExistsError, match="new or empty folder"):
+        command("unpack", source, 1)
+    with pytest.raises(BadWeights, match=r"no version 7 in epoch 0\. Its epochs are 0"):
+        command("pack", source, 8, "--base=7")
+
+    with pytest.raises(BadWeights, match="is a trainer's"):
+        command("pack", source, 1, f"--epoch={reserve_epoch(store_at(store), 1)}")
+
+    (source / "config.json").write_text("{}")
+    with pytest.raises(BadWeights, match="already published with other contents"):
+        command("pack", source, 1)
+    (saved(tmp_path / "partial", 1) / "vocab.json").symlink_to("nowhere")
+    with pytest.raises(BadWeights, match=r"vocab\.json is missing"):
+        command("pack", tmp_path / "partial", 2)
+
+    with next(store.glob("epoch-0/version-1/*.safetensors")).open("r+b") as file:
+        file.seek(5000)
+        file.write(b"\xff")
+    for verb, folder, version, *flags in (
+        ("pack", source, 1),
+        ("pack", source, 2, "--base=1"),
+        ("unpack", tmp_path / "out", 1),
+    ):
+        with pytest.raises(BadWeights, match="tensor weight does not match"):
+            command(verb, folder, version, *flags)
+    assert (list((tmp_path / "out").iterdir()), len(list((store / "epoch-0").iterdir()))) == ([], 1)
