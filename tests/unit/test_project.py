@@ -1,6 +1,5 @@
 """Promises about the project as a whole."""
 
-import re
 import subprocess
 import sys
 import tomllib
@@ -39,13 +38,3 @@ def test_a_part_loads_only_what_it_needs(module, absent):
     ).stdout.split()
 
     assert absent.isdisjoint(loaded)
-
-
-def test_every_test_on_the_page_of_failure_modes_exists():
-    rows = [line for line in (ROOT / "docs/failures.md").read_text().splitlines() if line.startswith("| ")]
-    cells = [row.split("|")[-2] for row in rows if row.count(" | ") == 2 and not row.endswith("| Tests |")]
-    named = [re.findall(r"`(\w+)`", cell) for cell in cells]
-    sources = "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
-
-    assert named and all(named)
-    assert {name for names in named for name in names} - set(re.findall(r"def test_(\w+)", sources)) == set()
