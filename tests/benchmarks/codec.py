@@ -23,7 +23,7 @@ from rollout_fleet.weights.format.manifest import (
     record_tensors,
 )
 from rollout_fleet.weights.store.paths import version_folder
-from rollout_fleet.weights.store.writer import Published, write_version
+from rollout_fleet.weights.store.writer import Published, store_version
 from tests.benchmarks.support import checkpoints, trainer, xor_zstd
 from tests.benchmarks.support.samples import Samples
 from tests.benchmarks.support.size import sized
@@ -63,14 +63,14 @@ class Pipeline:
         self._number += 1
         version = WeightVersion(1, self._number)
         self.folder = version_folder(self._store, version)
-        self._last = write_version(self.folder, version, self._pair[self._number % 2], self._last)
+        self._last = store_version(self.folder, version, self._pair[self._number % 2], self._last)
 
     def decode(self):
         held = {digest: tensors_of(copy) for digest, copy in self._copies.held.items()}
         self._stage(open_checkpoint(self.folder, held))
 
     def fold(self):
-        self._copies.keep_only({self._last.manifest.digest})
+        self._copies.evict_except({self._last.manifest.digest})
 
     def is_true(self):
         return self._copies.is_sound(self._last.manifest.digest)

@@ -99,8 +99,8 @@ def train(rank, fleet):
             return None
         process_group = run._inner._process_group
         peers = (
-            process_group.data_peers.each(lambda: rank, int),
-            process_group.data_peers.lead(lambda: rank, int),
+            process_group.data_peers.all_gather(lambda: rank, int),
+            process_group.data_peers.on_rank_zero(lambda: rank, int),
         )
         seen[case] = {
             "epoch": run.epoch,

@@ -29,7 +29,7 @@ def contents_of(arrays, **more):
 
 def bytes_of(tensors):
     found = defaultdict(bytes)
-    for block in (block for run in tensors.runs for block in run):
+    for block in (block for run in tensors.ranges for block in run):
         for span, part in zip(block.spans, tensors.read(block), strict=True):
             found[span.name] += part.tobytes()
     return dict(found)

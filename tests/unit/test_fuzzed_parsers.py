@@ -109,7 +109,7 @@ def loaded(text):
 
 def read_whole(checkpoint):
     with checkpoint.rebuilt() if checkpoint.deltas else nullcontext(checkpoint.start) as tensors:
-        hashes = {name: each for run in tensors.runs for name, each in tensors.hash_run(run).items()}
+        hashes = {name: each for run in tensors.ranges for name, each in tensors.hash_range(run).items()}
         checkpoint.verify(record_tensors(tensors.tensor_specs, hashes))
 
 

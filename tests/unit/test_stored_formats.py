@@ -14,7 +14,7 @@ from rollout_fleet.protocol.target_history import TargetHistory
 from rollout_fleet.tensors.tensor import TensorSpec
 from rollout_fleet.weights.checkpoint import open_checkpoint
 from rollout_fleet.weights.errors import BadWeights
-from rollout_fleet.weights.format.blocks import plan_runs
+from rollout_fleet.weights.format.blocks import plan_ranges
 from rollout_fleet.weights.format.manifest import record_tensors
 from rollout_fleet.weights.store.disk import DiskFolder
 from tests.support.contents import bytes_of
@@ -67,7 +67,7 @@ def test_the_blocks_of_format_1():
         "a": TensorSpec("F16", (unit,)),
         "c": TensorSpec("BF16", (3 * unit,)),
     }
-    runs = plan_runs(tensor_specs | {"d": TensorSpec("BF16", (1,)), "z": TensorSpec("F32", ())})
+    runs = plan_ranges(tensor_specs | {"d": TensorSpec("BF16", (1,)), "z": TensorSpec("F32", ())})
 
     assert [block.spans for run in runs for block in run] == [
         (("z", 0, 4),),

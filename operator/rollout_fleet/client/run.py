@@ -224,16 +224,16 @@ class AsyncRun:
             if self._is_freed:  # on all ranks, which can no longer talk
                 self._standing.check_fence()
             try:
-                source = self._process_group.settle(get_ready)
+                source = self._process_group.on_every_rank(get_ready)
             except Exception:
                 self._share_refusal()
                 raise
-            self._process_group.agree(int(order.number), "version")
+            self._process_group.check_same(int(order.number), "version")
             # The API server answers while the weights are copied.
             is_leader = self._process_group.rank == 0
             check = asyncio.run_coroutine_threadsafe(self._check_fence(), self._loop) if is_leader else None
             contents = self._publisher.copy(source, order.probe)
-            self._process_group.lead(lambda: check.result() if check else None)
+            self._process_group.on_rank_zero(lambda: check.result() if check else None)
             return wait_on(self._loop, self._submit(contents, order))
 
     async def _await_turn(self) -> None:
@@ -246,7 +246,10 @@ class AsyncRun:
     def _share_refusal(self) -> None:
         """Tells the other ranks if rank 0 has raised the last version's error, so that none waits for it."""
         last = self._publications.last
-        if self._process_group.lead(lambda: bool(last and last._error and last._is_heard), bool) and last:
+        if (
+            self._process_group.on_rank_zero(lambda: bool(last and last._error and last._is_heard), bool)
+            and last
+        ):
             last._was_raised = True
 
     async def _check_fence(self) -> None:
@@ -278,10 +281,10 @@ class AsyncRun:
     def _write_and_post(
         self, contents: Contents, version: WeightVersion, order: PublishOptions, in_doubt: bool
     ) -> PostedSync:
-        in_full = self._process_group.lead(lambda: in_doubt, bool)
+        in_full = self._process_group.on_rank_zero(lambda: in_doubt, bool)
         source = self._publisher.write(version, contents, in_full=in_full, keep=order.keep)
         spec = build_sync_spec(self._resources.name, version, source, order.options)
-        name = self._process_group.lead(
+        name = self._process_group.on_rank_zero(
             lambda: wait_on(self._loop, self._resources.post_sync(self._fleet, spec)), str
         )
         self._publisher.tidy(

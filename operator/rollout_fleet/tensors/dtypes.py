@@ -34,5 +34,5 @@ TORCH_NAMES = {
 _BY_TORCH_NAME = {f"torch.{torch_name}": name for name, torch_name in TORCH_NAMES.items()}
 
 
-def name_of(torch_dtype: object) -> str | None:
+def dtype_name(torch_dtype: object) -> str | None:
     return _BY_TORCH_NAME.get(str(torch_dtype))

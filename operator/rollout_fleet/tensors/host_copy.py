@@ -16,7 +16,7 @@ import numpy as np
 
 from rollout_fleet.tensors.dtypes import Bits
 
-PLACE = np.dtype("<u4")
+INDEX_DTYPE = np.dtype("<u4")
 
 
 class Extent(msgspec.Struct, frozen=True, array_like=True):
@@ -52,7 +52,7 @@ class CopyRecord(msgspec.Struct, frozen=True):
 
 
 class Changes(NamedTuple):
-    places: Bits
+    indices: Bits
     old: Bits
     new: Bits
 
@@ -83,8 +83,8 @@ class HostCopy:
             return data
         into = np.empty_like(data) if into is None else into
         into[:] = data
-        for places, _, new in changes:
-            into.view(new.dtype)[places] = new
+        for indices, _, new in changes:
+            into.view(new.dtype)[indices] = new
         return into
 
     def changes(self, layer: int, start: int, end: int) -> Iterator[Changes]:
@@ -94,17 +94,17 @@ class HostCopy:
         for stretch in stretches[first:]:
             if stretch.start >= end:
                 break
-            places, old, new = self.unpack(layer, stretch)
+            indices, old, new = self.unpack(layer, stretch)
             shift = (stretch.start - start) // stretch.width
             limits = np.clip([-shift, (end - stretch.start) // stretch.width], 0, 2**32 - 1)
-            low, high = places.searchsorted(limits.astype(PLACE))
+            low, high = indices.searchsorted(limits.astype(INDEX_DTYPE))
             if low < high:
-                yield Changes(np.add(places[low:high], shift, dtype=np.intp), old[low:high], new[low:high])
+                yield Changes(np.add(indices[low:high], shift, dtype=np.intp), old[low:high], new[low:high])
 
     def unpack(self, layer: int, stretch: Stretch) -> Changes:
         data, kind, count = self._overlays[layer], np.dtype(f"<u{stretch.width}"), stretch.count
         old, new = np.frombuffer(data, kind, 2 * count, stretch.offset).reshape(2, count)
-        return Changes(np.frombuffer(data, PLACE, count, stretch.offset + 2 * new.nbytes), old, new)
+        return Changes(np.frombuffer(data, INDEX_DTYPE, count, stretch.offset + 2 * new.nbytes), old, new)
 
 
 def map_file(path: Path, access: int = mmap.ACCESS_COPY) -> Bits:

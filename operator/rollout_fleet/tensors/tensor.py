@@ -43,13 +43,13 @@ class TensorSpec(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class RawTensor:
-    form: TensorSpec
+    spec: TensorSpec
     read: Callable[[int, int], Bits]
     """Gives the little-endian bytes from one offset to another."""
 
     @classmethod
-    def from_array(cls, form: TensorSpec, data: Bits) -> "RawTensor":
-        return cls(form, lambda start, end: data[start:end])
+    def from_array(cls, spec: TensorSpec, data: Bits) -> "RawTensor":
+        return cls(spec, lambda start, end: data[start:end])
 
 
 def bare_tensor_specs(records: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:

@@ -20,7 +20,7 @@ from rollout_fleet.weights.store import retention
 from rollout_fleet.weights.store.claims import CLAIM_NAME
 from rollout_fleet.weights.store.disk import DiskFolder
 from rollout_fleet.weights.store.paths import epoch_folder, snapshot_folder, stored_epochs, version_folder
-from rollout_fleet.weights.store.writer import Contents, Published, write_version
+from rollout_fleet.weights.store.writer import Contents, Published, store_version
 
 Progress = Callable[[str, int], Callable[[int], None]]
 """Told of a step and its bytes, it returns what to call as bytes are done. That may be on any thread."""
@@ -53,9 +53,9 @@ def pack(
             earlier = Published(manifest, Contents(stack.enter_context(_checked(stored, progress))))
         if folder.has(MANIFEST_NAME):
             stack.enter_context(_checked(open_checkpoint(folder), progress))
-        published = write_version(folder, version, contents, earlier)
+        published = store_version(folder, version, contents, earlier)
         if len(open_checkpoint(folder).deltas) >= retention.SNAPSHOT_EVERY:
-            write_version(snapshot_folder(store, version), version, contents)
+            store_version(snapshot_folder(store, version), version, contents)
     return published.manifest
 
 
@@ -72,7 +72,7 @@ def unpack(store: Folder, version: WeightVersion, destination: Path, progress: P
         with checkpoint.rebuilt() as tensors:
             metered = _metered(tensors, f"Unpacking {version}", progress)
             hashes = write_blocks(
-                draft / SINGLE_NAME, metered, build_header(tensors.tensor_specs, tensors.runs)
+                draft / SINGLE_NAME, metered, build_header(tensors.tensor_specs, tensors.ranges)
             )
         checkpoint.verify(record_tensors(tensors.tensor_specs, hashes))
         if is_adapter(hashes):
@@ -89,7 +89,7 @@ def _rewrite_for_peft(folder: Path) -> None:
     tensors = Tensors.of(
         {peft.PREFIX + name: each for name, each in stored.items() if not name.endswith(SCALE)}
     )
-    write_blocks(folder / peft.WEIGHTS_NAME, tensors, build_header(tensors.tensor_specs, tensors.runs))
+    write_blocks(folder / peft.WEIGHTS_NAME, tensors, build_header(tensors.tensor_specs, tensors.ranges))
     (folder / SINGLE_NAME).unlink()
 
 

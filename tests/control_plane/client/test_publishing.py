@@ -164,7 +164,7 @@ def test_a_folder_is_published_by_the_command_or_by_a_run(kubectl, simulated, tm
 @pytest.mark.parametrize("spec", [{}, {"weightStore": None}], ids=["volume", "no store"])
 def test_the_ranks_of_fsdp2_share_the_work_and_the_errors(kubectl, simulated, tmp_path, monkeypatch, spec):
     monkeypatch.setattr(blocks, "BLOCK_BYTES", sharded_trainer.SMALL_BLOCK)
-    monkeypatch.setattr(blocks, "_plan_runs", blocks._plan_runs.__wrapped__)
+    monkeypatch.setattr(blocks, "_plan_ranges", blocks._plan_ranges.__wrapped__)
     simulated.start(**spec)
 
     def run_rank(rank):

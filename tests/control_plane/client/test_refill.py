@@ -53,7 +53,7 @@ def test_a_version_that_is_lost_on_its_way_is_sent_again(kubectl, simulated):
 IDLE_RANK = """
 import sys, time, pathlib, torch.distributed as dist
 from rollout_fleet import Fleet
-from rollout_fleet.weights import blocks
+from rollout_fleet.weights.format import blocks
 from tests.control_plane.sharded_trainer import SMALL_BLOCK, build_model, fully_shard
 rank, folder, namespace, url = int(sys.argv[1]), pathlib.Path(sys.argv[2]), *sys.argv[3:]
 blocks.BLOCK_BYTES = SMALL_BLOCK
@@ -69,7 +69,7 @@ dist.destroy_process_group()
 
 def test_the_ranks_of_a_collective_run_send_their_shares_again(kubectl, simulated, tmp_path, monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_BYTES", sharded_trainer.SMALL_BLOCK)
-    monkeypatch.setattr(blocks, "_plan_runs", blocks._plan_runs.__wrapped__)
+    monkeypatch.setattr(blocks, "_plan_ranges", blocks._plan_ranges.__wrapped__)
     simulated.start(1, weightStore=None)
 
     def run_rank(rank):

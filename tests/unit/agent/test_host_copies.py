@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollout_fleet import WeightVersion
-from rollout_fleet.agent.staging.area import Job, StagingArea
+from rollout_fleet.agent.staging.area import StagingArea, StagingJob
 from rollout_fleet.protocol.replica import WeightUpdate
 from rollout_fleet.tensors.host_copy import HostCopy
 from rollout_fleet.weights.store.paths import version_folder
-from rollout_fleet.weights.store.writer import write_version
+from rollout_fleet.weights.store.writer import store_version
 from tests.support.contents import contents_of, store_at
 from tests.support.models.toy_weights import load_staged
 
@@ -26,7 +26,7 @@ class Trainer:
         self.random = np.random.default_rng(0)
         shapes = {"a": (size, "f2"), "b": (7, "f2"), "c": (size // 2, "f4"), "none": (0, "f4")}
         self.versions = [{name: self.random.random(n).astype(kind) for name, (n, kind) in shapes.items()}]
-        self.last = write_version(self.folder(), WeightVersion(1, 0), contents_of(self.versions[0]))
+        self.last = store_version(self.folder(), WeightVersion(1, 0), contents_of(self.versions[0]))
         self.restart_agent()
 
     def restart_agent(self):
@@ -41,13 +41,13 @@ class Trainer:
             for name, each in self.versions[-1].items()
         }
         self.versions.append(weights)
-        self.last = write_version(
+        self.last = store_version(
             self.folder(), WeightVersion(1, len(self.versions) - 1), contents_of(weights), self.last
         )
 
     async def stage(self, **fields):
         update = WeightUpdate("id", self.last.manifest.name, self.folder().uri, self.last.manifest.digest)
-        return await self.area.stage(Job(update, **fields), print)
+        return await self.area.stage(StagingJob(update, **fields), print)
 
     def room(self):
         return sum(path.stat().st_size for path in self.stage_folder.rglob("*") if path.is_file())

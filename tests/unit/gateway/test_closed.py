@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 from rollout_fleet import WeightVersion
 from rollout_fleet.agent.engine.vllm.server_info import as_one_server
 from rollout_fleet.agent.multinode.follower import build_follower
-from rollout_fleet.agent.multinode.follower_copier import SHARE_PATH
+from rollout_fleet.agent.multinode.follower_copier import STAGE_PATH
 from rollout_fleet.api.rollout_replica import GatewayAuth
 from rollout_fleet.bridge.routes import MAX_ORDER_BYTES, build_bridge
 from rollout_fleet.controller.specs.children import TRAINER_LABEL, build_gateway, build_network_policy
@@ -111,7 +111,7 @@ async def bridge(rig, monkeypatch):
 
 async def test_agents_open_only_their_probes_and_metrics_without_the_token(replica, follower):
     assert await open_routes(replica.server) == await open_routes(follower) == PROBES
-    assert {f"POST {DRAIN_PATH}", f"POST {SHARE_PATH}"} < routes_of(follower)
+    assert {f"POST {DRAIN_PATH}", f"POST {STAGE_PATH}"} < routes_of(follower)
 
 
 @pytest.mark.parametrize(
@@ -179,7 +179,7 @@ async def test_a_compressed_body_is_never_inflated(rig, replica, fleet, follower
     routes = [
         (rig.gateway, "POST /v1/completions"),
         (replica.server, "POST /v1/completions"),
-        (follower, f"POST {SHARE_PATH}"),
+        (follower, f"POST {STAGE_PATH}"),
         (bridge, "POST /fleets/default/policy"),
     ]
 
@@ -190,7 +190,7 @@ async def test_a_compressed_body_is_never_inflated(rig, replica, fleet, follower
 async def test_each_server_has_a_limit_on_a_body(rig, replica, follower, bridge):
     for server, route, limit in (
         (replica.server, "PUT /fleet/directive", MAX_REQUEST_BYTES),
-        (follower, f"POST {SHARE_PATH}", 2**20),
+        (follower, f"POST {STAGE_PATH}", 2**20),
         (bridge, "POST /fleets/default/policy", MAX_ORDER_BYTES),
     ):
         assert await status_of(rig.session, server, route, bearer(TOKEN), bytes(limit + 1)) == 413

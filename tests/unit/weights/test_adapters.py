@@ -36,7 +36,7 @@ def save_adapter(folder, tensors=TENSORS, encoding="utf-8", **config):
 
 def scale_in(folder):
     tensors = open_checkpoint(DiskFolder(folder)).start
-    return tensors.read(tensors.runs[0][0])[0].view("<f8").item()
+    return tensors.read(tensors.ranges[0][0])[0].view("<f8").item()
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from safetensors.numpy import save_file
 
 from rollout_fleet import WeightVersion
-from rollout_fleet.agent.staging.area import Job, StagingArea
+from rollout_fleet.agent.staging.area import StagingArea, StagingJob
 from rollout_fleet.protocol.replica import WeightUpdate
 from rollout_fleet.weights.errors import BadWeights
 from rollout_fleet.weights.format.blocks import BLOCK_BYTES
 from rollout_fleet.weights.store.paths import version_folder
-from rollout_fleet.weights.store.writer import reserve_epoch, write_version
+from rollout_fleet.weights.store.writer import reserve_epoch, store_version
 from tests.support.contents import contents_of, store_at
 from tests.support.models.toy_weights import LAYOUT, load_staged, save_toy, toy_tensors
 
@@ -36,7 +36,7 @@ def stage(tmp_path):
     area = StagingArea(tmp_path / "stage", f"file://{tmp_path}/store", "token")
     update = WeightUpdate("id", WeightVersion(0, 1), None, None, timeout=0)
     return lambda folder, layout=LAYOUT, **fields: area.stage(
-        Job(replace(update, uri=f"file://{folder}", **fields), layout), print
+        StagingJob(replace(update, uri=f"file://{folder}", **fields), layout), print
     )
 
 
@@ -164,7 +164,7 @@ async def test_a_link_that_leaves_the_store_is_not_followed(stage, folder, tmp_p
 def publish(store, seed=1):
     version = WeightVersion(1, 1)
     folder = version_folder(store_at(store), version)
-    write_version(folder, version, contents_of(toy_tensors(seed)))
+    store_version(folder, version, contents_of(toy_tensors(seed)))
     return folder.path
 
 

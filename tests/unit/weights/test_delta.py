@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from rollout_fleet.tensors.tensor import TensorSpec
 from rollout_fleet.weights.delta.codec import DamagedPatch, decode_patch, encode_patch
-from rollout_fleet.weights.format.blocks import BLOCK_BYTES, bytes_in, deal, plan_runs
+from rollout_fleet.weights.format.blocks import BLOCK_BYTES, bytes_in, partition, plan_ranges
 
 
 @st.composite
@@ -106,7 +106,7 @@ tensor_specs = st.builds(TensorSpec, st.sampled_from(["U8", "BF16", "F16", "F32"
 
 @given(st.dictionaries(st.text(max_size=2), tensor_specs, min_size=1), st.integers(1, 5))
 def test_blocks_cover_each_byte_once_whatever_the_order_of_the_tensors(model, ranks):
-    runs = plan_runs(model)
+    runs = plan_ranges(model)
     covered, end = dict.fromkeys(model, 0), 0
     for number, block in enumerate(block for run in runs for block in run):
         assert (block.number, block.offset, end % block.width) == (number, end, 0)
@@ -116,5 +116,5 @@ def test_blocks_cover_each_byte_once_whatever_the_order_of_the_tensors(model, ra
             covered[span.name], end = span.end, end + span.end - span.start
 
     assert covered == {name: form.nbytes for name, form in model.items()}
-    assert runs == plan_runs(dict(reversed(model.items())))
-    assert sum(map(bytes_in, deal(runs, ranks))) == end
+    assert runs == plan_ranges(dict(reversed(model.items())))
+    assert sum(map(bytes_in, partition(runs, ranks))) == end

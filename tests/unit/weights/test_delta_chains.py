@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 from typer.testing import CliRunner
 
 from rollout_fleet import WeightVersion
-from rollout_fleet.agent.staging.area import Job, StagingArea
+from rollout_fleet.agent.staging.area import StagingArea, StagingJob
 from rollout_fleet.cli.main import app
 from rollout_fleet.client.publish.targets import StoreTarget
 from rollout_fleet.protocol.replica import WeightUpdate
@@ -66,7 +66,7 @@ def stage(store, tmp_path):
     (tmp_path / "stage").mkdir()
     area = StagingArea(tmp_path / "stage", f"file://{store}", "token")
     return lambda step: area.stage(
-        Job(
+        StagingJob(
             WeightUpdate(
                 "id", WeightVersion(0, step), f"file://{store}/epoch-0/version-{step}", None, timeout=0
             )

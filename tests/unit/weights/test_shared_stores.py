@@ -13,7 +13,7 @@ from rollout_fleet.weights.checkpoint import open_checkpoint
 from rollout_fleet.weights.store.claims import Claim, add_pin, read_claim, read_pins, remove_pin
 from rollout_fleet.weights.store.paths import version_folder
 from rollout_fleet.weights.store.process_group import ProcessGroup
-from rollout_fleet.weights.store.writer import reserve_epoch, write_version
+from rollout_fleet.weights.store.writer import reserve_epoch, store_version
 from tests.support.contents import bytes_of, contents_of, store_at
 from tests.unit.weights.test_retention import weights
 
@@ -24,7 +24,7 @@ def epoch_to_pin(folder, runs, number):
     for fleet, numbers in runs:
         epoch = reserve_epoch(store, 1, fleet and Claim(fleet, min(numbers, default=0)))
         for version in (WeightVersion(epoch, each) for each in numbers):
-            write_version(version_folder(store, version), version, contents_of({"weight": np.ones(2, "f4")}))
+            store_version(version_folder(store, version), version, contents_of({"weight": np.ones(2, "f4")}))
     uri = find_stored(WeightStore(uri=store.uri, claim_name="weights"), number, None).uri
     return Path(uri).parent.name
 

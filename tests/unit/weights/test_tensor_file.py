@@ -71,7 +71,7 @@ def scratch_file():
 
 def save(path, state):
     tensors = copy_of(state).tensors
-    write_blocks(path, tensors, build_header(tensors.tensor_specs, tensors.runs))
+    write_blocks(path, tensors, build_header(tensors.tensor_specs, tensors.ranges))
 
 
 def load(path):

@@ -8,9 +8,9 @@ from pathlib import Path
 import aiohttp
 from aiohttp import web
 
-from rollout_fleet.agent.multinode.follower_copier import SHARE_PATH, Share
+from rollout_fleet.agent.multinode.follower_copier import STAGE_PATH, StageRequest
 from rollout_fleet.agent.proxy.routes import build_guard
-from rollout_fleet.agent.staging.area import Job, StagingArea
+from rollout_fleet.agent.staging.area import StagingArea, StagingJob
 from rollout_fleet.protocol import http
 from rollout_fleet.protocol import replica as paths
 from rollout_fleet.runtime.http.exposition import metrics_response
@@ -28,7 +28,7 @@ def build_follower(*, leader: str, stage: Path, store: str | None, token: str) -
     app.middlewares.append(build_guard(token))
     app.add_routes(
         [
-            web.post(SHARE_PATH, follower.take_share),
+            web.post(STAGE_PATH, follower.take_share),
             web.post(paths.DRAIN_PATH, follower.drain),
             web.get(paths.READY_PATH, follower.ready),
             web.get(paths.AGENT_STATUS_PATH, _no_report),
@@ -52,8 +52,8 @@ class _Follower:
             yield
 
     async def take_share(self, request: web.Request) -> web.Response:
-        share = await read_body(request, Share)
-        job = Job(share.update, in_place=share.in_place, peers=(self._leader,))
+        share = await read_body(request, StageRequest)
+        job = StagingJob(share.update, in_place=share.in_place, peers=(self._leader,))
         try:
             async with self._staging:
                 await self._area.tidy(share.keep, None)

@@ -10,12 +10,12 @@ from rollout_fleet.agent.replica import Replica
 from rollout_fleet.protocol import http
 from rollout_fleet.protocol.replica import Failure, WeightUpdate
 
-SHARE_PATH = "/fleet/share"
+STAGE_PATH = "/fleet/share"
 REACH_SECONDS = 20
 """How long a follower's agent may be out of reach, as while it restarts."""
 
 
-class Share(msgspec.Struct, frozen=True):
+class StageRequest(msgspec.Struct, frozen=True):
     update: WeightUpdate = msgspec.field(name="release")
     in_place: bool
     keep: frozenset[str]
@@ -52,7 +52,9 @@ class FollowerCopier:
         keep = frozenset(staged.digest for staged in state.staged.values())
         shared &= keep
         in_place = bool(state.layout and state.layout.in_place)
-        body = msgspec.json.encode(Share(msgspec.structs.replace(update, digest=digest), in_place, keep))
+        body = msgspec.json.encode(
+            StageRequest(msgspec.structs.replace(update, digest=digest), in_place, keep)
+        )
         try:
             async with asyncio.TaskGroup() as tasks:
                 for url in self._followers:
@@ -68,7 +70,7 @@ class FollowerCopier:
         loop = asyncio.get_running_loop()
         give_up = loop.time() + REACH_SECONDS
         while True:
-            call = self._session.post(url + SHARE_PATH, data=body, headers=self._headers)
+            call = self._session.post(url + STAGE_PATH, data=body, headers=self._headers)
             try:
                 async with asyncio.timeout(timeout), call as response:
                     if response.ok:

@@ -29,9 +29,9 @@ PATIENCE_SECONDS = 10
 _CONNECTIONS = 4
 
 
-class Wish(msgspec.Struct, frozen=True):
-    update_id: str
-    version: WeightVersion = msgspec.field(name="release_id")
+class OfferRequest(msgspec.Struct, frozen=True):
+    update_id: str = msgspec.field(name="release_id")
+    version: WeightVersion
     held: tuple[str, ...]
 
 
@@ -44,7 +44,7 @@ class Offer(msgspec.Struct, frozen=True):
     probe: Probe | None = None
     deltas: list[VersionManifest] | None = None
     """From one of the held digests. Otherwise it offers a full copy, with these forms."""
-    tensor_specs: dict[str, TensorSpec] = {}
+    tensor_specs: dict[str, TensorSpec] = msgspec.field(default={}, name="forms")
 
 
 class PeerFailed(Exception):
@@ -63,7 +63,7 @@ class Peer:
         while self._connections:
             self._connections.popitem()[1].close()
 
-    def await_offer(self, wish: Wish, on_wait: Callable[[str], None]) -> Offer:
+    def await_offer(self, wish: OfferRequest, on_wait: Callable[[str], None]) -> Offer:
         self.close()  # after long work here, the peer may have dropped an idle connection
         # Two agents that wait for each other pass old values back and forth, so only a new one counts.
         seen: dict[str, float] = {}

@@ -5,7 +5,7 @@ from aiohttp import web
 from rollout_fleet.agent.proxy.gate import Refused
 from rollout_fleet.agent.replica import Replica
 from rollout_fleet.agent.sources import peers
-from rollout_fleet.agent.sources.peers import Offer, Wish
+from rollout_fleet.agent.sources.peers import Offer, OfferRequest
 from rollout_fleet.agent.staging.area import StagingArea
 from rollout_fleet.agent.staging.overlay import tensor_specs_of
 from rollout_fleet.api.uris import upload_uri
@@ -17,7 +17,7 @@ from rollout_fleet.protocol.upload import FIT_PATH, REPLICA_GONE, UploadRequest,
 from rollout_fleet.runtime import threads
 from rollout_fleet.runtime.http.server import error_response, json_response, read_body
 from rollout_fleet.tensors.experts import fused_name
-from rollout_fleet.weights.checks.verdict import Outline, judge
+from rollout_fleet.weights.checks.verdict import VersionOutline, judge
 from rollout_fleet.weights.format.blocks import BLOCK_BYTES
 
 _HASH = "[0-9a-f]{32}"
@@ -52,7 +52,7 @@ class TransferRoutes:
         return json_response({fused_name(name): dtype for name, dtype in dtypes.items()} | dtypes)
 
     async def _judge(self, request: web.Request) -> web.Response:
-        version = await read_body(request, Outline)
+        version = await read_body(request, VersionOutline)
         return json_response(await threads.run(judge, version, self._layout()))
 
     def _layout(self) -> Layout:
@@ -85,7 +85,7 @@ class TransferRoutes:
         return json_response({})
 
     async def _offer(self, request: web.Request) -> web.Response:
-        wish = await read_body(request, Wish)
+        wish = await read_body(request, OfferRequest)
         await self._replica.changes.until(
             lambda: self._offer_for(wish) or self._is_hopeless(wish), peers.HOLD_SECONDS
         )
@@ -95,7 +95,7 @@ class TransferRoutes:
             return web.Response(status=404, text="it is not getting that version")
         return json_response(Offer(self._area.job.progress if self._area.job else ""))
 
-    def _offer_for(self, wish: Wish) -> Offer | None:
+    def _offer_for(self, wish: OfferRequest) -> Offer | None:
         """Deltas are passed on once their pieces are verified, and a full copy once all of it is."""
         job = self._area.job
         source = self._state.staged.get(wish.update_id) or (
@@ -109,7 +109,7 @@ class TransferRoutes:
         copy = self._area.copies.lease(digest)
         return Offer("", digest, source.probe, tensor_specs=tensor_specs_of(copy)) if copy else None
 
-    def _is_hopeless(self, wish: Wish) -> bool:
+    def _is_hopeless(self, wish: OfferRequest) -> bool:
         return wish.update_id in self._state.failures or self._state.goal.version > wish.version
 
     async def _give_piece(self, request: web.Request) -> web.FileResponse:

@@ -9,7 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rollout_fleet.agent.sources.peers import Peer, PeerFailed, Wish
+from rollout_fleet.agent.sources.peers import OfferRequest, Peer, PeerFailed
 from rollout_fleet.agent.sources.uploads import Uploads
 from rollout_fleet.agent.staging.delta_cache import DeltaCache
 from rollout_fleet.agent.staging.host_copies import HostCopies, tensors_of
@@ -52,7 +52,7 @@ class Staged:
 
 
 @dataclass
-class Job:
+class StagingJob:
     """One try at staging a release."""
 
     update: WeightUpdate
@@ -84,7 +84,7 @@ class StagingArea:
         self.copies = HostCopies(folder / "copies")
         self.delta_cache = DeltaCache(folder / "pieces")
         self.uploads = Uploads(folder / "uploads")
-        self.job: Job | None = None
+        self.job: StagingJob | None = None
         self._store_uri = store
         self._store: Folder | None = None
         self._token = token
@@ -92,7 +92,7 @@ class StagingArea:
         # A fetch may wait long for a peer, or hang on a dead volume, and must take no thread from other work.
         self._fetching = ThreadPoolExecutor(_MAX_FETCHES, "staging")
 
-    async def stage(self, job: Job, on_wait: Callable[[str], None]) -> Staged:
+    async def stage(self, job: StagingJob, on_wait: Callable[[str], None]) -> Staged:
         if job.update.uri is None or job.update.group:
             return Staged(job.update.digest or BASE_DIGEST, None)
         self.job, started = job, clock.monotonic()
@@ -109,7 +109,7 @@ class StagingArea:
 
     async def tidy(self, digests: Collection[str | None], proven: WeightVersion | None) -> None:
         def remove_the_rest() -> None:
-            self.copies.keep_only(digests)
+            self.copies.evict_except(digests)
             self.delta_cache.trim()
             if proven:
                 self.uploads.empty(proven)
@@ -120,7 +120,7 @@ class StagingArea:
             log.warning("Could not remove old weights: %s", error)
 
     async def _fetch_when_whole(
-        self, job: Job, on_wait: Callable[[str], None]
+        self, job: StagingJob, on_wait: Callable[[str], None]
     ) -> tuple[str, CopyRecord | None]:
         loop, problem, give_up = asyncio.get_running_loop(), "", 0.0
         while True:
@@ -135,7 +135,7 @@ class StagingArea:
             job.tick()
             await asyncio.sleep(_POLL_SECONDS)
 
-    def _fetch(self, job: Job) -> tuple[str, CopyRecord | None]:
+    def _fetch(self, job: StagingJob) -> tuple[str, CopyRecord | None]:
         """The record is None if that copy is here already."""
         digest, trouble = job.update.digest, "no peer was named"
         if job.layout is None and digest and self.copies.is_sound(digest):
@@ -149,9 +149,9 @@ class StagingArea:
                 log.info("Cannot copy version %s from a peer: %s", job.update.version, trouble)
         return self._from_folder(job, self._locate(job.update.uri or "", trouble))
 
-    def _from_peer(self, job: Job, peer: Peer) -> tuple[str, CopyRecord | None]:
+    def _from_peer(self, job: StagingJob, peer: Peer) -> tuple[str, CopyRecord | None]:
         held = self._held()
-        offer = peer.await_offer(Wish(job.update.id, job.update.version, tuple(held)), job.tick)
+        offer = peer.await_offer(OfferRequest(job.update.id, job.update.version, tuple(held)), job.tick)
         if not offer.digest or job.update.digest not in (None, offer.digest):
             raise PeerFailed(f"it has other weights, with digest {offer.digest}")
         job.probe = offer.probe
@@ -161,7 +161,7 @@ class StagingArea:
         job.peer_bytes += checkpoint.nbytes
         return self._assemble(job, checkpoint, offer.digest) or self._from_peer(job, peer)
 
-    def _from_folder(self, job: Job, folder: Folder) -> tuple[str, CopyRecord | None]:
+    def _from_folder(self, job: StagingJob, folder: Folder) -> tuple[str, CopyRecord | None]:
         if skyrl.is_delta(folder):
             return self._from_skyrl(job, folder)
         checkpoint = open_checkpoint(folder, self._held())
@@ -171,7 +171,7 @@ class StagingArea:
         expected = job.update.digest or (manifest.digest if manifest else None)
         return self._assemble(job, checkpoint, expected) or self._from_folder(job, folder)
 
-    def _from_skyrl(self, job: Job, folder: Folder) -> tuple[str, CopyRecord | None]:
+    def _from_skyrl(self, job: StagingJob, folder: Folder) -> tuple[str, CopyRecord | None]:
         def find_held(name: str) -> Tensors | None:
             digest = self._skyrl_digests.get(name, "")
             return tensors_of(self.copies.held[digest]) if self.copies.is_sound(digest) else None
@@ -189,7 +189,7 @@ class StagingArea:
         return assembled
 
     def _assemble(
-        self, job: Job, checkpoint: Checkpoint, expected: str | None
+        self, job: StagingJob, checkpoint: Checkpoint, expected: str | None
     ) -> tuple[str, CopyRecord | None] | None:
         """Returns None if the fault lay in this replica's own copy of the base, which is then forgotten."""
         for delta in checkpoint.deltas:

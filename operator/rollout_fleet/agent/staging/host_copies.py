@@ -16,7 +16,7 @@ from rollout_fleet.agent.staging.overlay import tensor_specs_of
 from rollout_fleet.runtime import clock, randomness
 from rollout_fleet.tensors.host_copy import CopyRecord, Extent, HostCopy, Stretch, map_file
 from rollout_fleet.tensors.tensor import TensorSpec
-from rollout_fleet.weights.format.blocks import THREADS, Scratch, Tensors, in_parallel, plan_runs
+from rollout_fleet.weights.format.blocks import THREADS, Scratch, Tensors, in_parallel, plan_ranges
 from rollout_fleet.weights.format.manifest import digest_of, record_tensors
 
 LEASE_SECONDS = 15
@@ -72,7 +72,7 @@ class HostCopies:
         self._forget({digest})
         return False
 
-    def keep_only(self, digests: Collection[str | None]) -> None:
+    def evict_except(self, digests: Collection[str | None]) -> None:
         latest = sorted(self.held, key=lambda digest: self._leases.get(digest, 0))[-_MOST_LEASES:]
         leased = {digest for digest in latest if self._leases.get(digest, 0) > clock.monotonic()}
         self._forget(self.held.keys() - {*digests} - leased)
@@ -119,7 +119,7 @@ def tensors_of(copy: HostCopy) -> Tensors:
 def lay_out(tensor_specs: Mapping[str, TensorSpec]) -> dict[str, Extent]:
     """Where each tensor lies when the model's blocks are laid end to end."""
     extents, end = {}, 0
-    for name in (span.name for run in plan_runs(tensor_specs) for span in run[0].spans):
+    for name in (span.name for run in plan_ranges(tensor_specs) for span in run[0].spans):
         start, end = end, end + tensor_specs[name].nbytes
         extents[name] = Extent(tensor_specs[name].dtype, tensor_specs[name].shape, start, end)
     return extents
@@ -127,8 +127,8 @@ def lay_out(tensor_specs: Mapping[str, TensorSpec]) -> dict[str, Extent]:
 
 def _write_first_overlay(copy: HostCopy) -> None:
     def write(stretch: Stretch) -> None:
-        places, _, new = copy.unpack(0, stretch)
-        end = stretch.start + (int(places[-1]) + 1) * stretch.width
-        copy.base[stretch.start : end].view(new.dtype)[places] = new
+        indices, _, new = copy.unpack(0, stretch)
+        end = stretch.start + (int(indices[-1]) + 1) * stretch.width
+        copy.base[stretch.start : end].view(new.dtype)[indices] = new
 
     in_parallel(write, copy.record.overlays[0].stretches, THREADS)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from rollout_fleet.tensors.dtypes import Bits
-from rollout_fleet.tensors.host_copy import PLACE, HostCopy, Stretch
+from rollout_fleet.tensors.host_copy import INDEX_DTYPE, HostCopy, Stretch
 from rollout_fleet.tensors.tensor import TensorSpec
 from rollout_fleet.weights.delta.patches import Patches
 from rollout_fleet.weights.format.blocks import Block, Scratch, Tensors
@@ -30,9 +30,9 @@ def write_overlay(
 
     def read(block: Block) -> list[Bits]:
         data = parent.read(block.offset, block.offset + block.nbytes, scratch.for_block(block))
-        places, old, new = _apply(chain, block, data.view(f"<u{block.width}"))
-        if len(places):
-            append(block, len(places), b"".join((old.data, new.data, places.astype(PLACE).data)))
+        indices, old, new = _apply(chain, block, data.view(f"<u{block.width}"))
+        if len(indices):
+            append(block, len(indices), b"".join((old.data, new.data, indices.astype(INDEX_DTYPE).data)))
         inspect(block, new, parts := block.split(data))
         return parts
 
@@ -61,5 +61,5 @@ def _apply(chain: Sequence[Patches], block: Block, values: Bits) -> tuple[Bits, 
     before = values.copy()
     for patches in chain:
         patches.apply(block, values)
-    places = (before != values).nonzero()[0]
-    return places, before.take(places), values.take(places)
+    indices = (before != values).nonzero()[0]
+    return indices, before.take(indices), values.take(indices)

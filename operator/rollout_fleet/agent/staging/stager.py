@@ -6,7 +6,7 @@ import logging
 from msgspec.structs import replace
 
 from rollout_fleet.agent.replica import Replica
-from rollout_fleet.agent.staging.area import Job, Staged, StagingArea
+from rollout_fleet.agent.staging.area import Staged, StagingArea, StagingJob
 from rollout_fleet.agent.staging.backoff import Backoff
 from rollout_fleet.api.uris import UPLOAD_SCHEME, scheme_of
 from rollout_fleet.protocol.replica import Failure, WeightUpdate
@@ -122,7 +122,7 @@ class Stager:
     async def _unless_withdrawn(self, update: WeightUpdate) -> Staged | None:
         """A target that is overtaken is still finished, or a slow replica would never get any."""
         state, loop = self._state, asyncio.get_running_loop()
-        job = Job(
+        job = StagingJob(
             update,
             layout=None if update == state.goal else state.layout,
             in_place=state.layout is None or state.layout.in_place,

@@ -42,7 +42,7 @@ class Publisher:
     ) -> None:
         self._outlet = outlet
         self._process_group = process_group
-        self.chore_group = process_group.second_line()
+        self.chore_group = process_group.duplicate()
         """For the one thread that works beside publishing: on the store, or else on refilling the fleet."""
         self._chores = ThreadPoolExecutor(1, "rollout-fleet-store")
         self._spare, self._base = _Room(WeightsCopy(dtypes)), _Room(WeightsCopy(dtypes))
@@ -72,11 +72,11 @@ class Publisher:
         # Waiting for a copy here could deadlock with a rank whose copy waits for this call.
         is_free = self._copying.acquire(blocking=False)
         try:
-            if not all(self.chore_group.each(lambda: is_free, bool)):
+            if not all(self.chore_group.all_gather(lambda: is_free, bool)):
                 return None
             held = (room.published for room in (self._base, self._spare))
             found = next((each for each in held if each and each.manifest.name == version), None)
-            if not all(self.chore_group.each(lambda: found is not None, bool)):
+            if not all(self.chore_group.all_gather(lambda: found is not None, bool)):
                 return False
             assert found
             self._write(version, found.contents, None, self.chore_group, keep=False)

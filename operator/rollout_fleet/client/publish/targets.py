@@ -21,8 +21,8 @@ from rollout_fleet.weights.store.claims import read_pins
 from rollout_fleet.weights.store.disk import DiskFolder
 from rollout_fleet.weights.store.paths import snapshot_folder, version_at, version_folder
 from rollout_fleet.weights.store.process_group import ProcessGroup
-from rollout_fleet.weights.store.retention import SNAPSHOT_EVERY, History, Stored
-from rollout_fleet.weights.store.writer import Contents, Published, write_version
+from rollout_fleet.weights.store.retention import SNAPSHOT_EVERY, StoredFolder, StoreHistory
+from rollout_fleet.weights.store.writer import Contents, Published, store_version
 
 _Await = Callable[[Coroutine[Any, Any, Any]], Any]
 """Runs a call on the client's event loop, from another thread."""
@@ -33,7 +33,7 @@ _UPLOAD_TRIES = 3
 class StoreTarget:
     def __init__(self, store: Folder) -> None:
         self._store = store
-        self._history = History()
+        self._history = StoreHistory()
 
     def write(
         self,
@@ -50,10 +50,10 @@ class StoreTarget:
             """Snapshots may keep failing, and a chain must still end."""
             return base is not None and len(self._history.chain(base.manifest.name)) <= 2 * SNAPSHOT_EVERY
 
-        base = base if process_group.lead(can_build_on_base, bool) else None
-        published = write_version(folder, version, contents, base, process_group)
+        base = base if process_group.on_rank_zero(can_build_on_base, bool) else None
+        published = store_version(folder, version, contents, base, process_group)
         stored_base = published.manifest.base
-        self._history.add(Stored(version), stored_base.name if stored_base else None, keep=keep)
+        self._history.add(StoredFolder(version), stored_base.name if stored_base else None, keep=keep)
         return folder.uri, published
 
     def shorten_chain(self, published: Published, process_group: ProcessGroup) -> None:
@@ -67,11 +67,11 @@ class StoreTarget:
                 stored.folder(self._store).has(MANIFEST_NAME) for stored in chain[1:]
             )
 
-        if process_group.lead(is_due, bool):
-            write_version(
+        if process_group.on_rank_zero(is_due, bool):
+            store_version(
                 snapshot_folder(self._store, version), version, published.contents, None, process_group
             )
-            self._history.add(Stored(version, is_snapshot=True), None)
+            self._history.add(StoredFolder(version, is_snapshot=True), None)
 
     def prune(
         self, oldest_in_use: WeightVersion, latest: int, find_pinned: Callable[[], Iterable[str]] = list
@@ -114,13 +114,13 @@ class GatewayTarget:
             return msgspec.json.decode(self._post(UPLOAD_PATH, request, {}), type=UploadSlot)
 
         for _ in range(_UPLOAD_TRIES):
-            slot = process_group.lead(begin, UploadSlot)
+            slot = process_group.on_rank_zero(begin, UploadSlot)
             address = {"replica": slot.replica, "epoch": str(version.epoch), "version": str(version.version)}
             upload: Destination = _Upload(self._post, address)
             if pod and slot.host == pod and uploads.is_absolute():
                 upload = DiskFolder(uploads, within=uploads) / uri_path(upload_uri(version)).name
             try:
-                published = write_version(
+                published = store_version(
                     upload, version, contents, base if slot.has_base else None, process_group
                 )
             except ReplicaGone:

@@ -64,13 +64,13 @@ class PeerRollouts(AsyncRollouts):
         progress = {"state": self.state_dict(), "stats": asdict(self.stats)}
 
         def send() -> list[Group]:
-            self._peers.lead(lambda: _encode(taken.result(), progress), bytes)
+            self._peers.on_rank_zero(lambda: _encode(taken.result(), progress), bytes)
             return taken.result()
 
         return send
 
     def _follow(self) -> list[Group]:
-        self._shared, groups = values.decode(self._peers.lead(bytes, bytes))
+        self._shared, groups = values.decode(self._peers.on_rank_zero(bytes, bytes))
         return [_read_group(each) for each in groups]
 
 

@@ -20,7 +20,7 @@ from rollout_fleet.client.runs.preflight import ask_dtypes, ask_verdict, compari
 from rollout_fleet.client.sampling.sampler import Sampler
 from rollout_fleet.client.trainer.weights_source import Source
 from rollout_fleet.runtime import threads
-from rollout_fleet.weights.checks.verdict import Verdict
+from rollout_fleet.weights.checks.verdict import FitVerdict
 from rollout_fleet.weights.folder import Folder
 from rollout_fleet.weights.format.manifest import FORMAT
 from rollout_fleet.weights.store.claims import Claim
@@ -51,11 +51,11 @@ class Beginning:
         process_group = _make_process_group(model)
         with ExitStack() as on_error:
             on_error.callback(process_group.close)
-            fleet, store = process_group.settle(lambda: self._check(found, order))
+            fleet, store = process_group.on_every_rank(lambda: self._check(found, order))
             outlet = (
                 StoreTarget(store) if store else GatewayTarget(self._gateway, partial(wait_on, self._loop))
             )
-            dtypes = process_group.lead(
+            dtypes = process_group.on_rank_zero(
                 lambda: wait_on(self._loop, ask_dtypes(self._gateway)), dict[str, str]
             )
             publisher = Publisher(outlet, process_group, dtypes)
@@ -66,7 +66,9 @@ class Beginning:
             # An engine whose cache sleeps cannot score a probe.
             if isinstance(model, Source) and not fleet.spec.asleep:
                 contents = _with_probe(contents, model, verdict, process_group)
-            epoch = process_group.lead(lambda: wait_on(self._loop, self._claim(fleet, store, order)), int)
+            epoch = process_group.on_rank_zero(
+                lambda: wait_on(self._loop, self._claim(fleet, store, order)), int
+            )
             on_error.pop_all()
         run = AsyncRun(
             self._resources,
@@ -104,16 +106,16 @@ class Beginning:
 
     def _preflight(
         self, model: Source | Contents, contents: Contents, process_group: ProcessGroup
-    ) -> Verdict:
+    ) -> FitVerdict:
         """Raises if the fleet would refuse this version, while the run before it can still go on."""
         source = model if isinstance(model, Source) else None
         files = {**(source.config_files if source else {}), **contents.side_files}
-        samples = process_group.settle(
+        samples = process_group.on_every_rank(
             lambda: source.sample_base() if source and process_group.rank == 0 else {}
         )
         version = outline(contents.tensors, files, samples, process_group)
-        verdict = process_group.lead(
-            lambda: wait_on(self._loop, ask_verdict(self._gateway, version)), Verdict
+        verdict = process_group.on_rank_zero(
+            lambda: wait_on(self._loop, ask_verdict(self._gateway, version)), FitVerdict
         )
         if verdict.fault:
             raise SyncFailed(f"The run was not begun (BadWeights): {verdict.fault}")
@@ -150,12 +152,12 @@ def _copy(
 
 
 def _with_probe(
-    contents: Contents, source: Source, verdict: Verdict, process_group: ProcessGroup
+    contents: Contents, source: Source, verdict: FitVerdict, process_group: ProcessGroup
 ) -> Contents:
     """Adds the default probe unless rank 0 gave one. Every rank runs the model, since each holds shards."""
-    if process_group.lead(lambda: contents.probe is not None, bool):
+    if process_group.on_rank_zero(lambda: contents.probe is not None, bool):
         return contents
-    probe = process_group.settle(
+    probe = process_group.on_every_rank(
         lambda: make_probe(source.module, verdict.probe_tokens, is_fleet_quantized=verdict.is_quantized)
     )
     return replace(contents, probe=probe)

@@ -20,7 +20,7 @@ from rollout_fleet.protocol.upload import FIT_PATH
 from rollout_fleet.tensors.dtypes import Bits
 from rollout_fleet.tensors.tensor import is_finite
 from rollout_fleet.weights.checks.model_files import CHECKED_FILES
-from rollout_fleet.weights.checks.verdict import Outline, Verdict
+from rollout_fleet.weights.checks.verdict import FitVerdict, VersionOutline
 from rollout_fleet.weights.format.blocks import Block, Tensors, merged
 from rollout_fleet.weights.format.manifest import record_tensors
 from rollout_fleet.weights.importers import peft
@@ -34,7 +34,7 @@ _COMPARED_VALUES = 64
 
 def outline(
     tensors: Tensors, files: Mapping[str, bytes], base_samples: WeightSamples, process_group: ProcessGroup
-) -> Outline:
+) -> VersionOutline:
     """Returns what a replica needs to judge the version. Each rank hashes and checks its own share."""
 
     def inspect() -> tuple[dict[str, str], set[str]]:
@@ -45,12 +45,12 @@ def outline(
                 if not is_finite(tensors.tensor_specs[span.name].dtype, part):
                     non_finite.add(span.name)
 
-        return tensors.watched(check).hash(process_group.own(tensors.runs)), non_finite
+        return tensors.watched(check).hash(process_group.own_ranges(tensors.ranges)), non_finite
 
-    shares = process_group.each(inspect, tuple[dict[str, str], set[str]])
+    shares = process_group.all_gather(inspect, tuple[dict[str, str], set[str]])
     # A base's values say more than its name, which may be that of a copy.
     checked = {*CHECKED_FILES} - ({peft.CONFIG_NAME} if base_samples else set())
-    return Outline(
+    return VersionOutline(
         tensors=record_tensors(tensors.tensor_specs, merged(hashes for hashes, _ in shares)),
         non_finite=frozenset().union(*(names for _, names in shares)),
         files={name: data for name, data in files.items() if name in checked},
@@ -83,7 +83,7 @@ def comparing_ranks(source: Source, process_group: ProcessGroup) -> Iterator[Non
     if process_group.size > 1:
         source.pairs = watch(source.pairs)
     yield
-    process_group.each(partial(compare, process_group.lead(lambda: glimpses, dict[str, int])))
+    process_group.all_gather(partial(compare, process_group.on_rank_zero(lambda: glimpses, dict[str, int])))
 
 
 def _glimpse(tensor: Any) -> int:
@@ -99,9 +99,11 @@ async def ask_dtypes(gateway: GatewayClient) -> dict[str, str]:
     return msgspec.json.decode(answer, type=dict[str, str])
 
 
-async def ask_verdict(gateway: GatewayClient, version: Outline) -> Verdict:
+async def ask_verdict(gateway: GatewayClient, version: VersionOutline) -> FitVerdict:
     call = gateway.call("POST", FIT_PATH, msgspec.json.encode(version))
-    return msgspec.json.decode(await _ask("claims its epoch with its weights unchecked", call), type=Verdict)
+    return msgspec.json.decode(
+        await _ask("claims its epoch with its weights unchecked", call), type=FitVerdict
+    )
 
 
 async def _ask(consequence: str, call: Awaitable[bytes]) -> bytes:

@@ -61,7 +61,7 @@ class Refiller:
         while True:
             self._stopping.wait(_ROUND_SECONDS)
             try:
-                rounds = self._publisher.chore_group.each(self._look, _Round)
+                rounds = self._publisher.chore_group.all_gather(self._look, _Round)
             except FleetError:
                 return  # a rank is gone, which the trainer's next collective call reports
             if any(each.is_stopping for each in rounds):

@@ -59,7 +59,7 @@ class GlooGroup(ProcessGroup):
 
     def find_data_groups(self, source: Source) -> None:
         """Sets `data_rank`, `data_size` and `data_peers` from how the model is spread over the ranks."""
-        keys = self.each(lambda: find_batch_key(source), int | None)
+        keys = self.all_gather(lambda: find_batch_key(source), int | None)
         if None in keys:
             self.data_rank = self.data_size = None
             return
@@ -71,10 +71,10 @@ class GlooGroup(ProcessGroup):
             if self.rank in ranks:
                 self.data_rank, self._data_peers = place, GlooGroup(group) if group else ProcessGroup()
 
-    def each(self, work: Callable[[], T], kind: Any = None) -> list[T]:
+    def all_gather(self, work: Callable[[], T], kind: Any = None) -> list[T]:
         return self._share(work, kind, self._gather)
 
-    def lead(self, work: Callable[[], T], kind: Any = None) -> T:
+    def on_rank_zero(self, work: Callable[[], T], kind: Any = None) -> T:
         own = work if self.rank == 0 else lambda: None
         return cast(T, self._share(own, kind and kind | None, self._broadcast)[0])
 
@@ -92,7 +92,7 @@ class GlooGroup(ProcessGroup):
         with suppress(ValueError, AssertionError):
             dist.destroy_process_group(self._group)
 
-    def second_line(self) -> "GlooGroup":
+    def duplicate(self) -> "GlooGroup":
         return GlooGroup()
 
     def _share(self, work: Callable[[], Any], kind: Any, exchange: _Exchange) -> list[Any]:

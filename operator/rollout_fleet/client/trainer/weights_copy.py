@@ -14,9 +14,9 @@ import numpy as np
 from rollout_fleet.client.trainer.host_memory import allocate_pinned, is_worth_pinning
 from rollout_fleet.client.trainer.modules import with_true_dtype
 from rollout_fleet.client.trainer.weights_source import Source, check_whole, is_sharded
-from rollout_fleet.tensors.dtypes import ITEM_BYTES, TORCH_NAMES, Bits, name_of
+from rollout_fleet.tensors.dtypes import ITEM_BYTES, TORCH_NAMES, Bits, dtype_name
 from rollout_fleet.tensors.tensor import CASTABLE, RawTensor, TensorSpec
-from rollout_fleet.weights.format.blocks import Block, Tensors, deal, in_parallel, plan_runs
+from rollout_fleet.weights.format.blocks import Block, Tensors, in_parallel, partition, plan_ranges
 from rollout_fleet.weights.packing import read_folder
 from rollout_fleet.weights.store.process_group import ProcessGroup
 from rollout_fleet.weights.store.writer import Contents
@@ -86,16 +86,16 @@ class WeightsCopy:
                 )
             return source.plain((name, receive(name, tensor)) for name, tensor in source.pairs)
 
-        tensor_specs = process_group.settle(receive_all)
-        process_group.agree((tensor_specs, holders), "tensors")
+        tensor_specs = process_group.on_every_rank(receive_all)
+        process_group.check_same((tensor_specs, holders), "tensors")
         self._owners = {
             span.name: rank
-            for rank, runs in enumerate(deal(plan_runs(tensor_specs), process_group.size))
+            for rank, runs in enumerate(partition(plan_ranges(tensor_specs), process_group.size))
             for run in runs
             for span in run[0].spans
         }
-        process_group.each(lambda: self._hand_over(holders, tensor_specs, process_group))
-        process_group.each(lambda: self._take_own(lasting, tensor_specs, process_group))
+        process_group.all_gather(lambda: self._hand_over(holders, tensor_specs, process_group))
+        process_group.all_gather(lambda: self._take_own(lasting, tensor_specs, process_group))
         return tensor_specs
 
     def _hand_over(
@@ -147,12 +147,12 @@ class WeightsCopy:
                 elif len(part):
                     _as_torch(room, new).copy_(_as_torch(part.copy(), old))
 
-        in_parallel(copy, itertools.chain(*stored.runs), stored.threads)
+        in_parallel(copy, itertools.chain(*stored.ranges), stored.threads)
         return tensor_specs
 
     def _form(self, name: str, tensor: "torch.Tensor") -> TensorSpec:
         check_whole(name, tensor)
-        dtype, shape = name_of(tensor.dtype), tuple(tensor.shape)
+        dtype, shape = dtype_name(tensor.dtype), tuple(tensor.shape)
         if dtype is None:
             raise ValueError(f"Tensor {name} has dtype {tensor.dtype}, which safetensors cannot hold.")
         # torch counts a pair of packed four-bit values as one element.

@@ -8,7 +8,7 @@ from huggingface_hub import constants as hub
 
 from rollout_fleet.plugin.worker.proof.load_map import LoadMap
 from rollout_fleet.protocol.engine import HEAD, Layout, RequestDefaults
-from rollout_fleet.tensors.dtypes import name_of
+from rollout_fleet.tensors.dtypes import dtype_name
 
 _IN_PLACE_MODELS = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 """Known to derive nothing from their parameters, which a write in place would leave stale."""
@@ -32,7 +32,7 @@ def describe_layout(worker: Any, known: LoadMap, adaptable: Collection[str]) -> 
         tied_head=is_tied or (HEAD in known.shapes and HEAD not in known.required),
         unprovable=f"its kernels keep {emptied[0]} outside the model's parameters" if emptied else None,
         in_place=is_plain and bool(known.placements) and not emptied and config.lora_config is None,
-        dtypes={name: spelled for name, dtype in dtypes.items() if (spelled := name_of(dtype))},
+        dtypes={name: spelled for name, dtype in dtypes.items() if (spelled := dtype_name(dtype))},
         # Each copy of the model decodes requests of its own, and its first rank speaks for it.
         slots=0 if worker.rank else worker.scheduler_config.max_num_seqs,
         max_rank=config.lora_config.max_lora_rank if config.lora_config else 0,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from rollout_fleet.tensors.dtypes import ITEM_BYTES, TORCH_NAMES, Bits, name_of
+from rollout_fleet.tensors.dtypes import ITEM_BYTES, TORCH_NAMES, Bits, dtype_name
 from rollout_fleet.tensors.experts import find_recipes
 from rollout_fleet.tensors.fixed import checksum
 from rollout_fleet.tensors.host_copy import HostCopy
@@ -50,7 +50,7 @@ class StagedWeights:
 def checksum_tensor(tensor: torch.Tensor) -> str:
     """Returns the checksum that the agent finds for the same values in a host copy."""
     data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
-    return checksum(name_of(tensor.dtype) or str(tensor.dtype), data.numpy())
+    return checksum(dtype_name(tensor.dtype) or str(tensor.dtype), data.numpy())
 
 
 def _as_tensor(bits: Bits, dtype: str) -> torch.Tensor:

@@ -39,8 +39,8 @@ def _check_model(tensors: Mapping[str, TensorSpec], layout: Layout) -> None:
             )
 
 
-def check_finite(name: str, form: TensorSpec, data: Bits, layout: Layout) -> None:
-    if not is_finite(form.dtype, data):
+def check_finite(name: str, spec: TensorSpec, data: Bits, layout: Layout) -> None:
+    if not is_finite(spec.dtype, data):
         refuse_non_finite(name, layout)
 
 
@@ -60,7 +60,7 @@ def check_tied_head(records: Mapping[str, TensorRecord], layout: Layout) -> None
 
 def _as_expected(tensors: Mapping[str, TensorSpec], layout: Layout) -> Mapping[str, TensorSpec]:
     """With the experts fused or split, as the fleet's model has them."""
-    recipes = find_recipes(layout.required, {name: form.shape for name, form in tensors.items()})
+    recipes = find_recipes(layout.required, {name: spec.shape for name, spec in tensors.items()})
     used: Counter[str] = Counter()
     for cut in (cut for recipe in recipes.values() for cut in recipe.cuts):
         used[cut.name] += cut.end - cut.start
@@ -70,7 +70,7 @@ def _as_expected(tensors: Mapping[str, TensorSpec], layout: Layout) -> Mapping[s
     made = {
         name: TensorSpec(tensors[recipe.cuts[0].name].dtype, recipe.shape) for name, recipe in recipes.items()
     }
-    return {name: form for name, form in tensors.items() if name not in used} | made
+    return {name: spec for name, spec in tensors.items() if name not in used} | made
 
 
 def _check_adapter(tensors: Mapping[str, TensorSpec], layout: Layout) -> None:

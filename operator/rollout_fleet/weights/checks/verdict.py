@@ -15,7 +15,7 @@ _BFLOAT16_STEP = 2**-7
 _FLOAT16_STEP_AT_ZERO = 2**-24
 
 
-class Outline(Struct, frozen=True):
+class VersionOutline(Struct, frozen=True):
     """All that the checks need of a version. It is the body at `FIT_PATH`."""
 
     tensors: dict[str, TensorRecord]
@@ -26,7 +26,7 @@ class Outline(Struct, frozen=True):
     """For an adapter, from the model that it was trained on."""
 
 
-class Verdict(Struct, frozen=True):
+class FitVerdict(Struct, frozen=True):
     """The answer at `FIT_PATH`."""
 
     fault: str | None = None
@@ -35,9 +35,9 @@ class Verdict(Struct, frozen=True):
     is_quantized: bool = False
 
 
-def judge(version: Outline, layout: Layout) -> Verdict:
+def judge(version: VersionOutline, layout: Layout) -> FitVerdict:
     if layout.unprovable:
-        return Verdict(f"This engine's weights cannot be swapped: {layout.unprovable}.")
+        return FitVerdict(f"This engine's weights cannot be swapped: {layout.unprovable}.")
     try:
         check_fit(version.tensors, layout)
         for name in sorted(version.non_finite):
@@ -47,8 +47,12 @@ def judge(version: Outline, layout: Layout) -> Verdict:
             check_model_files(version.files, layout.model)
             _check_base(version.base_samples, layout.model)
     except BadWeights as error:
-        return Verdict(str(error))
-    return Verdict(None, layout.model.probe_tokens, layout.model.is_quantized) if layout.model else Verdict()
+        return FitVerdict(str(error))
+    return (
+        FitVerdict(None, layout.model.probe_tokens, layout.model.is_quantized)
+        if layout.model
+        else FitVerdict()
+    )
 
 
 def _check_base(samples: WeightSamples, served: ServedModel) -> None:

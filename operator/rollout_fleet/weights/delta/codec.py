@@ -42,10 +42,10 @@ _zstd = _Zstd()
 
 def encode_patch(old: Sequence[Bits], new: Sequence[Bits], width: int) -> bytes:
     """Takes a block's bytes in any number of parts. The patch is empty if nothing changed."""
-    places, steps = _find_changes(old, new, width)
-    if not places.size:
+    indices, steps = _find_changes(old, new, width)
+    if not indices.size:
         return b""
-    gaps, steps = _bridged(np.diff(places, prepend=-1) - 1, steps)
+    gaps, steps = _bridged(np.diff(indices, prepend=-1) - 1, steps)
     narrow = steps.astype(np.int8)
     is_wide = (narrow != steps.view(f"<i{width}")) | (narrow == _WIDE)
     narrow[is_wide] = _WIDE
@@ -64,17 +64,17 @@ def decode_patch(patch: bytes, nbytes: int, width: int) -> tuple[Bits, Bits]:
     strides = np.multiply(high, 256, dtype=np.int32)
     strides += low
     strides[1:] += 1
-    places = strides.cumsum(dtype=np.intp)
-    if places[-1] >= nbytes // width:
+    indices = strides.cumsum(dtype=np.intp)
+    if indices[-1] >= nbytes // width:
         raise DamagedPatch("it changes an element past the block's end")
     steps = narrow.astype(f"<u{width}")
     steps[wide] = planes.reshape(width, -1).T.ravel().view(steps.dtype)
-    return places, steps
+    return indices, steps
 
 
 def _find_changes(old: Sequence[Bits], new: Sequence[Bits], width: int) -> tuple[Bits, Bits]:
     kind, passed = np.dtype(f"<u{width}"), 0
-    places, steps = [np.empty(0, np.intp)], [np.empty(0, kind)]
+    indices, steps = [np.empty(0, np.intp)], [np.empty(0, kind)]
     for old_part, new_part in zip(old, new, strict=True):
         for start in range(0, len(new_part), _COMPARED_BYTES):
             before, after = (
@@ -82,9 +82,9 @@ def _find_changes(old: Sequence[Bits], new: Sequence[Bits], width: int) -> tuple
             )
             changed = (before != after).nonzero()[0]
             steps.append(after.take(changed) - before.take(changed))
-            places.append(changed + passed)
+            indices.append(changed + passed)
             passed += len(after)
-    return np.concatenate(places), np.concatenate(steps)
+    return np.concatenate(indices), np.concatenate(steps)
 
 
 def _bridged(gaps: Bits, steps: Bits) -> tuple[Bits, Bits]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rollout_fleet.tensors.dtypes import Bits
 from rollout_fleet.weights.delta.codec import encode_patch
-from rollout_fleet.weights.format.blocks import Block, Run, Tensors
+from rollout_fleet.weights.format.blocks import Block, BlockRange, Tensors
 
 MAX_SHARE = 0.4
 """A delta larger than this share of the full checkpoint is given up. That also bounds its memory."""
@@ -24,7 +24,7 @@ class _TooLarge(Exception):
     pass
 
 
-def diff_tensors(old: Tensors, new: Tensors, runs: Sequence[Run], room: float) -> Diff | None:
+def diff_tensors(old: Tensors, new: Tensors, ranges: Sequence[BlockRange], room: float) -> Diff | None:
     """Returns None if the patches take more than `room` bytes, or if the two are of different models."""
     patches, counting = {}, threading.Lock()
 
@@ -38,6 +38,8 @@ def diff_tensors(old: Tensors, new: Tensors, runs: Sequence[Run], room: float) -
             raise _TooLarge
 
     try:
-        return Diff(new.watched(encode).hash(runs), patches) if old.tensor_specs == new.tensor_specs else None
+        return (
+            Diff(new.watched(encode).hash(ranges), patches) if old.tensor_specs == new.tensor_specs else None
+        )
     except _TooLarge:
         return None

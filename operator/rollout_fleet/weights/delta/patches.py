@@ -56,16 +56,16 @@ class Patches:
         path, offset, length = self._places[block.number]
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            places, steps = decode_patch(os.pread(descriptor, length, offset), block.nbytes, block.width)
+            indices, steps = decode_patch(os.pread(descriptor, length, offset), block.nbytes, block.width)
         except DamagedPatch as error:
             name = block.spans[0].name
             raise BadWeights(f"{self._where} is damaged in the patch for tensor {name}: {error}.") from error
         finally:
             os.close(descriptor)
-        old = values.take(places)
+        old = values.take(indices)
         steps += old
-        values[places] = steps
-        return places, old, steps
+        values[indices] = steps
+        return indices, old, steps
 
 
 def patched(base: Tensors, chain: Sequence[Patches]) -> Tensors:

@@ -52,7 +52,7 @@ class Block:
         return parts
 
 
-Run = tuple[Block, ...]
+BlockRange = tuple[Block, ...]
 """Blocks that hold whole tensors between them: one block of small tensors, or those of one large tensor."""
 
 _Visit = Callable[[Block, list[Bits]], None]
@@ -70,15 +70,15 @@ class Tensors:
         def read(block: Block) -> list[Bits]:
             return [tensors[name].read(start, end) for name, start, end in block.spans]
 
-        return cls({name: tensor.form for name, tensor in tensors.items()}, read, threads)
+        return cls({name: tensor.spec for name, tensor in tensors.items()}, read, threads)
 
     @property
-    def runs(self) -> tuple[Run, ...]:
-        return plan_runs(self.tensor_specs)
+    def ranges(self) -> tuple[BlockRange, ...]:
+        return plan_ranges(self.tensor_specs)
 
     @property
     def nbytes(self) -> int:
-        return bytes_in(self.runs)
+        return bytes_in(self.ranges)
 
     def watched(self, visit: _Visit) -> "Tensors":
         """`visit` sees each block as it is read, and may raise to stop the work."""
@@ -89,17 +89,17 @@ class Tensors:
 
         return replace(self, read=read)
 
-    def hash_run(self, run: Run) -> dict[str, str]:
+    def hash_range(self, run: BlockRange) -> dict[str, str]:
         hashers = {span.name: xxhash.xxh3_128() for span in run[0].spans}
         for block in run:
             for span, part in zip(block.spans, self.read(block), strict=True):
                 hashers[span.name].update(part.data)
         return {name: hasher.hexdigest() for name, hasher in hashers.items()}
 
-    def hash(self, runs: Iterable[Run] | None = None) -> dict[str, str]:
+    def hash(self, ranges: Iterable[BlockRange] | None = None) -> dict[str, str]:
         """Reads each block once, on all cores."""
-        longest_first = sorted(self.runs if runs is None else runs, key=len, reverse=True)
-        return merged(in_parallel(self.hash_run, longest_first, self.threads))
+        longest_first = sorted(self.ranges if ranges is None else ranges, key=len, reverse=True)
+        return merged(in_parallel(self.hash_range, longest_first, self.threads))
 
 
 class Scratch(threading.local):
@@ -113,23 +113,23 @@ class Scratch(threading.local):
         return self._room[: block.nbytes]
 
 
-def plan_runs(tensor_specs: Mapping[str, TensorSpec]) -> tuple[Run, ...]:
-    return _plan_runs(tuple(tensor_specs.items()))
+def plan_ranges(tensor_specs: Mapping[str, TensorSpec]) -> tuple[BlockRange, ...]:
+    return _plan_ranges(tuple(tensor_specs.items()))
 
 
 @lru_cache(maxsize=4)
-def _plan_runs(tensor_specs: tuple[tuple[str, TensorSpec], ...]) -> tuple[Run, ...]:
+def _plan_ranges(tensor_specs: tuple[tuple[str, TensorSpec], ...]) -> tuple[BlockRange, ...]:
     bundles: list[tuple[int, list[Span]]] = []
     filled = 0
     # Wide dtypes go first, so that every tensor is aligned.
-    for name, form in sorted(tensor_specs, key=lambda item: (-item[1].width, item[0])):
-        if not bundles or bundles[-1][0] != form.width or filled + form.nbytes > BLOCK_BYTES:
-            bundles.append((form.width, []))
+    for name, spec in sorted(tensor_specs, key=lambda item: (-item[1].width, item[0])):
+        if not bundles or bundles[-1][0] != spec.width or filled + spec.nbytes > BLOCK_BYTES:
+            bundles.append((spec.width, []))
             filled = 0
-        bundles[-1][1].append(Span(name, 0, form.nbytes))
-        filled += form.nbytes
+        bundles[-1][1].append(Span(name, 0, spec.nbytes))
+        filled += spec.nbytes
 
-    runs, number, offset = [], 0, 0
+    ranges, number, offset = [], 0, 0
     for width, whole in bundles:
         name, _, size = whole[0]
         cuts = [(Span(name, at, min(at + BLOCK_BYTES, size)),) for at in range(0, size, BLOCK_BYTES)]
@@ -137,19 +137,19 @@ def _plan_runs(tensor_specs: tuple[tuple[str, TensorSpec], ...]) -> tuple[Run, .
         for spans in cuts if size > BLOCK_BYTES else [tuple(whole)]:
             run.append(Block(number, offset, sum(span.end - span.start for span in spans), width, spans))
             number, offset = number + 1, offset + run[-1].nbytes
-        runs.append(tuple(run))
-    return tuple(runs)
+        ranges.append(tuple(run))
+    return tuple(ranges)
 
 
-def bytes_in(runs: Iterable[Run]) -> int:
-    return sum(block.nbytes for run in runs for block in run)
+def bytes_in(ranges: Iterable[BlockRange]) -> int:
+    return sum(block.nbytes for run in ranges for block in run)
 
 
-def deal(runs: Sequence[Run], hands: int) -> list[list[Run]]:
+def partition(ranges: Sequence[BlockRange], hands: int) -> list[list[BlockRange]]:
     """Shares of about equal size, each in the model's order. The same runs always give the same shares."""
-    shares: list[list[Run]] = [[] for _ in range(hands)]
+    shares: list[list[BlockRange]] = [[] for _ in range(hands)]
     loads = np.zeros(hands, np.int64)
-    for run in sorted(runs, key=lambda run: -bytes_in([run])):
+    for run in sorted(ranges, key=lambda run: -bytes_in([run])):
         lightest = int(loads.argmin())
         shares[lightest].append(run)
         loads[lightest] += bytes_in([run])

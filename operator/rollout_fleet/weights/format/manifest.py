@@ -78,7 +78,7 @@ def side_file_name(content_hash: str) -> str:
 def record_tensors(
     tensor_specs: Mapping[str, TensorSpec], hashes: Mapping[str, str]
 ) -> dict[str, TensorRecord]:
-    return {name: TensorRecord(form.dtype, form.shape, hashes[name]) for name, form in tensor_specs.items()}
+    return {name: TensorRecord(spec.dtype, spec.shape, hashes[name]) for name, spec in tensor_specs.items()}
 
 
 def digest_of(records: Mapping[str, TensorRecord]) -> str:

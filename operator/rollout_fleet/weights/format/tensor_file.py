@@ -18,7 +18,7 @@ from rollout_fleet.tensors.dtypes import ITEM_BYTES, Bits
 from rollout_fleet.tensors.tensor import RawTensor, TensorSpec
 from rollout_fleet.weights.errors import BadWeights, IncompleteWeights
 from rollout_fleet.weights.folder import Folder
-from rollout_fleet.weights.format.blocks import Block, Run, Tensors
+from rollout_fleet.weights.format.blocks import Block, BlockRange, Tensors
 
 MAX_HEADER_BYTES = 100 * 2**20
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
@@ -42,11 +42,11 @@ def read_tensors(folder: Folder, file: str) -> dict[str, RawTensor]:
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
         if entry.dtype not in ITEM_BYTES:
             raise BadWeights(f"{path}: tensor {name} has the unknown dtype {entry.dtype[:32]}.")
-        form = TensorSpec(entry.dtype, entry.shape)
-        start, end = end, end + form.nbytes
+        spec = TensorSpec(entry.dtype, entry.shape)
+        start, end = end, end + spec.nbytes
         if entry.data_offsets != (start, end):
             raise BadWeights(f"{path} is damaged: the offsets of tensor {name} do not fit its shape.")
-        tensors[name] = RawTensor(form, partial(read, data_start + start))
+        tensors[name] = RawTensor(spec, partial(read, data_start + start))
     if size < data_start + end:
         raise IncompleteWeights(f"{path} is cut short: it has {size} of {data_start + end} bytes.")
     if size > data_start + end:
@@ -72,10 +72,10 @@ def _read_header(folder: Folder, file: str, size: int) -> tuple[int, dict[str, _
         raise BadWeights(f"{path} has a damaged header: {error}.") from error
 
 
-def build_header(tensor_specs: Mapping[str, TensorSpec], runs: Iterable[Run]) -> bytes:
+def build_header(tensor_specs: Mapping[str, TensorSpec], ranges: Iterable[BlockRange]) -> bytes:
     """For a file in which these runs follow it."""
     entries, end = {}, 0
-    for name in (span.name for run in runs for span in run[0].spans):
+    for name in (span.name for run in ranges for span in run[0].spans):
         entries[name] = _HeaderEntry(
             tensor_specs[name].dtype, tensor_specs[name].shape, (end, end + tensor_specs[name].nbytes)
         )

@@ -125,7 +125,7 @@ def adapter_tensors(tensors: Iterable[tuple[str, T]], active: str | None = None)
 
 
 def with_scales(tensors: Mapping[str, RawTensor], config: AdapterConfig) -> dict[str, RawTensor]:
-    scales = config.scales({name: tensor.form.shape for name, tensor in tensors.items()})
+    scales = config.scales({name: tensor.spec.shape for name, tensor in tensors.items()})
     packed = {name: np.frombuffer(struct.pack("<d", scale), np.uint8) for name, scale in scales.items()}
     return {
         **tensors,

@@ -114,10 +114,10 @@ def _find_difference(base: Tensors, served: ServedModel) -> str | None:
     """
 
     def differs(name: str) -> bool:
-        form, expected = base.tensor_specs[name], served.weight_samples[name]
-        nbytes = min(form.nbytes, len(expected) * form.width)
-        (data,) = base.read(Block(0, 0, nbytes, form.width, (Span(name, 0, nbytes),)))
-        return _as_floats(form.dtype, data) != expected
+        spec, expected = base.tensor_specs[name], served.weight_samples[name]
+        nbytes = min(spec.nbytes, len(expected) * spec.width)
+        (data,) = base.read(Block(0, 0, nbytes, spec.width, (Span(name, 0, nbytes),)))
+        return _as_floats(spec.dtype, data) != expected
 
     names = sorted(base.tensor_specs.keys() & served.weight_samples.keys())
     return next(compress(names, in_parallel(differs, names, NETWORK_THREADS)), None)
@@ -165,10 +165,10 @@ class _Changed:
         """No more is ever unpacked than the tensor has."""
         where = f"{folder}/{record.payload_file}"
         payload = self._open_payloads(folder.uri, record.payload_file).get(record.payload_key)
-        if payload is None or payload.form.nbytes > 2 * nbytes + 1024:
+        if payload is None or payload.spec.nbytes > 2 * nbytes + 1024:
             raise BadWeights(f"{where} is damaged: it has no payload that fits tensor {record.name}.")
         try:
-            packed = payload.read(0, payload.form.nbytes).tobytes()
+            packed = payload.read(0, payload.spec.nbytes).tobytes()
             data = zstandard.ZstdDecompressor().stream_reader(packed).read(nbytes + 1)
         except zstandard.ZstdError as error:
             raise BadWeights(f"{where} is damaged at tensor {record.name}: {error}.") from error

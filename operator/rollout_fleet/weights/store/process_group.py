@@ -7,7 +7,7 @@ import msgspec
 import xxhash
 
 from rollout_fleet.tensors.dtypes import Bits
-from rollout_fleet.weights.format.blocks import Run, deal
+from rollout_fleet.weights.format.blocks import BlockRange, partition
 
 T = TypeVar("T")
 
@@ -27,24 +27,24 @@ class ProcessGroup:
         """The ranks that have this one's `data_rank`, as a team of their own."""
         return self
 
-    def each(self, work: Callable[[], T], kind: Any = None) -> list[T]:
+    def all_gather(self, work: Callable[[], T], kind: Any = None) -> list[T]:
         """Every rank's result, which msgspec must be able to read back as `kind`."""
         return [work()]
 
-    def lead(self, work: Callable[[], T], kind: Any = None) -> T:
+    def on_rank_zero(self, work: Callable[[], T], kind: Any = None) -> T:
         """Only rank 0 does the work, and all get its result."""
-        return cast(T, self.each(work if self.rank == 0 else lambda: None, kind and kind | None)[0])
+        return cast(T, self.all_gather(work if self.rank == 0 else lambda: None, kind and kind | None)[0])
 
-    def settle(self, work: Callable[[], T]) -> T:
+    def on_every_rank(self, work: Callable[[], T]) -> T:
         """This rank's own result, once every rank has one."""
         results: list[T] = []
-        self.each(lambda: results.append(work()))
+        self.all_gather(lambda: results.append(work()))
         return results[0]
 
-    def agree(self, value: object, what: str) -> None:
+    def check_same(self, value: object, what: str) -> None:
         if self.size > 1:
             digest = xxhash.xxh3_128_hexdigest(msgspec.json.encode(value, order="sorted"))
-            if len(set(self.each(lambda: digest, str))) > 1:
+            if len(set(self.all_gather(lambda: digest, str))) > 1:
                 raise ValueError(f"All ranks must publish the same {what}, but theirs differ.")
 
     def send(self, data: Bits, rank: int) -> None:
@@ -57,9 +57,9 @@ class ProcessGroup:
     def close(self) -> None:
         """Releases the connections between the ranks. No call may follow."""
 
-    def second_line(self) -> "ProcessGroup":
+    def duplicate(self) -> "ProcessGroup":
         """The same ranks, for calls that are made on another thread meanwhile."""
         return self
 
-    def own(self, runs: tuple[Run, ...]) -> list[Run]:
-        return deal(runs, self.size)[self.rank]
+    def own_ranges(self, ranges: tuple[BlockRange, ...]) -> list[BlockRange]:
+        return partition(ranges, self.size)[self.rank]

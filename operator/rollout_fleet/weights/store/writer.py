@@ -15,7 +15,15 @@ from rollout_fleet.tensors.dtypes import Bits
 from rollout_fleet.weights.delta.diff import MAX_SHARE, Diff, diff_tensors
 from rollout_fleet.weights.errors import BadWeights
 from rollout_fleet.weights.folder import Destination, Folder
-from rollout_fleet.weights.format.blocks import THREADS, Run, Tensors, bytes_in, deal, in_parallel, merged
+from rollout_fleet.weights.format.blocks import (
+    THREADS,
+    BlockRange,
+    Tensors,
+    bytes_in,
+    in_parallel,
+    merged,
+    partition,
+)
 from rollout_fleet.weights.format.manifest import (
     DELTA_CODEC,
     FORMAT,
@@ -54,7 +62,7 @@ class Published:
     contents: Contents
 
 
-class _Share(msgspec.Struct):
+class _RankOutput(msgspec.Struct):
     """What one rank wrote."""
 
     hashes: dict[str, str]
@@ -71,7 +79,7 @@ def reserve_epoch(store: Folder, at_least: int, claim: Claim | None = None) -> i
     return epoch
 
 
-def write_version(
+def store_version(
     folder: Destination,
     version: WeightVersion,
     contents: Contents,
@@ -81,22 +89,22 @@ def write_version(
     """Writes a delta from `base` if that is much smaller. Writing the same weights again changes nothing."""
     draft = _Draft(folder, contents, process_group)
     try:
-        if base and all(process_group.each(partial(draft.encode, base), bool)):
-            shares = process_group.each(draft.write_pieces, _Share)
+        if base and all(process_group.all_gather(partial(draft.encode, base), bool)):
+            shares = process_group.all_gather(draft.write_pieces, _RankOutput)
         else:
-            base, shares = None, process_group.each(draft.write_shards, _Share)
+            base, shares = None, process_group.all_gather(draft.write_shards, _RankOutput)
         manifest = _describe(version, contents, shares, base)
-        process_group.lead(lambda: _write_side_files(folder, contents, manifest, base))
+        process_group.on_rank_zero(lambda: _write_side_files(folder, contents, manifest, base))
     except Exception:
         draft.discard()
         raise
 
     # If this fails the manifest may be there all the same, so the files stay.
-    earlier = process_group.lead(lambda: _commit(folder, manifest), VersionManifest)
+    earlier = process_group.on_rank_zero(lambda: _commit(folder, manifest), VersionManifest)
     if earlier is None:
         return Published(manifest, contents)
     draft.discard()
-    process_group.lead(lambda: _check_same(earlier, manifest))
+    process_group.on_rank_zero(lambda: _check_same(earlier, manifest))
     return Published(earlier, contents)
 
 
@@ -124,25 +132,25 @@ class _Draft:
     def __init__(self, folder: Destination, contents: Contents, process_group: ProcessGroup) -> None:
         self._folder = folder
         self._tensors = contents.tensors
-        self._runs = process_group.own(contents.tensors.runs)
-        self._room = MAX_SHARE * max(bytes_in(self._runs), contents.tensors.nbytes / process_group.size)
+        self._ranges = process_group.own_ranges(contents.tensors.ranges)
+        self._room = MAX_SHARE * max(bytes_in(self._ranges), contents.tensors.nbytes / process_group.size)
         self._diff: Diff | None = None
         self._names: list[str] = []
 
     def encode(self, base: Published) -> bool:
-        self._diff = diff_tensors(base.contents.tensors, self._tensors, self._runs, self._room)
+        self._diff = diff_tensors(base.contents.tensors, self._tensors, self._ranges, self._room)
         return self._diff is not None
 
-    def write_pieces(self) -> _Share:
+    def write_pieces(self) -> _RankOutput:
         assert self._diff
         batches = _batched(sorted(self._diff.patches.items()))
-        return _Share(self._diff.hashes, pieces=in_parallel(self._write_piece, batches, THREADS))
+        return _RankOutput(self._diff.hashes, pieces=in_parallel(self._write_piece, batches, THREADS))
 
-    def write_shards(self) -> _Share:
-        self._diff, nbytes = None, bytes_in(self._runs)
+    def write_shards(self) -> _RankOutput:
+        self._diff, nbytes = None, bytes_in(self._ranges)
         count = max(min(THREADS, nbytes // _SMALLEST_SHARD), nbytes // _LARGEST_SHARD + 1)
-        shards = in_parallel(self._write_shard, filter(None, deal(self._runs, count)), THREADS)
-        return _Share(merged(hashes for _, hashes in shards), files=[name for name, _ in shards])
+        shards = in_parallel(self._write_shard, filter(None, partition(self._ranges, count)), THREADS)
+        return _RankOutput(merged(hashes for _, hashes in shards), files=[name for name, _ in shards])
 
     def discard(self) -> None:
         with contextlib.suppress(OSError):
@@ -155,16 +163,16 @@ class _Draft:
         lengths = tuple((number, len(patch)) for number, patch in patches)
         return Piece(name, xxhash.xxh3_128_hexdigest(data), lengths)
 
-    def _write_shard(self, runs: Sequence[Run]) -> tuple[str, dict[str, str]]:
+    def _write_shard(self, ranges: Sequence[BlockRange]) -> tuple[str, dict[str, str]]:
         name = self._new_name("safetensors")
         with self._folder.create(name) as write:
-            write(build_header(self._tensors.tensor_specs, runs))
+            write(build_header(self._tensors.tensor_specs, ranges))
 
             def write_parts(_: object, parts: Sequence[Bits]) -> None:
                 for part in parts:
                     write(part.data)
 
-            return name, merged(map(self._tensors.watched(write_parts).hash_run, runs))
+            return name, merged(map(self._tensors.watched(write_parts).hash_range, ranges))
 
     def _new_name(self, suffix: str) -> str:
         self._names.append(name := f"{randomness.token_hex(8)}.{suffix}")
@@ -193,7 +201,7 @@ def _write_side_files(
 
 
 def _describe(
-    version: WeightVersion, contents: Contents, shares: Sequence[_Share], base: Published | None
+    version: WeightVersion, contents: Contents, shares: Sequence[_RankOutput], base: Published | None
 ) -> VersionManifest:
     records = record_tensors(contents.tensors.tensor_specs, merged(share.hashes for share in shares))
     return VersionManifest(
