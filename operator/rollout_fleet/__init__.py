@@ -22,8 +22,7 @@ if TYPE_CHECKING:
     from rollout_fleet.queue.errors import LeaseLost, QueueError, RowsLost
     from rollout_fleet.queue.handle import TrajectoryQueue
     from rollout_fleet.queue.samplers import Balanced, WholeGroups
-    from rollout_fleet.trajectories.tensors import to_tensors
-    from rollout_fleet.trajectories.trajectory import Group, Trajectory
+    from rollout_fleet.trajectories.trajectory import Group, Trajectory, to_tensors
 
 __all__ = [
     "AsyncFleet",
@@ -63,14 +62,13 @@ _MODULES = {
     "client.publish.publication": ("AsyncPublication",),
     "client.rollouts.episode": ("Episode",),
     "client.rollouts.stream": ("AsyncRollouts",),
-    "trajectories.tensors": ("to_tensors",),
     "client.run": ("AsyncRun",),
     "protocol.probe": ("Probe",),
     "queue.batch": ("Batch",),
     "queue.errors": ("LeaseLost", "QueueError", "RowsLost"),
     "queue.handle": ("TrajectoryQueue",),
     "queue.samplers": ("Balanced", "WholeGroups"),
-    "trajectories.trajectory": ("Group", "Trajectory"),
+    "trajectories.trajectory": ("Group", "Trajectory", "to_tensors"),
 }
 
 

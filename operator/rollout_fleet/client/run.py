@@ -32,9 +32,9 @@ from rollout_fleet.client.publish.syncing import (
 from rollout_fleet.client.rollouts.groups import (
     SAMPLE_SECONDS,
     EpisodeFunction,
-    Keep,
+    GroupFilter,
+    GroupSpec,
     OnError,
-    Recipe,
     Reward,
 )
 from rollout_fleet.client.rollouts.pacing import Pacing
@@ -114,7 +114,7 @@ class AsyncRun:
         group_size: int = 1,
         max_staleness: int | None = 1,
         reward: Reward | None = None,
-        keep: Keep | None = None,
+        keep: GroupFilter | None = None,
         episode: EpisodeFunction | None = None,
         timeout: float | None = SAMPLE_SECONDS,
         on_error: OnError = "raise",
@@ -145,7 +145,7 @@ class AsyncRun:
                 make_stream = partial(PeerRollouts, process_group.data_peers)
         stream = make_stream(
             prompts,
-            Recipe(group_size, sampling, reward, keep, episode, timeout, on_error),
+            GroupSpec(group_size, sampling, reward, keep, episode, timeout, on_error),
             Pacing(max_staleness, pending.version.version if pending else served, served),
             self._sampler,
             epoch=self.epoch,

@@ -14,13 +14,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
 from rollout_fleet.queue.backend import QueueBackend, lock_deadline
+from rollout_fleet.queue.chunk_names import ChunkNames
 from rollout_fleet.queue.errors import DiskFull, QueueError
 from rollout_fleet.queue.index import freeing, leases, partitions, writing
 from rollout_fleet.queue.messages import Ask, NotYet, Write
 from rollout_fleet.queue.storage import chunks, columns
-from rollout_fleet.queue.storage.chunk_names import ChunkNames
 from rollout_fleet.queue.storage.stores import Store
-from rollout_fleet.queue.storage.sweeper import Sweeper
+from rollout_fleet.queue.sweeper import Sweeper
 from rollout_fleet.runtime import clock
 
 log = logging.getLogger("rollout_fleet")

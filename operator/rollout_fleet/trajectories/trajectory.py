@@ -1,46 +1,78 @@
-"""One sampled sequence, and the samples of one prompt."""
+"""A sampled sequence, the group of samples for one prompt, and both as tensors for a training step."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
 
 from rollout_fleet.api.version import WeightVersion
-from rollout_fleet.trajectories.tensors import Tensors, to_tensors
 
 if TYPE_CHECKING:
-    from rollout_fleet.trajectories.tensors import Device
+    import torch
+
+    Device = torch.device | str
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
-"""Text, token ids, or chat messages."""
+"""A prompt is text, token ids, or chat messages."""
+
+NOT_SAMPLED = -1
+"""Stands in an array of version numbers for a token that the policy did not sample."""
+
+
+class Tensors(TypedDict):
+    """A batch of trajectories as tensors.
+
+    The first six have a value for each token. Their shape is [trajectories, longest] if the batch is padded,
+    and [1, tokens] if it is packed.
+    """
+
+    input_ids: "torch.Tensor"
+    attention_mask: NotRequired["torch.Tensor"]
+    """Only a padded batch has it. Transformers finds packed sequences only when it gets no mask."""
+    position_ids: "torch.Tensor"
+    loss_mask: "torch.Tensor"
+    logprobs: "torch.Tensor"
+    versions: "torch.Tensor"
+    """The number of each token's version, without its epoch, or -1 where the token was not sampled."""
+    rewards: "torch.Tensor"
+    """The reward of each trajectory, or NaN if it has none."""
+    group_ids: "torch.Tensor"
+    """For each trajectory, the position of its group among the items that were converted."""
+    cu_seqlens: "torch.Tensor"
+    """The offset of each trajectory when they are laid end to end, followed by their total length."""
+    use_cache: NotRequired["torch.Tensor"]
+    """Only a packed batch has it, as false. With a cache, Transformers would read it as one sequence."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trajectory:
-    """The four lists line up: each has one item for every token, the prompt's included."""
+    """One sampled sequence. Each of its four lists has an item for every token, the prompt's included."""
 
     token_ids: list[int]
     loss_mask: list[bool]
     """True where the policy sampled the token."""
     logprobs: list[float]
-    """0.0 where the token was not sampled."""
+    """The logprob of each sampled token, and 0.0 for the others."""
     versions: list[WeightVersion | None]
-    """The weights that sampled each token, and None where it was not sampled."""
+    """The version of the weights that sampled each token, and None for the others."""
     text: str
     """The sampled tokens, decoded. In an episode, the text that was appended stands between the turns."""
     finish_reason: str
-    """`stop` or `length`; from `generate` also `abort`; and `repetition` if vLLM was asked to detect that."""
+    """`stop` or `length`. `generate` can also give `abort`, and vLLM `repetition` if asked to detect that."""
     metadata: dict[str, Any] = field(default_factory=dict)
     reward: float | None = None
     oldest_version: WeightVersion | None = None
-    """The oldest that it ran under. Under Keep, that may be one that read the prompt and sampled nothing."""
+    """The oldest version that it ran under. Under the policy Keep, that may only have read the prompt."""
 
     @property
     def sampled_ids(self) -> list[int]:
         return list(compress(self.token_ids, self.loss_mask))
 
     def since(self, start: int) -> "Trajectory":
-        """Without the tokens before that place."""
+        """Returns the trajectory without its first `start` tokens."""
         return replace(
             self,
             token_ids=self.token_ids[start:],
@@ -50,25 +82,29 @@ class Trajectory:
         )
 
     def to_tensors(self, *, packed: bool = False, pad_id: int = 0, device: "Device" = "cpu") -> Tensors:
+        """Returns the trajectory as a batch of one."""
         return to_tensors([self], packed=packed, pad_id=pad_id, device=device)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Group:
+    """The trajectories that were sampled for one prompt."""
+
     prompt: Prompt
     trajectories: list[Trajectory]
     index: int = 0
-    """The prompt's place among those that were given."""
+    """The prompt's position among those that were given."""
     metadata: dict[str, Any] = field(default_factory=dict)
     """In a stream, the other fields of the prompt's row."""
     staleness: int | None = None
-    """In a stream: the last version published when it was handed over, minus the oldest that it ran under."""
+    """In a stream, the last version published when it was delivered, minus the oldest that it ran under."""
 
     @property
     def rewards(self) -> list[float | None]:
         return [trajectory.reward for trajectory in self]
 
     def to_tensors(self, *, packed: bool = False, pad_id: int = 0, device: "Device" = "cpu") -> Tensors:
+        """Returns the group's trajectories as one batch."""
         return to_tensors([self], packed=packed, pad_id=pad_id, device=device)
 
     def __iter__(self) -> Iterator[Trajectory]:
@@ -79,3 +115,50 @@ class Group:
 
     def __getitem__(self, index: int) -> Trajectory:
         return self.trajectories[index]
+
+
+def version_numbers(trajectory: Trajectory) -> list[int]:
+    """Returns the number of each token's version, without its epoch, or `NOT_SAMPLED`."""
+    return [each.version if each else NOT_SAMPLED for each in trajectory.versions]
+
+
+def to_tensors(
+    items: Iterable[Group | Trajectory],
+    *,
+    packed: bool = False,
+    pad_id: int = 0,
+    device: "Device" = "cpu",
+) -> Tensors:
+    """Returns the trajectories as one batch: padded on the right, or laid end to end if `packed`."""
+    import torch
+
+    groups = [list(item) if isinstance(item, Iterable) else [item] for item in items]
+    rows = [trajectory for group in groups for trajectory in group]
+    lengths = np.array([len(row.token_ids) for row in rows], np.int64)
+    is_token = np.arange(lengths.max(initial=0)) < lengths[:, None]
+
+    def per_token(values: Iterable[Iterable[float]], dtype: type, padding: float) -> "torch.Tensor":
+        flat: NDArray[Any] = np.fromiter((value for row in values for value in row), dtype, lengths.sum())
+        if packed:
+            return torch.from_numpy(flat[None]).to(device)
+        padded: NDArray[Any] = np.full(is_token.shape, padding, dtype)
+        padded[is_token] = flat
+        return torch.from_numpy(padded).to(device)
+
+    rewards = [np.nan if row.reward is None else row.reward for row in rows]
+    group_ids = [position for position, group in enumerate(groups) for _ in group]
+    tensors = Tensors(
+        input_ids=per_token((row.token_ids for row in rows), np.int64, pad_id),
+        position_ids=per_token(map(range, lengths), np.int64, 0),
+        loss_mask=per_token((row.loss_mask for row in rows), np.bool_, False),
+        logprobs=per_token((row.logprobs for row in rows), np.float32, 0),
+        versions=per_token(map(version_numbers, rows), np.int64, NOT_SAMPLED),
+        rewards=torch.tensor(rewards, dtype=torch.float32, device=device),
+        group_ids=torch.tensor(group_ids, dtype=torch.int64, device=device),
+        cu_seqlens=torch.tensor([0, *lengths.cumsum()], dtype=torch.int32, device=device),
+    )
+    if packed:
+        tensors["use_cache"] = torch.tensor(False)
+    else:
+        tensors["attention_mask"] = torch.from_numpy(is_token).to(device)
+    return tensors

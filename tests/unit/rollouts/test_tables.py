@@ -8,7 +8,7 @@ import pyarrow.dataset
 import pyarrow.parquet as pq
 import pytest
 
-from rollout_fleet.client.rollouts.tables import rows_of
+from rollout_fleet.client.sampling.tables import rows_of
 from tests.unit.agent.test_probe import model
 
 ROWS = [

@@ -14,10 +14,10 @@ import numpy as np
 
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.client.rollouts.episode import Episode
-from rollout_fleet.client.rollouts.limiter import ConcurrencyLimiter
 from rollout_fleet.client.rollouts.source import Row
 from rollout_fleet.client.rollouts.threads import DaemonThreads
 from rollout_fleet.client.sampling.chats import apply_row
+from rollout_fleet.client.sampling.limiter import ConcurrencyLimiter
 from rollout_fleet.client.sampling.parameters import Sampling, check_sampling, checked_prompt, seeded
 from rollout_fleet.client.sampling.sampler import Sampler, new_session
 from rollout_fleet.protocol.version_constraint import VersionConstraint
@@ -26,7 +26,7 @@ from rollout_fleet.trajectories.trajectory import Group, Prompt, Trajectory
 T = TypeVar("T")
 
 Reward = Callable[[Trajectory], float | Awaitable[float]]
-Keep = Callable[[Group], bool | Awaitable[bool]]
+GroupFilter = Callable[[Group], bool | Awaitable[bool]]
 EpisodeFunction = Callable[[Episode], Awaitable[float | None]]
 OnError = Literal["raise", "skip"]
 
@@ -39,11 +39,11 @@ class SampleTimeout(TimeoutError):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class GroupSpec:
     group_size: int
     sampling: Sampling
     reward: Reward | None
-    keep: Keep | None
+    keep: GroupFilter | None
     episode: EpisodeFunction | None
     timeout: float | None
     on_error: OnError = "raise"
@@ -70,7 +70,7 @@ class _Clock:
 
 
 class GroupMaker:
-    def __init__(self, recipe: Recipe, sampler: Sampler, limiter: ConcurrencyLimiter) -> None:
+    def __init__(self, recipe: GroupSpec, sampler: Sampler, limiter: ConcurrencyLimiter) -> None:
         self._recipe = recipe
         self._sampler = sampler
         self._limiter = limiter

@@ -8,8 +8,8 @@ from numbers import Integral
 from typing import Any
 
 from rollout_fleet.client.rollouts.cursor import Cursor
-from rollout_fleet.client.rollouts.tables import rows_of
 from rollout_fleet.client.rollouts.threads import DaemonThreads
+from rollout_fleet.client.sampling.tables import rows_of
 from rollout_fleet.trajectories.trajectory import Prompt
 
 Prompts = Iterable[Prompt | Mapping[str, Any]] | AsyncIterable[Prompt | Mapping[str, Any]]

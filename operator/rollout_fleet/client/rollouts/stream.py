@@ -13,12 +13,12 @@ from rollout_fleet.client.errors import Fenced, FleetError
 from rollout_fleet.client.publish.publication import AsyncPublication
 from rollout_fleet.client.rollouts.cursor import Cursor
 from rollout_fleet.client.rollouts.failures import Failures
-from rollout_fleet.client.rollouts.groups import GroupMaker, Recipe
+from rollout_fleet.client.rollouts.groups import GroupMaker, GroupSpec
 from rollout_fleet.client.rollouts.in_flight import InFlightGroup, InFlightGroups, RolloutStats
-from rollout_fleet.client.rollouts.limiter import ConcurrencyLimiter
 from rollout_fleet.client.rollouts.pacing import Pacing
 from rollout_fleet.client.rollouts.sink import QueueSink, Upstream
 from rollout_fleet.client.rollouts.source import Prompts, PromptSource
+from rollout_fleet.client.sampling.limiter import ConcurrencyLimiter
 from rollout_fleet.client.sampling.sampler import Sampler
 from rollout_fleet.protocol.http import Withheld, backlog_for
 from rollout_fleet.queue.handle import TrajectoryQueue
@@ -42,7 +42,7 @@ class AsyncRollouts:
     def __init__(
         self,
         prompts: Prompts,
-        recipe: Recipe,
+        recipe: GroupSpec,
         pacing: Pacing,
         sampler: Sampler,
         *,

@@ -8,7 +8,7 @@ from typing import Any, TypedDict, cast
 
 import msgspec
 
-from rollout_fleet.client.rollouts.tables import rows_of
+from rollout_fleet.client.sampling.tables import rows_of
 from rollout_fleet.trajectories.trajectory import Prompt
 
 

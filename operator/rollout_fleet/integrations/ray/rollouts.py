@@ -8,9 +8,9 @@ from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.client.rollouts.groups import (
     SAMPLE_SECONDS,
     EpisodeFunction,
-    Keep,
+    GroupFilter,
+    GroupSpec,
     OnError,
-    Recipe,
     Reward,
 )
 from rollout_fleet.client.rollouts.source import Prompts
@@ -109,7 +109,7 @@ def shared_rollouts(
     group_size: int = 1,
     max_staleness: int | None = 1,
     reward: Reward | None = None,
-    keep: Keep | None = None,
+    keep: GroupFilter | None = None,
     episode: EpisodeFunction | None = None,
     timeout: float | None = SAMPLE_SECONDS,
     on_error: OnError = "raise",
@@ -136,7 +136,7 @@ def shared_rollouts(
     plan = Plan(
         {"name": fleet} if isinstance(fleet, str) else dict(fleet),
         prompts,
-        Recipe(group_size, sampling, reward, keep, episode, timeout, on_error),
+        GroupSpec(group_size, sampling, reward, keep, episode, timeout, on_error),
         None if max_staleness is None else arguments.count("max_staleness", max_staleness, 0),
     )
     backend = ActorBackend.find(name, StreamActor, folder, plan)

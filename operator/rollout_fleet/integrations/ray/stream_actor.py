@@ -14,7 +14,7 @@ from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.client.errors import Fenced
 from rollout_fleet.client.fleet import AsyncFleet
 from rollout_fleet.client.rollouts.cursor import Cursor
-from rollout_fleet.client.rollouts.groups import Recipe
+from rollout_fleet.client.rollouts.groups import GroupSpec
 from rollout_fleet.client.rollouts.pacing import Pacing
 from rollout_fleet.client.rollouts.source import Prompts
 from rollout_fleet.client.rollouts.stream import AsyncRollouts, State
@@ -34,7 +34,7 @@ _LOOK_SECONDS = 0.02
 class Plan:
     fleet: Mapping[str, Any]
     prompts: Prompts | Callable[[], Prompts]
-    recipe: Recipe
+    recipe: GroupSpec
     max_staleness: int | None
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing
 from itertools import chain, islice
 
-from rollout_fleet.queue.index import leases, partitions, prompts, room, row_ranges, tasks
+from rollout_fleet.queue.index import backpressure as backpressure
+from rollout_fleet.queue.index import leases, partitions, prompts, row_ranges, tasks
 from rollout_fleet.queue.index.sqlite.database import EACH, QueueIndex, unsynced
 from rollout_fleet.queue.index.tasks import Task
 from rollout_fleet.queue.messages import Ask, Grant, Key, NotYet, ReadyRow, Seat
@@ -30,7 +31,7 @@ def take(ledger: QueueIndex, ask: Ask) -> Grant | NotYet:
         wanted = ask.min_size * ranks
         if not units or (len(units) < wanted and _may_grow(ledger, task, ask)):
             _check_room(ledger, ask, wanted)
-            room.note_wait(ledger, task.id, wanted, ask.in_groups, ask.holding)
+            backpressure.note_wait(ledger, task.id, wanted, ask.in_groups, ask.holding)
             return _not_yet(ledger, task, ask)
         lease = _deal(ledger, task, ask.seat, units) if ask.seat else _lease(ledger, task, units)
     return _grant(ledger, task, ask, lease)
@@ -57,7 +58,7 @@ def offer(ledger: QueueIndex, ask: Ask) -> tuple[list[ReadyRow], NotYet]:
 def decline(ledger: QueueIndex, ask: Ask, offered: int) -> None:
     """A user's sampler took none of that many rows, so it wants more, if more can be offered."""
     wanted = min(offered + 1, max(OFFERED_ROWS, ask.size))
-    room.note_wait(ledger, tasks.prepare(ledger, ask).id, wanted, False, ask.holding)
+    backpressure.note_wait(ledger, tasks.prepare(ledger, ask).id, wanted, False, ask.holding)
 
 
 @unsynced
@@ -219,7 +220,7 @@ def _grant(ledger: QueueIndex, task: Task, ask: Ask, lease: int, order: list[int
         "UPDATE leases SET token = ?, seconds = ?, deadline = ? WHERE id = ?",
         *(ask.token, ask.lease_seconds, ledger.now() + ask.lease_seconds, lease),
     )
-    room.end_wait(ledger, task.id, [ask.token, *ask.holding])
+    backpressure.end_wait(ledger, task.id, [ask.token, *ask.holding])
     # A share may have been dealt to a reader that asked for other fields.
     ledger.run("UPDATE todo SET lease = NULL WHERE lease = ? AND missing", lease)
     if task.trainers[:1] == (task.id,):

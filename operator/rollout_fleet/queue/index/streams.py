@@ -4,7 +4,8 @@ import math
 
 import msgspec
 
-from rollout_fleet.queue.index import freeing, partitions, prompts, room, trainers
+from rollout_fleet.queue.index import backpressure as backpressure
+from rollout_fleet.queue.index import freeing, partitions, prompts, trainers
 from rollout_fleet.queue.index.sqlite.database import EACH, QueueIndex, unsynced
 from rollout_fleet.queue.index.sqlite.schema import FREED
 from rollout_fleet.queue.messages import LastAsk, Progress, Stage, TrainerDemand, Writer
@@ -116,7 +117,7 @@ def _demand(ledger: QueueIndex, partition: str, writer: Writer, group_size: int)
     field_counts = ledger.column(f"SELECT json_array_length(fields) FROM tasks WHERE id IN {EACH}", tasks)
     if not ask.version and field_counts.count(max(field_counts)) > 1:
         return None  # following the wrong one of two alike could keep the trainer waiting for ever
-    wanted = sum(share(each.wanted, each.in_groups) for each in room.unmet_demands(ledger, part, tasks[0]))
+    wanted = sum(share(each.wanted, each.in_groups) for each in backpressure.unmet_demands(ledger, part, tasks[0]))
     min_version = None
     if ask.version and ask.max_staleness is not None and ask.version[0] in (None, writer.epoch):
         min_version = ask.version[1] - ask.max_staleness

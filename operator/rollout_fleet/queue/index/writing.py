@@ -6,7 +6,8 @@ from collections import Counter
 from itertools import accumulate, pairwise
 
 from rollout_fleet.queue.errors import QueueError
-from rollout_fleet.queue.index import freeing, groups, leases, partitions, prompts, repeats, room, row_ranges
+from rollout_fleet.queue.index import backpressure as backpressure
+from rollout_fleet.queue.index import freeing, groups, leases, partitions, prompts, repeats, row_ranges
 from rollout_fleet.queue.index.groups import Tally
 from rollout_fleet.queue.index.row_ranges import RowRange
 from rollout_fleet.queue.index.sqlite.database import EACH, QueueIndex
@@ -78,7 +79,7 @@ def _has_room(ledger: QueueIndex, part: int, write: Write, new: int, tallies: di
     if partitions.ending(ledger, write.partition).is_finished:
         raise QueueError(f"Partition {write.partition!r} is finished. Clear it, or write to another.")
     begun = sum(group.joining for group in tallies.values() if group.rows_before)
-    return room.admits(ledger, part, new - begun)
+    return backpressure.admits(ledger, part, new - begun)
 
 
 def _find_runs(
