@@ -2,26 +2,27 @@
 
 import asyncio
 import inspect
-import time
+
+from rollout_fleet.runtime import clock
 
 
 def eventually(probe, timeout=60, interval=0.1):
     """Returns the first true result of `probe`."""
-    deadline = time.monotonic() + timeout
+    deadline = clock.monotonic() + timeout
     while not (result := probe()):
-        assert time.monotonic() < deadline, f"Still {result!r} after {timeout} s: {_source(probe)}"
-        time.sleep(interval)
+        assert clock.monotonic() < deadline, f"Still {result!r} after {timeout} s: {_source(probe)}"
+        clock.sleep(interval)
     return result
 
 
 async def soon(probe, timeout=10, interval=0.005):
     """As `eventually`, for a plain or an async probe."""
-    deadline = time.monotonic() + timeout
+    deadline = clock.monotonic() + timeout
     while True:
         result = probe()
         if result := (await result if inspect.isawaitable(result) else result):
             return result
-        assert time.monotonic() < deadline, f"Still {result!r} after {timeout} s: {_source(probe)}"
+        assert clock.monotonic() < deadline, f"Still {result!r} after {timeout} s: {_source(probe)}"
         await asyncio.sleep(interval)
 
 

@@ -1,14 +1,38 @@
 """Real agents and gateways over simulated engines."""
 
+import asyncio
+
 import pytest
 
+from rollout_fleet.runtime import clock
+from rollout_fleet.runtime.world import World
 from tests.support.models.toy_weights import save_toy
 from tests.support.rig import Rig
+from tests.support.virtual_time import CountedThreads, VirtualClock, VirtualLoop
+
+
+def pytest_asyncio_loop_factories(item):
+    if item.get_closest_marker("virtual_time"):
+        return {"virtual": lambda: VirtualLoop(clock.current.get())}
+    return {"real": asyncio.new_event_loop}
 
 
 @pytest.fixture(autouse=True)
-def short_polls(monkeypatch):
-    """Much of this tier's time would go to waiting for the next look at an engine or at DNS."""
+def world(request):
+    """A test marked `virtual_time` runs on a virtual clock, and so do all its fixtures."""
+    chosen = World()
+    if request.node.get_closest_marker("virtual_time"):
+        virtual = VirtualClock()
+        chosen = World(clock=virtual, threads=CountedThreads(virtual))
+    with chosen.entered():
+        yield chosen
+
+
+@pytest.fixture(autouse=True)
+def short_polls(request, monkeypatch):
+    """On real time, a test would spend most of it waiting for the next look at an engine or at DNS."""
+    if request.node.get_closest_marker("virtual_time"):
+        return
     monkeypatch.setattr("rollout_fleet.agent.engine.vllm.driver._HEALTH_INTERVAL", 0.1)
     monkeypatch.setattr("rollout_fleet.gateway.routing.pool._DISCOVERY_SECONDS", 0.05)
     monkeypatch.setattr("rollout_fleet.runtime.http.feed._RETRY_SECONDS", 0.05)

@@ -1,6 +1,6 @@
-"""The time, as the running task's clock tells it.
+"""The time, as the current world's clock tells it.
 
-Awaited waits such as `asyncio.sleep` follow the event loop's time, so a virtual clock comes with its own loop.
+Awaited waits such as `asyncio.sleep` follow the event loop, so a virtual clock comes with a loop of its own.
 """
 
 import time as system_time
@@ -10,6 +10,8 @@ from typing import Protocol
 
 
 class Clock(Protocol):
+    """A source of time. The `time` module is the real one."""
+
     def monotonic(self) -> float: ...
 
     def time(self) -> float: ...
@@ -31,6 +33,7 @@ def time() -> float:
 
 
 def now() -> datetime:
+    """Returns the Unix time as a date in UTC."""
     return datetime.fromtimestamp(time(), UTC)
 
 

@@ -1,23 +1,43 @@
-"""Writes that survive a power loss. A file's data and its name in the folder each need their own fsync."""
+"""Writes that no reader sees half done, and writes that also survive a loss of power."""
 
 import errno
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from rollout_fleet.runtime import randomness
 
 
-def write_durably(path: Path, data: bytes) -> None:
-    """Replaces the file at `path`. After a crash it holds all of `data`, or else what it held before."""
+@contextmanager
+def draft_of(path: Path) -> Iterator[Path]:
+    """Yields an unused, hidden name beside `path`. Whatever still has that name afterwards is removed."""
     draft = path.with_name(f".{randomness.token_hex(16)}")
     try:
+        yield draft
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, data: bytes | memoryview) -> None:
+    """Replaces the file at `path` in one step, without waiting for the disk."""
+    with draft_of(path) as draft:
+        with draft.open("wb") as file:
+            # Unless its blocks are allocated, ext4 flushes a file when it is renamed. macOS lacks this call.
+            with suppress(AttributeError, OSError):
+                os.posix_fallocate(file.fileno(), 0, len(data))
+            file.write(data)
+        draft.replace(path)
+
+
+def write_durably(path: Path, data: bytes) -> None:
+    """Replaces the file at `path`. After a loss of power it holds all of `data`, or what it held before."""
+    with draft_of(path) as draft:
         with draft.open("wb") as file:
             file.write(data)
             sync_file(file)
         draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
     sync_folder(path.parent)
 
 

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -11,23 +10,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
+from rollout_fleet.runtime.redaction import hide_secrets as hide_secrets
+from rollout_fleet.runtime.redaction import secret_variables
+
 Fields = Mapping[str, object]
 
 _FIELDS = ("namespace", "fleet", "replica", "version")
 """A call gives any of them in `extra`. Otherwise they come from its task, or else from the process."""
-_HIDDEN = "[hidden]"
-_SECRET_VARIABLE = re.compile(r"TOKEN|SECRET|PASSWORD|_KEY$|CONNECTION_STRING", re.IGNORECASE)
-_SHORTEST_SECRET = 8
-"""Hiding a value such as `true` would only garble the log."""
-_CREDENTIALS = re.compile(
-    r"(?<=Bearer )[\w.~+/=-]{8,}"
-    r"|(?<=Basic )[\w+/=]{16,}"
-    r"|(?<=run-)[0-9]+-[0-9a-f]{8}-[0-9a-f]{32}"
-    r"|(?<=\bhf_)[a-z0-9]{30,}"
-    r"|(?<=://)[^/\s@]+(?=@)"
-    r"|(?:(?<=token=)|(?<=signature=)|(?<=credential=)|(?<=[?&]sig=))[^&\s'\"]+",
-    re.IGNORECASE,
-)
 
 _task_fields: ContextVar[Callable[[], Fields]] = ContextVar("log_fields", default=dict)
 
@@ -48,20 +37,12 @@ def describing(**fields: object) -> Iterator[None]:
         _task_fields.reset(token)
 
 
-def hide_secrets(text: str, environment: Mapping[str, str] = os.environ) -> str:
-    """Hides the secrets of the environment, and whatever looks like a credential in a header or a URL."""
-    values = (environment[name].strip() for name in environment if _SECRET_VARIABLE.search(name))
-    for secret in sorted((each for each in values if len(each) >= _SHORTEST_SECRET), key=len, reverse=True):
-        text = text.replace(secret, _HIDDEN)
-    return _CREDENTIALS.sub(_HIDDEN, text)
-
-
 class JsonFormatter(logging.Formatter):
     def __init__(self, component: str, fields: Fields, environment: Mapping[str, str]) -> None:
         super().__init__()
         self._component = component
         self._fields = fields
-        self._secrets = {name: value for name, value in environment.items() if _SECRET_VARIABLE.search(name)}
+        self._secrets = secret_variables(environment)
 
     def format(self, record: logging.LogRecord) -> str:
         about = {**self._fields, **_task_fields.get()(), **vars(record)}

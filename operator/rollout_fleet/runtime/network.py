@@ -1,25 +1,114 @@
-"""Every connection that a process makes or takes."""
+"""Every connection that a process makes or accepts, and every name that it looks up."""
 
+import asyncio
+import http.client
 import socket
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Protocol
 
 import aiohttp
 
-_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 30_000}
+Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+BlockingConnection = http.client.HTTPConnection
+ProtocolFactory = Callable[[], asyncio.Protocol]
+
+_BACKLOG = 4096
+"""A trainer opens a connection for each request of a batch, all at once."""
+_TCP_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 30_000}
 
 
-def _probed_socket(address: aiohttp.AddrInfoType) -> socket.socket:
-    """An answer may rightly take an hour, and a node that dies closes nothing. Probes tell in 30 s."""
-    probed = socket.socket(*address[:3])
-    probed.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in _KEEPALIVE.items():
-        if hasattr(socket, name):  # a laptop's system may lack some
-            probed.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-    return probed
+class Network(Protocol):
+    """A source of connections. Its methods back the functions below."""
+
+    def connector(self, idle_seconds: float) -> aiohttp.BaseConnector: ...
+
+    def blocking_connection(self, host: str, port: int, timeout: float) -> BlockingConnection: ...
+
+    async def connect(self, host: str, port: int) -> Streams: ...
+
+    async def listen(self, accept: ProtocolFactory, host: str | None, port: int) -> asyncio.Server: ...
+
+    async def resolve(self, host: str) -> set[str]: ...
 
 
-def open_session(idle_seconds: float = 3) -> aiohttp.ClientSession:
-    """A session with no connection limit, so that a control call never queues behind open streams."""
-    # Idle connections must go before the server drops them, which races with a new request. vLLM's waits 5 s.
-    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=idle_seconds, socket_factory=_probed_socket)
-    timeout = aiohttp.ClientTimeout(sock_connect=5)
-    return aiohttp.ClientSession(connector=connector, timeout=timeout, cookie_jar=aiohttp.DummyCookieJar())
+class SystemNetwork:
+    """The operating system's TCP and DNS."""
+
+    def connector(self, idle_seconds: float) -> aiohttp.BaseConnector:
+        # It has no limit on connections, so that a control call never queues behind open streams.
+        return aiohttp.TCPConnector(limit=0, keepalive_timeout=idle_seconds, socket_factory=_keepalive_socket)
+
+    def blocking_connection(self, host: str, port: int, timeout: float) -> BlockingConnection:
+        return http.client.HTTPConnection(host, port, timeout)
+
+    async def connect(self, host: str, port: int) -> Streams:
+        return await asyncio.open_connection(host, port)
+
+    async def listen(self, accept: ProtocolFactory, host: str | None, port: int) -> asyncio.Server:
+        return await asyncio.get_running_loop().create_server(accept, host, port, backlog=_BACKLOG)
+
+    async def resolve(self, host: str) -> set[str]:
+        records = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        return {str(address[0]) for *_, address in records}
+
+
+_SYSTEM = SystemNetwork()
+
+current: ContextVar[Network] = ContextVar("network", default=_SYSTEM)
+
+
+def open_session(idle_seconds: float = 3, *, use_proxy: bool = False) -> aiohttp.ClientSession:
+    """Returns an HTTP session that waits for a response for as long as the server's machine is alive.
+
+    It closes a connection that has been idle for `idle_seconds`. That must happen before the server closes
+    it, which would race with a new request; vLLM does so after 5 s. With `use_proxy` it follows the
+    environment's proxy variables.
+    """
+    return aiohttp.ClientSession(
+        connector=current.get().connector(idle_seconds),
+        timeout=aiohttp.ClientTimeout(sock_connect=5),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        trust_env=use_proxy,
+    )
+
+
+def blocking_connection(host: str, port: int, timeout: float) -> BlockingConnection:
+    """Returns an HTTP connection for a worker thread, whose bytes never pass through the event loop."""
+    return current.get().blocking_connection(host, port, timeout)
+
+
+async def connect(host: str, port: int) -> Streams:
+    """Opens a plain TCP connection."""
+    return await current.get().connect(host, port)
+
+
+async def listen(accept: ProtocolFactory, host: str | None, port: int) -> asyncio.Server:
+    """Gives each connection to a new protocol from `accept`. Without `host` it listens on every address."""
+    return await current.get().listen(accept, host, port)
+
+
+async def listen_for_streams(
+    accept: Callable[[asyncio.StreamReader, asyncio.StreamWriter], None], host: str | None, port: int
+) -> asyncio.Server:
+    """Calls `accept` with the two streams of each plain TCP connection."""
+    return await listen(lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader(), accept), host, port)
+
+
+async def resolve(host: str) -> set[str]:
+    """Returns the addresses that DNS has for `host`, or raises `socket.gaierror`."""
+    return await current.get().resolve(host)
+
+
+def _keepalive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """Returns a socket that fails within 30 s of its peer's death.
+
+    No timeout can do that: a response may rightly take an hour, and a node that dies closes nothing.
+    """
+    family, kind, protocol, *_ = address
+    connection = socket.socket(family, kind, protocol)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _TCP_KEEPALIVE.items():
+        if hasattr(socket, name):  # macOS and Windows lack some
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return connection

@@ -6,7 +6,7 @@ import logging
 import os
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from typing import Any
 
 import uvloop
@@ -14,7 +14,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from rollout_fleet.protocol.http import TOKEN_VARIABLE
-from rollout_fleet.runtime import clock
+from rollout_fleet.runtime import clock, network
 from rollout_fleet.runtime.http.server import build_server
 from rollout_fleet.runtime.open_files import allow_open_files
 
@@ -54,10 +54,9 @@ async def _serve(
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1, access_log=None)
     await runner.setup()
     try:
-        await (site := web.TCPSite(runner, host, port, backlog=4096)).start()
-        await stopping.wait()
-        await site.stop()
         assert runner.server
+        with closing(await network.listen(runner.server, host, port)):
+            await stopping.wait()
         with suppress(TimeoutError):
             await asyncio.wait_for(drain.run(runner.server), shutdown_seconds)
     finally:
@@ -110,12 +109,12 @@ async def serving_page(
     app.router.add_get(path, answer)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
     await runner.setup()
-    try:
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(runner.cleanup)
         if port:
-            await web.TCPSite(runner, host, port).start()
+            assert runner.server
+            stack.enter_context(closing(await network.listen(runner.server, host, port)))
         yield
-    finally:
-        await runner.cleanup()
 
 
 @asynccontextmanager

@@ -1,13 +1,16 @@
-"""Random choices, names and secrets. They come from the operating system, unless a test gives a seed."""
+"""Random choices, names and secrets. They come from the operating system, unless the world has a seed."""
 
 import random
 from contextvars import ContextVar
 
+# Not the `random` module's own generator: a trainer may have seeded that, alike on every rank.
 _SYSTEM = random.SystemRandom()
+
 current: ContextVar[random.Random] = ContextVar("randomness", default=_SYSTEM)
 
 
 def source() -> random.Random:
+    """Returns the generator to draw from."""
     return current.get()
 
 
