@@ -124,7 +124,7 @@ async def on_vllm(folder, vllm, states, samples):
         engine = await (await rig.add_replica(vllm.url)).engine()
 
         async def count():
-            async with engine.request("GET", "/metrics", b"") as response:
+            async with engine.api.request("GET", "/metrics", b"") as response:
                 metrics = await response.text()
             names = ("generation_tokens_total", "iteration_tokens_total_count")
             return [float(re.search(rf"^vllm:{name}\S* (\S+)$", metrics, re.MULTILINE)[1]) for name in names]

@@ -37,10 +37,10 @@ async def stock_sync(engine, fleet, state, folder, samples):
         save_file(state, folder / "model.safetensors")
         with samples.timing("stock_pause_seconds"):
             # In this order the query goes to vLLM's own route, past the plugin's quicker pause.
-            async with engine.request("POST", "/pause?clear_cache=false&mode=keep", b"") as response:
+            async with engine.api.request("POST", "/pause?clear_cache=false&mode=keep", b"") as response:
                 response.raise_for_status()
             call = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-            async with engine.request("POST", "/collective_rpc", json.dumps(call).encode()) as response:
+            async with engine.api.request("POST", "/collective_rpc", json.dumps(call).encode()) as response:
                 response.raise_for_status()
             await engine.resume()
         await sample(fleet, PROMPT, max_tokens=1)

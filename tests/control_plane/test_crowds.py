@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from rollout_fleet.agent.engine.vllm.driver import Engine
+from rollout_fleet.agent.engine.vllm.api import VllmApi
 from rollout_fleet.protocol.http import COMPLETIONS_PATH, bearer
 from rollout_fleet.runtime.open_files import allow_open_files
 from tests.support.contracts.engine_contract import sample
@@ -29,14 +29,14 @@ async def swap_to(rig, replica, number):
 async def test_200_clients_through_50_swaps_all_finish_and_none_is_sent_to_a_paused_engine(rig, monkeypatch):
     """The pause may overtake a request that is on its way. That one freezes with those that are running."""
     replica, fleet = await rig.add_replica(step_seconds=0.03), await rig.add_gateway()
-    send, was_paused = Engine.request, []
+    send, was_paused = VllmApi.request, []
 
     def note_and_send(engine, method, path, body):
         if path == COMPLETIONS_PATH:
             was_paused.append(replica.simulated.paused)
         return send(engine, method, path, body)
 
-    monkeypatch.setattr(Engine, "request", note_and_send)
+    monkeypatch.setattr(VllmApi, "request", note_and_send)
 
     async def client(length):
         while not swapped.done():

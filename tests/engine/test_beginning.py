@@ -75,7 +75,7 @@ async def test_a_folder_is_held_against_what_the_engine_runs_with(rig, fleet, tm
 
 
 async def test_the_engine_and_a_trainer_take_the_same_samples_of_a_base(replica):
-    layout, *_ = await (await replica.engine()).describe()
+    layout = (await (await replica.engine()).describe()).layout
     samples = Source(with_adapter(build_model(0), 1), adapter=True).sample_base()
 
     assert len(layout.model.weight_samples) == 15

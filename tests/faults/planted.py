@@ -1,6 +1,6 @@
 """Bugs that the checker must catch. Each is planted in the processes of one program."""
 
-from rollout_fleet.agent.engine.vllm.driver import Engine
+from rollout_fleet.agent.engine.vllm.driver import VllmEngine
 from rollout_fleet.agent.proxy.gate import Gate
 from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.weight_sync import ApplyMethod
@@ -13,7 +13,7 @@ def no_salt(program):
 
 def no_proof_after_a_restart(program):
     """The agent takes a new engine to hold what the last one held."""
-    load, engines = Engine.load, []
+    load, engines = VllmEngine.load, []
 
     async def trusting(self, *arguments):
         if self in engines or not engines:
@@ -23,7 +23,7 @@ def no_proof_after_a_restart(program):
         return ApplyMethod.RELOAD
 
     if program == "agent":
-        Engine.load = trusting
+        VllmEngine.load = trusting
 
 
 def no_fencing(program):

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from rollout_fleet import AsyncFleet, WeightVersion
 from rollout_fleet.agent.app import build_agent
-from rollout_fleet.agent.engine.vllm.driver import Engine
+from rollout_fleet.agent.engine.vllm.driver import VllmEngine
 from rollout_fleet.api.rollout_replica import KV_CACHE, WEIGHTS, FleetState, GatewayAuth
 from rollout_fleet.api.weight_sync import InFlightPolicy
 from rollout_fleet.client.publish.publisher import Publisher
@@ -92,7 +92,7 @@ class RigReplica:
 
     async def engine(self):
         """A driver of the test's own, beside the agent's."""
-        return await Engine.await_start(
+        return await VllmEngine.connect(
             self._rig.session, self._settings["engine_url"], self._settings["ranks"]
         )
 

@@ -1,10 +1,12 @@
 """Puts an agent together."""
 
 from collections.abc import AsyncIterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from aiohttp import web
 
+from rollout_fleet.agent.engine.vllm.driver import VllmEngine
 from rollout_fleet.agent.multinode.follower_copier import FollowerCopier
 from rollout_fleet.agent.proxy.monitoring_routes import MonitoringRoutes
 from rollout_fleet.agent.proxy.routes import AgentRoutes
@@ -40,7 +42,9 @@ def build_agent(
             open_session() as session,
             essential_task(replica.end_timed_pauses()),
             essential_task(Stager(replica, area).run()),
-            essential_task(Supervisor(replica, session, engine_url, ranks).run()),
+            essential_task(
+                Supervisor(replica, partial(VllmEngine.connect, session, engine_url, ranks)).run()
+            ),
             essential_task(FollowerCopier(replica, session, followers, token).run()),
         ):
             yield

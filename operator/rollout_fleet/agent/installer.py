@@ -6,7 +6,9 @@ from contextlib import ExitStack
 
 from msgspec.structs import replace
 
-from rollout_fleet.agent.engine.vllm.driver import Diverged, Engine, EngineError, ProbeFailed, ProofFailed
+from rollout_fleet.agent.engine.abilities import require
+from rollout_fleet.agent.engine.errors import Diverged, EngineError, ProbeFailed, ProofFailed
+from rollout_fleet.agent.engine.interface import Engine
 from rollout_fleet.agent.replica import Replica
 from rollout_fleet.agent.sources.weight_transfer import NothingSent
 from rollout_fleet.agent.steering import Steering
@@ -173,7 +175,9 @@ class Installer:
             return await self._engine.load(staged.digest, staged.path, update.timeout)
         goal = state.goal
         continues_run = update.version > goal.version and update.version.epoch == goal.version.epoch
-        return await self._engine.adapt(staged.digest, staged.path, update.timeout, check_base=continues_run)
+        return await require(self._engine.adapters).load(
+            staged.digest, staged.path, update.timeout, check_base=continues_run
+        )
 
     async def _receive(self, update: WeightUpdate) -> ApplyMethod:
         state = self._state

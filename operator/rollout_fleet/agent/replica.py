@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from rollout_fleet.agent.engine.vllm.driver import Engine
+from rollout_fleet.agent.engine.interface import Engine
 from rollout_fleet.agent.meter import Meter
 from rollout_fleet.agent.proxy.gate import Gate
 from rollout_fleet.agent.proxy.output_hold import OutputHold

@@ -1,6 +1,7 @@
 """Brings an engine to the fleet's state: decoding, frozen or asleep."""
 
-from rollout_fleet.agent.engine.vllm.driver import Engine
+from rollout_fleet.agent.engine.abilities import require
+from rollout_fleet.agent.engine.interface import Engine
 from rollout_fleet.agent.replica import Replica
 from rollout_fleet.agent.swap import abort_running
 from rollout_fleet.api.rollout_replica import KV_CACHE, WEIGHTS, PausePolicy
@@ -24,22 +25,22 @@ class Steering:
             if not is_resumed and (state.asleep or policy is not PausePolicy.KEEP):
                 await self.resume()
             if policy is PausePolicy.KEEP:
-                await self._engine.freeze()
+                await self._engine.pause()
         state.followed = ordered
 
     async def resume(self) -> None:
         if self._state.asleep:
-            await self._engine.wake(KV_CACHE)
+            await require(self._engine.sleep_mode).wake(KV_CACHE)
             self._state.asleep = ()
         await self._engine.resume()
 
     async def fall_asleep(self) -> None:
         state = self._state
         with self._replica.gate.held():
-            state.engine_holds = await self._engine.sleep(state.agent_spec.sleep_level)
+            state.engine_holds = await require(self._engine.sleep_mode).sleep(state.agent_spec.sleep_level)
             state.asleep, state.live, state.followed, state.prepared = (WEIGHTS, KV_CACHE), False, None, None
             self._replica.changed()
 
     async def wake_weights(self) -> None:
-        await self._engine.wake(WEIGHTS)
+        await require(self._engine.sleep_mode).wake(WEIGHTS)
         self._state.asleep = (KV_CACHE,)

@@ -4,9 +4,9 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-import aiohttp
-
-from rollout_fleet.agent.engine.vllm.driver import Engine, EngineError
+from rollout_fleet.agent.engine.abilities import require
+from rollout_fleet.agent.engine.errors import EngineError
+from rollout_fleet.agent.engine.interface import ConnectEngine, Engine
 from rollout_fleet.agent.installer import Installer
 from rollout_fleet.agent.replica import Replica
 from rollout_fleet.agent.staging.area import Staged
@@ -27,16 +27,14 @@ _POLL_SECONDS = 0.02
 
 
 class Supervisor:
-    def __init__(self, replica: Replica, session: aiohttp.ClientSession, engine_url: str, ranks: int) -> None:
+    def __init__(self, replica: Replica, connect: ConnectEngine) -> None:
         self._replica = replica
         self._state = replica.state
-        self._session = session
-        self._engine_url = engine_url
-        self._ranks = ranks
+        self._connect = connect
 
     async def run(self) -> None:
         while True:
-            engine = await Engine.await_start(self._session, self._engine_url, self._ranks)
+            engine = await self._connect()
             try:
                 await self._serve(engine)
             except EngineError as error:
@@ -74,12 +72,12 @@ class Supervisor:
 
     async def _converge(self, engine: Engine) -> None:
         state, steering = self._state, Steering(self._replica, engine)
-        layout, state.engine_holds, may_be_asleep = await engine.describe()
-        state.layout, state.ranks = layout, self._ranks
+        info = await engine.describe()
+        state.layout, state.ranks, state.engine_holds = info.layout, info.ranks, info.digest
         # Sleeping and waking are safe to repeat, so a restarted agent need not know how far the last came.
-        if may_be_asleep and WEIGHTS in state.agent_spec.asleep:
+        if info.may_be_asleep and WEIGHTS in state.agent_spec.asleep:
             await steering.fall_asleep()
-        state.asleep = (WEIGHTS, KV_CACHE) if may_be_asleep else ()
+        state.asleep = (WEIGHTS, KV_CACHE) if info.may_be_asleep else ()
         audited = clock.monotonic()
         while True:
             self._replica.changed()
@@ -127,7 +125,7 @@ class Supervisor:
     async def _compare(self, engine: Engine, staged: Staged, wanted: Callable[[], Staged | None]) -> bool:
         """Runs while the engine serves. Returns False if it gave way to a pause, or is not wanted now."""
         job, self._state.prepared, started = randomness.token_hex(16), None, clock.monotonic()
-        while not await engine.prepare(job, staged.digest, staged.path):
+        while not await require(engine.preparer).prepare(job, staged.digest, staged.path):
             # Each call holds up decoding for a moment, so a long comparison is asked about less often.
             pause = max(_POLL_SECONDS, (clock.monotonic() - started) / 20)
             if await self._replica.changes.until(lambda: self._has_orders() or wanted() is not staged, pause):

@@ -7,7 +7,8 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from rollout_fleet.agent.engine.vllm.driver import Diverged, Engine, EngineError
+from rollout_fleet.agent.engine.errors import Diverged, EngineError
+from rollout_fleet.agent.engine.interface import Engine
 from rollout_fleet.agent.proxy.gate import Gate
 from rollout_fleet.agent.staging.area import Staged
 from rollout_fleet.api.weight_sync import ApplyMethod, InFlightPolicy
@@ -44,7 +45,7 @@ class Swap:
                 await self._gate.idle(update.timeout * DRAIN_SHARE, unless=stop_draining)
         self._paused_at = clock.monotonic()
         with self._step("pause"):
-            await self._engine.freeze()
+            await self._engine.pause()
             if policy is InFlightPolicy.ABORT:
                 await self._engine.abort_all()
 
@@ -103,7 +104,7 @@ class Swap:
 
     async def discard_requests(self) -> None:
         """Pauses the engine after a failed trial. The requests that it had are sent elsewhere."""
-        await self._engine.freeze()
+        await self._engine.pause()
         await self._engine.abort_all()
         await self._engine.zero_kv_cache()
 
@@ -138,8 +139,8 @@ async def let_decode(engine: Engine, gate: Gate) -> None:
     """Waits for new tokens, so that syncs which come faster than they land cannot starve requests."""
     if not (gate.running or gate.waiting):
         return
-    before = await engine.tokens_generated()
+    before = (await engine.stats()).tokens_generated
     give_up = asyncio.get_running_loop().time() + _DECODE_SECONDS
     while not await gate.idle(0.05) and asyncio.get_running_loop().time() < give_up:
-        if await engine.tokens_generated() > before:
+        if (await engine.stats()).tokens_generated > before:
             return

@@ -2,7 +2,8 @@
 
 import asyncio
 
-from rollout_fleet.agent.engine.vllm.driver import Engine, EngineError
+from rollout_fleet.agent.engine.errors import EngineError
+from rollout_fleet.agent.engine.interface import Engine
 from rollout_fleet.agent.replica import Replica
 
 LOOK_SECONDS = 15
@@ -24,7 +25,7 @@ async def watch_progress(replica: Replica, engine: Engine) -> None:
             await asyncio.sleep(LOOK_SECONDS)
             if not (replica.state.is_decoding and (replica.gate.running or quiet >= _QUIET_LOOKS)):
                 continue
-            before, count = count, await engine.tokens_generated()
+            before, count = count, (await engine.stats()).tokens_generated
             quiet = quiet + 1 if count == before else 0
             if quiet and quiet % _QUIET_LOOKS == 0 and replica.state.is_decoding:
                 if canary:

@@ -43,10 +43,10 @@ streamed_or_not = pytest.mark.parametrize("stream", [False, True], ids=["whole",
 
 async def start(rig, replica, path, body):
     engine = await replica.engine()
-    before = await engine.tokens_generated()
+    before = (await engine.stats()).tokens_generated
 
     async def has_begun():
-        return await engine.tokens_generated() > before + 8
+        return (await engine.stats()).tokens_generated > before + 8
 
     task = asyncio.create_task(final_choices(rig, path, body))
     await soon(has_begun, 60)

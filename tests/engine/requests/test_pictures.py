@@ -115,7 +115,7 @@ async def test_a_picture_is_encoded_again_after_a_reload_under_every_policy(rig,
 
         assert (agent_status.failures, agent_status.last_swap.method) == ({}, "Reload")
         assert error_under(build_vision_model(seed), await look(rig)) < TOLERANCE
-        await engine.check_health()  # which fails once another process has taken its place
+        await engine.api.check_health()  # which fails once another process has taken its place
 
 
 async def test_a_picture_is_encoded_again_after_a_direct_transfer_and_a_sleep(rig, replica, fleet, tmp_path):
@@ -131,7 +131,7 @@ async def test_a_picture_is_encoded_again_after_a_direct_transfer_and_a_sleep(ri
     async with callers_showing_the_picture(rig):
         await asyncio.to_thread(trainer.send, second)
     assert error_under(build_vision_model(2), await look(rig)) < TOLERANCE
-    await engine.check_health()
+    await engine.api.check_health()
 
 
 async def test_by_default_only_inline_media_is_taken(rig, fleet, tmp_path):
@@ -180,5 +180,5 @@ async def test_a_picture_is_encoded_again_under_a_new_adapter_on_the_vision_towe
         answer = await look(rig)
 
         assert error_under(model, answer) < TOLERANCE < error_under(build_vision_model(0), answer)
-        await engine.check_health()
+        await engine.api.check_health()
     assert error_under(build_vision_model(0), await look(rig, model=open_vision.model)) < TOLERANCE

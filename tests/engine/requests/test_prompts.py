@@ -129,10 +129,10 @@ async def test_a_sample_that_pauses_abort_ends_whole_with_true_logprobs_and_text
     engine, update = await replica.engine(), save_weights(1)
     sampling = {"max_tokens": 400, "ignore_eos": True, "extra_body": {"skip_special_tokens": False}}
     running = asyncio.gather(*(fleet._sampler.sample_to_end([5, 6], sampling, {}) for _ in range(6)))
-    enough = await engine.tokens_generated() + 60
+    enough = (await engine.stats()).tokens_generated + 60
 
     async def has_begun():
-        return await engine.tokens_generated() >= enough
+        return (await engine.stats()).tokens_generated >= enough
 
     await soon(has_begun, 60)
     await replica.direct(state=FleetState.PAUSED)

@@ -35,4 +35,4 @@ async def test_a_diverged_step_is_refused_and_leaves_no_trace(rig, replica, flee
     for trajectory in (*(await running if running else ()), await sample(fleet, [5, 6, 7])):
         assert set(trajectory.versions) == {None, FIRST}
         assert logprob_error(trajectory, {FIRST: 1}) < TOLERANCE
-    await engine.check_health()
+    await engine.api.check_health()

@@ -58,7 +58,7 @@ async def test_the_audit_finds_parameters_that_changed_behind_its_back(rig, repl
     monkeypatch.setattr("rollout_fleet.agent.supervisor.AUDIT_SECONDS", 0.2)
     model, engine = stepped(build_model(0)), await replica.engine()
     await rig.publish(replica, model, 1)
-    async with engine.request("POST", "/collective_rpc", b'{"method": "reload_weights"}') as response:
+    async with engine.api.request("POST", "/collective_rpc", b'{"method": "reload_weights"}') as response:
         assert response.ok
 
     assert "drifted" in (await replica.until(lambda agent_status: not agent_status.in_rotation)).activity

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rollout_fleet import WeightVersion
-from rollout_fleet.agent.engine.vllm.driver import EngineError
+from rollout_fleet.agent.engine.errors import EngineError
 from rollout_fleet.protocol.engine import BASE_DIGEST
 from tests.engine.vllm_process import running_vllm
 from tests.support.contracts.engine_contract import sample, start_generating
@@ -15,7 +15,7 @@ SEEDS = {WeightVersion(0, 0): 0, WeightVersion(1, 5): 5, WeightVersion(1, 6): 6,
 
 
 async def test_the_engine_asks_for_exactly_the_models_tensors(replica):
-    layout, *_ = await (await replica.engine()).describe()
+    layout = (await (await replica.engine()).describe()).layout
 
     expected = {name: tuple(tensor.shape) for name, tensor in build_model(0).named_parameters()}
     assert (layout.shapes, layout.required, layout.tied_head) == (expected, expected.keys(), True)
@@ -61,7 +61,7 @@ async def test_a_load_that_breaks_off_is_never_served_and_the_next_one_works(rep
     assert meanwhile.versions[-1] == WeightVersion(0, 0)
     assert logprob_error(meanwhile, SEEDS) < TOLERANCE
     with pytest.raises(EngineError, match="restarted"):
-        await earlier_engine.check_health()
+        await earlier_engine.api.check_health()
 
     await replica.swap(save_weights(6))
     assert logprob_error(await sample(fleet), SEEDS) < TOLERANCE
@@ -69,7 +69,7 @@ async def test_a_load_that_breaks_off_is_never_served_and_the_next_one_works(rep
 
 async def test_two_ranks_each_prove_their_shard(rig, two_ranks):
     replica = await rig.add_replica(two_ranks.url, ranks=2)
-    layout, *_ = await (await replica.engine()).describe()
+    layout = (await (await replica.engine()).describe()).layout
     fleet, models = await rig.add_gateway(), {WeightVersion(0, 0): build_model(0, "qwen2")}
     update = await rig.write(models.setdefault(WeightVersion(1, 5), build_model(5, "qwen2")), 5)
     await replica.offer(update)

@@ -43,7 +43,7 @@ async def test_both_copies_of_a_data_parallel_replica_take_each_version(rig, tmp
         await broadcast(run, build_model(2))
         await assert_serves(fleet, 2, build_model(2))
 
-        async with (await replica.engine()).request("GET", "/metrics", b"") as response:
+        async with (await replica.engine()).api.request("GET", "/metrics", b"") as response:
             counts = [
                 line
                 for line in (await response.text()).splitlines()

@@ -8,7 +8,7 @@ from tests.support.models.tiny_llama import TOLERANCE, build_model, logprob_erro
 
 async def spoil_weights(replica):
     engine = await replica.engine()
-    async with engine.request("POST", "/collective_rpc", b'{"method": "reload_weights"}') as response:
+    async with engine.api.request("POST", "/collective_rpc", b'{"method": "reload_weights"}') as response:
         assert response.ok
 
 

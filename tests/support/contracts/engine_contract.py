@@ -10,7 +10,8 @@ import json
 import pytest
 
 from rollout_fleet import Unavailable, WeightVersion
-from rollout_fleet.agent.engine.vllm.driver import Engine, EngineError
+from rollout_fleet.agent.engine.errors import EngineError
+from rollout_fleet.agent.engine.vllm.api import VllmApi
 from rollout_fleet.api.rollout_replica import FleetState, PausePolicy
 from tests.support.waiting import soon
 
@@ -21,14 +22,14 @@ ENDLESS = {"max_tokens": 3000, "ignore_eos": True}
 async def start_generating(fleet, replica, prompt=PROMPT, group_size=1, **sampling):
     """Returns a task for the group, once its requests have a few tokens each."""
     engine = await replica.engine()
-    enough = await engine.tokens_generated() + 8 * group_size
+    enough = (await engine.stats()).tokens_generated + 8 * group_size
 
     async def generate():
         (group,) = await fleet.generate(prompt, group_size=group_size, **(ENDLESS | sampling))
         return group
 
     async def has_begun():
-        return task.done() or await engine.tokens_generated() >= enough
+        return task.done() or (await engine.stats()).tokens_generated >= enough
 
     task = asyncio.create_task(generate())
     await soon(has_begun, 60)
@@ -48,9 +49,9 @@ def chunks_of(stream):
 class EngineContract:
     async def test_a_call_meant_for_another_engine_process_is_refused(self, rig, replica):
         engine = await replica.engine()
-        await engine.check_health()
+        await engine.api.check_health()
         with pytest.raises(EngineError, match="restarted"):
-            await Engine(rig.session, engine._url, "an-earlier-process", 1).check_health()
+            await VllmApi(rig.session, engine.api._url, "an-earlier-process", 1).check_health()
 
     async def test_a_swap_changes_the_tokens_and_their_label(self, rig, replica, fleet, save_weights):
         before = await sample(fleet, temperature=0)
@@ -120,10 +121,10 @@ class EngineContract:
         waiting = asyncio.create_task(sample(fleet))
         await replica.swap(update)  # whose check of the logits takes a step or two
         await asyncio.sleep(0.1)
-        frozen_at = await engine.tokens_generated()
+        frozen_at = (await engine.stats()).tokens_generated
         await asyncio.sleep(0.2)
 
-        assert await engine.tokens_generated() == frozen_at
+        assert (await engine.stats()).tokens_generated == frozen_at
         assert not (running.done() or waiting.done())
         await replica.direct(state=FleetState.SERVING)
         assert set((await running)[0].versions) == {None, WeightVersion(0, 0), update.version}

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from rollout_fleet import WeightVersion
-from rollout_fleet.agent.engine.vllm.base_model import with_base_labels
+from rollout_fleet.agent.engine.vllm.labels import with_base_labels
 from rollout_fleet.agent.proxy.gate import Gate
 from rollout_fleet.api.rollout_replica import FleetState, PausePolicy
 from tests.support.waiting import soon
@@ -107,4 +107,4 @@ def test_the_base_models_tokens_name_an_adapter_never_and_whole_weights_always()
     given = reply(("0:0", 0, 2), ("1:1", 2, 3), ("1:2", 3, 5), ("1:3", 5, 9))
     adapters = {WeightVersion(1, 1), WeightVersion(1, 2)}
 
-    assert with_base_labels(given, adapters) == reply(("0:0", 0, 5), ("1:3", 5, 9))
+    assert with_base_labels(given, adapters.__contains__) == reply(("0:0", 0, 5), ("1:3", 5, 9))

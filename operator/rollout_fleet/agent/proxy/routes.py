@@ -2,29 +2,22 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 
 import aiohttp
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from rollout_fleet.agent.engine.vllm.base_model import BaseModelName, with_base_labels
-from rollout_fleet.agent.engine.vllm.driver import Engine, EngineError
-from rollout_fleet.agent.engine.vllm.labels import (
-    has_other_label,
-    publish_labels,
-    with_context_label,
-    with_token_names,
-)
-from rollout_fleet.agent.engine.vllm.request_body import RequestBody
-from rollout_fleet.agent.engine.vllm.server_info import as_one_server, with_model_name
+from rollout_fleet.agent.engine.errors import EngineError
+from rollout_fleet.agent.engine.interface import Engine
+from rollout_fleet.agent.engine.requests import Generation, Lookup, Reply
 from rollout_fleet.agent.proxy.gate import Refused
 from rollout_fleet.agent.replica import Replica
 from rollout_fleet.agent.swap import abort_running
 from rollout_fleet.protocol import http
 from rollout_fleet.protocol import replica as paths
 from rollout_fleet.protocol.direct import BROKEN_OFF, BrokenOff
-from rollout_fleet.protocol.engine import WRONG_ENGINE
 from rollout_fleet.protocol.keys import derive_drain_key
 from rollout_fleet.protocol.version_constraint import VersionConstraint
 from rollout_fleet.runtime.http.feed import serve_statuses
@@ -41,7 +34,6 @@ from rollout_fleet.runtime.http.server import (
 
 _PROBE_PATHS = (paths.READY_PATH, paths.ENGINE_LIVE_PATH, paths.AGENT_LIVE_PATH)
 _OPEN_PATHS = (*_PROBE_PATHS, http.METRICS_PATH)
-_REFUSED_MEDIA = ("Cannot load local files", "Only base64 data URLs")
 
 
 def build_guard(token: str) -> Middleware:
@@ -72,7 +64,6 @@ class AgentRoutes:
     def __init__(self, replica: Replica, token: str) -> None:
         self._replica = replica
         self._token = token
-        self._base_name = BaseModelName()
         self._forwarded: set[asyncio.Transport | None] = set()
         """The connections of the requests that the engine has."""
 
@@ -105,65 +96,48 @@ class AgentRoutes:
             admitted, kept_swaps = state.decoding_with.version, state.kept_swaps
             if not demand.allows(admitted):
                 raise Refused(http.UNAVAILABLE, f"This replica serves version {admitted}.")
-            body = RequestBody(received, state.agent_spec.model_names)
-            is_for_base = await self._names_base_model(body)
-            if is_for_base and demand.exact and admitted in state.adapter_versions:
-                raise http.BadRequest(
-                    f"Version {admitted} is an adapter, and {body.model!r} names the model without it. "
-                    f"Name the fleet, or remove {http.EXACT_VERSION_HEADER}."
-                )
-
+            generation = Generation(
+                path=request.path,
+                body=received,
+                salt=salt,
+                version=admitted,
+                is_exact=bool(demand.exact),
+                adapter_names=state.agent_spec.model_names,
+                is_adapter=lambda version: version in state.adapter_versions,
+                has_outlived_swap=lambda: state.kept_swaps != kept_swaps,
+            )
             cleared = self._replica.trial.watch()
-
-            async def screen(answer: bytes) -> bytes:
-                await cleared()
-                if demand.exact and has_other_label(answer, admitted):
-                    raise Mixed(
-                        f"The replica moved on from version {admitted} before the answer was complete."
-                    )
-                if state.kept_swaps != kept_swaps:
-                    answer = with_context_label(answer, admitted)
-                if is_for_base:
-                    answer = with_base_labels(answer, state.adapter_versions)
-                if request.path == http.TOKENS_PATH:
-                    answer = with_token_names(answer)
-                return publish_labels(answer)
-
-            prepared = body.for_generation(request.path, salt, without_adapter=is_for_base)
-            return await self._forward(request, prepared, screen)
-
-    async def _names_base_model(self, body: RequestBody) -> bool:
-        layout = self._replica.state.layout
-        has_lora = layout is not None and layout.max_rank > 0
-        return (
-            has_lora and body.model is not None and await self._base_name.matches(body.model, self._engine())
-        )
+            return await self._forward(request, self._engine().generate(generation), cleared)
 
     async def _look_up(self, request: web.Request) -> web.StreamResponse:
-        body, state = await request.read(), self._replica.state
-        if body and (names := state.agent_spec.model_names):
-            body = RequestBody(body, names).for_lookup()
-        adapter = state.goal.model_name if request.path == http.MODELS_PATH else None
-
-        async def screen(answer: bytes) -> bytes:  # no weights have a part in it, so it waits for no trial
-            return with_model_name(adapter, answer) if adapter else answer
-
-        return await self._forward(request, body, screen)
+        state = self._replica.state
+        lookup = Lookup(
+            method=request.method,
+            path=request.path,
+            body=await request.read(),
+            adapter_names=state.agent_spec.model_names,
+            current_adapter_name=state.goal.model_name,
+        )
+        return await self._forward(request, self._engine().look_up(lookup))
 
     async def _server_info(self, _: web.Request) -> web.Response:
-        return json_response({"vllm_config": as_one_server(await self._engine().config())})
+        return json_response(await self._engine().server_info())
 
     async def _forward(
-        self, request: web.Request, body: bytes, screen: Callable[[bytes], Awaitable[bytes]]
+        self,
+        request: web.Request,
+        call: AbstractAsyncContextManager[Reply],
+        cleared: Callable[[], Awaitable[None]] | None = None,
     ) -> web.StreamResponse:
-        engine = self._engine()
+        async def screen(part: bytes) -> bytes:
+            if cleared:
+                await cleared()
+            return reply.translate(part)
+
         self._forwarded.add(connection := request.transport)
         try:
-            async with engine.request(request.method, request.path, body) as upstream:
-                if upstream.status == WRONG_ENGINE or upstream.status >= 500:
-                    _check_media_error(http.message_of(await upstream.read()))
-                    await engine.check_health()  # if the engine is at fault, another replica gets the request
-                return await relay(request, upstream, screen)
+            async with call as reply:
+                return await relay(request, reply.response, screen)
         finally:
             self._forwarded.discard(connection)
 
@@ -214,11 +188,3 @@ class AgentRoutes:
         if self._replica.engine is None:
             raise Refused(http.UNAVAILABLE, "This replica's engine has not started.")
         return self._replica.engine
-
-
-def _check_media_error(message: str) -> None:
-    """vLLM refuses some URLs as if it were at fault itself, and a caller would then try them again."""
-    if any(sign in message for sign in _REFUSED_MEDIA):
-        raise http.BadRequest(
-            "Send media inline, as a data: URL in base64, or from a host in spec.engine.allowedMediaHosts."
-        )

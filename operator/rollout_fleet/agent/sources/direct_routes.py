@@ -5,7 +5,9 @@ import asyncio
 import msgspec
 from aiohttp import web
 
-from rollout_fleet.agent.engine.vllm.driver import Engine, EngineError
+from rollout_fleet.agent.engine.abilities import require
+from rollout_fleet.agent.engine.errors import EngineError
+from rollout_fleet.agent.engine.interface import Engine
 from rollout_fleet.agent.replica import Replica
 from rollout_fleet.protocol import direct
 from rollout_fleet.protocol.direct import BrokenOff
@@ -42,7 +44,7 @@ class DirectRoutes:
 
     async def _await_ranks(self, engine: Engine, join: direct.Join) -> str | None:
         try:
-            fault = await engine.join(join.init_info, direct.JOIN_SECONDS)
+            fault = await require(engine.weight_transfer).join(join.init_info, direct.JOIN_SECONDS)
         except EngineError as error:
             await engine.end()
             return f"The ranks did not reach the trainer, so their engine restarts. {error}"

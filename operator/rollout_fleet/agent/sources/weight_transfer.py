@@ -6,7 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollout_fleet.agent.engine.vllm.driver import Engine, EngineError, ProofFailed
+from rollout_fleet.agent.engine.abilities import require
+from rollout_fleet.agent.engine.errors import EngineError, ProofFailed
+from rollout_fleet.agent.engine.interface import Engine
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.protocol import direct
 from rollout_fleet.protocol.direct import BrokenOff
@@ -99,9 +101,9 @@ class WeightTransferReceiver:
 
     async def _carry_out(self, engine: Engine, step: _Step, update: WeightUpdate) -> None:
         work = asyncio.create_task(
-            engine.finish_receiving(update.digest or "", update.timeout)
+            require(engine.weight_transfer).finish(update.digest or "", update.timeout)
             if step.update_info is None
-            else engine.receive(step.update_info, update.timeout)
+            else require(engine.weight_transfer).receive(step.update_info, update.timeout)
         )
         try:
             # Finishing needs nothing more of the trainer.

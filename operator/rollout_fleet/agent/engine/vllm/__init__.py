@@ -1,0 +1,1 @@
+"""The driver for vLLM, which uses vLLM's HTTP API and the calls that `rollout_fleet.plugin` adds to it."""

@@ -1,42 +1,79 @@
-"""Turns the engine's one opaque label into the `version` and `epoch` of a reply's `weight_versions`.
+"""Turns vLLM's version labels into the `version` and `epoch` of a reply's `weight_versions`.
 
-The engine stamps each decoding step itself, so a delayed reply cannot move a span. Replies are rewritten as
-bytes, without parsing. Generated text cannot match, since inside a JSON string every quote is escaped.
+vLLM stamps each decoding step itself, so a delayed reply cannot move a span. For speed, replies are rewritten
+as bytes and never parsed whole. Generated text cannot match, since inside a JSON string every quote is escaped.
 """
 
 import re
+from collections.abc import Callable
 
-from rollout_fleet.api.version import WeightVersion
+import msgspec
+
+from rollout_fleet.api.version import BASE_VERSION, WeightVersion
 
 _LABEL = re.compile(rb'"version": ?"fleet:(\d+):(\d+)"')
+_SPANS = re.compile(rb'("weight_versions": ?)(\[[^\]]*\])')
 _FIRST_SPAN = re.compile(rb'"weight_versions": ?\[(?=\{"version": ?"(fleet:\d+:\d+)")')
 _SCORED_TOKEN = re.compile(rb'\{"token_id": ?(\d+),')
 
 
+class _Span(msgspec.Struct):
+    version: str
+    start: int
+    end: int
+
+
 def engine_label(version: WeightVersion) -> str:
+    """Returns the version as the one string that vLLM keeps for it."""
     return f"fleet:{version.epoch}:{version.version}"
 
 
-def version_of(label: str) -> WeightVersion:
-    _, epoch, version = label.split(":")
-    return WeightVersion(int(epoch), int(version))
-
-
-def publish_labels(reply: bytes) -> bytes:
+def with_public_labels(reply: bytes) -> bytes:
+    """Splits each label into `version` and `epoch`. This comes last, since the other functions read labels."""
     return _LABEL.sub(rb'"version":"\2","epoch":\1', reply)
 
 
 def has_other_label(reply: bytes, version: WeightVersion) -> bool:
-    return any(WeightVersion(*map(int, label)) != version for label in _LABEL.findall(reply))
+    """Returns whether any token of the reply was sampled by another version."""
+    return any(WeightVersion(int(epoch), int(number)) != version for epoch, number in _LABEL.findall(reply))
 
 
 def with_context_label(reply: bytes, admitted: WeightVersion) -> bytes:
-    """Under Keep, a request may read KV of a version that samples no token of it. An empty span says so."""
+    """Puts an empty span of the admitted version first, unless that version sampled the first token.
+
+    Under the policy Keep, a version may compute a prompt's KV and be swapped out before it samples a token.
+    The empty span tells the caller that the version had a part in the answer.
+    """
     label = engine_label(admitted).encode()
-    empty = b'{"version":"%b","start":0,"end":0},' % label
-    return _FIRST_SPAN.sub(lambda found: found[0] if found[1] == label else found[0] + empty, reply)
+    empty_span = b'{"version":"%b","start":0,"end":0},' % label
+    return _FIRST_SPAN.sub(lambda found: found[0] if found[1] == label else found[0] + empty_span, reply)
+
+
+def with_base_labels(reply: bytes, is_adapter: Callable[[WeightVersion], bool]) -> bytes:
+    """Relabels a reply that was sampled without the adapter, and joins the spans that become equal.
+
+    vLLM stamps every token with the current version. If that is an adapter, the weights under it are those
+    of the base version.
+    """
+
+    def relabel(found: re.Match[bytes]) -> bytes:
+        spans: list[_Span] = []
+        for span in msgspec.json.decode(found[2], type=list[_Span]):
+            if is_adapter(_parse_label(span.version)):
+                span.version = engine_label(BASE_VERSION)
+            if spans and spans[-1].version == span.version:
+                span.start = spans.pop().start
+            spans.append(span)
+        return found[1] + msgspec.json.encode(spans)
+
+    return _SPANS.sub(relabel, reply)
 
 
 def with_token_names(reply: bytes) -> bytes:
     """Gives each logprob of the token-in, token-out route a `token` beside its `token_id`, for prime-rl."""
-    return _SCORED_TOKEN.sub(lambda found: b'{"token":"token_id:%b",%b' % (found[1], found[0][1:]), reply)
+    return _SCORED_TOKEN.sub(rb'{"token":"token_id:\1","token_id":\1,', reply)
+
+
+def _parse_label(label: str) -> WeightVersion:
+    _, epoch, version = label.split(":")
+    return WeightVersion(int(epoch), int(version))
