@@ -8,8 +8,8 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 # Without .pyc files every start of the engine takes 20 s longer.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo demo-model test lint test-unit test-engine test-pipeline test-control-plane test-cluster test-gpu \
-	test-faults test-benchmarks test-trainers bench generate cluster-up cluster-down image clear-cache .venv
+.PHONY: help demo demo-model test test-all lint test-unit test-engine test-pipeline test-control-plane test-cluster \
+	test-gpu test-faults test-benchmarks test-trainers bench generate cluster-up cluster-down image clear-cache .venv
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[.a-z-]+:.*## / { printf "  %-20s %s\n", $$1, $$2 }' Makefile
@@ -22,8 +22,10 @@ demo-model: .venv
 	@hack/preflight cluster
 	@$(BIN)/python hack/fetch_model.py $(DEMO_MODEL) build/cluster/weights/models
 
-test: .venv ## Run lint and every test tier
-	@hack/test
+test: lint test-unit ## Run lint and the unit tests; they need no cluster and no root
+
+test-all: test ## Run lint and every test tier, and list the slowest tests
+	@hack/test-tiers
 
 lint: .venv ## Check style, types, import layers and shell scripts
 	$(BIN)/ruff check .
@@ -58,10 +60,10 @@ test-benchmarks: .venv ## Run each benchmark at a tiny size, to see that it stil
 	$(BIN)/pytest tests/benchmarks $(ARGS)
 
 test-cluster: demo-model ## Test in the local cluster, which is started and removed unless it is up
-	hack/cluster/with build/cluster/run pytest tests/cluster $(ARGS)
+	hack/cluster/with hack/cluster/with-previous build/cluster/run pytest tests/cluster $(ARGS)
 
-test-trainers: .venv ## Test with TRL, SkyRL and the OpenAI SDK; slow to install, so `make test` leaves it out
-	@hack/preflight engine && hack/engine >/dev/null && hack/tools >/dev/null && hack/trainers >/dev/null
+test-trainers: .venv ## Test with the real clients of TRL, SkyRL, vLLM and the OpenAI SDK
+	@hack/preflight trainers && hack/engine >/dev/null && hack/tools >/dev/null && hack/trainers >/dev/null
 	$(BIN)/pytest tests/trainers $(ARGS)
 
 test-gpu: .venv ## Test the write path on a CUDA device; it needs no vLLM

@@ -31,6 +31,15 @@ sandbox() {
 # image_reference ENTRY: the name and tag of the image that hack/cluster/image keeps there.
 image_reference() { echo "localhost/rollout-fleet/$(basename "${1%/*}"):${1##*/}"; }
 
+# load_image ENTRY: imports that image on every node of this checkout's cluster.
+load_image() {
+  local state
+  state=$(state_folder)
+  say "Loading $(image_reference "$1")"
+  sandbox --offline --mount "$state" /state --read-only "$1/oci" /oci \
+    -- /hack/cluster/inside/load-image "$(<"$state/nodes")"
+}
+
 # Until its first process runs, a starting cluster looks like a crashed one. So starts and stops take turns.
 lock_clusters() {
   mkdir -p "$CACHE/clusters"

@@ -3,24 +3,25 @@
 import statistics
 import sys
 
+import yaml
+
+from tests.cluster.tiny_fleet import applied
 from tests.support.processes import ROOT
 
 EXAMPLES = ROOT / "docs/examples"
 
 
 def test_reward_rises_and_steps_land_in_place_while_the_stream_runs(kubectl):
-    kubectl("apply", "-f", EXAMPLES / "cpu-fleet.yaml")
-    try:
-        printed = kubectl.run(
-            "env", "HF_HUB_OFFLINE=1", sys.executable, EXAMPLES / "grpo.py", "--steps=5"
-        ).stdout
+    with applied(kubectl, yaml.safe_load((EXAMPLES / "cpu-fleet.yaml").read_text())):
+        training = kubectl.run("env", "HF_HUB_OFFLINE=1", sys.executable, EXAMPLES / "grpo.py", "--steps=5")
         episodes = kubectl.run(sys.executable, EXAMPLES / "calculator.py").stdout.splitlines()
-    finally:
-        kubectl("delete", "-f", EXAMPLES / "cpu-fleet.yaml", "--cascade=foreground")
-    steps = [line.split() for line in printed.splitlines() if line.split()[0].isdigit()]
-    rewards, staleness, methods = ([step[column] for step in steps] for column in (1, 2, 8))
+    steps = [line.split() for line in training.stdout.splitlines() if line.split()[0].isdigit()]
+    rewards = [float(step[1]) for step in steps]
+    staleness = {int(step[2]) for step in steps}
+    apply_methods = {step[8] for step in steps}
 
-    assert (len(steps), set(staleness)) == (5, {"0", "1"})
-    assert "InPlace" in methods
-    assert max(map(float, rewards[2:])) > statistics.mean(map(float, rewards[:2])) + 0.15
-    assert (len(episodes), any("= 777." in each or "= 912." in each for each in episodes)) == (8, True)
+    assert (len(steps), staleness) == (5, {0, 1})
+    assert "InPlace" in apply_methods
+    assert max(rewards[2:]) > statistics.mean(rewards[:2]) + 0.15
+    assert len(episodes) == 8
+    assert any("= 777." in episode or "= 912." in episode for episode in episodes)

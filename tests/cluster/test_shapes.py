@@ -6,8 +6,7 @@ import shutil
 import yaml
 
 from rollout_fleet import Fleet, WeightVersion
-from tests.cluster.test_whole_loop import assert_serves, generate
-from tests.cluster.tiny_fleet import AS_THE_WRITER, tiny_fleet_manifest
+from tests.cluster.tiny_fleet import applied, assert_serves, tiny_fleet_manifest
 from tests.support.kubectl import Kubectl
 from tests.support.models.tiny_llama import TOLERANCE, build_model, save_model
 from tests.support.processes import ROOT
@@ -16,74 +15,69 @@ from tests.support.waiting import eventually
 SHAPES = ROOT / "docs/examples/shapes"
 
 
+def two_node_manifest(model):
+    """Returns a fleet of one replica, whose two pods must be on different nodes."""
+    apart = {"labelSelector": {"matchLabels": {"gang": "wide"}}, "topologyKey": "kubernetes.io/hostname"}
+    affinity = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}}
+    return tiny_fleet_manifest(
+        "wide",
+        model,
+        parallelism={"tensor": 2, "nodes": 2},
+        gateway={"replicas": 1},
+        podTemplate={"metadata": {"labels": {"gang": "wide"}}, "spec": {"affinity": affinity}},
+    )
+
+
 def test_a_moe_across_two_nodes_syncs_and_restarts_as_one_when_its_follower_is_killed(kubectl, volume):
     def pods():
         return [kubectl.get("pod", f"wide-{index}") for index in (0, 1)]
 
-    apart = {"labelSelector": {"matchLabels": {"gang": "wide"}}, "topologyKey": "kubernetes.io/hostname"}
-    manifest = tiny_fleet_manifest(
-        "wide",
-        save_model(volume / "moe", 0, family="qwen3_moe"),
-        parallelism={"tensor": 2, "nodes": 2},
-        gateway={"replicas": 1},
-        podTemplate={
-            "metadata": {"labels": {"gang": "wide"}},
-            "spec": {
-                "affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}}
-            },
-        },
-    )
-    fused, one_by_one = (build_model(seed, "qwen3_moe") for seed in (1, 2))
-    try:
+    def engines():
+        return [pod["status"]["containerStatuses"][0] for pod in pods()]
+
+    manifest = two_node_manifest(save_model(volume / "moe", 0, family="qwen3_moe"))
+    # A module has its experts fused, and a saved folder has them one by one.
+    module, saved_module = (build_model(seed, "qwen3_moe") for seed in (1, 2))
+    folder = save_model(volume / "moe-2", 2, family="qwen3_moe")
+
+    with applied(kubectl, manifest):
         # Nothing enforces a NetworkPolicy in the local cluster.
-        kubectl.apply(manifest)
         eventually(
             lambda: "not enforce" in kubectl.condition("rr", "wide", "Ready").get("message", ""), 200, 1
         )
-        assert not any(pod["status"]["containerStatuses"][0]["started"] for pod in pods())
+        assert not any(engine["started"] for engine in engines())
         manifest["spec"]["parallelism"]["requireNetworkPolicy"] = False
         kubectl.apply(manifest)
+
         with Fleet.ensure(manifest, timeout=400) as fleet:
-            run = fleet.begin(fused)
+            run = fleet.begin(module)
             assert len({pod["spec"]["nodeName"] for pod in pods()}) == 2
-            assert_serves(generate(fleet), WeightVersion(run.epoch, 0), fused)
+            assert_serves(fleet, WeightVersion(run.epoch, 0), module)
             kubectl("wait", "--for=condition=Ready", "pod/wide-0", "pod/wide-1")
 
             kubectl("delete", "pod", "wide-1", "--grace-period=1", "--wait=false")
-            eventually(lambda: fleet.status().ready_replicas == 0, 30)
+            eventually(lambda: fleet.status().ready_replicas == 0, 30, 0.5)
             eventually(lambda: fleet.status().ready_replicas == 1, 300, 1)
-            assert_serves(generate(fleet), WeightVersion(run.epoch, 0), fused)
-            assert [pod["status"]["containerStatuses"][0]["restartCount"] for pod in pods()] == [1, 0]
+            assert_serves(fleet, WeightVersion(run.epoch, 0), module)
+            assert [engine["restartCount"] for engine in engines()] == [1, 0]
 
-            run.publish(save_model(volume / "moe-2", 2, family="qwen3_moe"), version=1).wait()
-            assert_serves(generate(fleet), WeightVersion(run.epoch, 1), one_by_one)
-    finally:
-        print(
-            kubectl(
-                "logs", "-l", "gang=wide", "--all-containers", "--prefix", "--tail=40", check=False
-            ).stdout
-        )
-        kubectl("delete", "rr", "wide", "--wait=false")
+            run.publish(folder, version=1).wait()
+            assert_serves(fleet, WeightVersion(run.epoch, 1), saved_module)
 
 
-def test_the_hybrid_example_trains_on_what_its_engines_sample(kubectl, volume):
-    def printed(index):
-        return kubectl("logs", f"hybrid-{index}", "-c", "trainer", check=False).stdout
+def fit_to_local_cluster(spec, model, script):
+    """Returns the hybrid example's spec with the tiny model, and with a trainer made of the local images.
 
-    def is_done():
-        log = printed(0)
-        assert "Traceback" not in log, log
-        return "Done" in log and "Done" in printed(1)
-
-    *rights, fleet = yaml.safe_load_all((SHAPES / "hybrid.yaml").read_text())
-    model, script = save_model(volume / "hybrid", 0), shutil.copy(SHAPES / "hybrid.py", volume)
-    pods = [each["spec"]["template"]["spec"] for each in Kubectl("rollout-fleet").list("deployments")]
-    (operator,) = [each for pod in pods for each in pod["containers"] if each["name"] == "operator"]
+    The engine's image has torch and transformers. The fleet's has this package with all that it needs, which
+    an init container copies for the trainer.
+    """
+    deployment = Kubectl("rollout-fleet").get("deployment", "rollout-fleet-operator")
+    (operator,) = deployment["spec"]["template"]["spec"]["containers"]
+    (engine_image,) = (each.partition("=")[2] for each in operator["args"] if each.startswith("--cpu-image="))
     mounts = [{"name": "models", "mountPath": "/weights"}, {"name": "client", "mountPath": "/client"}]
-    # The engine's image has torch and transformers, and the fleet's has this package with all that it needs.
-    spec = fleet["spec"] | {"model": str(model), "engine": tiny_fleet_manifest("", model)["spec"]["engine"]}
-    spec["hybrid"]["trainer"] = {
-        "image": next(each for each in operator["args"] if each.startswith("--cpu-image=")).partition("=")[2],
+    copy = ["sh", "-c", "cp -r --preserve=timestamps /opt/venv/lib/python3*/site-packages /client/packages"]
+    trainer = {
+        "image": engine_image,
         "command": ["torchrun", str(script), str(model), "3"],
         "env": [
             {"name": "PYTHONPATH", "value": "/client/packages"},
@@ -91,31 +85,46 @@ def test_the_hybrid_example_trains_on_what_its_engines_sample(kubectl, volume):
         ],
         "volumeMounts": mounts,
     }
-    copy = ["sh", "-c", "cp -r --preserve=timestamps /opt/venv/lib/python3*/site-packages /client/packages"]
-    spec["hostCopy"]["modelSize"], spec["gateway"] = "2Mi", {"replicas": 1}
-    spec["podTemplate"] = {
-        "spec": {
-            **AS_THE_WRITER,
-            "terminationGracePeriodSeconds": 1,
-            "volumes": [
-                {"name": "models", "persistentVolumeClaim": {"claimName": "weights"}},
-                {"name": "client", "emptyDir": {}},
-            ],
-            "initContainers": [
-                {"name": "client", "image": operator["image"], "command": copy, "volumeMounts": mounts}
-            ],
-            "containers": [{"name": "engine", "volumeMounts": mounts}],
-        }
+    pod = {
+        "terminationGracePeriodSeconds": 1,
+        "volumes": [
+            {"name": "models", "persistentVolumeClaim": {"claimName": "weights"}},
+            {"name": "client", "emptyDir": {}},
+        ],
+        "initContainers": [
+            {"name": "client", "image": operator["image"], "command": copy, "volumeMounts": mounts}
+        ],
+        "containers": [{"name": "engine", "volumeMounts": mounts}],
     }
-    try:
-        for manifest in (*rights, fleet | {"spec": spec}):
-            kubectl.apply(manifest)
-        eventually(is_done, 400, 2)
-        gaps = [float(gap) for index in (0, 1) for gap in re.findall(r"within (\S+)", printed(index))]
-        last = kubectl.get("ws", "hybrid-1-3")["status"]
-    finally:
-        print(printed(0), printed(1))
-        kubectl("delete", "-f", SHAPES / "hybrid.yaml", "--wait=false")
+    tiny = tiny_fleet_manifest("hybrid", model, podTemplate={"spec": pod})["spec"]
+    return spec | {
+        "model": tiny["model"],
+        "engine": tiny["engine"],
+        "podTemplate": tiny["podTemplate"],
+        "hybrid": spec["hybrid"] | {"trainer": trainer},
+        "hostCopy": spec["hostCopy"] | {"modelSize": "2Mi"},
+        "gateway": {"replicas": 1},
+    }
 
-    assert (len(gaps), max(gaps) < TOLERANCE) == (6, True)
-    assert (last["phase"], last["updatedReplicas"]) == ("Complete", 2)
+
+def test_the_hybrid_example_trains_on_what_its_engines_sample(kubectl, volume):
+    def finished_logs():
+        logs = [kubectl("logs", f"hybrid-{index}", "-c", "trainer", check=False).stdout for index in (0, 1)]
+        assert "Traceback" not in logs[0], logs[0]
+        return all("Done" in log for log in logs) and "".join(logs)
+
+    *rights, fleet = yaml.safe_load_all((SHAPES / "hybrid.yaml").read_text())
+    model, script = save_model(volume / "hybrid", 0), shutil.copy(SHAPES / "hybrid.py", volume)
+    try:
+        for manifest in rights:
+            kubectl.apply(manifest)
+        with applied(kubectl, fleet | {"spec": fit_to_local_cluster(fleet["spec"], model, script)}):
+            logs = eventually(finished_logs, 400, 2)
+            last_sync = kubectl.get("ws", "hybrid-1-3")["status"]
+    finally:
+        kubectl("delete", "--filename", SHAPES / "hybrid.yaml", "--ignore-not-found")
+
+    gaps = [float(gap) for gap in re.findall(r"within (\S+)", logs)]
+    assert len(gaps) == 6
+    assert max(gaps) < TOLERANCE
+    assert (last_sync["phase"], last_sync["updatedReplicas"]) == ("Complete", 2)

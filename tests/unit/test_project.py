@@ -3,6 +3,8 @@
 import subprocess
 import sys
 import tomllib
+from collections import Counter
+from pathlib import Path
 
 import pytest
 import yaml
@@ -10,6 +12,8 @@ import yaml
 import rollout_fleet
 from rollout_fleet.api.crd import generated_files
 from tests.support.processes import ROOT
+
+MOST_FILES_IN_A_FOLDER = 16
 
 
 @pytest.mark.parametrize(("path", "text"), generated_files().items(), ids=generated_files())
@@ -38,3 +42,11 @@ def test_a_part_loads_only_what_it_needs(module, absent):
     ).stdout.split()
 
     assert absent.isdisjoint(loaded)
+
+
+def test_no_folder_has_more_files_than_a_reader_can_take_in():
+    listing = subprocess.run(["git", "ls-files", "-z"], cwd=ROOT, capture_output=True, text=True, check=True)
+    paths = [Path(name) for name in listing.stdout.split("\0") if name]
+    sizes = Counter(str(path.parent) for path in paths if not path.is_relative_to("tests/unit/samples"))
+
+    assert {folder: size for folder, size in sizes.items() if size > MOST_FILES_IN_A_FOLDER} == {}

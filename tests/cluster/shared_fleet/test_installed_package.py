@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from rollout_fleet import WeightVersion
-from tests.cluster.test_whole_loop import assert_serves, generate
+from tests.cluster.tiny_fleet import assert_serves
 from tests.support.models.tiny_llama import save_model
 from tests.support.processes import ROOT
 
@@ -43,7 +43,7 @@ def test_it_installs_and_publishes(fleet, kubectl, tmp_path, monkeypatch, source
     epoch, module = kubectl.run(python, "-c", TRAINER, weights).stdout.split(maxsplit=1)
 
     assert Path(module.strip()).is_relative_to(site)
-    assert_serves(generate(fleet), WeightVersion(int(epoch), 9), seed)
+    assert_serves(fleet, WeightVersion(int(epoch), 9), seed)
     assert f"serving {epoch}:9" in kubectl.run(python.with_name("rollout-fleet"), "status", "tiny").stdout
 
 
