@@ -41,7 +41,8 @@ async def measure(folder, s3_url, samples):
             replica = await rig.add_replica(layout=layout)
             views.append(
                 ReplicaView(
-                    PodView(f"pod-{index}", str(index), ip=f"127.0.1.{index}"), await replica.agent_status()
+                    PodView(f"pod-{index}", str(index), agent_url=f"http://127.0.1.{index}:8080"),
+                    await replica.agent_status(),
                 )
             )
         urls = {

@@ -1,13 +1,11 @@
+"""The chart: its values, the rights that it gives, and an installation in one namespace."""
+
 import pytest
 
 from tests.control_plane.installation import CHART, Installation
+from tests.control_plane.steps import may
 from tests.support.kubectl import fleet_manifest
 from tests.support.waiting import eventually
-
-
-def may(kubectl, account, request):
-    answer = kubectl("auth", "can-i", *request.split(), f"--as=system:serviceaccount:{account}", check=False)
-    return {"yes": True, "no": False}[answer.stdout.strip()]
 
 
 @pytest.mark.parametrize(

@@ -117,18 +117,18 @@ class Reconciler:
             seen.crews, token, [each.metadata.uid for each in seen.open_syncs]
         )
 
-        ledger = adopt_commits(adopt_proven(self._ledger, replicas, now), fleet.spec, replicas)
-        min_version = find_min_version(ledger, replicas, now)
-        plan = plan_syncs(seen.open_syncs, FleetFacts(fleet, ledger, min_version, replicas, now))
+        targets = adopt_commits(adopt_proven(self._ledger, replicas, now), fleet.spec, replicas)
+        min_version = find_min_version(targets, replicas, now)
+        plan = plan_syncs(seen.open_syncs, FleetFacts(fleet, targets, min_version, replicas, now))
 
         # The target is saved before any agent hears of it.
-        await applier.keep(children.build_ledger(fleet, ledger), seen.children)
-        self._ledger = ledger
-        self._links.direct(plan_agent_specs(fleet.spec, ledger, plan.candidate, min_version, replicas))
-        commit = find_commit(ledger, fleet.spec)
+        await applier.keep(children.build_ledger(fleet, targets), seen.children)
+        self._ledger = targets
+        self._links.direct(plan_agent_specs(fleet.spec, targets, plan.candidate, min_version, replicas))
+        commit = find_commit(targets, fleet.spec)
         workloads = Workloads.of(fleet, token, api_key, commit, self._settings, self._workloads)
         self._workloads = workloads
-        hold = plan_hold(fleet, ledger.target, workloads.spec_hash, replicas)
+        hold = plan_hold(fleet, targets.target, workloads.spec_hash, replicas)
         problem = await self._keep_workloads(applier, fleet, workloads, hold, seen, replicas, now)
         if hold and problem and problem.reason == "FailedCreate" and len(replicas) >= fleet.spec.replicas:
             hold, problem = hold.delayed_by(problem.message), None  # the fleet lacks only the extra replica
@@ -207,7 +207,7 @@ class Reconciler:
             fleet,
             replicas,
             gateways,
-            ledger=self._ledger,
+            targets=self._ledger,
             spec_hash=spec_hash,
             problem=problem,
             hold=hold,

@@ -6,10 +6,10 @@ from collections import Counter
 
 import pytest
 
+from tests.control_plane.steps import REPLICAS, uids
 from tests.support.kubectl import fleet_manifest
 from tests.support.waiting import eventually
 
-REPLICAS = "app.kubernetes.io/component=replica"
 CHILDREN = "statefulsets,deployments,services,configmaps,secrets"
 OWN = "rolloutfleet.dev/fleet=policy"
 
@@ -20,10 +20,6 @@ def ready(kubectl, reason):
         return condition.get("reason") == reason and condition["message"]
 
     return eventually(probe)
-
-
-def uids(kubectl):
-    return {pod["metadata"]["name"]: pod["metadata"]["uid"] for pod in kubectl.list("pods", REPLICAS)}
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import base64
 
-from tests.control_plane.test_chart import may
+from tests.control_plane.steps import may
 from tests.support.kubectl import fleet_manifest
 from tests.support.waiting import eventually
 

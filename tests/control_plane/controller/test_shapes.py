@@ -11,18 +11,13 @@ from rollout_fleet.client.publish.targets import StoreTarget
 from rollout_fleet.client.trainer.weights_source import Source
 from rollout_fleet.weights.store.paths import open_store
 from rollout_fleet.weights.store.process_group import ProcessGroup
-from tests.control_plane.controller.test_fleet_objects import REPLICAS, uids
+from tests.control_plane.steps import REPLICAS, served, uids
 from tests.support.models.toy_weights import save_toy
 from tests.support.processes import ROOT
 from tests.support.simulated_engine import cold_tokens
 from tests.support.waiting import eventually
 
 SHAPES = ROOT / "docs/examples/shapes"
-
-
-def served(fleet):
-    ((trajectory,),) = fleet.generate([5], max_tokens=3)
-    return trajectory.versions[-1], trajectory.sampled_ids
 
 
 def test_every_shapes_example_becomes_pods_that_are_admitted(kubectl):

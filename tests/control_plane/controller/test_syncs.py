@@ -5,30 +5,14 @@ import time
 import pytest
 
 from rollout_fleet import WeightVersion
+from tests.control_plane.steps import COMPLETE, assert_serves, hold_loads, release_loads
 from tests.support.kubectl import sync_manifest
 from tests.support.models.toy_weights import save_toy, toy_tensors
-from tests.support.simulated_engine import cold_tokens
 from tests.support.waiting import eventually
-
-COMPLETE = ("Complete", "Served")
-
-
-def assert_serves(fleet, version, seed):
-    (group,) = fleet.generate([1, 2, 3], group_size=8, max_tokens=4)
-    for trajectory in group:
-        assert (trajectory.sampled_ids, trajectory.versions[-1]) == (cold_tokens(seed, 4), version)
 
 
 def loads(simulated):
     return [engine.loads for engine in simulated.engines.values()]
-
-
-def hold_loads(simulated, *names):
-    simulated.on_engines(lambda engine: engine.may_load.clear(), *names)
-
-
-def release_loads(simulated, *names):
-    simulated.on_engines(lambda engine: engine.may_load.set(), *names)
 
 
 def test_a_sync_lands_and_is_reported(kubectl, simulated):

@@ -15,7 +15,7 @@ EARLIER = WeightUpdate("earlier", WeightVersion(2, 6), "upload:///2-6", "other d
 TRANSFERRED = replace(TARGET, uri="transfer:///group")
 MISSING = {TARGET.id: Failure("StagingFailed", "It was uploaded to another replica.")}
 
-REPORTS = {
+STATUSES = {
     "serving": AgentStatus(proven=TARGET, in_rotation=True, staged={TARGET.id: "digest"}),
     "crashed": AgentStatus(proven=TARGET),
     "staged": AgentStatus(staged={TARGET.id: "digest"}),
@@ -29,12 +29,14 @@ REPORTS = {
 
 
 def build_replicas(*descriptions):
-    """Each is a spec hash, a key of REPORTS and perhaps "terminating", as in "old serving"."""
+    """Each is a spec hash, a key of STATUSES and perhaps "terminating", as in "old serving"."""
     replicas = []
     for index, (spec_hash, state, *rest) in enumerate(map(str.split, descriptions)):
-        ip = None if state == "pending" else "127.0.0.1"
-        pod = PodView(f"policy-{index}", str(index), ip=ip, spec_hash=spec_hash, terminating=bool(rest))
-        replicas.append(ReplicaView(pod, REPORTS[state]))
+        url = None if state == "pending" else "http://127.0.0.1:8080"
+        pod = PodView(
+            f"policy-{index}", str(index), agent_url=url, spec_hash=spec_hash, terminating=bool(rest)
+        )
+        replicas.append(ReplicaView(pod, STATUSES[state]))
     return replicas
 
 
@@ -106,7 +108,7 @@ def test_weights_from_a_direct_transfer_are_kept_with_no_stand_in():
 
 def test_a_replica_of_several_pods_is_spared_whole():
     pods = [replica.pod for replica in build_replicas("old serving", "old silent")]
-    replica = ReplicaView(pods[0], REPORTS["serving"], followers=(pods[1],))
+    replica = ReplicaView(pods[0], STATUSES["serving"], followers=(pods[1],))
 
     assert plan(build_fleet(parallelism={"tensor": 2, "nodes": 2}), [replica]) == (2, [], HANDING)
 
@@ -116,7 +118,7 @@ def test_a_replica_whose_follower_was_made_anew_is_held_only_until_it_serves(sta
     """The template changes with no change of the spec, by an upgrade or once the hub commit is known."""
     leader = PodView("policy-0", "0", spec_hash="new", revision="earlier", created=1)
     follower = PodView("policy-1", "1", spec_hash="new", revision="later", created=2)
-    replica = ReplicaView(leader, REPORTS[state], followers=(follower,))
+    replica = ReplicaView(leader, STATUSES[state], followers=(follower,))
 
     assert plan(build_fleet(parallelism={"tensor": 2, "nodes": 2}), [replica]) == expected
 

@@ -164,11 +164,11 @@ async def test_a_permit_from_an_earlier_operator_counts_until_the_agent_has_take
 
         async def is_settled():
             (view,) = await agents.observe([[pod]], TOKEN, [NEW.id, "posted later"])
-            return not view.may_land(NEW.id)
+            return not view.may_yet_serve(NEW.id)
 
         await agents.observe([[pod]], TOKEN, [NEW.id])
         (view,) = await agents.observe([[pod]], TOKEN, [NEW.id, "posted later"])
-        assert (view.may_land(NEW.id), view.may_land("posted later")) == (True, False)
+        assert (view.may_yet_serve(NEW.id), view.may_yet_serve("posted later")) == (True, False)
         agents.direct({"uid": view.agent_status.agent_spec})
         await soon(is_settled)
 
@@ -185,10 +185,10 @@ async def test_a_permit_that_was_sent_counts_until_the_agent_reports_a_later_pus
     for agent_spec in (replace(plain, may_swap_to=NEW.id), plain):
         link.direct(agent_spec, may_wait=False)
         await soon(lambda wanted=agent_spec: link._sent.agent_spec == wanted)
-    assert link.view(crew, frozenset()).may_land(NEW.id)
+    assert link.view(crew, frozenset()).may_yet_serve(NEW.id)
 
     monkeypatch.setattr(links, "AGENT_SPEC_PATH", AGENT_SPEC_PATH)
-    await soon(lambda: not link.view(crew, frozenset()).may_land(NEW.id))
+    await soon(lambda: not link.view(crew, frozenset()).may_yet_serve(NEW.id))
 
 
 async def test_a_new_floor_starts_a_pass_while_another_agent_is_silent(rig, replica, save_weights):

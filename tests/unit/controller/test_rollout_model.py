@@ -1,5 +1,7 @@
-"""The operator's plans and the agent's state machine together, under every order of events that
-Hypothesis can think of. Messages between them arrive late."""
+"""The operator's plans and the agent's state machine together, with messages between them arriving late.
+
+Hypothesis chooses the order of events.
+"""
 
 import itertools
 from datetime import UTC, datetime
@@ -24,7 +26,7 @@ from tests.support.models.toy_weights import LAYOUT
 
 REPLICAS, MAX_PAUSED, NOW = 4, 2, 1000
 CREATED = datetime.fromtimestamp(NOW, UTC)
-_sequences = itertools.count(1)
+_generations = itertools.count(1)
 any_replica = st.integers(0, REPLICAS - 1)
 
 
@@ -37,7 +39,7 @@ class Agent:
         self.served = []
         self.in_transit = None
         self.is_cut_off = False
-        self.unknown_permits = frozenset()
+        self.unknown_permissions = frozenset()
 
     def view(self):
         sent, heard = self.sent and self.sent.agent_spec, self.heard and self.heard.agent_spec
@@ -47,14 +49,14 @@ class Agent:
             tuple(filter(None, (self.desired, sent, heard))),
             self.heard if self.is_cut_off else None,
             silent_seconds=SILENCE_SECONDS + 1 if self.is_cut_off else 0,
-            unknown_permits=self.unknown_permits,
+            unknown_permissions=self.unknown_permissions,
         )
 
     def send(self):
         if self.is_cut_off or self.heard is None:
             return
         if self.sent is None or (self.heard.push == self.sent and self.sent.agent_spec != self.desired):
-            self.sent = self.in_transit = Push(next(_sequences), self.desired)
+            self.sent = self.in_transit = Push(next(_generations), self.desired)
 
     def receive(self):
         """A push that was under way when the link broke may still arrive."""
@@ -80,7 +82,7 @@ class Agent:
         if not self.is_cut_off:
             self.heard = self.state.agent_status(idle=True)
             if self.sent and self.heard.push == self.sent:
-                self.unknown_permits = frozenset()
+                self.unknown_permissions = frozenset()
 
 
 class Rollout(RuleBasedStateMachine):
@@ -95,7 +97,7 @@ class Rollout(RuleBasedStateMachine):
         }
         self.fleet = RolloutReplica(metadata={"name": "policy", "creationTimestamp": CREATED}, spec=spec)
         self.agents = [Agent(f"policy-{index}") for index in range(REPLICAS)]
-        self.ledger, self.syncs, self.deleted, self.contents = TargetHistory(), {}, set(), {}
+        self.targets, self.syncs, self.deleted, self.contents = TargetHistory(), {}, set(), {}
         self.now = NOW
         self.settle()
 
@@ -128,11 +130,11 @@ class Rollout(RuleBasedStateMachine):
     @rule()
     def reconcile(self):
         replicas = [agent.view() for agent in self.agents]
-        self.ledger = adopt_proven(self.ledger, replicas, self.now)
-        min_version = find_min_version(self.ledger, replicas, self.now)
+        self.targets = adopt_proven(self.targets, replicas, self.now)
+        min_version = find_min_version(self.targets, replicas, self.now)
         still_open = self.open_syncs()
-        plan = plan_syncs(still_open, FleetFacts(self.fleet, self.ledger, min_version, replicas, self.now))
-        agent_specs = plan_agent_specs(self.fleet.spec, self.ledger, plan.candidate, min_version, replicas)
+        plan = plan_syncs(still_open, FleetFacts(self.fleet, self.targets, min_version, replicas, self.now))
+        agent_specs = plan_agent_specs(self.fleet.spec, self.targets, plan.candidate, min_version, replicas)
         for agent in self.agents:
             agent.desired = agent_specs[agent.pod.uid]
             agent.send()
@@ -200,7 +202,7 @@ class Rollout(RuleBasedStateMachine):
             self.settle()
             self.status_tells_the_truth()
             assert not self.open_syncs()
-            assert {agent.served[-1] for agent in self.agents} == {self.ledger.target.version}
+            assert {agent.served[-1] for agent in self.agents} == {self.targets.target.version}
 
 
 TestRollout = Rollout.TestCase
@@ -215,7 +217,7 @@ class RolloutUnderFaults(Rollout):
         self.agents[index].is_cut_off ^= True
 
     @rule(then=st.sampled_from(["claim_epoch", "pass_a_deadline"]), restart=st.booleans())
-    def lose_a_prover(self, then, restart):
+    def lose_a_canary(self, then, restart):
         """The order of events that matters most is too long to come up by chance."""
         self.post_sync(1)
         for _ in range(3):
@@ -236,7 +238,7 @@ class RolloutUnderFaults(Rollout):
     def restart_the_operator(self):
         for agent in self.agents:
             agent.desired = agent.sent = agent.heard = None
-            agent.unknown_permits = frozenset(sync.metadata.uid for sync in self.open_syncs())
+            agent.unknown_permissions = frozenset(sync.metadata.uid for sync in self.open_syncs())
             agent.tell()
 
     @rule(index=any_replica)
@@ -271,11 +273,11 @@ TestRolloutUnderFaults.settings = settings(max_examples=40, stateful_step_count=
 
 
 def test_a_stalled_replica_leaves_rotation_even_if_no_sync_lives_to_its_deadline():
-    ledger = TargetHistory()
+    targets = TargetHistory()
     for number in range(1, 101):
-        ledger = ledger.advance(
+        targets = targets.advance(
             WeightUpdate(str(number), WeightVersion(1, number), "file:///w", "digest"), NOW
         )
     stalled = ReplicaView(PodView("policy-0", "0"), AgentStatus(proven=BASE_UPDATE, in_rotation=True))
 
-    assert find_min_version(ledger, [stalled], NOW) == WeightVersion(1, 37)
+    assert find_min_version(targets, [stalled], NOW) == WeightVersion(1, 37)

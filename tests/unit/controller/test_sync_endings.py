@@ -37,11 +37,11 @@ def follow(*passes, epoch=0):
     annotations = {"annotations": {EPOCH_ANNOTATION: str(epoch)}}
     fleet = RolloutReplica(metadata=metadata | annotations, spec={"model": "m"})
     spec = {"rolloutReplicaRef": {"name": "policy"}, "version": 1, "source": {"uri": RELEASE.uri}}
-    sync, ledger, seen = WeightSync(metadata=metadata, spec=spec), TargetHistory(), []
+    sync, targets, seen = WeightSync(metadata=metadata, spec=spec), TargetHistory(), []
     for now, *replicas in passes:
-        ledger = adopt_proven(ledger, replicas, now)
+        targets = adopt_proven(targets, replicas, now)
         plan = plan_syncs(
-            [sync], FleetFacts(fleet, ledger, find_min_version(ledger, replicas, now), replicas, now)
+            [sync], FleetFacts(fleet, targets, find_min_version(targets, replicas, now), replicas, now)
         )
         status = build_sync_status(sync, plan.verdicts["sync"], replicas, now)
         sync = sync.model_copy(update={"status": status})
@@ -52,7 +52,9 @@ def follow(*passes, epoch=0):
 DOUBTS = {
     "it fell silent with a permit": silent(answering(PERMITTED)),
     "it fell silent in the swap": silent(answering(AgentSpec(), swapping=RELEASE.id)),
-    "an earlier operator may have given it a permit": ReplicaView(POD, unknown_permits=frozenset({"sync"})),
+    "an earlier operator may have given it a permit": ReplicaView(
+        POD, unknown_permissions=frozenset({"sync"})
+    ),
 }
 ENDINGS = {
     "it had not swapped": ([answering(AgentSpec())], "Failed {cause}"),

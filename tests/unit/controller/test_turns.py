@@ -1,4 +1,4 @@
-"""A sync's deadline and `maxPaused`, with the real plans and agent states on a pretend clock."""
+"""A sync's deadline and `maxPaused`, with the real plans and agent states on a simulated clock."""
 
 import pytest
 from msgspec.structs import replace
@@ -26,7 +26,7 @@ def roll_out(swap_seconds, unstaged=()):
 
     The clock starts when replica 0 has proven the version. The others take `swap_seconds` each.
     """
-    spec, ledger = RolloutReplicaSpec(model="m", replicas=len(swap_seconds) + 1), TargetHistory()
+    spec, targets = RolloutReplicaSpec(model="m", replicas=len(swap_seconds) + 1), TargetHistory()
     states = [
         ReplicaState(Push(0, AgentSpec()), BASE_UPDATE if index else NEW, live=True)
         for index in range(spec.replicas)
@@ -47,11 +47,11 @@ def roll_out(swap_seconds, unstaged=()):
             )
             for index, state in enumerate(states)
         ]
-        ledger = adopt_proven(ledger, replicas, now)
-        min_version = find_min_version(ledger, replicas, now)
+        targets = adopt_proven(targets, replicas, now)
+        min_version = find_min_version(targets, replicas, now)
         if has_rolled_out(NEW, min_version, replicas):
             return most_out, now
-        agent_specs = plan_agent_specs(spec, ledger, None, min_version, replicas)
+        agent_specs = plan_agent_specs(spec, targets, None, min_version, replicas)
         for index, state in enumerate(states):
             state.accept(Push(now + 1, agent_specs[str(index)]))
             if not state.swapping and state.next_to_swap():
@@ -73,8 +73,8 @@ def test_a_replica_that_cannot_stage_leaves_rotation_at_the_deadline():
 
 
 @pytest.mark.parametrize("is_ready", [True, False], ids=["its link is cut", "its node is cut off"])
-def test_a_sync_is_not_complete_while_no_agent_can_tell_the_gateways_to_shun_a_silent_replica(is_ready):
-    silent = ReplicaView(PodView("policy-0", "0", ip="127.0.0.1", ready=is_ready))
+def test_a_sync_is_not_complete_while_no_agent_can_tell_the_gateways_to_avoid_a_silent_replica(is_ready):
+    silent = ReplicaView(PodView("policy-0", "0", agent_url="http://127.0.0.1:8080", ready=is_ready))
     agent_status = AgentStatus(push=Push(1, AgentSpec(NEW)), proven=NEW, in_rotation=True)
     told = replace(agent_status, push=Push(2, AgentSpec(NEW, min_version=NEW.version)))
 

@@ -208,7 +208,7 @@ def test_peers_form_one_tree_of_bounded_fan_out_with_the_upload_at_its_root(in_r
     candidate = replace(BASE_UPDATE, uri="upload:///1-1")
     replicas = [
         ReplicaView(
-            PodView(f"pod-{index}", str(index), ip=f"10.0.0.{index}"),
+            PodView(f"pod-{index}", str(index), agent_url=f"http://10.0.0.{index}:8080"),
             None
             if serves is None
             else AgentStatus(in_rotation=serves, uploads=(candidate.uri,) * (index == taker)),

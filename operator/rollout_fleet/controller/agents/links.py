@@ -53,7 +53,7 @@ class _Link:
             self._desired, self._may_wait = agent_spec, may_wait
             self.changes.notify()
 
-    def view(self, crew: Sequence[PodView], unknown_permits: frozenset[str]) -> ReplicaView:
+    def view(self, crew: Sequence[PodView], unknown_permissions: frozenset[str]) -> ReplicaView:
         now = clock.monotonic()
         last, lost_at = (None, now) if self.agent_status else self._lost
         agent_status = self.agent_status or last
@@ -66,7 +66,7 @@ class _Link:
             tuple(crew[1:]),
             silent_seconds=now - lost_at,
             turn_seconds=now - self._permitted_at,
-            unknown_permits=unknown_permits,
+            unknown_permissions=unknown_permissions,
         )
 
     def close(self) -> None:
@@ -194,13 +194,15 @@ class AgentLinks:
             self._view(crew, unknown.get(crew[0].uid, frozenset()))
             for crew in sorted(crews, key=lambda crew: crew[0].name)
         ]
-        self._unknown_permits = {view.pod.uid: view.unknown_permits for view in views if view.unknown_permits}
+        self._unknown_permits = {
+            view.pod.uid: view.unknown_permissions for view in views if view.unknown_permissions
+        }
         return views
 
-    def _view(self, crew: Sequence[PodView], unknown_permits: frozenset[str]) -> ReplicaView:
+    def _view(self, crew: Sequence[PodView], unknown_permissions: frozenset[str]) -> ReplicaView:
         if link := self._links.get(crew[0].uid):
-            return link.view(crew, frozenset() if link.has_taken_over else unknown_permits)
-        return ReplicaView(crew[0], followers=tuple(crew[1:]), unknown_permits=unknown_permits)
+            return link.view(crew, frozenset() if link.has_taken_over else unknown_permissions)
+        return ReplicaView(crew[0], followers=tuple(crew[1:]), unknown_permissions=unknown_permissions)
 
     def direct(self, agent_specs: dict[str, AgentSpec]) -> None:
         """Only the others' floor keeps gateways from a replica that is cut off, so then nothing waits."""

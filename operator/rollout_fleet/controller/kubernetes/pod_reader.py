@@ -3,6 +3,8 @@
 import re
 from datetime import datetime
 
+from yarl import URL
+
 from rollout_fleet.api.meta import COMPONENT_LABEL, REPLICA, Manifest
 from rollout_fleet.controller.plan.views import PodView, Problem, read_owner
 from rollout_fleet.controller.specs.children import (
@@ -10,6 +12,7 @@ from rollout_fleet.controller.specs.children import (
     MODEL_REVISION_ANNOTATION,
     SPEC_HASH_ANNOTATION,
 )
+from rollout_fleet.protocol.replica import AGENT_PORT
 from rollout_fleet.runtime.logs import hide_secrets
 
 _ORDINARY_WAITS = ("PodInitializing", "ContainerCreating", "CrashLoopBackOff")
@@ -28,7 +31,9 @@ def read_pod(pod: Manifest) -> PodView:
         name=metadata["name"],
         uid=metadata["uid"],
         is_replica=metadata["labels"].get(COMPONENT_LABEL) == REPLICA,
-        ip=status.get("podIP"),
+        agent_url=str(URL.build(scheme="http", host=ip, port=AGENT_PORT))
+        if (ip := status.get("podIP"))
+        else None,
         ready=ready,
         terminating="deletionTimestamp" in metadata,
         spec_hash=annotations.get(SPEC_HASH_ANNOTATION, ""),

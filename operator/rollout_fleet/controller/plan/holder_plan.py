@@ -83,7 +83,7 @@ def find_lost_weights(target: WeightUpdate, replicas: Sequence[ReplicaView]) -> 
     )
     nobody = (
         "no replica"
-        if all(each.agent_status for each in replicas if each.pod.ip)
+        if all(each.agent_status for each in replicas if each.pod.agent_url)
         else "no replica that answers"
     )
     return Problem("NoHolder", f"Version {target.version} is in no store, and {nobody} holds it. {cure}")
@@ -123,7 +123,9 @@ def _choose_holders(
     best = {max(held, key=merit)} if held else set()
     if target.version in held.values():
         return best
-    return best | {index for index, replica in live.items() if replica.pod.ip and not replica.agent_status}
+    return best | {
+        index for index, replica in live.items() if replica.pod.agent_url and not replica.agent_status
+    }
 
 
 def _find_obstacle(fleet: RolloutReplica, target: WeightUpdate) -> str | None:

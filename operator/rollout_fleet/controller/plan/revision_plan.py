@@ -14,14 +14,14 @@ from rollout_fleet.protocol.target_history import TargetHistory
 
 
 def adopt_commits(
-    ledger: TargetHistory, spec: RolloutReplicaSpec, replicas: Sequence[ReplicaView]
+    targets: TargetHistory, spec: RolloutReplicaSpec, replicas: Sequence[ReplicaView]
 ) -> TargetHistory:
     """Records a commit for each revision that the spec or a pod names, and forgets the other revisions.
 
     What agents have been told comes before what their engines loaded, so a lost ledger changes nothing.
     """
     in_use = {spec.engine.revision or "", *(replica.pod.model_revision for replica in replicas)}
-    commits = {revision: commit for revision, commit in ledger.commits.items() if revision in in_use}
+    commits = {revision: commit for revision, commit in targets.commits.items() if revision in in_use}
     undecided = (replica for replica in replicas if replica.pod.model_revision not in commits)
     agent_statuses = [(each.pod.model_revision, each.agent_status) for each in undecided if each.agent_status]
     told = [(revision, agent_status.agent_spec.model_revision) for revision, agent_status in agent_statuses]
@@ -29,12 +29,12 @@ def adopt_commits(
     for revision, commit in (*told, *loaded):
         if commit:
             commits.setdefault(revision, commit)
-    return replace(ledger, commits=commits)
+    return replace(targets, commits=commits)
 
 
-def find_commit(ledger: TargetHistory, spec: RolloutReplicaSpec) -> str | None:
+def find_commit(targets: TargetHistory, spec: RolloutReplicaSpec) -> str | None:
     """Returns the commit that new pods are to load, once that is known."""
-    return ledger.commits.get(spec.engine.revision or "")
+    return targets.commits.get(spec.engine.revision or "")
 
 
 def has_missed_commit(replica: ReplicaView) -> bool:

@@ -13,7 +13,7 @@ from rollout_fleet.protocol.replica import BASE_UPDATE, AgentSpec, AgentStatus, 
 from rollout_fleet.protocol.target_history import HISTORY, TargetHistory
 
 
-def adopt_proven(ledger: TargetHistory, replicas: Sequence[ReplicaView], now: float) -> TargetHistory:
+def adopt_proven(targets: TargetHistory, replicas: Sequence[ReplicaView], now: float) -> TargetHistory:
     """The one way that a release becomes the target: some replica has proven it.
 
     This needs no memory of who was asked to, so it holds across a restart of the operator or a lost ledger.
@@ -26,30 +26,30 @@ def adopt_proven(ledger: TargetHistory, replicas: Sequence[ReplicaView], now: fl
         if each
     }
     for update in updates.values():
-        ledger = ledger.advance(update, now)
-    return ledger
+        targets = targets.advance(update, now)
+    return targets
 
 
-def find_min_version(ledger: TargetHistory, replicas: Sequence[ReplicaView], now: float) -> WeightVersion:
+def find_min_version(targets: TargetHistory, replicas: Sequence[ReplicaView], now: float) -> WeightVersion:
     """Returns the newest version that has reached everyone in rotation, or whose time to do so is up.
 
     A replica below the floor leaves rotation and swaps with no permit. So the floor never passes one that is
     only waiting for its turn, or whose turn is not over: that would break the limit of `maxPaused`.
     """
-    target = ledger.target
+    target = targets.target
     behind = _behind(replicas, target)
     if not behind:
         return target.version
-    overdue = [entry for entry in ledger.entries if now > entry.since + entry.update.timeout]
-    if len(ledger.entries) == HISTORY:
-        overdue.append(ledger.entries[0])  # with frequent syncs, it drops out before its time is up
+    overdue = [entry for entry in targets.entries if now > entry.since + entry.update.timeout]
+    if len(targets.entries) == HISTORY:
+        overdue.append(targets.entries[0])  # with frequent syncs, it drops out before its time is up
     due = max((entry.update.version for entry in overdue), default=BASE_VERSION)
     known = max(
         (agent_status.agent_spec.min_version for agent_status in _reports(replicas)), default=BASE_VERSION
     )
     if due <= known:
         return known
-    swapping = (each for each in behind if each.open_swaps and not _has_overrun(each, target))
+    swapping = (each for each in behind if each.pending_swaps and not _has_overrun(each, target))
     on_time = (
         agent_status.serving
         for agent_status in _reports([*_able(behind, target), *swapping])
@@ -69,22 +69,22 @@ def has_rolled_out(target: WeightUpdate, min_version: WeightVersion, replicas: S
         return False
     if any(agent_status.agent_spec.min_version >= target.version for agent_status in _reports(replicas)):
         return True
-    silent = (replica for replica in replicas if replica.pod.ip and not replica.agent_status)
+    silent = (replica for replica in replicas if replica.pod.agent_url and not replica.agent_status)
     return not _behind(replicas, target) and all(_has_finished(each.last_status, target) for each in silent)
 
 
 def plan_agent_specs(
     spec: RolloutReplicaSpec,
-    ledger: TargetHistory,
+    targets: TargetHistory,
     candidate: WeightUpdate | None,
     min_version: WeightVersion,
     replicas: Sequence[ReplicaView],
 ) -> dict[str, AgentSpec]:
     """By pod uid."""
-    target = ledger.target
-    permits = {} if WEIGHTS in spec.asleep else _plan_permits(spec, ledger, candidate, replicas)
+    target = targets.target
+    permits = {} if WEIGHTS in spec.asleep else _plan_permits(spec, targets, candidate, replicas)
     peers = plan_peers(replicas, target, candidate)
-    updates = (*(entry.update for entry in ledger.entries), candidate)
+    updates = (*(entry.update for entry in targets.entries), candidate)
     names = tuple(dict.fromkeys(each.model_name for each in updates if each and each.model_name))
     shared = AgentSpec(
         target,
@@ -105,7 +105,7 @@ def plan_agent_specs(
             shared,
             may_swap_to=permits.get(pod.uid),
             peers=peers.get(pod.uid, ()),
-            model_revision=ledger.commits.get(pod.model_revision),
+            model_revision=targets.commits.get(pod.model_revision),
         )
         for pod in (replica.pod for replica in replicas)
     }
@@ -113,14 +113,14 @@ def plan_agent_specs(
 
 def _plan_permits(
     spec: RolloutReplicaSpec,
-    ledger: TargetHistory,
+    targets: TargetHistory,
     candidate: WeightUpdate | None,
     replicas: Sequence[ReplicaView],
 ) -> dict[str, str]:
     """Replicas that lack the target go first, so that new candidates cannot starve them."""
-    target = ledger.target
+    target = targets.target
     permits = _kept_permits(replicas, [update for update in (candidate, target) if update])
-    busy = sum(not _has_overrun(each, target) for each in replicas if each.in_rotation and each.open_swaps)
+    busy = sum(not _has_overrun(each, target) for each in replicas if each.in_rotation and each.pending_swaps)
 
     room = resolve_count(target.max_paused, spec.replicas) - busy
     for replica in [replica for replica in _able(replicas, target) if replica.in_rotation][: max(room, 0)]:
@@ -128,8 +128,8 @@ def _plan_permits(
         busy += 1
 
     # One proof at a time, even of a sync that was deleted: two could give one version two contents.
-    proven = {BASE_UPDATE.id, *(entry.update.id for entry in ledger.entries)}
-    if candidate is None or any(replica.open_swaps - proven for replica in replicas):
+    proven = {BASE_UPDATE.id, *(entry.update.id for entry in targets.entries)}
+    if candidate is None or any(replica.pending_swaps - proven for replica in replicas):
         return permits
     if any(_may_land_rival(replica, candidate) for replica in replicas):
         return permits
@@ -149,7 +149,7 @@ def _may_land_rival(replica: ReplicaView, candidate: WeightUpdate) -> bool:
     rivals = (
         each for each in others if each and each.id != candidate.id and each.version == candidate.version
     )
-    return any(replica.may_land(rival.id) for rival in rivals)
+    return any(replica.may_yet_serve(rival.id) for rival in rivals)
 
 
 def _kept_permits(replicas: Sequence[ReplicaView], updates: Sequence[WeightUpdate]) -> dict[str, str]:
@@ -157,7 +157,7 @@ def _kept_permits(replicas: Sequence[ReplicaView], updates: Sequence[WeightUpdat
         replica.pod.uid: update.id
         for replica in replicas
         for update in updates
-        if update.id in replica.open_swaps
+        if update.id in replica.pending_swaps
         and replica.agent_specs
         and replica.agent_specs[0].may_swap_to == update.id
     }
@@ -183,7 +183,7 @@ def _able(replicas: Sequence[ReplicaView], update: WeightUpdate) -> list[Replica
         and update.id in agent_status.staged
         and update.id not in agent_status.failures
         and (agent_status.proven is None or agent_status.proven.version < update.version)
-        and not replica.open_swaps
+        and not replica.pending_swaps
     ]
 
 

@@ -39,7 +39,7 @@ class SyncPlan:
 @dataclass(frozen=True)
 class FleetFacts:
     fleet: RolloutReplica
-    ledger: TargetHistory
+    targets: TargetHistory
     min_version: WeightVersion
     replicas: Sequence[ReplicaView]
     now: float
@@ -96,9 +96,13 @@ def _judge(sync: WeightSync, facts: FleetFacts) -> Verdict | None:
         or _timeout(sync, facts)
         or _failure(sync, facts)
     )
-    if verdict is None or verdict.phase is not SyncPhase.FAILED or sync.version < facts.ledger.target.version:
+    if (
+        verdict is None
+        or verdict.phase is not SyncPhase.FAILED
+        or sync.version < facts.targets.target.version
+    ):
         return verdict
-    canary = next((replica for replica in facts.replicas if replica.may_land(sync.metadata.uid)), None)
+    canary = next((replica for replica in facts.replicas if replica.may_yet_serve(sync.metadata.uid)), None)
     if canary is None:
         return verdict
     message = (
@@ -132,7 +136,7 @@ def _update_of(sync: WeightSync, defaults: SyncDefaults) -> WeightUpdate:
 
 def _as_target(sync: WeightSync, facts: FleetFacts) -> Verdict | None:
     """Judges a sync that is the target, or repeats it. A repeat's digest may first have to be read."""
-    target, uid = facts.ledger.target, sync.metadata.uid
+    target, uid = facts.targets.target, sync.metadata.uid
     if sync.version != target.version:
         return None
     staged = (replica.agent_status.staged.get(uid) for replica in facts.replicas if replica.agent_status)
@@ -156,10 +160,10 @@ def _as_target(sync: WeightSync, facts: FleetFacts) -> Verdict | None:
 
 def _overtaken(sync: WeightSync, facts: FleetFacts) -> Verdict | None:
     """A sync below the target is superseded if it was ever in the running, and stale if it came too late."""
-    target = facts.ledger.target.version
+    target = facts.targets.target.version
     if sync.version >= target:
         return None
-    was_target = any(entry.update.id == sync.metadata.uid for entry in facts.ledger.entries)
+    was_target = any(entry.update.id == sync.metadata.uid for entry in facts.targets.entries)
     was_running = was_target or sync.status.phase is not None or _is_swapping(sync, facts)
     return _superseded(target) if was_running else None
 
@@ -170,7 +174,7 @@ def _withdrawn(sync: WeightSync) -> Verdict | None:
 
 
 def _out_of_order(sync: WeightSync, facts: FleetFacts) -> Verdict | None:
-    target = facts.ledger.target.version
+    target = facts.targets.target.version
     epoch = max(facts.fleet.claimed_epoch, target.epoch)
     if sync.spec.epoch < epoch:
         message = f"Epoch {sync.spec.epoch} is over: a trainer or a rollback has claimed epoch {epoch}."
@@ -224,7 +228,7 @@ def _failure(sync: WeightSync, facts: FleetFacts) -> Verdict | None:
     name, failure = min(failures.items(), key=lambda item: item[1].local)
     broken_engines = sum(failure.reason == "EngineFailed" for failure in failures.values())
     untried = (replica for replica in facts.replicas if replica.pod.name not in failures)
-    has_hope = any(replica.can_be_canary(facts.ledger.target) for replica in untried)
+    has_hope = any(replica.can_be_canary(facts.targets.target) for replica in untried)
     if failure.local and has_hope and broken_engines < _ENGINE_FAILURES:
         return None
     return Verdict(SyncPhase.FAILED, failure.reason, f"{failure.message} (Seen on {name}.)")
@@ -261,13 +265,13 @@ def _has_expired(sync: WeightSync, defaults: SyncDefaults, now: float, woke: flo
 
 
 def _is_swapping(sync: WeightSync, facts: FleetFacts) -> bool:
-    return any(sync.metadata.uid in replica.open_swaps for replica in facts.replicas)
+    return any(sync.metadata.uid in replica.pending_swaps for replica in facts.replicas)
 
 
 def _is_under_way(sync: WeightSync, facts: FleetFacts) -> bool:
     """While no replica is in rotation and awake none can prove it, so the newest may as well take over."""
     is_awake = WEIGHTS not in facts.fleet.spec.asleep
-    serving = (each for each in facts.replicas if (each.in_rotation and is_awake) or each.open_swaps)
+    serving = (each for each in facts.replicas if (each.in_rotation and is_awake) or each.pending_swaps)
     candidates = (agent_spec.candidate for replica in serving for agent_spec in replica.agent_specs[:1])
     return any(candidate and candidate.id == sync.metadata.uid for candidate in candidates)
 

@@ -4,14 +4,12 @@ import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from yarl import URL
-
 from rollout_fleet.api.meta import Manifest
 from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.weight_sync import WeightSync
 from rollout_fleet.kube import kinds
 from rollout_fleet.protocol.pod_group import NodeRank
-from rollout_fleet.protocol.replica import AGENT_PORT, AgentSpec, AgentStatus, WeightUpdate
+from rollout_fleet.protocol.replica import AgentSpec, AgentStatus, WeightUpdate
 
 SILENCE_SECONDS = 60
 """How long a silent agent is taken to be carrying on with its swap, before another gets its turn."""
@@ -30,7 +28,7 @@ class PodView:
     name: str
     uid: str
     is_replica: bool = True
-    ip: str | None = None
+    agent_url: str | None = None
     ready: bool = False
     terminating: bool = False
     spec_hash: str = ""
@@ -47,10 +45,6 @@ class PodView:
     """The `engine.revision` that the pod was made for, if there was one."""
     model_commit: str | None = None
     """The commit that its engine is told to load. Without one, the engine asks the hub at every start."""
-
-    @cached_property
-    def agent_url(self) -> str | None:
-        return str(URL.build(scheme="http", host=self.ip, port=AGENT_PORT)) if self.ip else None
 
 
 @dataclass(frozen=True)
@@ -97,7 +91,7 @@ class ReplicaView:
     """How long ago the agent stopped answering."""
     turn_seconds: float = 0
     """How long ago the replica was last given a permit."""
-    unknown_permits: frozenset[str] = frozenset()
+    unknown_permissions: frozenset[str] = frozenset()
     """The ids of releases for which an earlier operator may have given a permit that is still in force."""
 
     @property
@@ -127,7 +121,7 @@ class ReplicaView:
         return self.agent_status or self.last_status
 
     @cached_property
-    def open_swaps(self) -> set[str]:
+    def pending_swaps(self) -> set[str]:
         """The ids of the releases that it is swapping to, or has a permit for that it has yet to use."""
         agent_status = self.latest_status
         if agent_status is None or self.silent_seconds > SILENCE_SECONDS:
@@ -136,7 +130,7 @@ class ReplicaView:
         permits = {agent_spec.may_swap_to for agent_spec in self.agent_specs} - used
         return set(filter(None, (*permits, agent_status.swapping)))
 
-    def may_land(self, update_id: str) -> bool:
+    def may_yet_serve(self, update_id: str) -> bool:
         """Whether the replica may yet turn out to serve that release, however long it has been silent.
 
         A permit counts until the agent has reported a directive without it. That holds after a failed swap
@@ -144,7 +138,7 @@ class ReplicaView:
         """
         agent_status = self.latest_status
         return (
-            update_id in self.unknown_permits
+            update_id in self.unknown_permissions
             or any(agent_spec.may_swap_to == update_id for agent_spec in self.agent_specs)
             or (agent_status is not None and agent_status.swapping == update_id)
         )
@@ -191,6 +185,9 @@ class Observation:
             seat = NodeRank.of(pod.name, nodes)
             crews.setdefault(seat.replica, {})[seat.rank] = pod
         return [
-            [pod if 0 in crew else replace(pod, ip=None, ready=False) for _, pod in sorted(crew.items())]
+            [
+                pod if 0 in crew else replace(pod, agent_url=None, ready=False)
+                for _, pod in sorted(crew.items())
+            ]
             for crew in crews.values()
         ]

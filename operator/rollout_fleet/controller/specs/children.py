@@ -42,9 +42,9 @@ def build_secret(fleet: RolloutReplica, name: str, key: str, value: str) -> Chil
     return _child(fleet, kinds.SECRET, name, data={key: base64.b64encode(value.encode()).decode()})
 
 
-def build_ledger(fleet: RolloutReplica, ledger: TargetHistory) -> Child:
+def build_ledger(fleet: RolloutReplica, targets: TargetHistory) -> Child:
     return _child(
-        fleet, kinds.CONFIG_MAP, names.ledger_config_map(fleet.metadata.name), data=ledger.to_data()
+        fleet, kinds.CONFIG_MAP, names.ledger_config_map(fleet.metadata.name), data=targets.to_data()
     )
 
 

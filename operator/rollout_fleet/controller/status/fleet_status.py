@@ -22,7 +22,7 @@ def build_fleet_status(
     replicas: Sequence[ReplicaView],
     gateways: Sequence[PodView],
     *,
-    ledger: TargetHistory | None,
+    targets: TargetHistory | None,
     spec_hash: str,
     problem: Problem | None,
     hold: Hold | None,
@@ -38,7 +38,7 @@ def build_fleet_status(
         for replica in serving
         if replica.agent_status and replica.agent_status.serving
     ]
-    lost = find_lost_weights(ledger.target, replicas) if ledger else None
+    lost = find_lost_weights(targets.target, replicas) if targets else None
     problem = (
         problem
         or _replica_problem(fleet, live, _node_problem(going, now))
@@ -67,9 +67,9 @@ def build_fleet_status(
         state=_state(fleet, live),
         selector=",".join(f"{key}={value}" for key, value in selector(metadata.name, REPLICA).items()),
         endpoint=names.endpoint(metadata.name, metadata.namespace),
-        target=ledger.target.version if ledger else fleet.status.target,
+        target=targets.target.version if targets else fleet.status.target,
         current=min(versions, default=fleet.status.current if serving else None),
-        model_revision=find_commit(ledger, fleet.spec) if ledger else fleet.status.model_revision,
+        model_revision=find_commit(targets, fleet.spec) if targets else fleet.status.model_revision,
         manifest_formats=_common_formats(fleet, live),
     )
 
