@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from rollout_fleet import SyncFailed, WeightVersion
 from rollout_fleet.client.trainer.weights_source import Source
-from tests.support.contracts.engine_contract import sample
+from tests.support.generating import sample
 from tests.support.models.tiny_llama import TOLERANCE, build_model, logprob_error, save_model, with_adapter
 from tests.support.models.tiny_vision import save_vision_model
 

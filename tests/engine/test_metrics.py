@@ -2,7 +2,7 @@
 
 import re
 
-from tests.support.contracts.engine_contract import PROMPT
+from tests.support.generating import PROMPT
 from tests.support.prometheus import CHART
 from tests.support.waiting import soon
 

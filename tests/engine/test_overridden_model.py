@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from rollout_fleet import SyncFailed, WeightVersion
 from tests.engine.vllm_process import running_vllm
-from tests.support.contracts.engine_contract import sample
+from tests.support.generating import sample
 from tests.support.models.tiny_llama import TOLERANCE, build_model, logprob_error, save_model, with_adapter
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 10000.0, "original_max_position_embeddings": 1024}

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rollout_fleet.api.rollout_replica import RolloutReplicaSpec
-from rollout_fleet.controller.specs.engine_command import build_engine_args, build_engine_environment
+from rollout_fleet.launchers.vllm import VllmLauncher
 from tests.support.models.tiny_llama import save_model
 from tests.support.processes import Process, free_port, hack_output
 
@@ -51,13 +51,14 @@ def running_vllm(
     )
     subprocess.run([sys.executable, "-m", "rollout_fleet.plugin", folder / "plugin"], check=True)
     _install_gloo_backend(folder / "plugin")
-    environment = build_engine_environment(spec) | {
+    port = free_port()
+    launch = VllmLauncher().command("policy", spec, port)
+    environment = launch.environment | {
         "PYTHONPATH": str(folder / "plugin"),
         "HF_HUB_OFFLINE": "1",
         "HF_HUB_CACHE": str(folder / "hub"),
     }
-    port = free_port()
-    command = [hack_output("engine"), "serve", *build_engine_args("policy", spec, port)]
+    command = [hack_output("engine"), "serve", *launch.args]
     process = Process(command, folder / "vllm.log", environment)
     process.url, process.model = f"http://127.0.0.1:{port}", spec.model
     done = threading.Event()

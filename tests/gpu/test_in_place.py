@@ -1,8 +1,8 @@
 import pytest
 
-from tests.support.in_place_suite import InPlaceSuite
+from tests.support.contracts.in_place_contract import InPlaceContract
 
 
 @pytest.mark.gpu
-class TestOnCuda(InPlaceSuite):
+class TestOnCuda(InPlaceContract):
     device = "cuda"

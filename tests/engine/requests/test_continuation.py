@@ -7,7 +7,7 @@ import pytest
 from rollout_fleet import WeightVersion
 from rollout_fleet.gateway.continuation import generation
 from tests.engine.requests.test_gateway_routes import build_body, every_route
-from tests.support.contracts.engine_contract import chunks_of
+from tests.support.generating import chunks_of
 from tests.support.models.tiny_llama import TOLERANCE, build_model, logprob_error, stepped
 
 GREEDY = {"temperature": 0, "repetition_penalty": 1.3}

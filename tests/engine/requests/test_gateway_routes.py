@@ -6,7 +6,7 @@ import json
 import pytest
 
 from rollout_fleet import FleetError, WeightVersion
-from tests.support.contracts.engine_contract import sample
+from tests.support.generating import sample
 from tests.support.models.tiny_llama import TOLERANCE, logprob_error
 from tests.support.waiting import soon
 

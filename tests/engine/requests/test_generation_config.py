@@ -6,7 +6,7 @@ import pytest
 
 from tests.engine.requests.test_continuation import lose_after, post, streamed, summary  # noqa: F401
 from tests.engine.vllm_process import running_vllm
-from tests.support.contracts.engine_contract import chunks_of
+from tests.support.generating import chunks_of
 
 CAP = 30
 COMPLETIONS, CHAT, TOKENS = "/v1/completions", "/v1/chat/completions", "/inference/v1/generate"

@@ -4,7 +4,7 @@ import pytest
 
 from rollout_fleet import WeightVersion
 from tests.engine.vllm_process import running_vllm
-from tests.support.contracts.engine_contract import sample, start_generating
+from tests.support.generating import sample, start_generating
 from tests.support.models.tiny_llama import TOLERANCE, build_model, logprob_error, with_adapter
 
 BASE = WeightVersion(0, 0)

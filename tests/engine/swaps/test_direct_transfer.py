@@ -8,7 +8,7 @@ import torch
 
 from rollout_fleet import SyncFailed, WeightVersion
 from tests.engine.gloo_backend import join_group
-from tests.support.contracts.engine_contract import sample, start_generating
+from tests.support.generating import sample, start_generating
 from tests.support.models.tiny_llama import TOLERANCE, build_model, logprob_error
 from tests.support.processes import free_port
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rollout_fleet import WeightVersion
-from tests.support.contracts.engine_contract import sample, start_generating
+from tests.support.generating import sample, start_generating
 from tests.support.models.tiny_llama import TOLERANCE, build_model, logprob_error
 
 FIRST = WeightVersion(1, 1)

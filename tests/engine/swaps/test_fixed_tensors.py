@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from rollout_fleet import SyncFailed, WeightVersion
 from tests.engine.swaps.test_direct_transfer import Broadcaster
 from tests.engine.vllm_process import running_vllm
-from tests.support.contracts.engine_contract import sample
+from tests.support.generating import sample
 from tests.support.models.tiny_llama import TOLERANCE, build_model, logprob_error, save_model
 
 COMMIT = "c0ffee" + "0" * 34

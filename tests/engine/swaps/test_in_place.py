@@ -8,7 +8,7 @@ import torch
 from rollout_fleet import Probe, WeightVersion
 from rollout_fleet.protocol.http import DTYPES_PATH
 from tests.engine.vllm_process import running_vllm
-from tests.support.contracts.engine_contract import sample, start_generating
+from tests.support.generating import sample, start_generating
 from tests.support.models.tiny_llama import TOLERANCE, build_model, logprob_error, stepped
 
 

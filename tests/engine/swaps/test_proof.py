@@ -8,7 +8,7 @@ from rollout_fleet import WeightVersion
 from rollout_fleet.agent.engine.errors import EngineError
 from rollout_fleet.protocol.engine import BASE_DIGEST
 from tests.engine.vllm_process import running_vllm
-from tests.support.contracts.engine_contract import sample, start_generating
+from tests.support.generating import sample, start_generating
 from tests.support.models.tiny_llama import TOLERANCE, build_model, logprob_error
 
 SEEDS = {WeightVersion(0, 0): 0, WeightVersion(1, 5): 5, WeightVersion(1, 6): 6, WeightVersion(2, 0): 0}

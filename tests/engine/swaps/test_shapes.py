@@ -10,12 +10,12 @@ from safetensors.torch import load_file, save_file
 
 from rollout_fleet import WeightVersion
 from rollout_fleet.api.rollout_replica import RolloutReplicaSpec
-from rollout_fleet.controller.specs.engine_command import build_engine_args, build_engine_environment
+from rollout_fleet.launchers.vllm import VllmLauncher
 from rollout_fleet.plugin.launch import build_flags
 from rollout_fleet.protocol.pod_group import NodeRank
 from tests.engine.swaps.test_direct_transfer import Broadcaster
 from tests.engine.vllm_process import running_vllm
-from tests.support.contracts.engine_contract import PROMPT
+from tests.support.generating import PROMPT
 from tests.support.models.tiny_llama import TOLERANCE, build_model, logprob_error, save_model, stepped
 from tests.support.processes import hack_output
 
@@ -103,14 +103,16 @@ def test_vllm_gives_each_pod_its_own_part_of_a_replica_across_nodes(tmp_path):
     ]
     lines = [
         [
-            *build_engine_args("policy", spec),
+            *VllmLauncher().command("policy", spec, 8001).args,
             *build_flags(NodeRank.of(f"policy-{rank}", spec.parallelism.nodes), "127.0.0.1"),
         ]
         for spec in specs
         for rank in range(spec.parallelism.nodes)
     ]
     environment = (
-        os.environ | build_engine_environment(specs[0]) | {"HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1"}
+        os.environ
+        | VllmLauncher().command("policy", specs[0], 8001).environment
+        | {"HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1"}
     )
     python = Path(hack_output("engine")).with_name("python")
     result = subprocess.run(

@@ -2,7 +2,7 @@
 
 from rollout_fleet import WeightVersion
 from rollout_fleet.api.rollout_replica import PausePolicy
-from tests.support.contracts.engine_contract import sample, start_generating
+from tests.support.generating import sample, start_generating
 from tests.support.models.tiny_llama import TOLERANCE, build_model, logprob_error
 
 

@@ -7,7 +7,7 @@ import pytest
 from rollout_fleet import WeightVersion
 from rollout_fleet.agent.proxy.gate import Gate
 from rollout_fleet.agent.swap import Swap
-from tests.support.contracts.engine_contract import PROMPT, sample, start_generating
+from tests.support.generating import PROMPT, sample, start_generating
 from tests.support.models.tiny_llama import TOLERANCE, logprob_error
 
 OLD, NEW = WeightVersion(0, 0), WeightVersion(1, 1)

@@ -5,7 +5,6 @@ A subclass's tier provides the fixtures `rig`, `replica`, `fleet` and `save_weig
 
 import asyncio
 import itertools
-import json
 
 import pytest
 
@@ -13,37 +12,8 @@ from rollout_fleet import Unavailable, WeightVersion
 from rollout_fleet.agent.engine.errors import EngineError
 from rollout_fleet.agent.engine.vllm.api import VllmApi
 from rollout_fleet.api.rollout_replica import FleetState, PausePolicy
+from tests.support.generating import ENDLESS, PROMPT, chunks_of, sample, start_generating
 from tests.support.waiting import soon
-
-PROMPT = list(range(2, 102))
-ENDLESS = {"max_tokens": 3000, "ignore_eos": True}
-
-
-async def start_generating(fleet, replica, prompt=PROMPT, group_size=1, **sampling):
-    """Returns a task for the group, once its requests have a few tokens each."""
-    engine = await replica.engine()
-    enough = (await engine.stats()).tokens_generated + 8 * group_size
-
-    async def generate():
-        (group,) = await fleet.generate(prompt, group_size=group_size, **(ENDLESS | sampling))
-        return group
-
-    async def has_begun():
-        return task.done() or (await engine.stats()).tokens_generated >= enough
-
-    task = asyncio.create_task(generate())
-    await soon(has_begun, 60)
-    return task
-
-
-async def sample(fleet, prompt=PROMPT, **sampling):
-    ((trajectory,),) = await fleet.generate(prompt, **({"max_tokens": 8, "ignore_eos": True} | sampling))
-    return trajectory
-
-
-def chunks_of(stream):
-    events = [event.removeprefix("data: ") for event in stream.split("\n\n") if event]
-    return [json.loads(event) for event in events if event != "[DONE]"]
 
 
 class EngineContract:

@@ -1,7 +1,7 @@
 """What the fleet says of itself to a trainer that takes it for one vLLM server."""
 
 from rollout_fleet.agent.engine.vllm.server_info import as_one_server
-from tests.support.contracts.engine_contract import sample
+from tests.support.generating import sample
 
 
 def test_the_configuration_holds_no_secret():

@@ -1,5 +1,5 @@
-from tests.support.in_place_suite import InPlaceSuite
+from tests.support.contracts.in_place_contract import InPlaceContract
 
 
-class TestOnTheCpu(InPlaceSuite):
+class TestOnTheCpu(InPlaceContract):
     device = "cpu"

@@ -5,12 +5,13 @@ from rollout_fleet.api.meta import REPLICA, Manifest
 from rollout_fleet.api.rollout_replica import RolloutReplica, RolloutReplicaSpec
 from rollout_fleet.api.storage import Medium
 from rollout_fleet.controller.specs import pod_parts as parts
-from rollout_fleet.controller.specs.engine_command import build_engine_args, build_engine_environment
 from rollout_fleet.controller.specs.hybrid_pod import build_hybrid_additions
 from rollout_fleet.controller.specs.merge import merge
 from rollout_fleet.controller.specs.settings import Settings
+from rollout_fleet.launchers.interface import EngineLauncher
+from rollout_fleet.launchers.vllm import VllmLauncher
 from rollout_fleet.protocol import replica as agent
-from rollout_fleet.protocol.engine import FAILURE_FILE_VARIABLE
+from rollout_fleet.protocol.engine import ENGINE_PORT, FAILURE_FILE_VARIABLE
 from rollout_fleet.protocol.keys import DRAIN_KEY_FILE
 from rollout_fleet.protocol.pod_group import POD_NAME_VARIABLE
 
@@ -40,7 +41,7 @@ def build_replica_pod(fleet: RolloutReplica, engine_image: str, settings: Settin
         | {
             "terminationGracePeriodSeconds": _GRACE_SECONDS,
             "initContainers": [plugin],
-            "containers": [_build_engine(fleet, engine_image), _build_agent(fleet, settings)],
+            "containers": [_build_engine(fleet, engine_image, VllmLauncher()), _build_agent(fleet, settings)],
             "volumes": _build_volumes(spec),
         }
     }
@@ -68,9 +69,10 @@ def _with_own_tolerations(spec: RolloutReplicaSpec, given: list[Manifest]) -> li
     return [*given, *own]
 
 
-def _build_engine(fleet: RolloutReplica, image: str) -> Manifest:
+def _build_engine(fleet: RolloutReplica, image: str, launcher: EngineLauncher) -> Manifest:
     spec = fleet.spec
-    environment = build_engine_environment(spec) | {
+    launch = launcher.command(fleet.metadata.name, spec, ENGINE_PORT)
+    environment = launch.environment | {
         "PYTHONPATH": _PLUGIN,
         # The image has no home or passwd entry for the pod's user, and torch's caches need both.
         "HOME": parts.HOME,
@@ -78,15 +80,14 @@ def _build_engine(fleet: RolloutReplica, image: str) -> Manifest:
         FAILURE_FILE_VARIABLE: "/dev/termination-log",
     }
     variables: list[Manifest] = [{"name": name, "value": value} for name, value in environment.items()]
-    command = ["vllm", "serve"]
-    args = [parts.literal(argument) for argument in build_engine_args(fleet.metadata.name, spec)]
+    command = launch.program
+    args = [parts.literal(argument) for argument in launch.args]
     if spec.parallelism.nodes == 1:
-        # With one seed for all, replicas would give the same samples for the same prompt.
-        args.append("--seed=$(REPLICA_INDEX)")
+        args += launcher.seed_args("$(REPLICA_INDEX)")
         variables.append(parts.build_field_variable("REPLICA_INDEX", parts.POD_INDEX))
     else:
-        command = ["python3", "-m", "rollout_fleet.plugin.launch", *_pod_group_flags(fleet), "--", *command]
-        variables += [_POD_NAME, parts.build_field_variable("VLLM_HOST_IP", "status.podIP")]
+        command = launcher.multinode_prefix(spec.parallelism.nodes, parts.pod_domain(fleet)) + command
+        variables += [_POD_NAME, parts.build_field_variable(launcher.address_variable, "status.podIP")]
     asks_for_gpus = spec.engine.device == "cuda" and spec.hybrid is None
     gpus = {spec.engine.accelerator: spec.parallelism.ranks_per_pod} if asks_for_gpus else {}
     return {

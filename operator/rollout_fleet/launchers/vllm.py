@@ -1,9 +1,12 @@
-"""The command line and environment of a fleet's vLLM."""
+"""The command line and the environment of a fleet's vLLM."""
 
 import json
 
+from rollout_fleet.api.engine import EngineSpec
 from rollout_fleet.api.rollout_replica import RolloutReplicaSpec
-from rollout_fleet.protocol.engine import ENGINE_PORT
+from rollout_fleet.launchers.interface import EngineCommand, EngineLauncher
+
+_PLUGIN = "rollout_fleet.plugin"
 
 # vLLM's default block size on the CPU is so large that short prompts never hit the cache.
 _CPU_FLAGS = ("--kv-cache-memory-bytes=1G", "--block-size=32")
@@ -19,8 +22,45 @@ _NO_MEDIA_HOST = "none, until spec.engine.allowedMediaHosts lists some"
 """vLLM takes an empty list to allow every host. No host has this name, and vLLM's refusal quotes it."""
 
 
-def build_engine_args(name: str, spec: RolloutReplicaSpec, port: int = ENGINE_PORT) -> list[str]:
-    """What follows `vllm serve`. The last of two flags wins, so defaults go first."""
+class VllmLauncher(EngineLauncher):
+    """Starts a stock `vllm serve` with the fleet's plugin."""
+
+    address_variable = "VLLM_HOST_IP"
+
+    def command(self, name: str, spec: RolloutReplicaSpec, port: int) -> EngineCommand:
+        # The later of two flags wins, so `extraArgs` can override the defaults and nothing else.
+        args = [
+            spec.model,
+            *_default_flags(spec.engine),
+            *spec.engine.extra_args,
+            *_flags_from_fields(spec),
+            *_server_flags(name, spec, port),
+            *_plugin_flags(spec.engine),
+        ]
+        return EngineCommand(["vllm", "serve"], args, _environment(spec))
+
+    def seed_args(self, seed: str) -> list[str]:
+        return [f"--seed={seed}"]
+
+    def multinode_prefix(self, nodes: int, domain: str) -> list[str]:
+        return ["python3", "-m", f"{_PLUGIN}.launch", f"--nodes={nodes}", f"--domain={domain}", "--"]
+
+
+def _default_flags(engine: EngineSpec) -> list[str]:
+    flags = [
+        "--generation-config=vllm",
+        *("--allowed-media-domains", *(engine.allowed_media_hosts or [_NO_MEDIA_HOST])),
+        "--disable-uvicorn-access-log",
+    ]
+    if engine.device == "cpu":
+        flags += _CPU_FLAGS
+    if _uses_sleep_mode(engine):
+        # No sync brings a speculative draft model, so a sleep must not drop it.
+        flags.append("--sleep-preserve-parameter-names=draft.*")
+    return flags
+
+
+def _flags_from_fields(spec: RolloutReplicaSpec) -> list[str]:
     engine, parallelism = spec.engine, spec.parallelism
     optional = {
         "max-model-len": engine.max_model_len,
@@ -37,24 +77,21 @@ def build_engine_args(name: str, spec: RolloutReplicaSpec, port: int = ENGINE_PO
         "no-enable-prefix-caching": not engine.prefix_caching,
         "enable-expert-parallel": parallelism.expert,
         "enable-lora": engine.lora is not None,
-        "enable-sleep-mode": engine.device == "cuda" and engine.can_sleep,
+        "enable-sleep-mode": _uses_sleep_mode(engine),
     }
     return [
-        spec.model,
-        "--generation-config=vllm",
-        *("--allowed-media-domains", *(engine.allowed_media_hosts or [_NO_MEDIA_HOST])),
-        "--disable-uvicorn-access-log",
-        *(_CPU_FLAGS if engine.device == "cpu" else ()),
-        # No sync brings a speculative draft model, so a sleep must not drop it.
-        *(("--sleep-preserve-parameter-names=draft.*",) if switches["enable-sleep-mode"] else ()),
-        *engine.extra_args,
         *(f"--{flag}={value}" for flag, value in optional.items() if value is not None),
-        *(f"--{flag}" for flag, on in switches.items() if on),
+        *(f"--{flag}" for flag, is_on in switches.items() if is_on),
         f"--dtype={engine.dtype}",
         f"--logprobs-mode={engine.logprobs_mode}",
         f"--tensor-parallel-size={parallelism.tensor}",
         f"--pipeline-parallel-size={parallelism.pipeline}",
         f"--data-parallel-size={parallelism.data}",
+    ]
+
+
+def _server_flags(name: str, spec: RolloutReplicaSpec, port: int) -> list[str]:
+    return [
         "--api-server-count=1",  # the agent is bound to one process
         *("--served-model-name", name, spec.model),
         "--host=127.0.0.1",
@@ -62,25 +99,33 @@ def build_engine_args(name: str, spec: RolloutReplicaSpec, port: int = ENGINE_PO
         "--scheduling-policy=priority",  # so that a probe goes first; equal requests keep their order
         "--enable-scale-out",
         "--enable-prompt-tokens-details",
-        "--worker-extension-cls=rollout_fleet.plugin.worker.extension.FleetWorker",
-        "--middleware=rollout_fleet.plugin.server.quick_pause.QuickPause",
-        "--middleware=rollout_fleet.plugin.server.early_spans.EarlySpans",
-        "--middleware=rollout_fleet.plugin.server.all_ranks.AllRanks",
-        *(("--middleware=rollout_fleet.plugin.server.adapted.AdaptedRequests",) if engine.lora else ()),
-        # The last middleware is the outermost, so this one guards all others.
-        "--middleware=rollout_fleet.plugin.server.identity.EngineIdentity",
     ]
 
 
-def build_engine_environment(spec: RolloutReplicaSpec) -> dict[str, str]:
+def _plugin_flags(engine: EngineSpec) -> list[str]:
+    middlewares = ["quick_pause.QuickPause", "early_spans.EarlySpans", "all_ranks.AllRanks"]
+    if engine.lora:
+        middlewares.append("adapted.AdaptedRequests")
+    middlewares.append("identity.EngineIdentity")  # the last is the outermost, so it guards all others
+    return [
+        f"--worker-extension-cls={_PLUGIN}.worker.extension.FleetWorker",
+        *(f"--middleware={_PLUGIN}.server.{middleware}" for middleware in middlewares),
+    ]
+
+
+def _uses_sleep_mode(engine: EngineSpec) -> bool:
+    return engine.device == "cuda" and engine.can_sleep
+
+
+def _environment(spec: RolloutReplicaSpec) -> dict[str, str]:
     environment = {
-        "VLLM_SERVER_DEV_MODE": "1",
+        "VLLM_SERVER_DEV_MODE": "1",  # which opens the routes that the agent uses
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",  # vLLM checks only the first host against its list
     }
     if spec.parallelism.nodes == 1:
         # What ranks exchange includes pickle, so it leaves the pod only if it must.
-        environment |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+        environment |= {VllmLauncher.address_variable: "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     else:
         environment["GLOO_SOCKET_IFNAME"] = "eth0"
     if spec.engine.device == "cpu":

@@ -68,7 +68,7 @@ def changes_between(old, new):
     return changes
 
 
-class InPlaceSuite:
+class InPlaceContract:
     device = None
 
     def prepare(self, new, dtype=torch.bfloat16, known=False):
