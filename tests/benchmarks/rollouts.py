@@ -1,4 +1,4 @@
-"""The rollout stream, against generating a batch, syncing, and generating the next."""
+"""Measures the rollout stream, against generating a batch, syncing, and generating the next."""
 
 import asyncio
 import itertools
@@ -6,21 +6,24 @@ import re
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from rollout_fleet.api.rollout_replica import SyncDefaults
 from tests.benchmarks.support import checkpoints
 from tests.benchmarks.support.samples import Samples
 from tests.benchmarks.support.size import sized
 from tests.engine.vllm_process import running_vllm
+from tests.support.models.toy_weights import toy_tensors
 from tests.support.rig import Rig
-from tests.unit.staging.test_transfers import model as toy_model
 
 MAX_STALENESS = 4
 WARM_BATCHES = sized(3, tiny=1)
 STEP_SECONDS = 0.01
+DEFAULT_POLICY = SyncDefaults().in_flight_policy
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,9 @@ class Workload:
     batches: int
 
     def lengths(self):
-        """Each batch has the same lengths, on a power curve up to the longest, in an order of its own."""
-        places = np.linspace(1 / self.slots, 1, self.slots)
-        curves = (np.ceil(self.longest * places**power).astype(int) for power in np.arange(0.1, 4, 0.005))
+        """Yields each group's lengths. Every batch has the same ones, on a power curve, in its own order."""
+        quantiles = np.linspace(1 / self.slots, 1, self.slots)
+        curves = (np.ceil(self.longest * quantiles**power).astype(int) for power in np.arange(0.1, 4, 0.005))
         curve = min(curves, key=lambda curve: abs(curve.mean() / self.longest - self.mean_share))
         dice = np.random.default_rng(0)
         while True:
@@ -51,10 +54,11 @@ SIMULATED = Workload(
 )
 METHOD = (
     "Both ways sample the same prompts to the same lengths, through a real gateway and agent, and publish a "
-    "version under Keep after each batch, with no training time and no time in Kubernetes. A batch is as "
-    "many samples as the engine has slots. The baseline waits for its batch and then for its sync. The "
-    f"stream has max_staleness {MAX_STALENESS}, or 1 where the figure says so, and is timed after "
-    f"{WARM_BATCHES} batches. Only tokens that reach the trainer count. Real: vLLM on one thread in float32, "
+    "version after each batch, with no training time and no time in Kubernetes. A batch is as many samples "
+    "as the engine has slots. The baseline waits for its batch and then for its sync, so the in-flight "
+    f"policy cannot matter to it. The stream has Keep, and max_staleness {MAX_STALENESS} or 1. At the "
+    f"defaults it has {DEFAULT_POLICY} and is given no max_staleness. It is timed after {WARM_BATCHES} "
+    "batches. Only tokens that reach the trainer count. Real: vLLM on one thread in float32, "
     f"{REAL}. {checkpoints.METHOD} Simulated: {STEP_SECONDS * 1000:g} ms for each step, {SIMULATED}. "
     "Occupancy is the engine's count of sampled tokens over its slots and its steps, which for the simulated "
     "engine are all that the time allowed. MFU is two operations for each parameter and token, against one "
@@ -62,7 +66,16 @@ METHOD = (
 )
 
 
+def toy_checkpoints():
+    """Yields weights for the simulated engine. Each differs from the last in one element."""
+    for step in itertools.count():
+        tensors = {name: torch.from_numpy(array) for name, array in toy_tensors(1).items()}
+        tensors["model.norm.weight"][0] = step
+        yield tensors
+
+
 async def in_batches(fleet, run, workload, versions):
+    """Returns the tokens sampled each second by a trainer that waits for each batch and for each sync."""
     rows, tokens, started = workload.rows(), 0, time.perf_counter()
     for _ in range(workload.batches):
         batch = itertools.islice(rows, workload.slots // workload.group_size)
@@ -79,15 +92,15 @@ async def in_batches(fleet, run, workload, versions):
     return tokens / (time.perf_counter() - started)
 
 
-async def in_a_stream(run, workload, versions, count, max_staleness):
+async def in_a_stream(run, workload, versions, count, policy, **options):
+    """Returns the tokens delivered each second, the share of slots in use, and the stream's stats."""
+
     async def to_its_length(episode):
         lengths = episode.metadata["lengths"]
         lengths.append(lengths.pop(0))
         await episode.generate(max_tokens=lengths[-1], ignore_eos=True)
 
-    stream = run.rollouts(
-        workload.rows(), group_size=workload.group_size, max_staleness=max_staleness, episode=to_its_length
-    )
+    stream = run.rollouts(workload.rows(), group_size=workload.group_size, episode=to_its_length, **options)
     async with stream:
         batches = stream.batches(workload.slots // workload.group_size)
         for step in range(WARM_BATCHES + workload.batches):
@@ -95,7 +108,7 @@ async def in_a_stream(run, workload, versions, count, max_staleness):
                 before, started, (tokens, steps) = stream.stats, time.perf_counter(), await count()
             await anext(batches)
             number, state = next(versions)
-            publication = await run.publish(state, number, in_flight_policy="Keep")
+            publication = await run.publish(state, number, in_flight_policy=policy)
         rate = (stream.stats.delivered_tokens - before.delivered_tokens) / (time.perf_counter() - started)
         tokens_now, steps_now = await count()
     await publication.wait()
@@ -107,8 +120,11 @@ async def compare(rig, workload, states, count, samples, suffix=""):
     run = await rig.begin(fleet, next(versions)[1])
     await fleet.generate([[1]] * workload.slots, max_tokens=4)
     samples[f"batches_tokens_per_second{suffix}"].append(await in_batches(fleet, run, workload, versions))
-    rate, occupancy, stats = await in_a_stream(run, workload, versions, count, MAX_STALENESS)
-    tight_rate, _, tight = await in_a_stream(run, workload, versions, count, 1)
+    stream = partial(in_a_stream, run, workload, versions, count)
+    rate, occupancy, stats = await stream("Keep", max_staleness=MAX_STALENESS)
+    tight_rate, _, tight = await stream("Keep", max_staleness=1)
+    default_rate, _, _ = await stream(DEFAULT_POLICY)
+    samples[f"stream_at_defaults_tokens_per_second{suffix}"].append(default_rate)
     samples[f"stream_at_staleness_1_tokens_per_second{suffix}"].append(tight_rate)
     samples[f"stale_groups_at_staleness_1{suffix}"].append(tight.stale)
     samples[f"occupancy{suffix}"].append(occupancy)
@@ -129,7 +145,7 @@ async def on_vllm(folder, vllm, states, samples):
             names = ("generation_tokens_total", "iteration_tokens_total_count")
             return [float(re.search(rf"^vllm:{name}\S* (\S+)$", metrics, re.MULTILINE)[1]) for name in names]
 
-        await compare(rig, REAL, itertools.cycle(states + states[-2:0:-1]), count, samples)
+        await compare(rig, REAL, checkpoints.back_and_forth(states), count, samples)
 
 
 async def simulated(folder, samples):
@@ -139,10 +155,11 @@ async def simulated(folder, samples):
         async def count():
             return engine.generated, time.perf_counter() / STEP_SECONDS
 
-        await compare(rig, SIMULATED, map(toy_model, itertools.count()), count, samples, "_simulated")
+        await compare(rig, SIMULATED, toy_checkpoints(), count, samples, "_simulated")
 
 
 def matmul_rate():
+    """Returns the most operations that one thread does in a second on large matrices."""
     threads, rates, side = torch.get_num_threads(), [], sized(2048, tiny=128)
     torch.set_num_threads(1)
     for dtype in (torch.bfloat16, torch.float32) * 3:
@@ -172,6 +189,9 @@ def run():
         ),
         "speedup_vs_batches_at_staleness_1": samples.ratio(
             "stream_at_staleness_1_tokens_per_second", "batches_tokens_per_second"
+        ),
+        "speedup_vs_batches_at_defaults": samples.ratio(
+            "stream_at_defaults_tokens_per_second", "batches_tokens_per_second"
         ),
         "slot_occupancy": samples.median("occupancy"),
         "slot_occupancy_simulated": samples.median("occupancy_simulated"),

@@ -29,6 +29,7 @@ def model_folder():
 
 
 def load_checkpoints():
+    """Returns each checkpoint's tensors by name, oldest first."""
     if IS_TINY:
         models = itertools.accumulate(
             range(KEPT - 1), lambda model, _: tiny_llama.stepped(model), initial=tiny_llama.build_model(0)
@@ -47,6 +48,11 @@ def load_checkpoints():
     return [
         {name: each.clone() for name, each in load_file(path).items()} for path in sorted(folder.iterdir())
     ]
+
+
+def back_and_forth(states):
+    """Yields the checkpoints forwards and backwards for ever, so that each is one step from the last."""
+    return itertools.cycle(states + states[-2:0:-1])
 
 
 def _train(folder):

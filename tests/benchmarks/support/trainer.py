@@ -28,7 +28,7 @@ METHOD = (
 
 def measure():
     states, samples = checkpoints.load_checkpoints(), Samples()
-    steps = enumerate(itertools.cycle(states + states[-2:0:-1]))
+    steps = enumerate(checkpoints.back_and_forth(states))
     room = {name: tensor.clone() for name, tensor in states[0].items()}
 
     async def begin(store):
