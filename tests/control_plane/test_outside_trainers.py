@@ -212,8 +212,8 @@ def test_the_token_cannot_take_the_fleet_from_a_python_run(simulated, start):
 def test_a_later_run_takes_the_transfers_over_and_an_old_call_cannot_reach_its_own(
     kubectl, simulated, start, monkeypatch
 ):
-    monkeypatch.setattr("rollout_fleet.gateway.compat.bridge_client._RECHECK_SECONDS", 600)
-    monkeypatch.setattr("rollout_fleet.gateway.transfers.HEAR_SECONDS", 1)
+    monkeypatch.setattr("rollout_fleet.gateway.bridge_client._RECHECK_SECONDS", 600)
+    monkeypatch.setattr("rollout_fleet.gateway.routing.pool._NEWS_SECONDS", 1)
     fleet, old = start(takes_transfers=True)
     for _ in simulated.urls:
         old("/init_weight_transfer_engine", **CHANGES["/init_weight_transfer_engine"])

@@ -7,7 +7,7 @@ from aiohttp import web
 
 from rollout_fleet.api.rollout_replica import GatewayAuth
 from rollout_fleet.gateway import network_check
-from rollout_fleet.gateway.compat.bridge_client import BridgeClient
+from rollout_fleet.gateway.bridge_client import BridgeClient
 from rollout_fleet.gateway.compat.state_routes import StateRoutes
 from rollout_fleet.gateway.compat.sync_routes import SyncRoutes
 from rollout_fleet.gateway.direct_routes import DirectRoutes

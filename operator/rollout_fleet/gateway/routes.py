@@ -19,7 +19,7 @@ from rollout_fleet.gateway.metrics import DemandMetrics
 from rollout_fleet.gateway.monitoring_routes import MonitoringRoutes
 from rollout_fleet.gateway.routing.dispatch import Dispatcher
 from rollout_fleet.gateway.routing.policy import session_key
-from rollout_fleet.gateway.routing.pool import HEAR_SECONDS, Endpoint, Pool
+from rollout_fleet.gateway.routing.pool import Endpoint, Pool
 from rollout_fleet.gateway.routing.waiting import Ticket
 from rollout_fleet.protocol import http
 from rollout_fleet.protocol.engine import RequestDefaults
@@ -73,7 +73,7 @@ class GatewayRoutes:
     async def _find_demand(self, order: GenerationRequest, headers: Mapping[str, str]) -> VersionConstraint:
         names_version = http.MIN_VERSION_HEADER in headers or http.EXACT_VERSION_HEADER in headers
         if (names_version or order.model) and not self._pool.in_rotation():
-            await self._pool.changes.until(self._pool.reachable, HEAR_SECONDS)  # for the epoch and the names
+            await self._pool.until(self._pool.reachable)  # for the epoch and the names
         demand = VersionConstraint.of(headers, self._pool.epoch)
         if order.model == self._upstream.fleet:
             return demand  # it means the present policy, even if an adapter was once loaded under this name
@@ -103,7 +103,7 @@ class GatewayRoutes:
 
     async def tell_all(self, path: str) -> web.Response:
         """Succeeds only if there is a replica, and every one has done it."""
-        await self._pool.changes.until(self._pool.reachable, HEAR_SECONDS)
+        await self._pool.until(self._pool.reachable)
         outcomes = await asyncio.gather(*(self._tell(endpoint, path) for endpoint in self._pool.known()))
         done = [each for each in outcomes if each is not None]
         if not done:
@@ -131,7 +131,7 @@ class GatewayRoutes:
                 self._demand.note(msgspec.convert(dict(request.query), http.Withheld, strict=False))
             except msgspec.ValidationError as error:
                 raise http.BadRequest(f"The query is not that of a stream: {error}.") from error
-        await self._pool.changes.until(self._pool.in_rotation, HEAR_SECONDS)
+        await self._pool.until(self._pool.in_rotation)
         endpoints = self._pool.in_rotation()
         paused = any(
             each.agent_status and each.agent_status.agent_spec.state is not FleetState.SERVING

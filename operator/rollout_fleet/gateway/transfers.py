@@ -9,7 +9,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from rollout_fleet.gateway.routing.pool import HEAR_SECONDS, Endpoint, Pool
+from rollout_fleet.gateway.routing.pool import Endpoint, Pool
 from rollout_fleet.protocol import direct, http
 from rollout_fleet.protocol.direct import BrokenOff
 from rollout_fleet.protocol.replica import AgentStatus
@@ -24,7 +24,7 @@ class Transfers:
 
     async def started(self) -> dict[Endpoint, AgentStatus]:
         """One that lacks the target is among them, since a transfer is its way back."""
-        await self._pool.changes.until(self._started, HEAR_SECONDS)
+        await self._pool.until(self._started)
         return self._started()
 
     async def size(self) -> int:
@@ -56,7 +56,7 @@ class Transfers:
 
     async def present_group(self, owner: str | None) -> direct.TransferGroup:
         """Returns the group of a trainer whose calls do not name one."""
-        await self._pool.changes.until(lambda: self._groups_of(owner), HEAR_SECONDS)
+        await self._pool.until(lambda: self._groups_of(owner))
         if not self._groups_of(owner):
             raise BrokenOff("No replica has joined the trainer. Call /init_weight_transfer_engine again.")
         return self._groups_of(owner).most_common(1)[0][0]
@@ -97,7 +97,7 @@ class Transfers:
                 each for each, agent_status in self._started().items() if agent_status.group == group.name
             ]
 
-        if not await self._pool.changes.until(lambda: len(endpoints()) == group.replicas, HEAR_SECONDS):
+        if not await self._pool.until(lambda: len(endpoints()) == group.replicas):
             raise BrokenOff(
                 f"Only {len(endpoints())} of the {group.replicas} replicas that joined the trainer are left. "
                 "Join again."

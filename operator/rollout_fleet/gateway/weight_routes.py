@@ -8,7 +8,7 @@ import msgspec
 from aiohttp import web
 from yarl import URL
 
-from rollout_fleet.gateway.routing.pool import HEAR_SECONDS, Endpoint, Pool
+from rollout_fleet.gateway.routing.pool import Endpoint, Pool
 from rollout_fleet.protocol import http
 from rollout_fleet.protocol.upload import FIT_PATH, REPLICA_GONE, UploadRequest, UploadSlot
 from rollout_fleet.runtime import randomness
@@ -31,7 +31,7 @@ class WeightRoutes:
     async def _ask_any(self, request: web.Request) -> web.StreamResponse:
         """Any engine that has started can answer, even one that lacks the target."""
         body = await request.read()
-        await self._pool.changes.until(self._pool.reachable, HEAR_SECONDS)
+        await self._pool.until(self._pool.reachable)
         started = [each for each in self._pool.reachable() if each.agent_status and each.agent_status.slots]
         answer = refusal(http.UNAVAILABLE, "No engine has started.")
         for endpoint in randomness.source().sample(started, len(started)):
@@ -71,7 +71,7 @@ class WeightRoutes:
             return [each for each in self._pool.reachable() if _name_of(each) == request.query.get("replica")]
 
         body = await request.read()
-        await self._pool.changes.until(named, HEAR_SECONDS)
+        await self._pool.until(named)
         for endpoint in named():
             try:
                 async with self._session.post(

@@ -24,7 +24,7 @@ UPLOAD_PIECE_PATH = "/fleet/upload/piece"
 SLOTS_PATH = "/fleet/slots"
 HEALTH_PATH = "/health"
 LIVE_PATH = "/fleet/live"
-"""The kubelet probes a gateway here, and that passes whatever the state of the engines."""
+"""The gateway's route for the kubelet, which passes whatever the state of the engines."""
 END_SESSION_PATH = "/finish_session"
 METRICS_PATH = "/metrics"
 ABORT_PATH = "/abort_requests"
@@ -42,15 +42,16 @@ VERSION_GONE = 409
 SESSION_HEADER = "X-Session-ID"
 """Requests with the same value go to one replica, for its cache, while it has a free slot."""
 CONTINUATION_HEADER = "X-Continuation"
-"""`off`: an answer never has tokens from two replicas."""
+"""`off`: a response never has tokens from two replicas."""
 IF_FREE_HEADER = "X-Fleet-If-Free"
-"""From a gateway, which cannot see the others' requests: an agent with no free slot refuses with `FULL`."""
+"""Asks an agent with no free slot to refuse with `FULL`. A gateway cannot see other gateways' requests."""
 
 REFUSAL_HEADER = "X-Fleet-Refusal"
+"""Says why a 503 was sent, as one of the three values below. The request is safe to send again."""
 PAUSED = "paused"
 FULL = "full"
 UNAVAILABLE = "unavailable"
-"""The caller has seen nothing of the answer, so the request is safe to send elsewhere."""
+
 REPLICA_LOST = "The replica was lost before the answer was complete."
 
 
@@ -58,11 +59,11 @@ _Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
 
 
 class BadRequest(ValueError):
-    """The message tells the caller what to change."""
+    """The caller is at fault. The message tells it what to change."""
 
 
 class Capacity(msgspec.Struct, frozen=True):
-    """The answer at `SLOTS_PATH`."""
+    """How much a fleet can sample now, as a gateway tells it at `SLOTS_PATH`."""
 
     slots: int
     """How many sequences the replicas in rotation decode at once."""
@@ -72,19 +73,22 @@ class Capacity(msgspec.Struct, frozen=True):
 
 
 class Withheld(msgspec.Struct, frozen=True):
-    """The query at `SLOTS_PATH`: the sequences that one stream would ask for, but for these two reasons."""
+    """The sequences that a rollout stream is holding back, which it sends as the query at `SLOTS_PATH`."""
 
     stream: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{1,32}\Z")]
     slots: _Count
+    """How many wait for a free slot."""
     staleness: _Count
+    """How many wait for newer weights."""
 
 
 def backlog_for(slots: int) -> int:
-    """How many requests wait inside a full engine, so that a freed slot is filled at its very next step."""
+    """Returns how many requests should wait inside a full engine, so that its next step fills a freed slot."""
     return slots // 8 + 1
 
 
 def read_fields(body: bytes) -> dict[str, msgspec.Raw]:
+    """Returns the fields of a JSON object with their values unparsed, or raises BadRequest."""
     try:
         return msgspec.json.decode(body, type=dict[str, msgspec.Raw])
     except (ValueError, RecursionError) as error:
@@ -92,6 +96,7 @@ def read_fields(body: bytes) -> dict[str, msgspec.Raw]:
 
 
 def message_of(error: bytes) -> str:
+    """Returns the message of an error in OpenAI's shape, or else the start of the body."""
     try:
         return str(msgspec.json.decode(error)["error"]["message"])
     except (ValueError, RecursionError, KeyError, TypeError):
@@ -99,4 +104,5 @@ def message_of(error: bytes) -> str:
 
 
 def bearer(token: str) -> dict[str, str]:
+    """Returns the header that presents a token or key."""
     return {"Authorization": f"Bearer {token}"}

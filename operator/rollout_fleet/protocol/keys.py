@@ -1,4 +1,4 @@
-"""The secrets of a fleet that open less than its token does."""
+"""The keys that open less of a fleet than its token does, and how a server says which key it wants."""
 
 import hmac
 import re
@@ -38,8 +38,10 @@ def derive_run_key(token: str, run: str) -> str:
 def run_of(key: bytes, token: str) -> str | None:
     """Returns the run that `key` belongs to, if it is a run key of the fleet that has this token."""
     named = _RUN_KEY.fullmatch(key.decode(errors="replace"))
-    is_genuine = named and hmac.compare_digest(named[0], derive_run_key(token, named[1]))
-    return named[1] if named and is_genuine else None
+    if named is None:
+        return None
+    run = named[1]
+    return run if hmac.compare_digest(named[0], derive_run_key(token, run)) else None
 
 
 def key_id(key: str) -> str:

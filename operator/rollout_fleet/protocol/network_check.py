@@ -1,4 +1,4 @@
-"""How a pod learns whether the cluster enforces its NetworkPolicy: it asks a gateway to dial it twice."""
+"""How a pod learns whether the cluster enforces its NetworkPolicy: a gateway dials two of its ports."""
 
 import msgspec
 
@@ -8,10 +8,14 @@ CLOSED_PORT = 8081
 
 
 class DialRequest(msgspec.Struct, frozen=True):
+    """A pod's request to be dialled."""
+
     pod_ip: str
 
 
 class DialResult(msgspec.Struct, frozen=True):
+    """Which of the pod's ports the gateway reached."""
+
     reached_agent_port: bool
-    """The policy leaves that port open. If it cannot be reached either, the check shows nothing."""
+    """The policy leaves this port open. If it cannot be reached either, the check shows nothing."""
     reached_closed_port: bool

@@ -16,19 +16,19 @@ from rollout_fleet.runtime.redaction import secret_variables
 Fields = Mapping[str, object]
 
 _FIELDS = ("namespace", "fleet", "replica", "version")
-"""A call gives any of them in `extra`. Otherwise they come from its task, or else from the process."""
+"""What a line can be about. A value comes from the call's `extra`, else its task, else the process."""
 
 _task_fields: ContextVar[Callable[[], Fields]] = ContextVar("log_fields", default=dict)
 
 
 def describe_task(fields: Callable[[], Fields]) -> None:
-    """Each later line of this task, and of those that it starts, has what `fields` returns at that moment."""
+    """Adds what `fields` then returns to each later line of this task, and of the tasks that it starts."""
     _task_fields.set(fields)
 
 
 @contextmanager
 def describing(**fields: object) -> Iterator[None]:
-    """Adds to the task's fields for one block."""
+    """Adds `fields` to each line that is logged inside the block."""
     outer = _task_fields.get()
     token = _task_fields.set(lambda: {**outer(), **fields})
     try:
@@ -38,6 +38,8 @@ def describing(**fields: object) -> Iterator[None]:
 
 
 class JsonFormatter(logging.Formatter):
+    """Formats a record as one line of JSON, with no secret in it."""
+
     def __init__(self, component: str, fields: Fields, environment: Mapping[str, str]) -> None:
         super().__init__()
         self._component = component
@@ -60,13 +62,14 @@ class JsonFormatter(logging.Formatter):
 
 
 def configure_logging(component: str, **fields: str) -> None:
-    formatter, handler = JsonFormatter(component, fields, os.environ), logging.StreamHandler()
-    handler.setFormatter(formatter)
+    """Sends the process's logs and warnings to stderr as JSON, each with `fields`."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter(component, fields, os.environ))
     logging.basicConfig(level=logging.INFO, handlers=[handler])
     logging.captureWarnings(True)
 
     def report_crash(_: object, error: BaseException, __: object) -> None:
-        """As plain text, since the operator reads a container's last lines to say why it ended."""
+        """Writes plain text, since the operator quotes a container's last lines to say why it ended."""
         sys.stderr.write(hide_secrets("".join(traceback.format_exception(error))))
 
     sys.excepthook = report_crash

@@ -1,4 +1,4 @@
-"""Every open request takes a socket, and a process often starts with leave for only 1,024."""
+"""The limit on open files. Every open request takes a socket, and a process often starts with only 1,024."""
 
 import contextlib
 import sys

@@ -5,8 +5,8 @@ import gc
 import logging
 import os
 import signal
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from collections.abc import AsyncIterator, Awaitable, Coroutine
+from contextlib import asynccontextmanager, closing, suppress
 from typing import Any
 
 import uvloop
@@ -15,14 +15,14 @@ from aiohttp.typedefs import Handler
 
 from rollout_fleet.protocol.http import TOKEN_VARIABLE
 from rollout_fleet.runtime import clock, network
-from rollout_fleet.runtime.http.server import build_server
 from rollout_fleet.runtime.open_files import allow_open_files
 
 _IDLE_SECONDS = 6
-"""OpenAI's client, like many, does not use a connection again that has been idle for 5 s."""
+"""How long a server that is stopping keeps idle connections. OpenAI's client, like many, reuses one for 5 s."""
 
 
 def token_from_environment() -> str:
+    """Returns the fleet's token, and ends the process if it has none."""
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
     if not token:
         raise SystemExit(f"{TOKEN_VARIABLE} is empty. Set it to the fleet's token.")
@@ -30,7 +30,10 @@ def token_from_environment() -> str:
 
 
 def collect_garbage_seldom() -> None:
-    """For a process with many links and no large buffers. By default that takes a third of its time."""
+    """Makes garbage collection rare, which otherwise takes a third of a process with many connections.
+
+    It suits only a process with no large buffers, since those in reference cycles now live longer.
+    """
     gc.freeze()
     gc.set_threshold(50_000)
 
@@ -38,7 +41,7 @@ def collect_garbage_seldom() -> None:
 def serve(
     app: web.Application | Awaitable[web.Application], host: str | None, port: int, shutdown_seconds: float
 ) -> None:
-    """Serves until SIGTERM, and then gives its callers `shutdown_seconds` to finish."""
+    """Serves until SIGTERM, and then gives open requests `shutdown_seconds` to finish."""
     allow_open_files(2**20)
     uvloop.run(_serve(app, host, port, shutdown_seconds))
 
@@ -47,7 +50,8 @@ async def _serve(
     app: web.Application | Awaitable[web.Application], host: str | None, port: int, shutdown_seconds: float
 ) -> None:
     app = app if isinstance(app, web.Application) else await app
-    drain, stopping = _ConnectionDrain(app), asyncio.Event()
+    drain = _ConnectionDrain(app)
+    stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     # A handler is cancelled when its caller leaves, which frees the engine's slot.
@@ -64,7 +68,7 @@ async def _serve(
 
 
 class _ConnectionDrain:
-    """Lets the callers close their own keep-alive connections, by telling each to in its next answer.
+    """Lets the callers close their own keep-alive connections, by telling each to in its next response.
 
     If the server closed one first, a request that was already on its way over it would fail.
     """
@@ -77,7 +81,8 @@ class _ConnectionDrain:
 
     async def run(self, server: web.Server) -> None:
         """Returns once no connection is left, or all that are left have been idle for a while."""
-        self._is_draining, busy_at = True, clock.monotonic()
+        self._is_draining = True
+        busy_at = clock.monotonic()
         while server.connections and clock.monotonic() < busy_at + _IDLE_SECONDS:
             await asyncio.sleep(0.05)
             if self._requests:
@@ -85,7 +90,7 @@ class _ConnectionDrain:
 
     @web.middleware
     async def _track(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if task := asyncio.current_task():  # it outlasts the handler, until the answer is sent
+        if task := asyncio.current_task():  # it outlasts the handler, until the response is sent
             self._requests.add(task)
             task.add_done_callback(self._requests.discard)
         return await handler(request)
@@ -94,27 +99,6 @@ class _ConnectionDrain:
         if self._is_draining:
             response.headers["Connection"] = "close"
             response.force_close()
-
-
-@asynccontextmanager
-async def serving_page(
-    path: str, render: Callable[[], web.Response], host: str | None, port: int | None
-) -> AsyncIterator[None]:
-    """On a port that has no other route. Without `port` it does nothing."""
-
-    async def answer(_: web.Request) -> web.Response:
-        return render()
-
-    app = build_server()
-    app.router.add_get(path, answer)
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
-    await runner.setup()
-    async with AsyncExitStack() as stack:
-        stack.push_async_callback(runner.cleanup)
-        if port:
-            assert runner.server
-            stack.enter_context(closing(await network.listen(runner.server, host, port)))
-        yield
 
 
 @asynccontextmanager

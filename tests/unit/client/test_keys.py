@@ -199,7 +199,7 @@ async def test_a_run_key_generates_while_the_bridge_is_down_and_never_again_once
     async def is_refused():
         return await generation_status() == 403
 
-    monkeypatch.setattr("rollout_fleet.gateway.compat.bridge_client._RECHECK_SECONDS", 0.05)
+    monkeypatch.setattr("rollout_fleet.gateway.bridge_client._RECHECK_SECONDS", 0.05)
     (app := web.Application()).router.add_post("/", answer)
     (url, _), key, status = (
         await serve_gateway(bridge_url=(await rig.serve(app)).url),

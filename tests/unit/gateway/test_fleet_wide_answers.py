@@ -30,7 +30,7 @@ async def hears(rig, path, expected, method="POST"):
 
 @both_calls
 async def test_a_call_to_all_replicas_fails_when_there_is_none(rig, monkeypatch, path):
-    monkeypatch.setattr("rollout_fleet.gateway.routes.HEAR_SECONDS", 0.05)
+    monkeypatch.setattr("rollout_fleet.gateway.routing.pool._NEWS_SECONDS", 0.05)
     await rig.add_gateway()
 
     assert (await call(rig, path))[0] == 503

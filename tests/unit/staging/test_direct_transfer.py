@@ -35,7 +35,7 @@ async def test_a_trainer_that_falls_silent_is_given_up(
     rig, replica, fleet, transfer, monkeypatch, updates, starts
 ):
     monkeypatch.setattr(direct, "IDLE_SECONDS", 0.2)
-    monkeypatch.setattr("rollout_fleet.gateway.transfers.HEAR_SECONDS", 0.2)
+    monkeypatch.setattr("rollout_fleet.gateway.routing.pool._NEWS_SECONDS", 0.2)
     for _ in range(updates):
         await asyncio.to_thread(transfer.update_weights, {"seed": 2})
     if not updates:

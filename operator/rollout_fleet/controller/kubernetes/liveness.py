@@ -10,7 +10,7 @@ from aiohttp import web
 from rollout_fleet.kube.client import Kube
 from rollout_fleet.kube.errors import KubeError
 from rollout_fleet.kube.kinds import Kind
-from rollout_fleet.runtime.process import serving_page
+from rollout_fleet.runtime.http.server import serving_page
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 
 from rollout_fleet.api.rollout_replica import FleetState, PausePolicy
-from rollout_fleet.gateway.compat.bridge_client import BridgeClient
+from rollout_fleet.gateway.bridge_client import BridgeClient
 from rollout_fleet.gateway.transfers import Transfers
 from rollout_fleet.protocol import bridge, http
 from rollout_fleet.runtime.http.server import json_response, refusal

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import msgspec
 from aiohttp import web
 
-from rollout_fleet.gateway.compat.bridge_client import BridgeClient
+from rollout_fleet.gateway.bridge_client import BridgeClient
 from rollout_fleet.gateway.transfers import Transfers
 from rollout_fleet.protocol import bridge, direct, http
 from rollout_fleet.runtime.http.server import json_response, read_body

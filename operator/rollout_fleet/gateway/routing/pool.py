@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 Discover = Callable[[], Awaitable[Collection[str] | None]]
 """Returns the agents' URLs, or None if it cannot tell."""
 
-HEAR_SECONDS = 3
+_NEWS_SECONDS = 3
 """How long news of a replica is waited for. A new gateway has none, and another may hear it sooner."""
 
 _DISCOVERY_SECONDS = 1
@@ -130,6 +130,9 @@ class Pool:
         if self._versions is None:
             self._versions = frozenset(endpoint.version for endpoint in self.in_rotation())
         return self._versions
+
+    async def until(self, condition: Callable[[], object]) -> bool:
+        return await self.changes.until(condition, _NEWS_SECONDS)
 
     async def run(self, discover: Discover) -> None:
         async with asyncio.TaskGroup() as tasks:

@@ -1,23 +1,51 @@
-"""How the fleet's HTTP servers read a request's body and key, and how they answer with an error."""
+"""What the fleet's HTTP servers share: reading a request's body and key, and the shape of an error."""
 
 import base64
 import hmac
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from typing import TypeVar
 
 import msgspec
 from aiohttp import web
 
 from rollout_fleet.protocol.http import MAX_REQUEST_BYTES, REFUSAL_HEADER, BadRequest
+from rollout_fleet.runtime import network
 
 T = TypeVar("T")
 
 
 def build_server(max_request_bytes: int = MAX_REQUEST_BYTES) -> web.Application:
-    """It inflates no body. aiohttp would do so even while it discards one that was refused."""
+    """Returns an application with no routes, which limits the size of a body and never decompresses one.
+
+    By default aiohttp decompresses a body even while it discards one that was refused.
+    """
     return web.Application(client_max_size=max_request_bytes, handler_args={"auto_decompress": False})
 
 
+@asynccontextmanager
+async def serving_page(
+    path: str, render: Callable[[], web.Response], host: str | None, port: int | None
+) -> AsyncIterator[None]:
+    """Serves one page on a port of its own while the block runs. Without `port` it does nothing."""
+
+    async def answer(_: web.Request) -> web.Response:
+        return render()
+
+    app = build_server()
+    app.router.add_get(path, answer)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+    await runner.setup()
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(runner.cleanup)
+        if port:
+            assert runner.server
+            stack.enter_context(closing(await network.listen(runner.server, host, port)))
+        yield
+
+
 async def read_body(request: web.Request, kind: type[T]) -> T:
+    """Returns the JSON body as a `kind`, or raises BadRequest."""
     try:
         return msgspec.json.decode(await request.read() or b"{}", type=kind)
     except (ValueError, RecursionError) as error:
@@ -25,7 +53,7 @@ async def read_body(request: web.Request, kind: type[T]) -> T:
 
 
 def presented_key(request: web.Request) -> bytes:
-    """Returns the request's key, or nothing. A client that has it in its URL sends it as Basic."""
+    """Returns the request's key, or nothing. A client whose URL has the key sends it as a Basic password."""
     scheme, _, given = request.headers.get("Authorization", "").encode(errors="replace").partition(b" ")
     if scheme.lower() == b"basic":
         try:
@@ -36,6 +64,7 @@ def presented_key(request: web.Request) -> bytes:
 
 
 def has_token(request: web.Request, token: str) -> bool:
+    """Returns whether the request carries `token`. An empty token opens nothing."""
     return bool(token) and hmac.compare_digest(presented_key(request), token.encode())
 
 
@@ -44,7 +73,7 @@ def _error_body(status: int, kind: str, message: str) -> bytes:
 
 
 def error_response(status: int, kind: str, message: str) -> web.Response:
-    """An error in the shape that vLLM and the OpenAI clients use."""
+    """Returns an error in the shape that vLLM and the OpenAI clients use."""
     return web.Response(
         status=status, body=_error_body(status, kind, message), content_type="application/json"
     )
@@ -55,6 +84,7 @@ def json_response(value: object) -> web.Response:
 
 
 def unauthorized() -> web.Response:
+    """Returns the 401 of a route that only the fleet's token opens."""
     message = (
         "This route needs the fleet's token, from the Secret <fleet>-token: as 'Authorization: Bearer TOKEN'."
     )
@@ -62,11 +92,12 @@ def unauthorized() -> web.Response:
 
 
 def refusal(kind: str, message: str) -> web.Response:
+    """Returns a 503 that the caller may retry. `kind` goes in `REFUSAL_HEADER`, and tells it why."""
     response = error_response(503, "ServiceUnavailableError", message)
     response.headers.update({REFUSAL_HEADER: kind, "Retry-After": "1"})
     return response
 
 
 def error_event(message: str, status: int = 502, kind: str = "ReplicaLost") -> bytes:
-    """Ends a stream that cannot go on, so that it never looks finished."""
+    """Returns the last event of a stream that cannot go on, so that the stream never looks finished."""
     return b"data: " + _error_body(status, kind, message) + b"\n\n"
