@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from rollout_fleet.client.publish.publication import AsyncPublication
     from rollout_fleet.client.rollouts.episode import Episode
     from rollout_fleet.client.rollouts.stream import AsyncRollouts
-    from rollout_fleet.client.run import AsyncRun
+    from rollout_fleet.client.runs.run import AsyncRun
     from rollout_fleet.protocol.probe import Probe
     from rollout_fleet.queue.batch import Batch
     from rollout_fleet.queue.errors import LeaseLost, QueueError, RowsLost

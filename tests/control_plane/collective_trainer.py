@@ -37,7 +37,7 @@ class CompletingOperator(StandInOperator):
     async def finished_sync(self, name):
         """Only rank 0 posts, and the other ranks' stand-ins do not hear of it."""
         spec = {"rolloutReplicaRef": {"name": self.name}, "version": 0, "source": {}}
-        return WeightSync(metadata=self._fleet.metadata, spec=spec, status={"phase": "Complete"})
+        return WeightSync(metadata=self.fleet.metadata, spec=spec, status={"phase": "Complete"})
 
 
 def fresh(seed=1):
@@ -153,8 +153,7 @@ def run_rank(rank, store, url, folder):
     # Ranks that fall out of step would wait for ever.
     faulthandler.dump_traceback_later(PATIENCE_SECONDS, exit=True)
     dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=RANKS)
-    with Fleet.connect(url=url, token=TOKEN) as fleet:
-        fleet._inner._kubernetes = CompletingOperator(store, [])
+    with Fleet.from_api(CompletingOperator(store, []), url=url, token=TOKEN) as fleet:
         Path(folder, f"{rank}.json").write_text(json.dumps(train(rank, fleet)))
     dist.destroy_process_group()
 

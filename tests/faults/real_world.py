@@ -74,7 +74,7 @@ class RealWorld:
                         group.create_task(each)
                         for each in (
                             self._train(),
-                            witness_syncs(self._history, self.fleet._resources),
+                            witness_syncs(self._history, self.fleet._api),
                             intrude(self._history, session, {self.fleet.url: GATEWAY_ORDERS}),
                             *(
                                 witness(self._history, session, name, url, token)

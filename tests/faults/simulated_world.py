@@ -9,7 +9,7 @@ from functools import cache, partial
 from rollout_fleet import AsyncFleet, FleetError
 from rollout_fleet.agent.sources.peers import OFFER_PATH
 from rollout_fleet.api.meta import COMPONENT_LABEL, GATEWAY
-from rollout_fleet.client.connection.resources import FleetResources
+from rollout_fleet.client.connection.kubernetes_api import KubernetesFleetApi
 from rollout_fleet.kube import kinds
 from rollout_fleet.kube.client import Kube
 from rollout_fleet.kube.errors import KubeError
@@ -133,7 +133,7 @@ class SimulatedWorld:
             orders[f"http://{address[0]}:8000"] = GATEWAY_ORDERS
         url = (await self._link("127.0.0.1", 0, *gateways)).url
         self._run(programs.trainer, self._namespace, url, self._folder / "trainer", self._history)
-        self._spawn(witness_syncs(self._history, FleetResources(self._kube, self._namespace, "policy")))
+        self._spawn(witness_syncs(self._history, KubernetesFleetApi(self._kube, self._namespace, "policy")))
         self._spawn(intrude(self._history, session, orders))
         self.fleet = await self._stack.enter_async_context(await AsyncFleet.connect(url=url))
         for pod in await self._kube.list(kinds.POD, self._namespace, labels=f"{COMPONENT_LABEL}={GATEWAY}"):
@@ -221,7 +221,7 @@ class SimulatedWorld:
 
     async def _publish_fenced(self, _, seconds):
         """A new trainer claims an epoch and dies. The old one posts a sync without looking."""
-        resources = FleetResources(self._kube, self._namespace, "policy")
+        resources = KubernetesFleetApi(self._kube, self._namespace, "policy")
         with self._containers["trainer"][0].frozen(), contextlib.suppress(FleetError, KubeError):
             epoch = await resources.claim_epoch() - 1
             await asyncio.sleep(0.2)

@@ -8,7 +8,6 @@ from rollout_fleet import Fleet, TrajectoryQueue
 from tests.engine.vllm_process import running_vllm
 from tests.pipeline.services import running_ray
 from tests.support.rig import TOKEN, Rig
-from tests.support.stand_in_operator import StandInOperator
 
 
 @pytest.fixture
@@ -53,30 +52,9 @@ async def with_real_fleet(rig, vllm):
     """Calls a function with a blocking `Fleet`, on a thread, while the agent and the gateway run here."""
     await rig.add_replica(vllm.url)
     await rig.add_gateway()
-    operator = OperatorOn(asyncio.get_running_loop(), StandInOperator(rig.store_uri, rig.replicas))
 
     def call(function):
-        with Fleet.connect(url=rig.gateway.url, token=TOKEN) as fleet:
-            fleet._inner._kubernetes = operator
+        with Fleet.from_api(rig.operator, url=rig.gateway.url, token=TOKEN) as fleet:
             return function(fleet)
 
     return lambda function: asyncio.to_thread(call, function)
-
-
-class OperatorOn:
-    """Lets a client on another event loop use the stand-in, which belongs to the rig's."""
-
-    def __init__(self, loop, operator):
-        self._loop, self._operator = loop, operator
-
-    def __getattr__(self, name):
-        return getattr(self._operator, name)
-
-    async def post_sync(self, *arguments):
-        return await self._there(self._operator.post_sync(*arguments))
-
-    async def finished_sync(self, name):
-        return await self._there(self._operator.finished_sync(name))
-
-    def _there(self, call):
-        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, self._loop))

@@ -145,6 +145,7 @@ class Rig:
         self.store.mkdir()
         self.replicas = []
         self.store_uri = store_uri or f"file://{self.store}"
+        self.operator = StandInOperator(self.store_uri, self.replicas, TOKEN, API_KEY)
         self.publisher = Publisher(StoreTarget(open_store(self.store_uri)), ProcessGroup())
         self._folder = folder
         self._stages = itertools.count()
@@ -154,6 +155,7 @@ class Rig:
         self.session = await self._cleanup.enter_async_context(
             aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, force_close=True))
         )
+        await self._cleanup.enter_async_context(self.operator)
         return self
 
     async def __aexit__(self, *_):
@@ -184,13 +186,11 @@ class Rig:
             return [replica.server.url for replica in self.replicas]
 
         self.gateway = await self.serve(await build_gateway(discover, TOKEN, auth, "policy", api_key=API_KEY))
-        return await self._cleanup.enter_async_context(
-            await AsyncFleet.connect(url=self.gateway.url, token=token)
-        )
+        api = self.operator if token == TOKEN else None  # a stranger must not look the right token up
+        return await self._cleanup.enter_async_context(AsyncFleet(api, self.gateway.url, token))
 
     async def begin(self, fleet, model, **options):
         """A real run, whose syncs the rig carries out."""
-        fleet._kubernetes = StandInOperator(self.store_uri, self.replicas)
         return await fleet.begin(model, **options)
 
     async def write(self, model, number, policy="Recompute", probe=None, adapter=False):

@@ -1,71 +1,126 @@
-"""Takes the place of Kubernetes and the operator for a client, so that a real run can work on a rig."""
+"""Takes the place of Kubernetes and the operator, so that a real client can run on a rig's replicas.
+
+The real reconciler would overwrite whatever a test tells an agent by hand. This stand-in speaks to the agents
+only when the client has asked for something. It passes the same `FleetApi` contract as Kubernetes with the
+real operator, but it has no canary: all replicas swap at once.
+"""
 
 import asyncio
 
 from msgspec.structs import replace
 
-from rollout_fleet import WeightVersion
-from rollout_fleet.api.rollout_replica import RolloutReplica
-from rollout_fleet.api.weight_sync import InFlightPolicy, WeightSync
-from rollout_fleet.protocol.replica import WeightUpdate
+from rollout_fleet.api.meta import Condition
+from rollout_fleet.api.rollout_replica import FleetState
+from rollout_fleet.api.weight_sync import SyncPhase, WeightSyncStatus
+from rollout_fleet.protocol.replica import BASE_UPDATE, WeightUpdate
+from rollout_fleet.runtime import clock
+from tests.support.memory_fleet_api import MemoryFleetApi
 
-_TIME = "2026-01-01T00:00:00Z"
-_METADATA = {"name": "policy", "creationTimestamp": _TIME}
 
+class StandInOperator(MemoryFleetApi):
+    """Carries out syncs and changes of state on `replicas`. With no replicas, each succeeds at once.
 
-class StandInOperator:
-    name = "policy"
+    It works on the event loop that has entered it as a context manager, or else on its client's loop.
+    """
 
-    def __init__(self, store_uri, replicas, api_seconds=0):
-        self._fleet = RolloutReplica(
-            metadata=_METADATA, spec={"model": "m", "weightStore": {"uri": store_uri}}
+    def __init__(self, store_uri, replicas, token="", api_key="", latency=0):
+        super().__init__({"model": "m", "weightStore": {"uri": store_uri}}, token, api_key, latency)
+        self.replicas = replicas
+        self._loop = None
+        self._tasks = set()
+        self._one_sync_at_a_time = asyncio.Lock()
+        self.write_status(
+            observed_generation=1,
+            state="Serving",
+            ready_replicas=1,
+            conditions=[_condition("Ready", "Ready")],
         )
-        self._replicas = replicas
-        self._api_seconds = api_seconds
-        self._syncs = {}
-        self._one_at_a_time = asyncio.Lock()
 
-    async def read(self):
-        return await asyncio.sleep(self._api_seconds, self._fleet)
+    async def __aenter__(self):
+        self._loop = asyncio.get_running_loop()
+        return self
 
-    find = read
+    async def __aexit__(self, *_):
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def changes(self):
-        yield self._fleet
-        await asyncio.Event().wait()
+    def on_spec_changed(self):
+        self._start(self._follow_spec, self.fleet)
 
-    async def neighbours(self):
-        return [self._fleet]
+    def on_sync_created(self, sync):
+        self._start(self._finish_sync, sync)
 
-    async def until(self, *_):
-        return self._fleet
+    def _start(self, work, resource):
+        def start():
+            self._tasks.add(task := asyncio.create_task(work(resource)))
+            task.add_done_callback(self._tasks.discard)
 
-    async def claim_epoch(self, reserve):
-        return await reserve(1)
+        (self._loop or asyncio.get_running_loop()).call_soon_threadsafe(start)
 
-    async def post_sync(self, _, spec):
-        name = f"policy-{spec.epoch}-{spec.version}"
-        name += "-again" * (name in self._syncs and bool(spec.source.transfer))
-        self._syncs[name] = asyncio.create_task(self._roll_out(name, spec))
-        return await asyncio.sleep(self._api_seconds, name)
+    async def _follow_spec(self, fleet):
+        spec = fleet.spec
+        for replica in self.replicas:
+            await replica.direct(
+                state=spec.state,
+                pause_policy=spec.pause_policy,
+                asleep=spec.asleep,
+                sleep_level=spec.sleep_level,
+            )
+            await replica.until(lambda status: status.state is spec.state and not status.swapping)
+        state = "WeightsAwake" if spec.state is FleetState.ASLEEP and spec.weights_awake else spec.state
+        self.write_status(observed_generation=fleet.metadata.generation, state=state)
 
-    async def finished_sync(self, name):
-        return await self._syncs[name]
+    async def _finish_sync(self, sync):
+        async with self._one_sync_at_a_time:
+            try:
+                status = self._judge(sync) or await self._roll_out(sync)
+            except Exception as error:  # the client would otherwise wait for ever
+                status = _failed("RigFailed", repr(error))
+        self.write_sync_status(sync.metadata.name, status)
 
-    async def _roll_out(self, name, spec):
-        version, policy = (
-            WeightVersion(spec.epoch, spec.version),
-            spec.in_flight_policy or InFlightPolicy.RECOMPUTE,
-        )
-        update = WeightUpdate(name, version, spec.source.uri, spec.source.digest, policy)
-        if transfer := spec.source.transfer:
-            update = replace(update, uri=f"transfer:///{transfer.group}", digest=f"transfer-{name}")
-        async with self._one_at_a_time:
-            agent_statuses = await asyncio.gather(*(replica.swap(update) for replica in self._replicas))
-        status = {"phase": "Complete"}
-        for failure in (
-            agent_status.failures[name] for agent_status in agent_statuses if name in agent_status.failures
-        ):
-            cause = {"reason": failure.reason, "message": failure.message, "lastTransitionTime": _TIME}
-            status = {"phase": "Failed", "conditions": [{"type": "Failed", "status": "True", **cause}]}
-        return WeightSync(metadata=_METADATA, spec=spec, status=status)
+    def _judge(self, sync):
+        """Returns the status of a sync that ends without a swap, or None if the replicas are to load it."""
+        target = self.targets.target
+        if sync.version == target.version:
+            if sync.spec.source.digest != target.digest:
+                return _failed("Conflict", f"The fleet already has version {target.version}.")
+            return _complete()
+        if sync.spec.epoch < self.fleet.epoch:
+            return _failed("Fenced", f"Epoch {self.fleet.epoch} has been claimed.")
+        if sync.version < target.version:
+            return _failed("Stale", f"The fleet is already at version {target.version}.")
+        return None
+
+    async def _roll_out(self, sync):
+        update = self._update_for(sync)
+        for status in await asyncio.gather(*(replica.swap(update) for replica in self.replicas)):
+            if failure := status.failures.get(update.id):
+                return _failed(failure.reason, failure.message)
+        self.targets = self.targets.advance(update, clock.time())
+        self.write_status(target=update.version, current=update.version)
+        return _complete()
+
+    def _update_for(self, sync):
+        name, source = sync.metadata.name, sync.spec.source
+        policy = sync.spec.in_flight_policy or self.fleet.spec.sync_defaults.in_flight_policy
+        digest = BASE_UPDATE.digest if source.base_model else source.digest
+        update = WeightUpdate(name, sync.version, source.uri, digest, policy)
+        if source.transfer:
+            return replace(update, uri=f"transfer:///{source.transfer.group}", digest=f"transfer-{name}")
+        return update
+
+
+def _condition(kind, reason, message=""):
+    return Condition(
+        type=kind, status="True", reason=reason, message=message, last_transition_time=clock.now()
+    )
+
+
+def _complete():
+    return WeightSyncStatus(phase=SyncPhase.COMPLETE, conditions=[_condition("Finished", "Served")])
+
+
+def _failed(reason, message):
+    conditions = [_condition(kind, reason, message) for kind in ("Finished", "Failed")]
+    return WeightSyncStatus(phase=SyncPhase.FAILED, conditions=conditions)

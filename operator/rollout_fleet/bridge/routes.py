@@ -1,6 +1,7 @@
 """The bridge's one route. A fleet's token opens it for that fleet alone."""
 
 import asyncio
+from collections.abc import Callable
 from datetime import timedelta
 
 import msgspec
@@ -8,11 +9,10 @@ from aiohttp import web
 
 from rollout_fleet.api.rollout_replica import FleetState
 from rollout_fleet.bridge.syncs import OutsideSyncs
-from rollout_fleet.client.connection.resources import FleetResources
+from rollout_fleet.client.connection.fleet_api import FleetApi
 from rollout_fleet.client.connection.states import States
 from rollout_fleet.client.errors import FleetError, Unavailable
 from rollout_fleet.client.runs.outside_run import OutsideRun, Revoked
-from rollout_fleet.kube.client import Kube
 from rollout_fleet.protocol import bridge, http
 from rollout_fleet.runtime import clock
 from rollout_fleet.runtime.http.server import (
@@ -30,14 +30,14 @@ _LOOKUPS = 4
 """Of tokens, at once. Anyone can cause one, and the API server must not pay for that."""
 
 
-async def build_bridge() -> web.Application:
-    kube, lookups = await Kube.connect(), asyncio.Semaphore(_LOOKUPS)
+def build_bridge(api_for: Callable[[str, str], FleetApi]) -> web.Application:
+    lookups = asyncio.Semaphore(_LOOKUPS)
 
     async def take_order(request: web.Request) -> web.Response:
-        resources = FleetResources(kube, request.match_info["namespace"], request.match_info["name"])
+        api = api_for(request.match_info["namespace"], request.match_info["name"])
         try:
             async with lookups:
-                token = await resources.token()
+                token = await api.token()
         except Unavailable as error:
             return refusal(http.UNAVAILABLE, str(error))
         except (FleetError, KeyError, ValueError):
@@ -46,8 +46,8 @@ async def build_bridge() -> web.Application:
             return unauthorized()
         try:
             order = msgspec.json.decode(await request.read(), type=bridge.BridgeRequest)
-            run = OutsideRun(resources, request.query.get(bridge.RUN_PARAMETER))
-            return json_response(await _carry_out(order, run, resources))
+            run = OutsideRun(api, request.query.get(bridge.RUN_PARAMETER))
+            return json_response(await _carry_out(order, run, api))
         except Revoked as error:
             return error_response(bridge.REVOKED, "Revoked", str(error))
         except (ValueError, RecursionError) as error:
@@ -63,14 +63,11 @@ async def build_bridge() -> web.Application:
     app = build_server(MAX_ORDER_BYTES)
     app.router.add_post(bridge.fleet_path(f"{{namespace:{_NAME}}}", f"{{name:{_NAME}}}"), take_order)
     app.router.add_get(http.HEALTH_PATH, report_health)
-    app.on_cleanup.append(lambda _: kube.close())
     return app
 
 
-async def _carry_out(
-    order: bridge.BridgeRequest, run: OutsideRun, resources: FleetResources
-) -> bridge.Outcome:
-    states, syncs, fleet = States(resources), OutsideSyncs(resources, run), await resources.read()
+async def _carry_out(order: bridge.BridgeRequest, run: OutsideRun, api: FleetApi) -> bridge.Outcome:
+    states, syncs, fleet = States(api), OutsideSyncs(api, run), await api.read()
     run.check(fleet, changes_weights=_changes_weights(order))
     is_asleep = fleet.spec.state is FleetState.ASLEEP
     is_held = fleet.spec.state is FleetState.PAUSED and fleet.spec.paused_until is None
@@ -80,7 +77,7 @@ async def _carry_out(
             await states.pause(policy, clock.now() + timedelta(seconds=fleet.spec.gateway.pause_seconds))
         case bridge.Resume() if not is_asleep:
             await syncs.await_all()
-            run.check(await resources.read(), changes_weights=False)  # that wait may have been long
+            run.check(await api.read(), changes_weights=False)  # that wait may have been long
             if not is_held:
                 await states.serve()
         case bridge.Sleep(level, policy):

@@ -3,7 +3,6 @@
 from rollout_fleet.cli.flags import Context, Name, Namespace, Output
 from rollout_fleet.cli.looking import on_resources
 from rollout_fleet.cli.output import Format, print_data
-from rollout_fleet.client.connection.resources import FleetResources
 from rollout_fleet.client.runs.outside_run import issue_run_key
 
 
@@ -11,7 +10,7 @@ def api_key(
     name: Name, namespace: Namespace = None, context: Context = None, output: Output = Format.TEXT
 ) -> None:
     """Print the key that can only generate, as for an OpenAI client's api_key."""
-    _print(output, name, on_resources(FleetResources.api_key, name, namespace, context))
+    _print(output, name, on_resources(lambda api: api.api_key(), name, namespace, context))
 
 
 def run_key(

@@ -14,7 +14,8 @@ from rollout_fleet.cli.output import Format, open_console, print_data
 from rollout_fleet.cli.snapshot import Snapshot, Watcher, read_snapshot
 from rollout_fleet.cli.status_view import render_status
 from rollout_fleet.cli.watch_view import render_watch
-from rollout_fleet.client.connection.resources import FleetResources
+from rollout_fleet.client.connection.fleet_api import FleetApi
+from rollout_fleet.client.connection.kubernetes_api import KubernetesFleetApi
 from rollout_fleet.client.fleet import AsyncFleet
 from rollout_fleet.kube.kinds import ROLLOUT_REPLICA
 
@@ -22,16 +23,16 @@ T = TypeVar("T")
 
 
 def on_resources(
-    action: Callable[[FleetResources], Awaitable[T]], name: str, namespace: str | None, context: str | None
+    action: Callable[[FleetApi], Awaitable[T]], name: str, namespace: str | None, context: str | None
 ) -> T:
     """Runs an action that needs only Kubernetes, and not the gateway."""
 
     async def act() -> T:
-        resources = await FleetResources.open(name, namespace, context)
+        api = await KubernetesFleetApi.open(name, namespace, context)
         try:
-            return await action(resources)
+            return await action(api)
         finally:
-            await resources.close()
+            await api.close()
 
     return asyncio.run(act())
 
@@ -63,7 +64,7 @@ def watch(
 
     async def follow() -> None:
         async with await AsyncFleet.connect(name, namespace=namespace, context=context, url=url) as fleet:
-            watcher = Watcher(fleet._resources, fleet._gateway)
+            watcher = Watcher(fleet._api, fleet._gateway)
             with _display(output) as show:
                 for turn in range(count) if count else itertools.count():
                     await asyncio.sleep(interval if turn else 0)

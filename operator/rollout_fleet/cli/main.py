@@ -25,7 +25,7 @@ from rollout_fleet.cli.output import Format, print_data
 from rollout_fleet.cli.progress import progress_bars
 from rollout_fleet.client.connection.states import CONTROL_SECONDS
 from rollout_fleet.client.fleet import AsyncFleet
-from rollout_fleet.client.run import PublishOptions
+from rollout_fleet.client.runs.run import PublishOptions
 from rollout_fleet.weights.packing import read_folder
 
 T = TypeVar("T")

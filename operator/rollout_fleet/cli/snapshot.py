@@ -12,8 +12,8 @@ from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.api.weight_sync import WeightSync
 from rollout_fleet.cli.diagnosis import diagnose
 from rollout_fleet.cli.output import one_line
+from rollout_fleet.client.connection.fleet_api import FleetApi
 from rollout_fleet.client.connection.gateway import GatewayClient
-from rollout_fleet.client.connection.resources import FleetResources
 from rollout_fleet.client.errors import FleetError, Unavailable
 from rollout_fleet.protocol.stats import REPLICA_STATS_PATH, Load, ReplicaStats
 from rollout_fleet.runtime import clock
@@ -46,9 +46,9 @@ class Snapshot(Model):
     replicas: Sequence[ReplicaRow] = ()
 
 
-async def read_snapshot(resources: FleetResources) -> Snapshot:
-    fleet = await resources.read()
-    syncs = sorted(await resources.syncs(), key=lambda sync: sync.metadata.creation_timestamp)
+async def read_snapshot(api: FleetApi) -> Snapshot:
+    fleet = await api.read()
+    syncs = sorted(await api.syncs(), key=lambda sync: sync.metadata.creation_timestamp)
     older, latest = syncs[:-_RECENT_SYNCS], syncs[-_RECENT_SYNCS:]
     shown, now = [*(sync for sync in older if not sync.finished), *latest], clock.now()
     return Snapshot(time=now, fleet=fleet, syncs=shown, diagnosis=diagnose(fleet, shown, now))
@@ -57,8 +57,8 @@ async def read_snapshot(resources: FleetResources) -> Snapshot:
 class Watcher:
     """After its first look it outlasts an outage of the API server or the gateway, and says so."""
 
-    def __init__(self, resources: FleetResources, gateway: GatewayClient) -> None:
-        self._resources = resources
+    def __init__(self, api: FleetApi, gateway: GatewayClient) -> None:
+        self._api = api
         self._gateway = gateway
         self._last: Snapshot | None = None
         self._rates = TokenRates()
@@ -79,7 +79,7 @@ class Watcher:
     async def _read_kubernetes(self) -> Snapshot:
         try:
             async with asyncio.timeout(_KUBERNETES_SECONDS if self._last else None):
-                self._last = await read_snapshot(self._resources)
+                self._last = await read_snapshot(self._api)
         except (Unavailable, TimeoutError) as error:
             if self._last is None:
                 raise

@@ -13,7 +13,7 @@ from rollout_fleet.client.publish.publication import AsyncPublication
 from rollout_fleet.client.publish.syncing import SyncOptions
 from rollout_fleet.client.rollouts.in_flight import RolloutStats
 from rollout_fleet.client.rollouts.stream import AsyncRollouts
-from rollout_fleet.client.run import AsyncRun, PublishOptions
+from rollout_fleet.client.runs.run import AsyncRun, PublishOptions
 from rollout_fleet.client.trainer.adapter_source import Adapter
 from rollout_fleet.client.trainer.weights_source import Source, Weights
 from rollout_fleet.protocol.probe import Probe
@@ -173,6 +173,7 @@ class Fleet:
 
     connect = _constructor(AsyncFleet.connect)
     ensure = _constructor(AsyncFleet.ensure)
+    from_api = _constructor(AsyncFleet.from_api)
     generate = _blocking(AsyncFleet.generate)
     pause = _blocking(AsyncFleet.pause)
     resume = _blocking(AsyncFleet.resume)

@@ -14,10 +14,11 @@ from rollout_fleet.api.rollout_replica import (
 )
 from rollout_fleet.api.version import BASE_VERSION, WeightVersion
 from rollout_fleet.api.weight_sync import SyncSource
-from rollout_fleet.client.connection.gateway import GatewayClient, split_url
+from rollout_fleet.client.connection.fleet_api import FleetApi
+from rollout_fleet.client.connection.gateway import ForwardPort, GatewayClient, split_url
+from rollout_fleet.client.connection.kubernetes_api import KubernetesFleetApi
 from rollout_fleet.client.connection.manifest_file import ManifestSource, load_manifests
 from rollout_fleet.client.connection.readiness import START_SECONDS, can_take_weights, is_ready
-from rollout_fleet.client.connection.resources import FleetResources
 from rollout_fleet.client.connection.sharing import check_shareable
 from rollout_fleet.client.connection.states import CONTROL_SECONDS, States
 from rollout_fleet.client.errors import Fenced, FleetError
@@ -29,10 +30,10 @@ from rollout_fleet.client.publish.syncing import (
     check_sync,
     post_sync,
 )
-from rollout_fleet.client.run import AsyncRun, PublishOptions
 from rollout_fleet.client.runs.begin import Beginning
 from rollout_fleet.client.runs.pins import pinning
 from rollout_fleet.client.runs.rollback import find_source, find_stored
+from rollout_fleet.client.runs.run import AsyncRun, PublishOptions
 from rollout_fleet.client.sampling.parameters import Sampling
 from rollout_fleet.client.sampling.sampler import Sampler
 from rollout_fleet.client.trainer.adapter_source import Adapter
@@ -54,10 +55,10 @@ class AsyncFleet:
     """A connection to one fleet. Make one with `connect` or `ensure`."""
 
     def __init__(
-        self, resources: FleetResources | None, url: str, token: str | None, *, may_forward: bool = False
+        self, api: FleetApi | None, url: str, token: str | None, forward_port: ForwardPort | None = None
     ) -> None:
-        self._kubernetes = resources
-        self._gateway = GatewayClient(url, token, resources, may_forward)
+        self._optional_api = api
+        self._gateway = GatewayClient(url, token, api, forward_port)
         self._sampler = Sampler(self._gateway)
         self._run: AsyncRun | None = None
         """The run that this connection samples for."""
@@ -70,8 +71,8 @@ class AsyncFleet:
         """Makes another connection like this one, for a forked child."""
         self._cleanup = AsyncExitStack()
         self._cleanup.push_async_callback(self._gateway.close)
-        if resources:
-            self._cleanup.push_async_callback(resources.close)
+        if api:
+            self._cleanup.push_async_callback(api.close)
 
     @classmethod
     async def connect(
@@ -93,7 +94,7 @@ class AsyncFleet:
         fleet = await cls._open(name, namespace, context, url, token)
         async with AsyncExitStack() as on_error:
             await on_error.enter_async_context(fleet)
-            await fleet._resources.read()
+            await fleet._api.read()
             on_error.pop_all()
         return fleet
 
@@ -115,11 +116,17 @@ class AsyncFleet:
         fleet = await cls._open(name, namespace or wanted["metadata"].get("namespace"), context, url, token)
         async with AsyncExitStack() as on_error:
             await on_error.enter_async_context(fleet)
-            await fleet._resources.create_if_absent(wanted, companions)
-            check_shareable(await fleet._resources.read(), wanted["spec"])
-            await fleet._resources.until(is_ready, timeout)
+            assert isinstance(fleet._api, KubernetesFleetApi)
+            await fleet._api.create_if_absent(wanted, companions)
+            check_shareable(await fleet._api.read(), wanted["spec"])
+            await fleet._api.until(is_ready, timeout)
             on_error.pop_all()
         return fleet
+
+    @classmethod
+    async def from_api(cls, api: FleetApi, *, url: str, token: str | None = None) -> Self:
+        """Connects to the fleet behind any `FleetApi`, whose gateway is at `url`. Closing it closes `api`."""
+        return cls(api, url, token)
 
     @classmethod
     async def _open(
@@ -127,11 +134,11 @@ class AsyncFleet:
     ) -> Self:
         if url is not None:
             split_url(url)  # refuses a bad URL before anything is opened
-        resources = await FleetResources.open(name, namespace, context)
+        api = await KubernetesFleetApi.open(name, namespace, context)
         fleet = cls(
-            resources, url or names.endpoint(name, resources.namespace), token, may_forward=url is None
+            api, url or names.endpoint(name, api.namespace), token, None if url else api.forward_gateway
         )
-        fleet._reconnect = partial(cls._open, name, resources.namespace, context, url, token)
+        fleet._reconnect = partial(cls._open, name, api.namespace, context, url, token)
         return fleet
 
     @property
@@ -162,7 +169,7 @@ class AsyncFleet:
 
     async def _await_start(self, order: PublishOptions) -> Start:
         order.check()
-        beginning = Beginning(self._resources, self._gateway)
+        beginning = Beginning(self._api, self._gateway)
         try:
             self._check_refusals()
         except Fenced:
@@ -257,8 +264,8 @@ class AsyncFleet:
     ) -> WeightVersion:
         """Serves an earlier version again, in a new epoch that fences the trainer. Returns its new name."""
         check_sync(version, options)
-        fleet = await self._resources.read()
-        source = find_source(await self._resources.ledger(), fleet.spec.weight_store, version, epoch)
+        fleet = await self._api.read()
+        source = find_source(await self._api.read_targets(), fleet.spec.weight_store, version, epoch)
         return await self._serve_again(fleet, source, version, options)
 
     async def pin(
@@ -266,19 +273,19 @@ class AsyncFleet:
     ) -> WeightVersion:
         """Serves a version that any fleet's run left in the store. Returns its name here, in a new epoch."""
         check_sync(version, options)
-        fleet = await self._resources.until(can_take_weights, START_SECONDS)
+        fleet = await self._api.until(can_take_weights, START_SECONDS)
         source = await threads.run(find_stored, fleet.spec.weight_store, version, epoch)
         return await self._serve_again(fleet, source, version, options)
 
     async def _serve_again(
         self, fleet: RolloutReplica, source: SyncSource, version: int, options: SyncOptions
     ) -> WeightVersion:
-        resources = self._resources
-        async with pinning(resources, fleet, source):
-            renamed = WeightVersion(await resources.claim_epoch(), version)
+        api = self._api
+        async with pinning(api, fleet, source):
+            renamed = WeightVersion(await api.claim_epoch(), version)
             self._leave_run(renamed.epoch)
-            spec = build_sync_spec(resources.name, renamed, source, options)
-            await await_outcome(resources, await post_sync(resources, fleet, spec))
+            spec = build_sync_spec(api.name, renamed, source, options)
+            await await_outcome(api, await post_sync(api, fleet, spec))
         return renamed
 
     async def scale(self, replicas: int, *, wait: bool = True, timeout: float | None = START_SECONDS) -> None:
@@ -291,12 +298,12 @@ class AsyncFleet:
             )
 
         self._check_refusals()
-        await self._resources.patch_spec(replicas=replicas)
+        await self._api.patch_spec(replicas=replicas)
         if wait:
-            await self._resources.until(is_scaled, timeout)
+            await self._api.until(is_scaled, timeout)
 
     async def status(self) -> RolloutReplicaStatus:
-        return (await self._resources.read()).status
+        return (await self._api.read()).status
 
     async def close(self) -> None:
         """Waits until the last version is served, and raises any refusal that no other call has raised.
@@ -320,7 +327,7 @@ class AsyncFleet:
 
     def _states(self, timeout: float | None) -> States:
         self._check_refusals()
-        return States(self._resources, timeout)
+        return States(self._api, timeout)
 
     def _check_refusals(self) -> None:
         self._check_process()
@@ -332,8 +339,11 @@ class AsyncFleet:
             raise FleetError("This AsyncFleet belongs to the parent process. Connect again after the fork.")
 
     @property
-    def _resources(self) -> FleetResources:
+    def _api(self) -> FleetApi:
         self._check_process()
-        if self._kubernetes is None:
+        if self._optional_api is None:
             raise FleetError("This call goes through Kubernetes. Give connect() the fleet's name as well.")
-        return self._kubernetes
+        return self._optional_api
+
+    _resources = _api
+    _kubernetes = property(lambda self: self._optional_api)

@@ -9,7 +9,7 @@ from rollout_fleet.client.blocking import Run
 from rollout_fleet.client.loop_thread import run_blocking
 from rollout_fleet.client.publish.publisher import Publisher
 from rollout_fleet.client.publish.targets import StoreTarget
-from rollout_fleet.client.run import AsyncRun
+from rollout_fleet.client.runs.run import AsyncRun
 from rollout_fleet.weights.store.process_group import ProcessGroup
 from rollout_fleet.weights.store.retention import SNAPSHOT_EVERY
 from tests.benchmarks.support import checkpoints
@@ -33,7 +33,7 @@ def measure():
 
     async def begin(store):
         publisher = Publisher(StoreTarget(store_at(store)), ProcessGroup())
-        api = StandInOperator(f"file://{store}", [], API_SECONDS)
+        api = StandInOperator(f"file://{store}", [], latency=API_SECONDS)
         return AsyncRun(
             api, await api.read(), 1, 0, publisher, ProcessGroup(), asyncio.get_running_loop(), None
         )

@@ -19,17 +19,16 @@ from torch.utils.data import DataLoader
 from rollout_fleet import Fenced, Fleet, FleetError
 from tests.support.models.toy_weights import LAYOUT, SHAPES
 from tests.support.rig import TOKEN
-from tests.support.stand_in_operator import StandInOperator
 from tests.unit.staging.test_transfers import model
 
 
 @pytest.fixture
 def with_blocking_fleet(rig):
     """Its syncs reach no replica."""
+    rig.operator.replicas = []
 
     def call(function):
-        with Fleet.connect(url=rig.gateway.url, token=TOKEN) as blocking:
-            blocking._inner._kubernetes = StandInOperator(rig.store_uri, [])
+        with Fleet.from_api(rig.operator, url=rig.gateway.url, token=TOKEN) as blocking:
             return function(blocking)
 
     return lambda function: asyncio.to_thread(call, function)

@@ -87,26 +87,8 @@ async def follower(rig, replica, tmp_path):
 
 
 @pytest.fixture
-async def bridge(rig, monkeypatch):
-    """Every fleet has the rig's token, and nothing else is in Kubernetes."""
-
-    class Kubernetes:
-        def __init__(self, *_):
-            pass
-
-        @classmethod
-        async def connect(cls):
-            return cls()
-
-        async def token(self):
-            return TOKEN
-
-        async def close(self):
-            pass
-
-    for name in ("Kube", "FleetResources"):
-        monkeypatch.setattr(f"rollout_fleet.bridge.routes.{name}", Kubernetes)
-    return await rig.serve(await build_bridge())
+async def bridge(rig):
+    return await rig.serve(build_bridge(lambda namespace, name: rig.operator))
 
 
 async def test_agents_open_only_their_probes_and_metrics_without_the_token(replica, follower):

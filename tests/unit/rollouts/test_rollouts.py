@@ -14,7 +14,6 @@ import torch
 from rollout_fleet import Fenced, Fleet, FleetError, SyncFailed, WeightVersion
 from rollout_fleet.api.rollout_replica import FleetState
 from tests.support.simulated_engine import text_of
-from tests.support.stand_in_operator import StandInOperator
 from tests.support.waiting import soon
 from tests.unit.agent.test_agent import assert_true_labels
 from tests.unit.agent.test_probe import model
@@ -336,12 +335,10 @@ async def test_an_episode_that_fills_the_context_ends_with_length(run, replica):
 
 async def test_the_blocking_stream_does_the_same(rig, replica, fleet):
     def train():
-        with Fleet.connect(url=rig.gateway.url) as blocking:
-            blocking._inner._kubernetes = StandInOperator(rig.store_uri, [])
+        with Fleet.from_api(rig.operator, url=rig.gateway.url) as blocking:
             run = blocking.begin(model(0))
             with run.rollouts(["Hi"] * 5, max_tokens=1, reward=lambda _: 1) as stream:
                 first = next(stream)
                 return [1, *map(len, stream.batches(3))], first.rewards, stream.state_dict()["own"]["pending"]
 
-    await replica.swap(rig.update(0, uri=None, digest="base"))
     assert await asyncio.to_thread(train) == ([1, 3, 1], [1.0], [])

@@ -3,15 +3,15 @@
 import asyncio
 import random
 import re
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple
 
 import aiohttp
 import msgspec
 from yarl import URL
 
+from rollout_fleet.client.connection.fleet_api import FleetApi
 from rollout_fleet.client.connection.keyring import Keyring
-from rollout_fleet.client.connection.resources import FleetResources
 from rollout_fleet.client.errors import FleetError, Paused, Unavailable
 from rollout_fleet.protocol import http, keys
 from rollout_fleet.runtime.network import open_session
@@ -29,6 +29,8 @@ _FIRST_RETRY_SECONDS = 0.05
 _LAST_RETRY_SECONDS = 1
 _KEY_TRIES = 8
 """While a key is being rotated, some gateways take only the old one and some only the new one."""
+
+ForwardPort = Callable[[], Awaitable[str]]
 
 _jitter = random.Random()  # the shared generator may be the trainer's, and seeded
 
@@ -68,12 +70,12 @@ class _Reply(NamedTuple):
 
 class GatewayClient:
     def __init__(
-        self, url: str, token: str | None, resources: FleetResources | None, may_forward: bool = False
+        self, url: str, token: str | None, api: FleetApi | None, forward_port: ForwardPort | None = None
     ) -> None:
-        """With `may_forward`, a port is forwarded if the name in `url` is unknown here."""
+        """With `forward_port`, a port is forwarded if the name in `url` is unknown here."""
         self.url, password = split_url(url)
-        self._keyring = Keyring(self.url, token or password, resources)
-        self._forward = resources.forward_gateway if resources and may_forward else None
+        self._keyring = Keyring(self.url, token or password, api)
+        self._forward = forward_port
         self._forwarding = asyncio.Lock()
         self._session = open_session()
         self._turns = asyncio.Semaphore(_FIRST_OPEN_REQUESTS)

@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import Awaitable, Callable, Collection
 
-from rollout_fleet.client.connection.resources import FleetResources
+from rollout_fleet.client.connection.fleet_api import FleetApi
 from rollout_fleet.client.errors import FleetError, Unavailable
 from rollout_fleet.protocol import http, keys
 from rollout_fleet.protocol.hybrid import URL_VARIABLE
@@ -20,9 +20,9 @@ class Keyring:
     key goes to another fleet, and sampling falls back on the token only if the API key will not do.
     """
 
-    def __init__(self, url: str, given: str | None, resources: FleetResources | None) -> None:
+    def __init__(self, url: str, given: str | None, api: FleetApi | None) -> None:
         self._url = url
-        self._resources = resources
+        self._api = api
         self._sampling_key = self._control_key = given.strip() if given else None
         self._found: list[str] = []
         self._finding = asyncio.Lock()
@@ -74,7 +74,7 @@ class Keyring:
         return [key] if key and is_meant else []
 
     def _secrets_for(self, path: str) -> list[Callable[[], Awaitable[str]]]:
-        if self._resources is None:
+        if self._api is None:
             return []
-        weaker = [self._resources.api_key] if path in keys.SAMPLING_PATHS else []
-        return [*weaker, self._resources.token]
+        weaker = [self._api.api_key] if path in keys.SAMPLING_PATHS else []
+        return [*weaker, self._api.token]

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from rollout_fleet.api.rollout_replica import KV_CACHE, WEIGHTS, FleetState, PausePolicy, RolloutReplica
-from rollout_fleet.client.connection.resources import FleetResources
+from rollout_fleet.client.connection.fleet_api import FleetApi
 from rollout_fleet.client.errors import FleetError
 from rollout_fleet.runtime import clock
 
@@ -12,8 +12,8 @@ CONTROL_SECONDS = 600
 
 
 class States:
-    def __init__(self, resources: FleetResources, timeout: float | None = CONTROL_SECONDS) -> None:
-        self._resources = resources
+    def __init__(self, api: FleetApi, timeout: float | None = CONTROL_SECONDS) -> None:
+        self._api = api
         self._timeout = timeout
 
     async def pause(self, policy: str | None, until: datetime | None = None) -> None:
@@ -28,7 +28,7 @@ class States:
     async def serve(self) -> None:
         """Resumes, and waits until a replica is in rotation."""
         await self.resume()
-        await self._resources.until(_serves_again, self._timeout)
+        await self._api.until(_serves_again, self._timeout)
 
     async def sleep(self, level: int | None, policy: str | None) -> None:
         if level not in (None, 1, 2):
@@ -36,7 +36,7 @@ class States:
                 f"The level is 1, which keeps the weights in host memory, or 2, but it is {level!r}."
             )
         fields = _pause_policy(policy) | ({"sleepLevel": int(level)} if level else {})
-        spec = (await self._resources.read()).spec
+        spec = (await self._api.read()).spec
         if WEIGHTS in spec.asleep and not fields.items() <= spec.to_manifest().items():
             raise FleetError(
                 f"The fleet already sleeps at level {spec.sleep_level}, under {spec.pause_policy}. "
@@ -48,7 +48,7 @@ class States:
         woken = {WEIGHTS, KV_CACHE} if tags is None else {tags} if isinstance(tags, str) else set(tags)
         if not woken or not woken <= {WEIGHTS, KV_CACHE}:
             raise ValueError(f"The tags are {WEIGHTS!r} and {KV_CACHE!r}, but these are {sorted(woken)}.")
-        asleep = {*(await self._resources.read()).spec.asleep}
+        asleep = {*(await self._api.read()).spec.asleep}
         if WEIGHTS in asleep - woken:
             raise ValueError(f"The cache is of no use without the weights. Wake {WEIGHTS!r} first, or both.")
         if asleep - woken:
@@ -56,11 +56,11 @@ class States:
         elif asleep:
             await self.serve()
         else:
-            await self._resources.until(lambda fleet: fleet.status.state != "Waking", self._timeout)
+            await self._api.until(lambda fleet: fleet.status.state != "Waking", self._timeout)
 
     async def _change(self, **fields: object) -> None:
-        await self._resources.patch_spec(**{"weightsAwake": False, "pausedUntil": None, **fields})
-        await self._resources.until(_has_followed, self._timeout)
+        await self._api.patch_spec(**{"weightsAwake": False, "pausedUntil": None, **fields})
+        await self._api.until(_has_followed, self._timeout)
 
 
 def _has_followed(fleet: RolloutReplica) -> bool:

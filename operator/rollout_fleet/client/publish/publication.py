@@ -5,7 +5,7 @@ import logging
 
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.api.weight_sync import WeightSyncStatus
-from rollout_fleet.client.connection.resources import FleetResources
+from rollout_fleet.client.connection.fleet_api import FleetApi
 from rollout_fleet.client.errors import FleetError
 from rollout_fleet.client.publish.syncing import PostedSync, await_outcome
 
@@ -15,11 +15,9 @@ log = logging.getLogger("rollout_fleet")
 class AsyncPublication:
     """One version on its way to the fleet."""
 
-    def __init__(
-        self, version: WeightVersion, resources: FleetResources, posted: "asyncio.Task[PostedSync]"
-    ) -> None:
+    def __init__(self, version: WeightVersion, api: FleetApi, posted: "asyncio.Task[PostedSync]") -> None:
         self.version = version
-        self._resources = resources
+        self._api = api
         self._posted = posted
         self._awaited = False
         """Whether the trainer has waited for its end, or is waiting now."""
@@ -60,7 +58,7 @@ class AsyncPublication:
         return self._finished
 
     async def _finish(self) -> WeightSyncStatus:
-        return await await_outcome(self._resources, await asyncio.shield(self._posted))
+        return await await_outcome(self._api, await asyncio.shield(self._posted))
 
     def _warn_if_unheard(self, task: "asyncio.Task[WeightSyncStatus]") -> None:
         if task.cancelled() and not self._awaited:

@@ -16,9 +16,9 @@ from rollout_fleet.api.weight_sync import (
     WeightSyncSpec,
     WeightSyncStatus,
 )
-from rollout_fleet.client.connection.resources import FleetResources
+from rollout_fleet.client.connection.fencing import fenced_error
+from rollout_fleet.client.connection.fleet_api import FleetApi
 from rollout_fleet.client.errors import Fenced, SyncDeleted, SyncFailed
-from rollout_fleet.client.runs.fence import find_fence
 
 TTL_SECONDS = 600
 
@@ -76,11 +76,11 @@ def _outcome_of(sync: WeightSync) -> WeightSyncStatus:
     return sync.status
 
 
-async def post_sync(resources: FleetResources, fleet: RolloutReplica, spec: WeightSyncSpec) -> PostedSync:
-    return PostedSync(fleet, spec, await resources.post_sync(fleet, spec))
+async def post_sync(api: FleetApi, fleet: RolloutReplica, spec: WeightSyncSpec) -> PostedSync:
+    return PostedSync(fleet, spec, await api.post_sync(fleet, spec))
 
 
-async def await_outcome(resources: FleetResources, posted: PostedSync) -> WeightSyncStatus:
+async def await_outcome(api: FleetApi, posted: PostedSync) -> WeightSyncStatus:
     """Returns or raises what became of a sync's version, which may take another sync to find out.
 
     A version whose sync is deleted may land all the same, and the operator then says so of a second sync.
@@ -90,10 +90,10 @@ async def await_outcome(resources: FleetResources, posted: PostedSync) -> Weight
     version = WeightVersion(spec.epoch, spec.version)
     while True:
         try:
-            sync = await resources.finished_sync(name)
+            sync = await api.finished_sync(name)
         except SyncDeleted:
-            fleet = await resources.find()
-            if fence := find_fence(fleet, posted.fleet.metadata.uid, spec.epoch):
+            fleet = await api.find()
+            if fence := fenced_error(fleet, posted.fleet.metadata.uid, spec.epoch):
                 raise fence from None
             if _is_overtaken(fleet, version):
                 return WeightSyncStatus(phase=SyncPhase.SUPERSEDED)
@@ -110,7 +110,7 @@ async def await_outcome(resources: FleetResources, posted: PostedSync) -> Weight
             ):
                 return _outcome_of(sync)
             upload_again = None
-        name, is_repeat = await resources.post_sync(posted.fleet, spec), True
+        name, is_repeat = await api.post_sync(posted.fleet, spec), True
 
 
 def _is_overtaken(fleet: RolloutReplica | None, version: WeightVersion) -> bool:

@@ -6,17 +6,17 @@ from dataclasses import replace
 from functools import partial
 
 from rollout_fleet.api.rollout_replica import WEIGHTS, RolloutReplica
+from rollout_fleet.client.connection.fleet_api import FleetApi
 from rollout_fleet.client.connection.gateway import GatewayClient
 from rollout_fleet.client.connection.readiness import START_SECONDS, can_take_weights
-from rollout_fleet.client.connection.resources import FleetResources
 from rollout_fleet.client.errors import FleetError, SyncFailed
 from rollout_fleet.client.loop_thread import wait_on
 from rollout_fleet.client.publish.publication import AsyncPublication
 from rollout_fleet.client.publish.publisher import Publisher
 from rollout_fleet.client.publish.targets import GatewayTarget, StoreTarget
-from rollout_fleet.client.run import AsyncRun, PublishOptions
 from rollout_fleet.client.runs.default_probe import make_probe
 from rollout_fleet.client.runs.preflight import ask_dtypes, ask_verdict, comparing_ranks, outline
+from rollout_fleet.client.runs.run import AsyncRun, PublishOptions
 from rollout_fleet.client.sampling.sampler import Sampler
 from rollout_fleet.client.trainer.weights_source import Source
 from rollout_fleet.runtime import threads
@@ -32,15 +32,15 @@ from rollout_fleet.weights.store.writer import Contents, reserve_epoch
 class Beginning:
     """`await_fleet` runs on the event loop. `start` then blocks, as publishing does."""
 
-    def __init__(self, resources: FleetResources, gateway: GatewayClient) -> None:
-        self._resources = resources
+    def __init__(self, api: FleetApi, gateway: GatewayClient) -> None:
+        self._api = api
         self._gateway = gateway
         self._loop = asyncio.get_running_loop()
 
     async def await_fleet(self) -> RolloutReplica | Exception:
         """A sync's time runs from its creation, and a model may take longer than that to load."""
         try:
-            return await self._resources.until(can_take_weights, START_SECONDS)
+            return await self._api.until(can_take_weights, START_SECONDS)
         except (FleetError, TimeoutError) as error:
             return error  # it is raised once the other ranks can hear of it
 
@@ -71,7 +71,7 @@ class Beginning:
             )
             on_error.pop_all()
         run = AsyncRun(
-            self._resources,
+            self._api,
             fleet,
             epoch,
             int(order.number),
@@ -126,8 +126,8 @@ class Beginning:
         claim = Claim(fleet=name, first_version=int(order.number))
         try:
             if store is None:
-                return await self._resources.claim_epoch()
-            return await self._resources.claim_epoch(
+                return await self._api.claim_epoch()
+            return await self._api.claim_epoch(
                 lambda lowest: threads.run(reserve_epoch, store, lowest, claim)
             )
         except OSError as error:

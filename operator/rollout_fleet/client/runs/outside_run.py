@@ -6,7 +6,7 @@ claimed a later epoch they no longer match, and that revokes the key.
 
 from rollout_fleet.api.meta import API_GROUP
 from rollout_fleet.api.rollout_replica import RolloutReplica
-from rollout_fleet.client.connection.resources import FleetResources
+from rollout_fleet.client.connection.fleet_api import FleetApi
 from rollout_fleet.client.errors import Fenced
 from rollout_fleet.protocol.keys import derive_run_key
 from rollout_fleet.runtime import randomness
@@ -20,9 +20,9 @@ class Revoked(Fenced):
     """A rollback or a later run has shut this outside run out."""
 
 
-async def issue_run_key(resources: FleetResources) -> tuple[str, int]:
+async def issue_run_key(api: FleetApi) -> tuple[str, int]:
     """Claims an epoch for a new run, which shuts out any earlier one. Returns the run's key and epoch."""
-    token, nonce = await resources.token(), randomness.token_hex(4)
+    token, nonce = await api.token(), randomness.token_hex(4)
 
     def annotate(_: RolloutReplica, epoch: int) -> dict[str, str | None]:
         return {
@@ -31,15 +31,15 @@ async def issue_run_key(resources: FleetResources) -> tuple[str, int]:
             DELTA_BASE_ANNOTATION: None,
         }
 
-    epoch = await resources.claim_epoch(annotate=annotate)
+    epoch = await api.claim_epoch(annotate=annotate)
     return derive_run_key(token, f"{epoch}-{nonce}"), epoch
 
 
 class OutsideRun:
     """The run behind a call to the bridge. `name` comes from its key, and is None if it sent the token."""
 
-    def __init__(self, resources: FleetResources, name: str | None) -> None:
-        self._resources = resources
+    def __init__(self, api: FleetApi, name: str | None) -> None:
+        self._api = api
         self._name = name
 
     def holds_epoch(self, fleet: RolloutReplica) -> bool:
@@ -54,7 +54,7 @@ class OutsideRun:
         """
         if self.holds_epoch(fleet):
             return
-        command = f"`rollout-fleet run-key {self._resources.name} -n {self._resources.namespace}`"
+        command = f"`rollout-fleet run-key {self._api.name} -n {self._api.namespace}`"
         if self._name:
             raise Revoked(
                 f"This run key is revoked: a rollback or a later run has claimed epoch {fleet.epoch}. "
@@ -73,4 +73,4 @@ class OutsideRun:
             self.check(fleet, changes_weights=True)
             return {_EPOCH_ANNOTATION: str(epoch)}
 
-        return await self._resources.claim_epoch(annotate=annotate)
+        return await self._api.claim_epoch(annotate=annotate)

@@ -15,7 +15,7 @@ from rollout_fleet.api.meta import PINS_ANNOTATION
 from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.api.weight_sync import SyncSource
-from rollout_fleet.client.connection.resources import FleetResources
+from rollout_fleet.client.connection.fleet_api import FleetApi
 from rollout_fleet.client.runs.rollback import check_present
 from rollout_fleet.runtime import threads
 from rollout_fleet.weights.folder import Folder
@@ -35,9 +35,7 @@ def pinned_uris(fleet: RolloutReplica) -> list[str]:
 
 
 @asynccontextmanager
-async def pinning(
-    resources: FleetResources, fleet: RolloutReplica, source: SyncSource
-) -> AsyncIterator[None]:
+async def pinning(api: FleetApi, fleet: RolloutReplica, source: SyncSource) -> AsyncIterator[None]:
     """Checks that the weights are there, and pins them. The block is to make the fleet serve them.
 
     The earlier pins are released only if the block succeeds, since the fleet otherwise still needs them.
@@ -47,7 +45,7 @@ async def pinning(
     has_access = await threads.run(check_present, source, fleet.spec.weight_store)
 
     async def record(uris: list[str], change: _Change, changed: Iterable[str]) -> None:
-        await resources.annotate(PINS_ANNOTATION, msgspec.json.encode(uris).decode() if uris else None)
+        await api.annotate({PINS_ANNOTATION: msgspec.json.encode(uris).decode() if uris else None})
         if has_access:
             await threads.run(_change_store, fleet, change, changed)
 

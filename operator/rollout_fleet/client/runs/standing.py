@@ -6,13 +6,13 @@ from typing import TypeVar
 
 from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.version import WeightVersion
+from rollout_fleet.client.connection.fencing import superseded_by, watch_until_fenced
+from rollout_fleet.client.connection.fleet_api import FleetApi
 from rollout_fleet.client.connection.gateway import GatewayClient
-from rollout_fleet.client.connection.resources import FleetResources
 from rollout_fleet.client.errors import Fenced, Paused
 from rollout_fleet.client.publish.publication import AsyncPublication
 from rollout_fleet.client.publish.publications import Publications
 from rollout_fleet.client.rollouts.stream import AsyncRollouts
-from rollout_fleet.client.runs.fence import await_fence, moved_on
 from rollout_fleet.runtime.signal import Signal
 from rollout_fleet.trajectories.trajectory import Trajectory
 
@@ -29,7 +29,7 @@ class Standing:
     Only the event loop may call it.
     """
 
-    def __init__(self, resources: FleetResources, fleet: RolloutReplica, first: WeightVersion) -> None:
+    def __init__(self, api: FleetApi, fleet: RolloutReplica, first: WeightVersion) -> None:
         self.publications = Publications(first.version, self._note_ending)
         self.fence: Fenced | None = None
         self.knows_of_fence = False
@@ -37,7 +37,7 @@ class Standing:
         self.lost: WeightVersion | None = None
         """A version of this run that is the fleet's target, and that no replica has any more."""
         self.streams: list[AsyncRollouts] = []
-        self._resources = resources
+        self._api = api
         self._uid = fleet.metadata.uid
         self._epoch = first.epoch
         self._changes = Signal()
@@ -48,7 +48,7 @@ class Standing:
         """Rank 0 always watches the fleet. The others do once they sample, to spare the API server."""
 
         async def watch() -> None:
-            self.note_fence(await await_fence(self._resources, self._uid, self._epoch, self._note_fleet))
+            self.note_fence(await watch_until_fenced(self._api, self._uid, self._epoch, self._note_fleet))
 
         self._watching = self._watching or asyncio.create_task(watch())
 
@@ -70,7 +70,7 @@ class Standing:
         """Raises if they come from a later epoch, which they may show before the API server does."""
         versions = (version for each in samples for version in each.versions[-1:] if version)
         if (epoch := max((each.epoch for each in versions), default=0)) > self._epoch:
-            self.note_fence(moved_on(self._epoch, epoch))
+            self.note_fence(superseded_by(self._epoch, epoch))
             self.check_fence()
 
     def check_refusals(self) -> None:

@@ -16,12 +16,14 @@ from typing import Unpack
 from rollout_fleet.api.rollout_replica import WEIGHTS, RolloutReplica
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.api.weight_sync import SyncSource
-from rollout_fleet.client.connection.resources import FleetResources
+from rollout_fleet.client.connection.fencing import fenced_error, superseded_by
+from rollout_fleet.client.connection.fleet_api import FleetApi
 from rollout_fleet.client.errors import FleetError, Unavailable
 from rollout_fleet.client.loop_thread import wait_on
 from rollout_fleet.client.publish.direct import DirectTransfer
 from rollout_fleet.client.publish.publication import AsyncPublication
 from rollout_fleet.client.publish.publisher import Publisher
+from rollout_fleet.client.publish.refill import Refiller
 from rollout_fleet.client.publish.syncing import (
     PostedSync,
     SyncOptions,
@@ -41,9 +43,7 @@ from rollout_fleet.client.rollouts.pacing import Pacing
 from rollout_fleet.client.rollouts.peer_rollouts import PeerRollouts
 from rollout_fleet.client.rollouts.source import Prompts
 from rollout_fleet.client.rollouts.stream import AsyncRollouts, State
-from rollout_fleet.client.runs.fence import find_fence, moved_on
 from rollout_fleet.client.runs.pins import pinned_uris
-from rollout_fleet.client.runs.refill import Refiller
 from rollout_fleet.client.runs.standing import Standing
 from rollout_fleet.client.sampling.parameters import Sampling
 from rollout_fleet.client.sampling.sampler import Sampler
@@ -82,7 +82,7 @@ class AsyncRun:
 
     def __init__(
         self,
-        resources: FleetResources,
+        api: FleetApi,
         fleet: RolloutReplica,
         epoch: int,
         first_version: int,
@@ -92,13 +92,13 @@ class AsyncRun:
         sampler: Sampler,
     ) -> None:
         self.epoch = epoch
-        self._resources = resources
+        self._api = api
         self._fleet = fleet
         self._publisher = publisher
         self._process_group = process_group
         self._loop = loop
         self._sampler = sampler
-        self._standing = Standing(resources, fleet, WeightVersion(epoch, first_version))
+        self._standing = Standing(api, fleet, WeightVersion(epoch, first_version))
         self._publications = self._standing.publications
         self._refiller: Refiller | None = None
         self._publishing = threading.Lock()
@@ -197,7 +197,7 @@ class AsyncRun:
 
     async def _find_asleep(self) -> tuple[str, ...]:
         await self._check_fence()
-        return (await self._resources.read()).spec.asleep
+        return (await self._api.read()).spec.asleep
 
     async def _announce_transfer(
         self, options: SyncOptions, number: int | None, source: SyncSource
@@ -206,9 +206,9 @@ class AsyncRun:
             raise FleetError("The connection to the fleet was closed.")
         number = self._publications.highest + 1 if number is None else operator.index(number)
         version = WeightVersion(self.epoch, number)
-        spec = build_sync_spec(self._resources.name, version, source, options)
+        spec = build_sync_spec(self._api.name, version, source, options)
         await self._await_turn()
-        return self._announce(version, asyncio.create_task(post_sync(self._resources, self._fleet, spec)))
+        return self._announce(version, asyncio.create_task(post_sync(self._api, self._fleet, spec)))
 
     def _publish(self, model: Weights, order: PublishOptions) -> AsyncPublication:
         """Memory holds the last version and this one at most, however far the trainer outruns the store."""
@@ -255,7 +255,7 @@ class AsyncRun:
     async def _check_fence(self) -> None:
         """Asks the API server, since the watch may lag. The operator fences too, so an outage is no error."""
         with suppress(Unavailable):
-            if fence := find_fence(await self._resources.find(), self._fleet.metadata.uid, self.epoch):
+            if fence := fenced_error(await self._api.find(), self._fleet.metadata.uid, self.epoch):
                 self._standing.note_fence(fence)
         self._standing.check_fence()
 
@@ -274,7 +274,7 @@ class AsyncRun:
         return self._announce(version, asyncio.create_task(write_and_post()))
 
     def _announce(self, version: WeightVersion, posted: "asyncio.Task[PostedSync]") -> AsyncPublication:
-        publication = AsyncPublication(version, self._resources, posted)
+        publication = AsyncPublication(version, self._api, posted)
         self._standing.add_publication(publication, follow=self._process_group.rank == 0)
         return publication
 
@@ -283,9 +283,9 @@ class AsyncRun:
     ) -> PostedSync:
         in_full = self._process_group.on_rank_zero(lambda: in_doubt, bool)
         source = self._publisher.write(version, contents, in_full=in_full, keep=order.keep)
-        spec = build_sync_spec(self._resources.name, version, source, order.options)
+        spec = build_sync_spec(self._api.name, version, source, order.options)
         name = self._process_group.on_rank_zero(
-            lambda: wait_on(self._loop, self._resources.post_sync(self._fleet, spec)), str
+            lambda: wait_on(self._loop, self._api.post_sync(self._fleet, spec)), str
         )
         self._publisher.tidy(
             lambda: wait_on(self._loop, self._retention()), lambda: wait_on(self._loop, self._find_pinned())
@@ -299,14 +299,14 @@ class AsyncRun:
 
     async def _retention(self) -> tuple[WeightVersion, int] | None:
         """A run that is fenced deletes nothing, since a rollback may have gone to any of its versions."""
-        fleet = await self._resources.read()
+        fleet = await self._api.read()
         store, status = fleet.spec.weight_store, fleet.status
-        if find_fence(fleet, self._fleet.metadata.uid, self.epoch):
+        if fenced_error(fleet, self._fleet.metadata.uid, self.epoch):
             return None
         return (status.current or status.target, store.keep_versions) if store and status.target else None
 
     async def _find_pinned(self) -> list[str]:
-        return [uri for fleet in await self._resources.neighbours() for uri in pinned_uris(fleet)]
+        return [uri for fleet in await self._api.list_fleets() for uri in pinned_uris(fleet)]
 
     async def _await_posting(self) -> None:
         """Waits until the last version is posted, unless it is queued behind a sync that needs a wake."""
@@ -315,7 +315,7 @@ class AsyncRun:
 
     def _give_way(self, epoch: int) -> None:
         """Fences the run at once, since its own connection has claimed a later epoch."""
-        self._standing.note_fence(moved_on(self.epoch, epoch))
+        self._standing.note_fence(superseded_by(self.epoch, epoch))
         self._standing.knows_of_fence = True
 
     @property
@@ -371,5 +371,5 @@ class AsyncRun:
         if not self._publications.unfinished or self._standing.knows_of_fence:
             return False
         with suppress(FleetError):
-            return WEIGHTS not in (await self._resources.read()).spec.asleep
+            return WEIGHTS not in (await self._api.read()).spec.asleep
         return True
