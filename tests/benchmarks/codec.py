@@ -1,4 +1,4 @@
-"""The delta codec against XOR and zstd, and what publishing costs a trainer."""
+"""Measures the delta codec against XOR and zstd, and what publishing costs a trainer."""
 
 import multiprocessing
 from itertools import pairwise
@@ -52,7 +52,7 @@ class Pipeline:
         ]
         tensors = self._pair[0].tensors
         names = frozenset(tensors.tensor_specs)
-        self._layout = Layout({name: form.shape for name, form in tensors.tensor_specs.items()}, names, names)
+        self._layout = Layout({name: spec.shape for name, spec in tensors.tensor_specs.items()}, names, names)
         records = record_tensors(tensors.tensor_specs, tensors.hash())
         self._last = Published(
             VersionManifest(1, 0, digest_of(records), FORMAT, FULL_CODEC, records), self._pair[0]
@@ -78,10 +78,10 @@ class Pipeline:
     def _stage(self, checkpoint):
         for delta in checkpoint.deltas:
             self._delta_cache.fetch(delta, lambda: None)
-        assembly = HostCopyBuilder(
+        builder = HostCopyBuilder(
             checkpoint, self._delta_cache.folder, self._copies, self._layout, lambda: None
         )
-        self._copies.add(*assembly.run(self._last.manifest.digest, in_place=True))
+        self._copies.add(*builder.run(self._last.manifest.digest, in_place=True))
 
 
 def as_bytes(state):

@@ -1,4 +1,4 @@
-"""How much a fleet reads from its store."""
+"""Measures how much a fleet reads from its store."""
 
 import asyncio
 import os

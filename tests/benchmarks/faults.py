@@ -1,4 +1,4 @@
-"""The long schedule of faults, with simulated engines. SEED in the environment picks another."""
+"""Runs the long schedule of faults, with simulated engines. SEED in the environment picks another."""
 
 import os
 import tempfile

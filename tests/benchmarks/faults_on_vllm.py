@@ -1,4 +1,4 @@
-"""A short schedule of faults against real vLLM in the local cluster, which is started unless it is up."""
+"""Runs a short schedule of faults against real vLLM in the local cluster, starting that if need be."""
 
 import asyncio
 import json
@@ -9,9 +9,9 @@ from random import Random
 
 from tests.benchmarks.support.size import RESULTS, sized
 from tests.faults.checker import check
+from tests.faults.cluster_testbed import ClusterTestbed, check_tokens
 from tests.faults.history import History
 from tests.faults.load import Load
-from tests.faults.real_world import RealWorld, judge_tokens
 from tests.faults.schedule import Schedule, run_schedule
 from tests.faults.summary import summarize
 from tests.support.processes import ROOT
@@ -26,12 +26,12 @@ SCHEDULE = Schedule(
 _RESULT = RESULTS / "faults_on_vllm.json"
 
 
-async def live_through(folder, history):
+async def run_under_faults(folder, history):
     async with (
-        RealWorld(folder, history).running() as world,
-        Load(world.fleet, history, Random(1), deadline=300).running(clients=2),
+        ClusterTestbed(folder, history).running() as testbed,
+        Load(testbed.fleet, history, Random(1), deadline=300).running(clients=2),
     ):
-        await run_schedule(SCHEDULE, world, history, Random(1))
+        await run_schedule(SCHEDULE, testbed, history, Random(1))
 
 
 def run():
@@ -43,6 +43,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir="/weights") as name:
         Path(name).chmod(0o755)
         record = History(Path(name, "history"))
-        asyncio.run(live_through(Path(name), record))
+        asyncio.run(run_under_faults(Path(name), record))
         _RESULT.parent.mkdir(parents=True, exist_ok=True)
-        _RESULT.write_text(json.dumps(summarize(record, check(record, judge_tokens))))
+        _RESULT.write_text(json.dumps(summarize(record, check(record, check_tokens))))

@@ -1,4 +1,4 @@
-"""What the gateway and the agent cost on a request's way."""
+"""Measures what the gateway and the agent add to the cost of a request."""
 
 import asyncio
 import subprocess
@@ -44,7 +44,7 @@ async def complete(session, url, body, headers=None):
     assert response.ok and b'"length"' in answer, answer[-300:]
 
 
-async def throughput(servers, session, vllm, folder, samples):
+async def measure_throughput(servers, session, vllm, folder, samples):
     gateway = await servers.gateway(await servers.agent(vllm.url, folder / "stage"))
     async with session.get(vllm.url + IDENTITY_PATH) as response:
         identity = {IDENTITY_HEADER: await response.text()}
@@ -61,7 +61,7 @@ async def throughput(servers, session, vllm, folder, samples):
             )
 
 
-async def memory(servers, session, folder, samples):
+async def measure_memory(servers, session, folder, samples):
     engine = await servers.module("tests.benchmarks.support.engine_server", step_seconds=2)
     agent = await servers.agent(engine.url, folder / "slow")
     gateway = await servers.gateway(agent)
@@ -86,7 +86,7 @@ async def memory(servers, session, folder, samples):
         response.close()
 
 
-async def cpu(servers, session, folder, samples):
+async def measure_cpu(servers, session, folder, samples):
     engine = await servers.module("tests.benchmarks.support.engine_server", step_seconds=0)
     agent = await servers.agent(engine.url, folder / "quick")
     gateway = await servers.gateway(agent)
@@ -140,7 +140,7 @@ def install_router():
 
 async def measure(folder, samples):
     async with Rig(folder, patience=300) as rig, open_session() as session:
-        for part in (memory, cpu):
+        for part in (measure_memory, measure_cpu):
             with Servers(rig, folder) as servers:
                 await part(servers, session, folder, samples)
         model = checkpoints.model_folder()
@@ -148,7 +148,7 @@ async def measure(folder, samples):
             Servers(rig, folder) as servers,
             running_vllm(folder, model=model, cache="1G") as vllm,
         ):
-            await throughput(servers, session, vllm, folder, samples)
+            await measure_throughput(servers, session, vllm, folder, samples)
 
 
 def run():

@@ -1,4 +1,4 @@
-"""The write path of a swap in place on a CUDA device, against copying all weights. It needs no vLLM."""
+"""Measures a swap in place on a CUDA device, against copying all weights. It needs no vLLM."""
 
 import threading
 
@@ -60,11 +60,11 @@ def take_step(weights):
     new, changes = {}, {}
     for name, live in weights.items():
         old = live.view(-1)
-        places = (torch.rand(len(old), device=old.device) < CHANGED_SHARE).nonzero().view(-1)
+        indices = (torch.rand(len(old), device=old.device) < CHANGED_SHARE).nonzero().view(-1)
         stepped = old.clone()
-        as_bits(stepped)[places] += 1
+        as_bits(stepped)[indices] += 1
         new[name] = stepped.view_as(live).cpu()
-        changes[name] = [(places.cpu().numpy(), old[places].cpu(), stepped[places].cpu())]
+        changes[name] = [(indices.cpu().numpy(), old[indices].cpu(), stepped[indices].cpu())]
     return new, changes
 
 

@@ -1,4 +1,4 @@
-"""The shared queue against TransferQueue's SimpleStorage, in one Ray, and its growth with more rows."""
+"""Measures the shared queue against TransferQueue's SimpleStorage, and its growth with more rows."""
 
 import json
 import os
@@ -23,7 +23,7 @@ ROWS, BATCH, ROUNDS = sized((100_000, 1000, 5), tiny=(100, 10, 1))
 KINDS = {"dense": ROWS, "ragged": ROWS // 5, "strings": ROWS // 5}
 
 METHOD = f"""One client puts rows in calls of {BATCH}, gets them all in batches of {BATCH}, and clears them.
-Ours is a Ray actor with its ledger and values in a folder on disk, where each put and acknowledgement is
+Ours is a Ray actor with its index and values in a folder on disk, where each put and acknowledgement is
 synced; a clear's files are deleted in the background, outside the timing. The client
 is on the actor's node and so opens the value files itself; for `remote` it sends all values through the
 actor, as on another node. The baseline is TransferQueue with SimpleStorage and its default two storage units,

@@ -1,4 +1,4 @@
-"""One operator and a real API server, with up to 1,000 real agents and simulated engines in two processes."""
+"""Measures one operator and a real API server with up to 1,000 real agents around simulated engines."""
 
 import asyncio
 import base64
@@ -36,9 +36,9 @@ SYNCS = sized({8: 100, 100: 15, 1000: 9}, tiny={1: 1, 2: 1, 3: 1})
 """How many syncs are timed at each number of replicas."""
 LONG_RUN = sized((500, 5000), tiny=(2, 4))
 IDLE_SECONDS = sized(35, tiny=0)
-"""Longer than a watch, and than three of the operator's idle passes."""
+"""The idle time is longer than a watch, and than three of the operator's idle passes."""
 SETTLE_SECONDS = 0.3
-"""Before each timing, so that the agents have tidied away the last sync's files."""
+"""The wait before each timing lets the agents delete the last sync's files."""
 HOSTS = 2
 _WRITES = tuple(f'verb="{verb}"' for verb in ("POST", "PUT", "PATCH", "APPLY", "DELETE"))
 _UNCOUNTED = re.compile('resource="leases"|code="422".*resource="endpoints"')
@@ -111,11 +111,11 @@ class GrowingFleet:
         return seconds
 
     async def round_trip(self):
-        """The same write in a namespace where no operator looks, until a watch shows it."""
+        """Returns the seconds until a watch shows the same write, in a namespace where no operator looks."""
         return await self._create("default", lambda _: True)
 
     async def writes(self):
-        """Of all clients and by kind, as the API server counts them, once the last sync has been deleted."""
+        """Returns the API server's count of all clients' writes by kind, once the last sync is deleted."""
         await soon(self._has_no_syncs, 60, 0.5)
         page = await asyncio.to_thread(self._installation.kubectl, "get", "--raw", "/metrics")
         lines = (line for line in page.stdout.splitlines() if line.startswith("apiserver_request_total"))
@@ -161,7 +161,7 @@ class GrowingFleet:
 
 @contextlib.asynccontextmanager
 async def new_fleet(folder, ttl=TTL_SECONDS):
-    """With a control plane and an operator of its own."""
+    """Yields a fleet that has a control plane and an operator of its own."""
     async with contextlib.AsyncExitStack() as cleanup:
         admin = cleanup.enter_context(control_plane(folder / "plane"))
         cleanup.enter_context(mock.patch.dict(os.environ, admin.environment))

@@ -1,4 +1,4 @@
-"""Holds a history against the promises. It knows nothing of how the fleet works."""
+"""Checks a history against the fleet's promises. It knows nothing of how the fleet works."""
 
 import itertools
 from collections import defaultdict
@@ -6,7 +6,16 @@ from dataclasses import dataclass
 
 from rollout_fleet import WeightVersion
 from rollout_fleet.api.weight_sync import SyncPhase
-from tests.faults.history import Answered, Asked, Healed, Intrusion, Judged, Outage, Published, Serving
+from tests.faults.history import (
+    Answered,
+    Asked,
+    Healed,
+    Outage,
+    Published,
+    Serving,
+    SyncChanged,
+    UnauthorizedCall,
+)
 
 FALSE_LABEL = "false label"
 STALE_CACHE = "stale cache"
@@ -16,7 +25,7 @@ WENT_BACK = "went back"
 LOST_REQUEST = "lost request"
 STUCK = "stuck"
 STOPPED_SERVING = "stopped serving"
-LET_IN = "let in"
+LET_IN = "let in without the token"
 
 
 @dataclass(frozen=True)
@@ -25,19 +34,21 @@ class Violation:
     detail: str
 
 
-def check(history, judge_tokens):
-    """`judge_tokens(answer, versions)` knows the model. It yields what is wrong with an answer's tokens."""
-    answers, agent_statuses = history.events(Answered), history.events(Serving)
+def check(history, check_tokens):
+    """Returns every violation in the history.
+
+    `check_tokens(answer, served_versions)` knows the model, and yields what is wrong with an answer's tokens.
+    """
+    answers, statuses = history.events(Answered), history.events(Serving)
     served = {version for answer in answers for version in answer.versions}
-    served |= {
-        each for each in (*(r.version for r in agent_statuses), *(a.oldest_version for a in answers)) if each
-    }
+    served |= {answer.oldest_version for answer in answers if answer.oldest_version}
+    served |= {status.version for status in statuses if status.version}
     return [
-        *(violation for answer in answers if answer.token_ids for violation in judge_tokens(answer, served)),
+        *(violation for answer in answers if answer.token_ids for violation in check_tokens(answer, served)),
         *_check_forbidden(history.events(Published), served),
-        *_check_statuses(history.events(Judged), history.events(Published), served),
-        *_check_order(answers, agent_statuses),
-        *_check_contexts(history.events(Asked), answers, agent_statuses, history.events(Healed)),
+        *_check_statuses(history.events(SyncChanged), history.events(Published), served),
+        *_check_order(answers, statuses),
+        *_check_contexts(history.events(Asked), answers, statuses, history.events(Healed)),
         *_check_requests(history.events(Asked), answers),
         *(
             Violation(STUCK, f"No recovery within {healed.seconds} s of {healed.at:.1f}.")
@@ -49,24 +60,23 @@ def check(history, judge_tokens):
             for outage in history.events(Outage)
             if not was_served_since(history, outage.since, outage.at)
         ),
-        *(Violation(LET_IN, str(each)) for each in history.events(Intrusion) if each.status != 401),
+        *(Violation(LET_IN, str(each)) for each in history.events(UnauthorizedCall) if each.status != 401),
     ]
 
 
 def recovery_seconds(history, healed):
-    """Until every replica serves a version that was published after the last fault."""
+    """Returns how long it took until every replica served a version published after the last fault."""
     fresh = {each.number for each in history.events(Published) if each.at > healed.at}
-    agent_statuses = [
-        each for each in history.events(Serving) if each.version and each.version.version in fresh
-    ]
+    statuses = [each for each in history.events(Serving) if each.version and each.version.version in fresh]
     arrivals = (
-        min((each.at for each in agent_statuses if each.replica == replica), default=float("inf"))
+        min((each.at for each in statuses if each.replica == replica), default=float("inf"))
         for replica in healed.replicas
     )
     return max(arrivals) - healed.at
 
 
 def was_served_since(history, since, until=float("inf")):
+    """Returns whether any request was both sent and answered between these times."""
     asked = {each.request for each in history.events(Asked) if each.at > since}
     return any(
         each.request in asked and each.token_ids and each.at < until for each in history.events(Answered)
@@ -74,43 +84,45 @@ def was_served_since(history, since, until=float("inf")):
 
 
 def _check_forbidden(published, served):
+    """Only the base model and versions that were published without a flaw are served."""
     flaws = {0: None} | {each.number: each.flaw for each in published}
     for version in served:
         if flaw := flaws.get(version.version, "nobody published it"):
             yield Violation(FORBIDDEN_VERSION, f"Version {version} was served, but {flaw}.")
 
 
-def _check_statuses(judgements, published, served):
-    """An ending never changes, a failed version is never served, and a flawed one is never complete."""
+def _check_statuses(sync_changes, published, served):
+    """A final phase never changes, a failed version is never served, and a flawed one is never complete."""
     flaws, last = {each.number: each.flaw for each in published}, {}
-    for judged in judgements:
-        if (before := last.get(judged.sync)) and before.phase.is_final:
-            yield Violation(FALSE_STATUS, f"{judged.sync} went from {before.phase} to {judged.phase}.")
-        if judged.phase is SyncPhase.COMPLETE and (flaw := flaws.get(judged.version.version)):
-            yield Violation(FALSE_STATUS, f"{judged.sync} is complete, but {flaw}.")
-        last[judged.sync] = judged
+    for change in sync_changes:
+        if (before := last.get(change.sync)) and before.phase.is_final:
+            yield Violation(FALSE_STATUS, f"{change.sync} went from {before.phase} to {change.phase}.")
+        if change.phase is SyncPhase.COMPLETE and (flaw := flaws.get(change.version.version)):
+            yield Violation(FALSE_STATUS, f"{change.sync} is complete, but {flaw}.")
+        last[change.sync] = change
     failed = {each.version for each in last.values() if each.phase is SyncPhase.FAILED}
     tried_again = {each.version for each in last.values() if each.phase is not SyncPhase.FAILED}
     for version in (failed - tried_again) & served:
         yield Violation(FALSE_STATUS, f"Version {version} was served, but its sync failed.")
 
 
-def _check_order(answers, agent_statuses):
-    runs = defaultdict(list, {f"request {answer.request}": answer.versions for answer in answers})
-    for agent_status in agent_statuses:
-        if agent_status.version:
-            runs[agent_status.replica].append(agent_status.version)
-    for name, versions in runs.items():
+def _check_order(answers, statuses):
+    """Neither an answer nor a replica ever goes back to an older version."""
+    sequences = defaultdict(list, {f"request {answer.request}": answer.versions for answer in answers})
+    for status in statuses:
+        if status.version:
+            sequences[status.replica].append(status.version)
+    for name, versions in sequences.items():
         for earlier, later in itertools.pairwise(versions):
             if later < earlier:
                 yield Violation(WENT_BACK, f"{name} went from {earlier} to {later}.")
 
 
-def _check_contexts(requests, answers, agent_statuses, rounds):
-    """An answer says what it ran under. That is never older than what every replica had when it was asked."""
+def _check_contexts(requests, answers, statuses, rounds):
+    """No answer reads a cache that is older than what every replica served when the request was sent."""
     oldest = {answer.request: answer.oldest_version for answer in answers if answer.oldest_version}
     reached = dict.fromkeys(rounds[0].replicas if rounds else (), WeightVersion(0, 0))
-    for event in sorted((*requests, *agent_statuses), key=lambda each: each.at):
+    for event in sorted((*requests, *statuses), key=lambda each: each.at):
         if isinstance(event, Serving):
             reached[event.replica] = event.version or reached[event.replica]
         elif event.request in oldest and oldest[event.request] < min(reached.values()):
@@ -118,6 +130,7 @@ def _check_contexts(requests, answers, agent_statuses, rounds):
 
 
 def _check_requests(requests, answers):
+    """Each request gets exactly one answer, of its full length and by its deadline."""
     results = defaultdict(list)
     for answer in answers:
         results[answer.request].append(answer)

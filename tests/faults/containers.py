@@ -9,13 +9,13 @@ import signal
 
 from tests.faults.programs import launch
 
-# Forked from a process that has done the imports, so that a restart takes milliseconds.
+# Each is forked from a process that has done the imports, so that a restart takes milliseconds.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["pytest", "tests.faults.programs"])
 
 
 class Freezer:
-    """Faults overlap, so a process thaws when the last one lets go."""
+    """Stops and continues a process. Faults overlap, so it continues only when the last of them has ended."""
 
     def __init__(self, pid=None):
         self._pid = pid
@@ -39,6 +39,8 @@ class Freezer:
 
 
 class Container(Freezer):
+    """A program that is started again whenever it ends, unless a fault holds it down."""
+
     def __init__(self, program, *arguments, environment, log, bug):
         super().__init__()
         self._launch = program, arguments, environment, log, bug
@@ -70,7 +72,7 @@ class Container(Freezer):
 
     @contextlib.contextmanager
     def without_room(self):
-        """Its writes to files fail, as on a full volume."""
+        """Makes the process's writes to files fail, as on a full volume."""
         self._limit_files(0)
         try:
             yield

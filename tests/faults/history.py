@@ -1,4 +1,4 @@
-"""What happened in a run under faults. Several processes append to one file, which the checker reads."""
+"""The events of a run under faults. Several processes append them to one file, which the checker reads."""
 
 import time
 
@@ -17,11 +17,11 @@ class Fault(Event):
 
 
 class Published(Event):
-    """Noted before the weights are handed over. No two versions of a run have the same number."""
+    """A trainer is about to publish this version. No two versions of a run have the same number."""
 
     number: int
     flaw: str | None = None
-    """Why it must never be served."""
+    """The reason why this version must never be served, if there is one."""
 
 
 class Asked(Event):
@@ -41,13 +41,13 @@ class Answered(Event):
 
 
 class Serving(Event):
-    """A replica's own report has changed. It has no version while it is out of rotation."""
+    """An agent's status names another version, or none while its replica is out of rotation."""
 
     replica: str
     version: WeightVersion | None
 
 
-class Judged(Event):
+class SyncChanged(Event):
     """A sync's status has a new phase."""
 
     sync: str
@@ -56,20 +56,20 @@ class Judged(Event):
 
 
 class Healed(Event):
-    """No fault is in force from now until all these replicas have recovered, or should have."""
+    """The last fault of a round has ended. These replicas now have so many seconds to recover."""
 
     replicas: list[str]
     seconds: float
 
 
 class Outage(Event):
-    """From `since` until now the control plane was away."""
+    """The control plane was down from `since` until now."""
 
     since: float
 
 
-class Intrusion(Event):
-    """A call that would change the fleet, made without its token."""
+class UnauthorizedCall(Event):
+    """A call that would change the fleet was made without its token, and got this status."""
 
     path: str
     status: int
@@ -99,5 +99,5 @@ class History:
 
 
 _DECODER = msgspec.json.Decoder(
-    Fault | Published | Asked | Answered | Serving | Judged | Healed | Outage | Intrusion
+    Fault | Published | Asked | Answered | Serving | SyncChanged | Healed | Outage | UnauthorizedCall
 )

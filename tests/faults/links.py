@@ -7,7 +7,7 @@ import random
 
 class Link:
     def __init__(self, *destinations):
-        """Each is a host and a port. A connection goes to any one that accepts it."""
+        """Each destination is a host and a port. A connection goes to any one that accepts it."""
         self._destinations = destinations
         self._connections = set()
         self._is_up = asyncio.Event()
@@ -23,7 +23,7 @@ class Link:
         return self
 
     def cut(self):
-        """Bytes are held up, as when packets are dropped."""
+        """Holds up all bytes, as when packets are dropped."""
         self._is_up.clear()
 
     def mend(self):

@@ -1,4 +1,4 @@
-"""The steady traffic of a run under faults, and the witnesses that record it."""
+"""The steady traffic of a run under faults, and the observers that record the fleet's state."""
 
 import asyncio
 import contextlib
@@ -9,12 +9,12 @@ import aiohttp
 from rollout_fleet import FleetError
 from rollout_fleet.protocol.http import bearer
 from rollout_fleet.runtime.http.feed import follow_statuses
-from tests.faults.history import Answered, Asked, Intrusion, Judged, Serving
+from tests.faults.history import Answered, Asked, Serving, SyncChanged, UnauthorizedCall
 
 PROMPT = list(range(2, 102))
-"""All requests share it, and it fills several blocks of the prefix cache."""
-GATEWAY_ORDERS = ("/pause", "/sleep", "/abort_requests", "/finish_weight_update", "/fleet/upload")
-AGENT_ORDERS = ("/fleet/directive", "/fleet/peer/offer", "/fleet/upload", "/reset_prefix_cache")
+"""All requests share this prompt, which fills several blocks of the prefix cache."""
+GATEWAY_CONTROL_PATHS = ("/pause", "/sleep", "/abort_requests", "/finish_weight_update", "/fleet/upload")
+AGENT_CONTROL_PATHS = ("/fleet/directive", "/fleet/peer/offer", "/fleet/upload", "/reset_prefix_cache")
 
 
 class Load:
@@ -28,7 +28,7 @@ class Load:
 
     @contextlib.asynccontextmanager
     async def running(self, clients):
-        """Requests that are open at the end are waited for."""
+        """Keeps so many clients asking during the block, and then waits for their last requests."""
         tasks = [asyncio.create_task(self._keep_asking()) for _ in range(clients)]
         try:
             yield
@@ -55,23 +55,24 @@ class Load:
         new = whole.since(len(PROMPT))
         return Answered(
             asked.request,
-            None,
-            new.finish_reason,
-            new.token_ids,
-            new.logprobs,
-            new.versions,
-            new.oldest_version,
+            finish_reason=new.finish_reason,
+            token_ids=new.token_ids,
+            logprobs=new.logprobs,
+            versions=new.versions,
+            oldest_version=new.oldest_version,
         )
 
 
-async def witness(history, session, replica, url, token):
+async def record_replica(history, session, replica, url, token):
     last = None
     async for agent_status in follow_statuses(session, url, token):
-        if (version := agent_status and agent_status.serving) != last:
-            history.note(Serving(replica, last := version))
+        version = agent_status.serving if agent_status else None
+        if version != last:
+            history.note(Serving(replica, version))
+            last = version
 
 
-async def witness_syncs(history, resources):
+async def record_syncs(history, resources):
     phases = {}
     while True:
         with contextlib.suppress(FleetError):
@@ -79,16 +80,16 @@ async def witness_syncs(history, resources):
                 name, phase = sync.metadata.name, sync.status.phase
                 if phase != phases.get(name):
                     phases[name] = phase
-                    history.note(Judged(name, sync.version, phase))
+                    history.note(SyncChanged(name, sync.version, phase))
         await asyncio.sleep(1)
 
 
-async def intrude(history, session, targets):
-    """`targets` are the URLs of the fleet's own gateways and agents, each with its paths."""
+async def call_without_token(history, session, targets):
+    """Keeps calling control routes with no token or a wrong one. `targets` has the paths for each URL."""
     calls = [(url, path) for url, paths in targets.items() for path in paths]
     for headers, (url, path) in itertools.cycle(itertools.product(({}, bearer("another fleet's")), calls)):
         with contextlib.suppress(aiohttp.ClientError, TimeoutError):
             method = "PUT" if path == "/fleet/directive" else "POST"
             async with asyncio.timeout(1), session.request(method, url + path, headers=headers) as reply:
-                history.note(Intrusion(path, reply.status))
+                history.note(UnauthorizedCall(path, reply.status))
         await asyncio.sleep(0.1)

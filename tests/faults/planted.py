@@ -7,6 +7,7 @@ from rollout_fleet.api.weight_sync import ApplyMethod
 
 
 def no_salt(program):
+    """The agent keeps its cache salt across a swap."""
     if program == "agent":
         Gate.renew_salt = lambda self: None
 
@@ -27,6 +28,7 @@ def no_proof_after_a_restart(program):
 
 
 def no_fencing(program):
+    """The operator takes syncs from any epoch."""
     if program == "operator":
         RolloutReplica.claimed_epoch = property(lambda self: 0)
 

@@ -1,4 +1,4 @@
-"""What runs in the processes of the simulated cluster. All but the engine and the trainer is the product."""
+"""The programs of the simulated testbed. All but the engine and the trainer are the product's own."""
 
 import itertools
 import multiprocessing.connection
@@ -9,7 +9,7 @@ import threading
 import time
 from functools import partial
 
-import kopf  # noqa: F401
+import kopf  # noqa: F401  # The fork server imports it once, which spares each new operator a second.
 
 from rollout_fleet import Fenced, Fleet, FleetError, Probe, SyncFailed
 from rollout_fleet.agent.app import build_agent
@@ -23,10 +23,11 @@ from tests.support.models.toy_weights import save_toy, toy_tensors
 from tests.support.simulated_engine import SimulatedEngine, fingerprint, prompt_logprobs
 
 VERSIONS_OF_A_TRAINER = 1000
+_LACKS_A_TENSOR, _FAILS_ITS_PROBE = "it lacks a tensor", "it fails its probe"
 
 
 def launch(program, arguments, environment, log, bug):
-    """The two imports that this module does not use spare each new operator a second."""
+    """Runs a program as the whole of this process, which ends when its parent does."""
     with log.open("ab") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
@@ -68,7 +69,10 @@ def gateway(address, agents, token):
 
 
 def trainer(namespace, url, folder, history):
-    """A version's weights are those that its number seeds. Each new trainer begins lower than the last."""
+    """Publishes version after version, each with the weights that its number seeds.
+
+    Each new trainer begins at a lower number than the last, so that only its epoch puts it ahead.
+    """
     lowest = min((each.number for each in history.events(Published)), default=10**7)
     first = (lowest // VERSIONS_OF_A_TRAINER - 1) * VERSIONS_OF_A_TRAINER
     with Fleet.connect("policy", namespace=namespace, url=url) as fleet:
@@ -89,15 +93,16 @@ def policy_of(number):
 
 
 def _take_step(publish, folder, number, history):
+    """Publishes one version. Its number decides its flaw, its probe, its policy and whether it is awaited."""
     tensors, probed = toy_tensors(number), [1, 2, 3, 4, 5, 6]
-    flaw = {4: "it lacks a tensor", 9: "it fails its probe"}.get(number % 11)
-    scored = toy_tensors(0) if number % 11 == 9 else tensors
+    flaw = {4: _LACKS_A_TENSOR, 9: _FAILS_ITS_PROBE}.get(number % 11)
+    scored = toy_tensors(0) if flaw == _FAILS_ITS_PROBE else tensors
     has_probe = flaw or number % 2
     probe = Probe(probed, prompt_logprobs(fingerprint(scored), probed), 1e-6) if has_probe else None
-    if number % 11 == 4:
+    if flaw == _LACKS_A_TENSOR:
         del tensors["model.norm.weight"]
     save_toy(folder, tensors=tensors)
     history.note(Published(number, flaw))
     publication = publish(probe=probe, in_flight_policy=policy_of(number), max_paused=number % 3 + 1)
-    if number % 7:  # and otherwise the next one races it
+    if number % 7:  # Otherwise the next version races this one.
         publication.wait()

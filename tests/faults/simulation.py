@@ -1,4 +1,4 @@
-"""Puts a run with simulated engines together."""
+"""Runs schedules of faults against simulated testbeds that share one control plane."""
 
 import asyncio
 import itertools
@@ -12,7 +12,7 @@ from tests.faults.checker import check
 from tests.faults.history import History
 from tests.faults.load import Load
 from tests.faults.schedule import run_schedule
-from tests.faults.simulated_world import SimulatedWorld, judge_tokens
+from tests.faults.simulated_testbed import SimulatedTestbed, check_tokens
 from tests.support.control_plane import control_plane
 
 
@@ -28,21 +28,19 @@ class Simulation:
         (folder := self._folder / name).mkdir()
         values = ("singleNamespace=true", f"crds.install={name == 'run-0'}".lower())
         installation = Installation(self._admin, name, folder, *values).install()
-        pid, history = (
-            int((self._folder / "plane/kube-apiserver.pid").read_text()),
-            History(folder / "history"),
-        )
+        api_server_pid = int((self._folder / "plane/kube-apiserver.pid").read_text())
+        history = History(folder / "history")
 
-        async def live_through():
+        async def run_under_faults():
             async with (
-                SimulatedWorld(installation, pid, folder, history, bug) as world,
-                Load(world.fleet, history, Random(seed), deadline=120).running(clients=6),
+                SimulatedTestbed(installation, api_server_pid, folder, history, bug) as testbed,
+                Load(testbed.fleet, history, Random(seed), deadline=120).running(clients=6),
             ):
-                await run_schedule(schedule, world, history, Random(seed))
-            self.damaged_pieces = world.damaged_pieces
+                await run_schedule(schedule, testbed, history, Random(seed))
+            self.damaged_pieces = testbed.damaged_pieces
 
-        asyncio.run(live_through())
-        return history, check(history, judge_tokens)
+        asyncio.run(run_under_faults())
+        return history, check(history, check_tokens)
 
 
 @contextmanager

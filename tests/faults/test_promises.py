@@ -3,7 +3,7 @@
 import pytest
 
 from tests.faults import checker
-from tests.faults.history import Answered, Fault, Intrusion, Judged
+from tests.faults.history import Answered, Fault, SyncChanged, UnauthorizedCall
 from tests.faults.schedule import Schedule
 from tests.faults.simulation import simulation
 
@@ -20,8 +20,8 @@ def test_the_promises_hold_under_every_kind_of_fault(simulated):
     assert violations == []
     assert len({fault.name for fault in history.events(Fault)}) == 18
     assert len({version for answer in history.events(Answered) for version in answer.versions}) >= 4
-    assert {"Complete", "Failed"} <= {each.phase for each in history.events(Judged)}
-    assert history.events(Intrusion)
+    assert {"Complete", "Failed"} <= {each.phase for each in history.events(SyncChanged)}
+    assert history.events(UnauthorizedCall)
     assert simulated.damaged_pieces
 
 

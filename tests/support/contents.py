@@ -1,4 +1,4 @@
-"""Between tensors as tests write them and as the weights package takes them."""
+"""Converts between tensors as tests write them and as the weights package takes them."""
 
 from collections import defaultdict
 
@@ -17,7 +17,7 @@ def copy_of(model, dtypes=None):
 
 
 def contents_of(arrays, **more):
-    """Of numpy arrays of floats."""
+    """Returns the contents of a version that holds these numpy arrays of floats."""
     raw = {
         name: RawTensor.from_array(
             TensorSpec(f"F{8 * each.itemsize}", each.shape), each.reshape(-1).view(np.uint8)

@@ -1,4 +1,4 @@
-"""kubectl and helm, as a user runs them."""
+"""Runs kubectl and helm as a user does, and builds the manifests that tests apply."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import subprocess
 import yaml
 
 RUNNING = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
-"""A pod's status, for those who stand in for its kubelet."""
+"""The status of a running pod, for tests that stand in for its kubelet."""
 
 
 class Kubectl:
@@ -38,7 +38,7 @@ class Kubectl:
         return json.loads(self("get", kinds, "-o", "json", "-l", selector).stdout)["items"]
 
     def condition(self, kind, name, condition):
-        """Empty until the status describes the present spec."""
+        """Returns the condition, or an empty dict until the status describes the present spec."""
         found = self.get(kind, name)
         current = (
             each

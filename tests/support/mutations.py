@@ -14,7 +14,7 @@ _HOLE = "<hole>"
 
 
 def _with_a_hole(value):
-    """Each way to put a hole in place of one value, or in a new field."""
+    """Yields each way to put a hole in the place of one value, or in a new field."""
     yield _HOLE
     if isinstance(value, dict):
         yield value | {"unknown": _HOLE}
@@ -26,13 +26,13 @@ def _with_a_hole(value):
 
 
 def odd_documents(document):
-    """The document with each odd value in each place."""
+    """Returns the document with each odd value in each place."""
     templates = (json.dumps(each).encode() for each in _with_a_hole(document))
     return [text.replace(f'"{_HOLE}"'.encode(), odd) for text in templates for odd in ODD_VALUES]
 
 
 def spliced(data):
-    """A strategy: these bytes, with a few of them replaced by any others."""
+    """Returns a strategy for these bytes with a few of them replaced by any others."""
     return st.builds(
         lambda start, length, new: data[:start] + new + data[start + length :],
         st.integers(0, len(data)),

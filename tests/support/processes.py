@@ -17,19 +17,19 @@ def free_port():
 
 
 def loopback_address():
-    """Each pod has an address of its own, so its ports are fixed."""
+    """Returns a random loopback address. A pod's ports are fixed, so each needs an address of its own."""
     return "127." + ".".join(str(random.SystemRandom().randint(2, 250)) for _ in range(3))
 
 
 def hack_output(script, *arguments):
-    """What a script under hack/ prints: the path of a tool that it has made sure of."""
+    """Returns what a script under hack/ prints, which is the path of a tool that it has installed."""
     return subprocess.run(
         [ROOT / "hack" / script, *arguments], stdout=subprocess.PIPE, text=True, check=True
     ).stdout.strip()
 
 
 class Process:
-    """Runs in a process group of its own, so that its children end with it, as in a container."""
+    """A program in a process group of its own, so that its children end with it, as in a container."""
 
     def __init__(self, command, log, environment=None):
         self.log = log

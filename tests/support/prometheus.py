@@ -15,21 +15,15 @@ CHART = ROOT / "charts/rollout-fleet"
 _POD = "__meta_kubernetes_pod_"
 
 
-def render_monitoring(kubectl, update):
-    """What the chart makes with all of `monitoring` turned on, by kind."""
+def render_monitoring(kubectl, release):
+    """Returns the manifests that the chart makes with all of `monitoring` turned on, by kind."""
     values = ",".join(f"monitoring.{part}.enabled=true" for part in ("podMonitor", "rules", "dashboard"))
-    text = kubectl.run(
-        *(
-            "helm",
-            "template",
-            update,
-            CHART,
-            "--namespace",
-            update,
-            "--show-only=templates/monitoring.yaml",
-        ),
+    flags = (
+        f"--namespace={release}",
+        "--show-only=templates/monitoring.yaml",
         f"--set=image.repository=example.test/rollout-fleet,{values}",
-    ).stdout
+    )
+    text = kubectl.run("helm", "template", release, CHART, *flags).stdout
     rendered = {}
     for manifest in yaml.safe_load_all(text):
         rendered.setdefault(manifest["kind"], []).append(manifest)
@@ -37,7 +31,7 @@ def render_monitoring(kubectl, update):
 
 
 def dashboard_queries(dashboard, namespace, fleet):
-    """By the panel's title and the query's legend, with Grafana's variables filled in."""
+    """Returns each query by its panel's title and its legend, with Grafana's variables filled in."""
     variables = {"$namespace": namespace, "$fleet": fleet, "$__rate_interval": "10m"}
     return {
         (panel["title"], target["legendFormat"]): re.sub(
@@ -49,7 +43,7 @@ def dashboard_queries(dashboard, namespace, fleet):
 
 
 def scrape_configs(monitor, kubeconfig):
-    """Translates the fields that the chart uses as the Prometheus Operator does. It is not run here."""
+    """Translates the fields of a PodMonitor that the chart uses, in the Prometheus Operator's place."""
     spec, metadata = monitor["spec"], monitor["metadata"]
     discovery = {"role": "pod", "kubeconfig_file": kubeconfig}
     if not spec.get("namespaceSelector", {}).get("any"):
@@ -101,7 +95,7 @@ class Prometheus:
         self._process.kill()
 
     def values(self, query):
-        """The numbers that a query gives now. There are none while Prometheus starts."""
+        """Returns the numbers that a query gives now. There are none while Prometheus starts."""
         self._process.check()
         url = f"http://{self._address}/api/v1/query?{urllib.parse.urlencode({'query': query})}"
         try:

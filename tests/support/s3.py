@@ -19,7 +19,7 @@ STORE = "s3://weights/my run é%20"
 
 
 def variables(endpoint, secret=SECRET):
-    """With explicit credentials, no client asks a cloud's metadata service."""
+    """Returns a client's environment. With explicit credentials, no client asks a metadata service."""
     return {
         "AWS_ENDPOINT": endpoint,
         "AWS_ALLOW_HTTP": "true",
@@ -32,7 +32,7 @@ def variables(endpoint, secret=SECRET):
 
 @contextmanager
 def running_s3(folder, host="127.0.0.1"):
-    """Yields its URL. It has the bucket `weights`."""
+    """Yields the URL of a server that has the bucket `weights`."""
     identity = {
         "name": "test",
         "credentials": [{"accessKey": KEY, "secretKey": SECRET}],

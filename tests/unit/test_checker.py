@@ -10,11 +10,11 @@ from tests.faults.history import (
     Asked,
     Healed,
     History,
-    Intrusion,
-    Judged,
     Outage,
     Published,
     Serving,
+    SyncChanged,
+    UnauthorizedCall,
 )
 
 OLD, NEW = WeightVersion(1, 1), WeightVersion(1, 2)
@@ -25,9 +25,9 @@ SOUND = {
     "asked": Asked(0, tokens=2, seconds=5, at=3),
     "serving": Serving("a", NEW, at=4),
     "answered": Answered(0, None, "length", [7, 8], [-1, -1], [OLD, NEW], OLD, at=5),
-    "judged": Judged("new", NEW, "Complete"),
+    "sync": SyncChanged("new", NEW, "Complete"),
     "outage": Outage(since=2.5, at=6),
-    "intrusion": Intrusion("/pause", 401),
+    "unauthorized": UnauthorizedCall("/pause", 401),
 }
 
 
@@ -54,9 +54,9 @@ def test_a_sound_history_passes(tmp_path):
         ("serving", {"at": 2.5}, checker.STALE_CACHE),
         ("serving", {"at": 12}, checker.STUCK),
         ("healed", {"replicas": ["a", "b"]}, checker.STUCK),
-        ("judged", {"phase": "Failed"}, checker.FALSE_STATUS),
+        ("sync", {"phase": "Failed"}, checker.FALSE_STATUS),
         ("outage", {"since": 3.5}, checker.STOPPED_SERVING),
-        ("intrusion", {"status": 200}, checker.LET_IN),
+        ("unauthorized", {"status": 200}, checker.LET_IN),
     ],
 )
 def test_one_wrong_event_is_found(tmp_path, event, change, kind):
@@ -69,7 +69,7 @@ def test_one_wrong_event_is_found(tmp_path, event, change, kind):
         (SOUND["answered"], checker.LOST_REQUEST),
         (Asked(1, tokens=1, seconds=5), checker.LOST_REQUEST),
         (Serving("a", OLD), checker.WENT_BACK),
-        (Judged("new", NEW, "Proving"), checker.FALSE_STATUS),
+        (SyncChanged("new", NEW, "Proving"), checker.FALSE_STATUS),
     ],
 )
 def test_one_event_too_many_is_found(tmp_path, extra, kind):
@@ -77,6 +77,6 @@ def test_one_event_too_many_is_found(tmp_path, extra, kind):
 
 
 def test_a_flawed_version_that_is_called_complete_is_found(tmp_path):
-    flawed = [Published(3, "it has a NaN"), Judged("flawed", WeightVersion(1, 3), "Complete")]
+    flawed = [Published(3, "it has a NaN"), SyncChanged("flawed", WeightVersion(1, 3), "Complete")]
 
     assert kinds_of_violation(tmp_path, [*SOUND.values(), *flawed]) == [checker.FALSE_STATUS]

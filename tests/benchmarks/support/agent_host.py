@@ -36,12 +36,12 @@ class AgentHost:
         await soon(answers, 60, 0.1)
 
     async def add_replica(self, address, stage, store, token):
-        order = {"address": address, "stage": str(stage), "store": store, "token": token}
-        async with self._session.post(self._url, json=order, raise_for_status=True):
+        settings = {"address": address, "stage": str(stage), "store": store, "token": token}
+        async with self._session.post(self._url, json=settings, raise_for_status=True):
             pass
 
     async def weights(self):
-        """The fingerprint of what each engine holds."""
+        """Returns the fingerprint of what each engine holds."""
         async with self._session.get(self._url) as answer:
             return await answer.json()
 
@@ -50,17 +50,17 @@ def _build_app():
     engines = []
 
     async def add_replica(request):
-        order = await request.json()
+        settings = await request.json()
         engines.append(SimulatedEngine())
-        engine = await Server().start(engines[-1].build_app(), order["address"], 8001)
+        engine = await Server().start(engines[-1].build_app(), settings["address"], 8001)
         agent = build_agent(
             engine_url=engine.url,
             ranks=1,
-            stage=Path(order["stage"]),
-            store=order["store"],
-            token=order["token"],
+            stage=Path(settings["stage"]),
+            store=settings["store"],
+            token=settings["token"],
         )
-        await Server().start(agent, order["address"], AGENT_PORT)
+        await Server().start(agent, settings["address"], AGENT_PORT)
         return web.Response()
 
     async def weights(_):

@@ -1,4 +1,4 @@
-"""The most memory that a process adds, as the kernel counts it."""
+"""Measures the most memory that a process adds, as the kernel counts it."""
 
 import threading
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def anonymous_bytes(pid="self"):
-    """What the process has allocated. Mapped files are counted by their size, apart from this."""
+    """Returns what the process has allocated. That leaves out mapped files, which `folder_bytes` counts."""
     line = next(line for line in Path(f"/proc/{pid}/status").read_text().splitlines() if "RssAnon" in line)
     return 1024 * int(line.split()[1])
 

@@ -45,7 +45,7 @@ class Servers(contextlib.ExitStack):
         return await self.start([sys.executable, "-m", name], **flags)
 
     async def agent(self, engine_url, stage):
-        """Its `replica` is in rotation."""
+        """Returns an agent's process once its `replica` is in rotation."""
         stage.mkdir()
         store = self._rig.store_uri
         process = await self.module(
@@ -64,10 +64,6 @@ class Servers(contextlib.ExitStack):
 
 
 def cpu_seconds(process):
-    """Summed over the process's threads, to the nanosecond."""
-    return (
-        sum(
-            int(path.read_text().split()[0]) for path in Path(f"/proc/{process.pid}/task").glob("*/schedstat")
-        )
-        / 1e9
-    )
+    """Returns the CPU time of all the process's threads, to the nanosecond."""
+    threads = Path(f"/proc/{process.pid}/task").glob("*/schedstat")
+    return sum(int(path.read_text().split()[0]) for path in threads) / 1e9

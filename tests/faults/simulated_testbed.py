@@ -1,4 +1,4 @@
-"""A fleet to break: a real API server, and real operators, agents and gateways around simulated engines."""
+"""A fleet to break, with a real API server, operators, agents and gateways around simulated engines."""
 
 import asyncio
 import base64
@@ -20,7 +20,13 @@ from tests.faults.checker import FALSE_LABEL, STALE_CACHE, Violation
 from tests.faults.containers import Container, Freezer
 from tests.faults.history import Published
 from tests.faults.links import Link
-from tests.faults.load import AGENT_ORDERS, GATEWAY_ORDERS, intrude, witness, witness_syncs
+from tests.faults.load import (
+    AGENT_CONTROL_PATHS,
+    GATEWAY_CONTROL_PATHS,
+    call_without_token,
+    record_replica,
+    record_syncs,
+)
 from tests.support.kubectl import RUNNING, fleet_manifest, sync_manifest
 from tests.support.models.toy_weights import save_toy, toy_tensors
 from tests.support.processes import loopback_address
@@ -35,7 +41,7 @@ def _weights(version):
     return fingerprint(toy_tensors(version.version))
 
 
-def judge_tokens(answer, served):
+def check_tokens(answer, served):
     """A simulated token shows the weights that sampled it, and those that made the KV that it read."""
     for position, (token, version) in enumerate(zip(answer.token_ids, answer.versions, strict=True)):
         likely = (version, answer.oldest_version, *answer.versions[:position])
@@ -53,8 +59,8 @@ def judge_tokens(answer, served):
         return
 
 
-class SimulatedWorld:
-    judge_tokens = staticmethod(judge_tokens)
+class SimulatedTestbed:
+    check_tokens = staticmethod(check_tokens)
 
     def __init__(self, installation, api_server_pid, folder, history, bug=None):
         self.replicas = [f"policy-{index}" for index in range(3)]
@@ -93,7 +99,7 @@ class SimulatedWorld:
 
     @contextlib.asynccontextmanager
     async def without_control_plane(self):
-        """All that serves is restarted meanwhile, so it has only what it saved."""
+        """Takes the control plane away, and restarts all that serves, which then has only what it saved."""
         with contextlib.ExitStack() as outage:
             outage.enter_context(self._api_server.frozen())
             for container in self._containers["operator"]:
@@ -112,7 +118,7 @@ class SimulatedWorld:
         self._mount("volume")
         self._store = self._folder / "mount/store"
         token, stages = await self._start_operators(), self._folder / "stages"
-        for_gateways, orders = [], {}
+        for_gateways, control_paths = [], {}
         for name in self.replicas:
             host = loopback_address()
             (stages / name).mkdir(parents=True)
@@ -122,23 +128,26 @@ class SimulatedWorld:
             # The operator and the peers share one link to it, and the gateways another.
             self._links += [await self._link(host, port, (host, 8002)) for port in (AGENT_PORT, 8003)]
             for_gateways.append(self._links[-1].url)
-            orders[f"http://{host}:8002"] = AGENT_ORDERS
-            self._spawn(witness(self._history, session, name, f"http://{host}:8002", token))
+            control_paths[f"http://{host}:8002"] = AGENT_CONTROL_PATHS
+            self._spawn(record_replica(self._history, session, name, f"http://{host}:8002", token))
             await soon(partial(self._kube.get, kinds.POD, self._namespace, name), 60, 0.05)
-            status = {"metadata": {"name": name}, "status": RUNNING | {"podIP": host}}
-            await self._kube.apply(kinds.POD, self._namespace, status, "status")
+            await self._mark_running(name, podIP=host)
         gateways = [(loopback_address(), 8000) for _ in range(2)]
         for address in gateways:
             self._run(programs.gateway, address, for_gateways, token)
-            orders[f"http://{address[0]}:8000"] = GATEWAY_ORDERS
+            control_paths[f"http://{address[0]}:8000"] = GATEWAY_CONTROL_PATHS
         url = (await self._link("127.0.0.1", 0, *gateways)).url
         self._run(programs.trainer, self._namespace, url, self._folder / "trainer", self._history)
-        self._spawn(witness_syncs(self._history, KubernetesFleetApi(self._kube, self._namespace, "policy")))
-        self._spawn(intrude(self._history, session, orders))
+        self._spawn(record_syncs(self._history, KubernetesFleetApi(self._kube, self._namespace, "policy")))
+        self._spawn(call_without_token(self._history, session, control_paths))
         self.fleet = await self._stack.enter_async_context(await AsyncFleet.connect(url=url))
         for pod in await self._kube.list(kinds.POD, self._namespace, labels=f"{COMPONENT_LABEL}={GATEWAY}"):
-            status = {"metadata": {"name": pod["metadata"]["name"]}, "status": RUNNING}
-            await self._kube.apply(kinds.POD, self._namespace, status, "status")
+            await self._mark_running(pod["metadata"]["name"])
+
+    async def _mark_running(self, pod, **fields):
+        """Writes the pod's status in the kubelet's place."""
+        status = {"metadata": {"name": pod}, "status": RUNNING | fields}
+        await self._kube.apply(kinds.POD, self._namespace, status, "status")
 
     async def _start_operators(self):
         """Returns the token of the fleet that they make."""
@@ -181,7 +190,7 @@ class SimulatedWorld:
             await asyncio.sleep(seconds)
 
     async def _kill_unheard_agent(self, random, seconds):
-        """If it has a permit, it may prove a version that neither its volume nor the operator learns of."""
+        """If the agent may swap, it can prove a version that neither its volume nor the operator sees."""
         index = random.randrange(len(self.replicas))
         agent, operators_link = self._containers["agent"][index], self._links[2 * index]
         with agent.without_room():
@@ -204,15 +213,16 @@ class SimulatedWorld:
         random.choice(self._links).reset()
 
     async def _damage_pieces(self, _, seconds):
-        """It lasts until a piece has been hit, which takes a sync."""
+        """Damages what peers read from each other until a piece has been hit, which takes a sync."""
         before, self._damagers = self.damaged_pieces, self._damagers + 1
         for link in self._links:
             link.garbles = _PEER_READS
         await asyncio.sleep(seconds)
         await soon(lambda: self.damaged_pieces > before, 120, 0.05)
         self._damagers -= 1
-        for link in () if self._damagers else self._links:
-            link.garbles = None
+        if not self._damagers:
+            for link in self._links:
+                link.garbles = None
 
     async def _take_store_away(self, _, seconds):
         self._mount("no volume")

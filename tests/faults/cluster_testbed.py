@@ -1,4 +1,4 @@
-"""A fleet to break in the local cluster: real nodes, the shipped chart and image, and real vLLM."""
+"""A fleet to break in the local cluster, with real nodes, the shipped chart and image, and real vLLM."""
 
 import asyncio
 import base64
@@ -9,10 +9,10 @@ from functools import partial
 from rollout_fleet import AsyncFleet, FleetError, Trajectory
 from rollout_fleet.protocol.replica import AGENT_PORT
 from rollout_fleet.runtime.network import open_session
-from tests.cluster.tiny_fleet import tiny_fleet_manifest
+from tests.cluster.tiny_fleet import delete_fleet, tiny_fleet_manifest
 from tests.faults.checker import FALSE_LABEL, Violation
 from tests.faults.history import Published
-from tests.faults.load import GATEWAY_ORDERS, PROMPT, intrude, witness, witness_syncs
+from tests.faults.load import GATEWAY_CONTROL_PATHS, PROMPT, call_without_token, record_replica, record_syncs
 from tests.support.kubectl import Kubectl
 from tests.support.models.tiny_llama import TOLERANCE, build_model, logprob_error, save_model
 
@@ -21,7 +21,7 @@ _TRIES, _KILLED = 60, 137
 _OPERATOR = "deployment/rollout-fleet-operator"
 
 
-def judge_tokens(answer, _):
+def check_tokens(answer, _):
     """Under Recompute each logprob is a cold model's, so a stale cache shows as a false label too."""
     length = len(PROMPT)
     trajectory = Trajectory(
@@ -36,8 +36,8 @@ def judge_tokens(answer, _):
         yield Violation(FALSE_LABEL, f"A logprob of request {answer.request} is off by {error:.3g}.")
 
 
-class RealWorld:
-    judge_tokens = staticmethod(judge_tokens)
+class ClusterTestbed:
+    check_tokens = staticmethod(check_tokens)
 
     def __init__(self, folder, history):
         self.replicas = [f"{NAME}-0", f"{NAME}-1"]
@@ -74,10 +74,12 @@ class RealWorld:
                         group.create_task(each)
                         for each in (
                             self._train(),
-                            witness_syncs(self._history, self.fleet._api),
-                            intrude(self._history, session, {self.fleet.url: GATEWAY_ORDERS}),
+                            record_syncs(self._history, self.fleet._api),
+                            call_without_token(
+                                self._history, session, {self.fleet.url: GATEWAY_CONTROL_PATHS}
+                            ),
                             *(
-                                witness(self._history, session, name, url, token)
+                                record_replica(self._history, session, name, url, token)
                                 for name, url in urls.items()
                             ),
                         )
@@ -86,7 +88,7 @@ class RealWorld:
                     for task in tasks:
                         task.cancel()
         finally:
-            self._kubectl("delete", "rr", NAME, "--cascade=foreground", check=False)
+            delete_fleet(self._kubectl, NAME)
 
     @contextlib.asynccontextmanager
     async def without_control_plane(self):
@@ -102,7 +104,7 @@ class RealWorld:
             await self._call(self._operators, "scale", _OPERATOR, "--replicas=2")
 
     async def _train(self):
-        """A version's weights are those that its number seeds."""
+        """Publishes version after version, each with the weights that its number seeds."""
         self._history.note(Published(1))
         run = await self._trainer.begin(build_model(1), version=1)
         for number in itertools.count(2):
@@ -120,7 +122,7 @@ class RealWorld:
         await self._signal(name, "CONT")
 
     async def _signal(self, pod, signal):
-        """To every process of that container but its first, which takes no such signal from inside."""
+        """Signals every process of the engine's container but its first, which is immune from inside."""
         await self._call(self._kubectl, "exec", pod, "-c", "engine", "--", "sh", "-c", f"kill -{signal} -1")
 
     async def _end_agent(self, random, _):
@@ -140,7 +142,7 @@ class RealWorld:
         await self._call(kubectl, "delete", chosen, "--grace-period=1", "--ignore-not-found")
 
     async def _call(self, kubectl, *arguments):
-        """What a fault aims at may be down already, and is then waited for."""
+        """Runs kubectl until it succeeds, since the target of a fault may still be down from the last."""
         for _ in range(_TRIES):
             if not (result := await asyncio.to_thread(kubectl, *arguments, check=False)).returncode:
                 return result.stdout
