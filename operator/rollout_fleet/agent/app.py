@@ -12,8 +12,9 @@ from rollout_fleet.agent.proxy.monitoring_routes import MonitoringRoutes
 from rollout_fleet.agent.proxy.routes import AgentRoutes
 from rollout_fleet.agent.replica import Replica
 from rollout_fleet.agent.sources.direct_routes import DirectRoutes
-from rollout_fleet.agent.sources.transfer_routes import TransferRoutes
+from rollout_fleet.agent.sources.upload_routes import UploadRoutes
 from rollout_fleet.agent.staging.area import StagingArea
+from rollout_fleet.agent.staging.peer_routes import PeerRoutes
 from rollout_fleet.agent.staging.stager import Stager
 from rollout_fleet.agent.supervisor import Supervisor
 from rollout_fleet.runtime.logs import describe_task
@@ -51,7 +52,8 @@ def build_agent(
 
     app = AgentRoutes(replica, token).build_app()
     MonitoringRoutes(replica).add_to(app)
-    TransferRoutes(replica, area).add_to(app)
+    UploadRoutes(replica, area.uploads).add_to(app)
+    PeerRoutes(replica, area).add_to(app)
     DirectRoutes(replica).add_to(app)
     app.cleanup_ctx.append(run_loops)
     return app

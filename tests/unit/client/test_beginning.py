@@ -9,7 +9,7 @@ from aiohttp import web
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from rollout_fleet import FleetError, Probe, SyncFailed, WeightVersion
-from rollout_fleet.agent.sources.transfer_routes import TransferRoutes
+from rollout_fleet.agent.sources.upload_routes import UploadRoutes
 from rollout_fleet.weights.checkpoint import read_manifest
 from rollout_fleet.weights.packing import no_progress, unpack
 from rollout_fleet.weights.store.disk import DiskFolder
@@ -139,7 +139,7 @@ async def test_replicas_that_cannot_judge_are_passed_over_and_do_not_stop_a_run(
         raise web.HTTPNotFound
 
     with monkeypatch.context() as older:
-        older.setattr(TransferRoutes, "_judge", unknown_route)
+        older.setattr(UploadRoutes, "_judge", unknown_route)
         await rig.add_replica(layout=layout)
     fleet = await rig.add_gateway()
     assert (await rig.begin(fleet, build_model(1))).epoch == 1
