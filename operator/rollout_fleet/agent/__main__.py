@@ -1,8 +1,10 @@
-"""`python -m rollout_fleet.agent`"""
+"""`python -m rollout_fleet.agent` runs the agent of one pod."""
 
 import argparse
 import os
 from pathlib import Path
+
+from aiohttp import web
 
 from rollout_fleet.agent.app import build_agent
 from rollout_fleet.agent.multinode.follower import build_follower
@@ -13,7 +15,17 @@ from rollout_fleet.protocol.replica import AGENT_PORT
 from rollout_fleet.runtime.logs import configure_logging
 from rollout_fleet.runtime.process import serve, token_from_environment
 
-if __name__ == "__main__":
+
+def main() -> None:
+    flags = _parse_flags()
+    pod_name = os.environ.get(POD_NAME_VARIABLE, "")
+    configure_logging("agent", fleet=pod_name.rpartition("-")[0], replica=pod_name)
+    token = token_from_environment()
+    _write_drain_key(flags.stage / DRAIN_KEY_FILE, derive_drain_key(token))
+    serve(_build_app(flags, pod_name, token), flags.host, flags.port, shutdown_seconds=0.5)
+
+
+def _parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="The sidecar of one vLLM engine.")
     parser.add_argument("--host", help="the default is every address")
     parser.add_argument("--port", type=int, default=AGENT_PORT)
@@ -23,27 +35,33 @@ if __name__ == "__main__":
     parser.add_argument("--store", help="the weight store's URI")
     parser.add_argument("--nodes", type=int, default=1, help="how many pods the replica has")
     parser.add_argument("--domain", help="under which each of those pods has its name")
-    flags = parser.parse_args()
+    return parser.parse_args()
 
-    name = os.environ.get(POD_NAME_VARIABLE, "")
-    configure_logging("agent", fleet=name.rpartition("-")[0], replica=name)
-    token = token_from_environment()
-    # An agent that starts again finds its key in place, and must not fail on a volume that has filled up.
-    drain_key, key_file = derive_drain_key(token), flags.stage / DRAIN_KEY_FILE
-    if not key_file.exists() or key_file.read_text() != drain_key:
-        key_file.write_text(drain_key)
-    seat = NodeRank.of(name, flags.nodes) if flags.nodes > 1 else None
-    crew = [f"http://{pod}.{flags.domain}:{flags.port}" for pod in seat.pods] if seat else []
-    if seat and seat.rank:
-        app = build_follower(leader=crew[0], stage=flags.stage, store=flags.store, token=token)
-    else:
-        app = build_agent(
-            engine_url=flags.engine_url,
-            ranks=flags.ranks,
-            stage=flags.stage,
-            store=flags.store,
-            token=token,
-            followers=crew[1:],
-            name=name,
-        )
-    serve(app, flags.host, flags.port, shutdown_seconds=0.5)
+
+def _write_drain_key(path: Path, key: str) -> None:
+    """Leaves the key for the engine's preStop hook. A restart writes nothing, as the volume may be full."""
+    if not path.exists() or path.read_text() != key:
+        path.write_text(key)
+
+
+def _build_app(flags: argparse.Namespace, pod_name: str, token: str) -> web.Application:
+    """Returns a whole agent for a replica's first pod. In its other pods, the agent only keeps copies."""
+    followers: list[str] = []
+    if flags.nodes > 1:
+        node = NodeRank.of(pod_name, flags.nodes)
+        leader, *followers = (f"http://{pod}.{flags.domain}:{flags.port}" for pod in node.pods)
+        if node.rank > 0:
+            return build_follower(leader=leader, stage=flags.stage, store=flags.store, token=token)
+    return build_agent(
+        engine_url=flags.engine_url,
+        ranks=flags.ranks,
+        stage=flags.stage,
+        store=flags.store,
+        token=token,
+        followers=followers,
+        name=pod_name,
+    )
+
+
+if __name__ == "__main__":
+    main()

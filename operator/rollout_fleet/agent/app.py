@@ -1,4 +1,4 @@
-"""Puts an agent together."""
+"""Puts an agent together from its loops and its routes."""
 
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
@@ -8,15 +8,18 @@ from aiohttp import web
 
 from rollout_fleet.agent.engine.vllm.driver import VllmEngine
 from rollout_fleet.agent.multinode.follower_copier import FollowerCopier
+from rollout_fleet.agent.proxy.control_routes import ControlRoutes
+from rollout_fleet.agent.proxy.guard import build_guard
 from rollout_fleet.agent.proxy.monitoring_routes import MonitoringRoutes
-from rollout_fleet.agent.proxy.routes import AgentRoutes
+from rollout_fleet.agent.proxy.request_routes import RequestRoutes
 from rollout_fleet.agent.replica import Replica
 from rollout_fleet.agent.sources.direct_routes import DirectRoutes
 from rollout_fleet.agent.sources.upload_routes import UploadRoutes
 from rollout_fleet.agent.staging.area import StagingArea
 from rollout_fleet.agent.staging.peer_routes import PeerRoutes
 from rollout_fleet.agent.staging.stager import Stager
-from rollout_fleet.agent.supervisor import Supervisor
+from rollout_fleet.agent.supervisor import supervise
+from rollout_fleet.runtime.http.server import build_server
 from rollout_fleet.runtime.logs import describe_task
 from rollout_fleet.runtime.network import open_session
 from rollout_fleet.runtime.process import essential_task
@@ -32,9 +35,12 @@ def build_agent(
     followers: Sequence[str] = (),
     name: str = "",
 ) -> web.Application:
-    replica = Replica(stage / "state.json")
-    replica.state.has_followers = bool(followers)
-    replica.state.name = name
+    """Returns the agent's application, whose loops run for as long as it is served.
+
+    `stage` is a folder that the engine also sees. `followers` are the URLs of the agents in the replica's
+    other pods.
+    """
+    replica = Replica(stage / "state.json", name, has_followers=bool(followers))
     area = StagingArea(stage, store, token)
 
     async def run_loops(_: web.Application) -> AsyncIterator[None]:
@@ -43,14 +49,15 @@ def build_agent(
             open_session() as session,
             essential_task(replica.end_timed_pauses()),
             essential_task(Stager(replica, area).run()),
-            essential_task(
-                Supervisor(replica, partial(VllmEngine.connect, session, engine_url, ranks)).run()
-            ),
+            essential_task(supervise(replica, partial(VllmEngine.connect, session, engine_url, ranks))),
             essential_task(FollowerCopier(replica, session, followers, token).run()),
         ):
             yield
 
-    app = AgentRoutes(replica, token).build_app()
+    app = build_server()
+    app.middlewares.append(build_guard(token))
+    RequestRoutes(replica).add_to(app)
+    ControlRoutes(replica).add_to(app)
     MonitoringRoutes(replica).add_to(app)
     UploadRoutes(replica, area.uploads).add_to(app)
     PeerRoutes(replica, area).add_to(app)

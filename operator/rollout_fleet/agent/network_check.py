@@ -1,7 +1,7 @@
-"""`python -m rollout_fleet.agent.network_check`: an init step for each pod of a replica of several pods.
+"""`python -m rollout_fleet.agent.network_check`: an init container for each pod of a replica of several pods.
 
 Such a replica's ranks unpickle whatever reaches their ports, and only a NetworkPolicy closes those. A cluster
-whose network plugin ignores policies takes them all the same, so the pod tries its own before vLLM starts.
+whose network plugin ignores policies accepts them all the same, so the pod tests its own before vLLM starts.
 """
 
 import argparse
@@ -15,11 +15,13 @@ import msgspec
 from rollout_fleet.protocol import http
 from rollout_fleet.protocol.network_check import CLOSED_PORT, NETWORK_CHECK_PATH, DialRequest, DialResult
 from rollout_fleet.protocol.replica import AGENT_PORT
+from rollout_fleet.runtime import clock, network
 from rollout_fleet.runtime.process import token_from_environment
 
 _ENFORCEMENT_SECONDS = 15
 """Some network plugins apply a policy only a few seconds after its pod has started."""
 _GATEWAY_SECONDS = 120
+_DIAL_SECONDS = 10
 _RETRY_SECONDS = 1
 _OPT_OUT = "or set spec.parallelism.requireNetworkPolicy to false."
 _NOT_ENFORCED = (
@@ -31,18 +33,19 @@ _NOT_ENFORCED = (
 
 async def check_network(gateway: str, token: str, pod_ip: str, agent_port: int = AGENT_PORT) -> str | None:
     """Returns why the pod must not start, or None if its closed port cannot be reached."""
-    loop = asyncio.get_running_loop()
     async with AsyncExitStack() as stack:
         for port in (agent_port, CLOSED_PORT):
-            server = await asyncio.start_server(lambda _, writer: writer.close(), pod_ip, port)
+            server = await network.listen_for_streams(lambda _, writer: writer.close(), pod_ip, port)
             await stack.enter_async_context(server)
-        session = await stack.enter_async_context(aiohttp.ClientSession(headers=http.bearer(token)))
-        give_up, open_since = loop.time() + _GATEWAY_SECONDS, None
-        while loop.time() < give_up:
-            result = await _ask_to_be_dialled(session, gateway, pod_ip)
+        session = await stack.enter_async_context(network.open_session())
+        deadline = clock.monotonic() + _GATEWAY_SECONDS
+        open_since: float | None = None
+        while clock.monotonic() < deadline:
+            result = await _ask_to_be_dialled(session, gateway, token, pod_ip)
             if result.reached_closed_port:
-                open_since = open_since or loop.time()
-                if loop.time() - open_since >= _ENFORCEMENT_SECONDS:
+                if open_since is None:
+                    open_since = clock.monotonic()
+                if clock.monotonic() - open_since >= _ENFORCEMENT_SECONDS:
                     return _NOT_ENFORCED
             elif result.reached_agent_port:
                 return None
@@ -53,10 +56,16 @@ async def check_network(gateway: str, token: str, pod_ip: str, agent_port: int =
     )
 
 
-async def _ask_to_be_dialled(session: aiohttp.ClientSession, gateway: str, pod_ip: str) -> DialResult:
-    body, timeout = msgspec.json.encode(DialRequest(pod_ip)), aiohttp.ClientTimeout(total=10)
+async def _ask_to_be_dialled(
+    session: aiohttp.ClientSession, gateway: str, token: str, pod_ip: str
+) -> DialResult:
+    """Has a gateway try this pod's ports. The agent's port shows that it can reach the pod at all."""
+    url, body = gateway + NETWORK_CHECK_PATH, msgspec.json.encode(DialRequest(pod_ip))
     try:
-        async with session.post(gateway + NETWORK_CHECK_PATH, data=body, timeout=timeout) as response:
+        async with (
+            asyncio.timeout(_DIAL_SECONDS),
+            session.post(url, data=body, headers=http.bearer(token)) as response,
+        ):
             response.raise_for_status()
             return msgspec.json.decode(await response.read(), type=DialResult)
     except (aiohttp.ClientError, TimeoutError):

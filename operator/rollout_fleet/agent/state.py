@@ -1,356 +1,440 @@
-"""What an agent knows, and what follows from it. Nothing here does I/O."""
+"""A replica's life as a pure state machine: its phases, its state, the events, and `step`.
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+`_next_phase` lists every edge. Nothing here does I/O or reads the time. `plan.py` derives from a state what
+the agent does next, and `status.py` derives what it tells others.
+"""
 
-from msgspec.structs import replace
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 
-from rollout_fleet.agent.staging.area import Staged
-from rollout_fleet.api.rollout_replica import WEIGHTS, FleetState, PausePolicy
+from msgspec import structs
+
+from rollout_fleet.agent.engine.interface import EngineInfo
+from rollout_fleet.agent.staging.record import StagingRecord
+from rollout_fleet.api.rollout_replica import KV_CACHE, WEIGHTS, FleetState, PausePolicy
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.protocol.direct import TransferGroup
-from rollout_fleet.protocol.engine import Layout, RequestDefaults
-from rollout_fleet.protocol.http import PAUSED, UNAVAILABLE
-from rollout_fleet.protocol.replica import (
-    NOT_IN_GROUP,
-    AgentSpec,
-    AgentStatus,
-    Failure,
-    Push,
-    SwapRecord,
-    WeightUpdate,
-)
-from rollout_fleet.weights.format import manifest
-
-_Orders = tuple[FleetState, PausePolicy, tuple[str, ...]]
-_OWN_TOKENS = 4
+from rollout_fleet.protocol.engine import Layout
+from rollout_fleet.protocol.replica import AgentSpec, Failure, Push, SwapRecord, WeightUpdate
 
 
-@dataclass
-class ReplicaState:
-    push: Push | None = None
-    """None until the operator has spoken. Until then the target is unknown, and nothing is served."""
-    proven: WeightUpdate | None = None
-    staged: dict[str, Staged] = field(default_factory=dict)
-    failures: dict[str, Failure] = field(default_factory=dict)
-    last_swap: SwapRecord | None = None
-    kept_swaps: int = 0
-    """How many swaps have left running requests their KV."""
-    adapter_versions: set[WeightVersion] = field(default_factory=set)
-    """The versions that this agent has installed as adapters."""
-    uploads: tuple[str, ...] = ()
-    staging_note: str = ""
-    engine_note: str = ""
-    has_followers: bool = False
-    name: str = ""
+class Phase(Enum):
+    STARTING = auto()
+    """The agent waits for an engine process to describe itself."""
+    UNPROVEN = auto()
+    """The engine runs, but has not shown that it holds any version."""
+    SWAPPING = auto()
+    """The gate is closed while the engine is paused, written to and proven."""
+    CHECKING = auto()
+    """The engine decodes with the new weights, but its answers wait until its logits prove finite."""
+    REVERTING = auto()
+    """The new version has failed, and the engine goes back to the one before."""
+    RESUMING = auto()
+    """A version is proven and saved, and the engine is being brought to the fleet's state."""
+    SERVING = auto()
+    """The engine decodes with a proven version."""
+    PAUSED = auto()
+    """The engine holds a proven version, and its requests have been aborted, frozen or left to finish."""
+    REJECTED = auto()
+    """The engine's output was bad, with no version to go back to. It waits, paused, for a good one."""
+    FALLING_ASLEEP = auto()
+    """The engine is giving up its memory."""
+    ASLEEP = auto()
+    """The engine has given up the memory of its weights and of its KV cache."""
+    WAKING = auto()
+    """The weights have their memory back, and a swap must prove them before the KV cache wakes."""
+    WEIGHTS_AWAKE = auto()
+    """The engine holds a proven version, and its KV cache sleeps."""
+    RESTARTING = auto()
+    """The engine cannot be trusted, and the agent is ending its process."""
 
-    # These describe the present engine process, and go back to their defaults with it.
+
+AWAKE = (Phase.SERVING, Phase.PAUSED)
+SETTLED = (*AWAKE, Phase.WEIGHTS_AWAKE)
+"""The phases in which the engine rests on a proven version."""
+_WITHOUT_VERSION = (Phase.STARTING, Phase.UNPROVEN, Phase.REJECTED, Phase.RESTARTING)
+_WEIGHTS_WRITABLE = (*SETTLED, Phase.UNPROVEN, Phase.REJECTED, Phase.WAKING)
+_IN_SWAP = (Phase.SWAPPING, Phase.CHECKING, Phase.REVERTING, Phase.RESUMING)
+
+
+@dataclass(frozen=True)
+class SwapInProgress:
+    update: WeightUpdate
+    began_in: Phase
+    is_cache_asleep: bool
+
+
+@dataclass(frozen=True)
+class EngineState:
+    """What is known of the present engine process. It is forgotten when that process is lost."""
+
     layout: Layout | None = None
     ranks: int = 0
-    engine_holds: str | None = None
-    live: bool = False
-    """Whether the engine has proven `proven` and carries its label."""
-    swapping: WeightUpdate | None = None
-    on_trial: WeightUpdate | None = None
-    """A release that the engine decodes with already, while its answers are held back."""
-    waking: bool = False
-    """Whether the engine has left its sleep for a trial, and becomes live if that is passed."""
-    followed: _Orders | None = None
-    """The state that the engine and its running requests were last brought to."""
+    digest: str | None = None
+    """The digest of the weights that all ranks hold, if that is known."""
     prepared: str | None = None
-    """The digest that the live parameters have been compared with since they were last written."""
-    draining: bool = False
-    asleep: tuple[str, ...] = ()
-    """The tags of the memory that the engine has given up. It is live again only after a swap."""
-    shared: set[str] = field(default_factory=set)
-    """The digests that every follower has a copy of."""
+    """The digest that the parameters have been compared with since they were last written."""
+    pause_policy: PausePolicy | None = None
+    """The policy that was last applied to the running requests. It is None if they were left to decode."""
     group: TransferGroup | None = None
     """The group that the engine has joined for direct transfers."""
+    is_draining: bool = False
+    """Whether its container is being stopped. This is no phase, since a swap may run on under it."""
+
+
+@dataclass(frozen=True)
+class ReplicaState:
+    phase: Phase = Phase.STARTING
+    push: Push | None = None
+    """The operator's latest spec. Until there is one, the target is unknown and nothing is served."""
+    proven: WeightUpdate | None = None
+    """The newest update that this replica has served, even if its engine has restarted since."""
+    engine: EngineState = EngineState()
+    staging: StagingRecord = field(default_factory=StagingRecord)
+    swap: SwapInProgress | None = None
+    failures: Mapping[str, Failure] = field(default_factory=dict)
+    """Why an update could not be staged or served, by its id."""
+    last_swap: SwapRecord | None = None
+    kept_swaps: int = 0
+    """How many swaps have let running requests keep their KV."""
+    adapter_versions: frozenset[WeightVersion] = frozenset()
+    """The versions that this agent has loaded as adapters."""
+    restart_reason: str = ""
 
     @property
     def agent_spec(self) -> AgentSpec:
         return self.push.agent_spec if self.push else AgentSpec()
 
     @property
-    def ordered(self) -> _Orders:
-        return self.agent_spec.state, self.agent_spec.pause_policy, self.agent_spec.asleep
+    def goal(self) -> WeightUpdate:
+        """The update that a new engine must load. It is never older than what this replica has served."""
+        target = self.agent_spec.target
+        if self.proven and self.proven.version >= target.version and not self._contradicts_target:
+            return self.proven
+        return target
 
     @property
-    def stopping_by(self) -> PausePolicy | None:
-        """What is to become of running requests, unless the fleet is serving."""
-        return None if self.agent_spec.state is FleetState.SERVING else self.agent_spec.pause_policy
+    def resting_phase(self) -> Phase:
+        """The phase, or during a swap the phase in which that began."""
+        return self.swap.began_in if self.swap else self.phase
 
     @property
-    def frozen(self) -> bool:
-        return self.stopping_by is PausePolicy.KEEP
+    def has_version(self) -> bool:
+        """Whether the engine has proven a version, or will prove it again as it wakes."""
+        return self.resting_phase not in _WITHOUT_VERSION
 
     @property
-    def halted(self) -> bool:
-        """Whether running requests are to make no more tokens."""
-        return self.stopping_by in (PausePolicy.ABORT, PausePolicy.KEEP)
+    def asleep(self) -> tuple[str, ...]:
+        """The tags of the memory that the engine has given up."""
+        if self.phase is Phase.ASLEEP:
+            return (WEIGHTS, KV_CACHE)
+        if self.phase in (Phase.WAKING, Phase.WEIGHTS_AWAKE) or (self.swap and self.swap.is_cache_asleep):
+            return (KV_CACHE,)
+        return ()
 
     @property
     def stays_asleep(self) -> bool:
+        """Whether the KV cache sleeps and the spec does not wake it, so that the engine cannot decode."""
         return bool(self.asleep and self.agent_spec.asleep)
 
     @property
-    def decoding_with(self) -> WeightUpdate | None:
-        """The release that a request gets if it is admitted now."""
-        return self.on_trial or self.proven
-
-    @property
-    def ordinary_tokens(self) -> Sequence[int]:
-        """A prompt for the agent's own requests. One of padding alone would give only zeros."""
-        model = self.layout.model if self.layout else None
-        return model.probe_tokens[:_OWN_TOKENS] if model and model.probe_tokens else range(_OWN_TOKENS)
-
-    @property
-    def is_decoding(self) -> bool:
-        """Whether a request in the engine should be getting tokens."""
-        return self.live and not (self.swapping or self.asleep or self.frozen or self.must_follow())
-
-    @property
-    def goal(self) -> WeightUpdate:
-        """What a new engine must load. It is never older than what this replica has served."""
-        target = self.agent_spec.target
-        is_current = self.proven and self.proven.version >= target.version and not self._contradicts_target
-        return self.proven if self.proven and is_current else target
-
-    @property
-    def _contradicts_target(self) -> bool:
-        """It proved other contents under the target's version, while cut off from the operator."""
-        target, proven = self.agent_spec.target, self.proven
-        return (
-            proven is not None
-            and proven.version == target.version
-            and target.digest not in (None, proven.digest)
-        )
-
-    @property
-    def model_revision(self) -> str | None:
-        return self.layout.model_revision if self.layout else None
-
-    @property
-    def _has_fleets_revision(self) -> bool:
+    def has_fleets_revision(self) -> bool:
         """Whether the engine loaded the hub commit that the operator chose for all replicas, or a folder."""
-        return self.model_revision in (None, self.agent_spec.model_revision)
+        layout = self.engine.layout
+        return layout is None or layout.model_revision in (None, self.agent_spec.model_revision)
 
     @property
     def in_rotation(self) -> bool:
-        """A replica stays in it while it sleeps and wakes, and lets no answer out until it is live."""
-        has_version = self.live or self.asleep or self.waking
-        if not has_version or self.draining or self.proven is None or self._contradicts_target:
+        """Whether gateways may send requests here. That stays so through a swap, a pause and a sleep."""
+        if not self.has_version or self.engine.is_draining or self.proven is None:
             return False
-        is_recent = self.proven.version >= self.agent_spec.min_version
-        return is_recent and self.goal.id not in self.failures and self._has_fleets_revision
-
-    def accept(self, push: Push) -> None:
-        """Ignores a late or doubled push, and never lets the target or the floor go back."""
-        if self.push and push.generation <= self.push.generation:
-            return
-        new, old = push.agent_spec, self.agent_spec
-        target = max(new.target, old.target, key=lambda update: update.version)
-        self.push = Push(
-            push.generation, replace(new, target=target, min_version=max(new.min_version, old.min_version))
+        return (
+            self.proven.version >= self.agent_spec.min_version
+            and not self._contradicts_target
+            and self.goal.id not in self.failures
+            and self.has_fleets_revision
         )
-        if old.candidate and old.candidate.id == target.id:
-            self.failures.pop(target.id, None)  # another replica has proven it, so try again
 
-    def only_stages(self, before: AgentSpec) -> bool:
-        """Whether the directive only adds a candidate, which a restart may lose. The root saves all."""
-        new, proven = self.agent_spec, self.proven
-        if not (new.peers and new.candidate and before.candidate is None and proven):
+    @property
+    def _contradicts_target(self) -> bool:
+        """Whether it proved other weights as the target's version, while cut off from the operator."""
+        target, proven = self.agent_spec.target, self.proven
+        if proven is None or proven.version != target.version:
             return False
-        is_same = replace(new, candidate=None, min_version=before.min_version) == before
-        return is_same and new.may_swap_to != new.candidate.id and proven.version >= new.min_version
+        return target.digest not in (None, proven.digest)
 
-    def withdraws_permit(self, before: AgentSpec) -> bool:
-        """Whether the directive takes away a permit for a candidate that has not been proven."""
-        candidate, new = before.candidate, self.agent_spec
-        if candidate is None or before.may_swap_to != candidate.id:
-            return False
-        return candidate.id not in (new.may_swap_to, new.target.id, self.proven and self.proven.id)
 
-    def forget_engine(self, why: str) -> None:
-        self.layout = self.engine_holds = self.swapping = self.on_trial = self.followed = self.prepared = None
-        self.live = self.waking = self.draining = False
-        self.ranks, self.asleep, self.shared, self.group = 0, (), set(), None
-        self.engine_note = why
-        # The fault may lie in a staged file, so each is verified again before a new engine loads it.
-        self.staged.clear()
+class Event:
+    """Something that has happened to the replica."""
 
-    def wanted(self) -> list[WeightUpdate]:
-        """The releases whose staged copies are worth having, the most urgent first."""
-        updates = (self.goal, self.agent_spec.candidate, self.proven, self.swapping)
-        return [update for update in updates if update] if self.push else []
 
-    def is_withdrawn(self, update: WeightUpdate) -> bool:
-        return update.version > self.goal.version and update.id not in {each.id for each in self.wanted()}
+# These come from the routes, the timer and staging, in any phase.
 
-    def is_staged(self, update: WeightUpdate) -> bool:
-        """In every pod of the replica."""
-        return self._is_here(update) and self._is_shared(self.staged[update.id])
 
-    def can_load(self, update: WeightUpdate) -> bool:
-        return self.is_staged(update) and not self.unreceivable(update)
+@dataclass(frozen=True)
+class SpecPushed(Event):
+    push: Push
 
-    def _is_here(self, update: WeightUpdate) -> bool:
-        staged = self.staged.get(update.id)
-        return staged is not None and update.digest in (None, staged.digest)
 
-    def _is_shared(self, staged: Staged) -> bool:
-        return not self.has_followers or staged.path is None or staged.digest in self.shared
+@dataclass(frozen=True)
+class TimePassed(Event):
+    unix_time: float
 
-    def unreceivable(self, update: WeightUpdate) -> Failure | None:
-        """A direct transfer is sent once, to the engines of one group."""
-        if update.group is None or update.digest == self.engine_holds:
-            return None
-        if update.version <= self.goal.version:
-            message = "It came by a direct transfer, and no copy exists. The trainer's next version will do."
-            return Failure("MissingWeights", message, local=True)
-        if self.group is None or update.group != self.group.name:
-            return Failure(NOT_IN_GROUP, "This replica has not joined the trainer.", local=True)
-        return None
 
-    def unprovable(self, update: WeightUpdate) -> Failure | None:
-        """The base model needs no proof beyond vLLM's own cold start."""
-        if self.layout is None or self.layout.unprovable is None or update.uri is None:
-            return None
-        return Failure("Unprovable", f"This engine's weights cannot be swapped: {self.layout.unprovable}.")
+class DrainRequested(Event):
+    """The kubelet is about to stop the engine's container."""
 
-    def next_to_stage(self) -> WeightUpdate | None:
-        if self.push is None:
-            return None
-        candidate = self.agent_spec.candidate if self.layout else None
-        goal = self.goal if self.layout or self.goal.group is None else None
-        missing = (each for each in (goal, candidate) if each and not self._is_here(each))
-        return next((each for each in missing if each.id not in self.failures), None)
 
-    def next_to_share(self) -> WeightUpdate | None:
-        """Only a running engine shows that the followers are the ones that will load it."""
-        here = (each for each in self.wanted() if self.layout and self._is_here(each))
-        return next((each for each in here if not self.is_staged(each)), None)
+@dataclass(frozen=True)
+class StagingChanged(Event):
+    staging: StagingRecord
 
-    def must_wake_weights(self) -> bool:
-        return self.push is not None and WEIGHTS in self.asleep and WEIGHTS not in self.agent_spec.asleep
 
-    def must_wake_cache(self) -> bool:
-        """Whether the engine took its version while its cache slept, and may now decode with it."""
-        return self.live and bool(self.asleep) and not self.agent_spec.asleep
+@dataclass(frozen=True)
+class UpdateFailed(Event):
+    update_id: str
+    failure: Failure
 
-    def must_follow(self) -> bool:
-        return self.live and self.followed != self.ordered
 
-    def must_sleep(self, *, idle: bool) -> bool:
-        """A new engine first loads its version, if it can, so that the replica is ready while it sleeps."""
-        if {*self.agent_spec.asleep} <= {*self.asleep} or self.draining:
-            return False
-        is_draining = self.stopping_by is PausePolicy.DRAIN and self.live and not self.asleep and not idle
-        return bool(self.live or self.asleep or self.goal.id in self.failures) and not is_draining
+@dataclass(frozen=True)
+class FailuresCleared(Event):
+    update_ids: Set[str]
 
-    def next_to_swap(self) -> WeightUpdate | None:
-        if self.push is None or self.draining or WEIGHTS in self.asleep:
-            return None
-        goal, candidate, may_swap_to = self.goal, self.agent_spec.candidate, self.agent_spec.may_swap_to
-        allowed = []
-        if candidate and may_swap_to == candidate.id and candidate.version > goal.version:
-            allowed += [candidate] if self._can_try(candidate) else []
-        if not self.live or (goal != self.proven and (may_swap_to == goal.id or not self.in_rotation)):
-            allowed.append(goal)
-        usable = (each for each in allowed if self.can_load(each))
-        return next((each for each in usable if each.id not in self.failures), None)
 
-    def _can_try(self, candidate: WeightUpdate) -> bool:
-        """A probe needs the cache. An adapter is checked against the weights that its run has published."""
-        staged, goal = self.staged.get(candidate.id), self.staged.get(self.goal.id)
-        if staged is None or not self._has_fleets_revision:
-            return False
-        if staged.probe and self.stays_asleep:
-            return False
-        needs_goal = staged.is_adapter and not (goal and goal.is_adapter)
-        return self.live or not needs_goal or self.goal.id in self.failures
+@dataclass(frozen=True)
+class GroupChanged(Event):
+    group: TransferGroup | None
 
-    def needs_trial(self, update: WeightUpdate) -> bool:
-        """Whether the engine must show what the release computes before any caller sees it.
 
-        A candidate must. The goal may have landed while no engine could decode, so an engine that wakes or
-        starts on it must too.
-        """
-        is_unknown = update.id != self.goal.id or not self.live
-        return is_unknown and update.uri is not None and not self.stays_asleep
+# These come from the supervisor.
 
-    def next_to_prepare(self) -> Staged | None:
-        """The weights of the swap that is likely to come next, so that no permit has to wait for this."""
-        likely = (self.next_to_swap(), self.goal, self.agent_spec.candidate)
-        usable = (each for each in likely if each and self.is_staged(each) and each.id not in self.failures)
-        staged = next(
-            (self.staged[each.id] for each in usable if self.staged[each.id].digest != self.engine_holds),
-            None,
-        )
-        return staged if staged and staged.digest != self.prepared and self._can_compare(staged) else None
 
-    def next_to_audit(self) -> Staged | None:
-        staged = self.staged.get(self.proven.id) if self.proven else None
-        return staged if staged and self._can_compare(staged) else None
+@dataclass(frozen=True)
+class EngineDescribed(Event):
+    info: EngineInfo
 
-    def _can_compare(self, staged: Staged) -> bool:
-        has_weights = self.engine_holds and WEIGHTS not in self.asleep
-        return bool(self.in_rotation and has_weights and self.layout and self.layout.in_place and staged.path)
 
-    def refusal(self) -> tuple[str, str] | None:
-        """Why new requests are turned away, if they are."""
-        if self.stopping_by and not self.frozen:
-            return PAUSED, f"The fleet is {self.agent_spec.state.lower()}."
-        if not self.in_rotation:
-            return UNAVAILABLE, f"This replica is out of rotation. {self.activity()}"
-        return None
+@dataclass(frozen=True)
+class PreparedChanged(Event):
+    digest: str | None
 
-    def activity(self) -> str:
-        if self.push is None:
-            return "Waiting for the operator."
-        if self.draining:
-            return "Draining."
-        if self.swapping:
-            return f"Swapping to version {self.swapping.version}."
-        if failure := self.failures.get(self.goal.id):
-            return f"Cannot reach version {self.goal.version}: {failure.message}"
-        if self.layout is None:
-            return f"Waiting for the engine to start. {self.engine_note}".strip()
-        if not self._has_fleets_revision:
-            wanted = self.agent_spec.model_revision or "not chosen yet"
-            return f"The engine loaded commit {self.model_revision} of the model. The fleet's is {wanted}."
-        return self.staging_note
 
-    def _has_followed(self, *, idle: bool) -> bool:
-        if self.agent_spec.asleep:
-            is_settled = self.live or WEIGHTS in self.asleep or self.goal.id in self.failures
-            return self.asleep == self.agent_spec.asleep and is_settled
-        if self.asleep:
-            return WEIGHTS not in self.asleep and self.goal.id in self.failures  # it is as awake as it can be
-        return self.followed == self.ordered and (idle or self.frozen or not self.stopping_by)
+@dataclass(frozen=True)
+class Settled(Event):
+    """The engine and its running requests have been brought to the fleet's state."""
 
-    def agent_status(self, *, idle: bool) -> AgentStatus:
-        return AgentStatus(
-            push=self.push,
-            proven=self.proven,
-            in_rotation=self.in_rotation,
-            slots=self.layout.slots if self.layout else 0,
-            swapping=self.swapping.id if self.swapping else None,
-            state=self.agent_spec.state if self._has_followed(idle=idle) else None,
-            asleep=self.asleep,
-            ranks=self.ranks,
-            group=self.group.name if self.group else None,
-            group_replicas=self.group.replicas if self.group else 0,
-            takes_transfers=bool(self.layout and self.layout.takes_transfers),
-            returns_experts=bool(self.layout and self.layout.returns_experts),
-            staged={name: staged.digest for name, staged in self.staged.items() if self._is_shared(staged)},
-            uploads=self.uploads,
-            failures=dict(self.failures),
-            last_swap=self.last_swap,
-            activity=self.activity(),
-            name=self.name,
-            model_revision=self.model_revision,
-            manifest_formats=(manifest.FORMAT,),
-            max_model_len=self.layout.max_model_len if self.layout else 0,
-            request_defaults=self.layout.request_defaults if self.layout else RequestDefaults(),
-        )
+    pause_policy: PausePolicy | None
+    swap_record: SwapRecord | None = None
+
+
+class SleepStarted(Event):
+    """The engine is about to be told to sleep."""
+
+
+@dataclass(frozen=True)
+class FellAsleep(Event):
+    digest: str | None
+
+
+class WeightsWoke(Event):
+    """The engine has memory for its weights again."""
+
+
+@dataclass(frozen=True)
+class EngineLost(Event):
+    reason: str
+
+
+class EngineEnded(Event):
+    """The lost engine's process is gone."""
+
+
+# These come from the swap, in this order.
+
+
+@dataclass(frozen=True)
+class SwapStarted(Event):
+    update: WeightUpdate
+    keeps_kv: bool = False
+
+
+class WriteStarted(Event):
+    """The engine's parameters are about to be changed."""
+
+
+@dataclass(frozen=True)
+class WeightsProven(Event):
+    """Every rank holds the staged weights of `update`."""
+
+    update: WeightUpdate
+    is_adapter: bool = False
+
+
+class CacheWoke(Event):
+    """The engine has memory for its KV cache again."""
+
+
+class CheckStarted(Event):
+    """The engine has been resumed to show what the new weights compute."""
+
+
+@dataclass(frozen=True)
+class Committed(Event):
+    """Callers may see the tokens of `update` from now on."""
+
+    update: WeightUpdate
+
+
+class SwapFailed(Event):
+    """The engine works, but the new version must not be served."""
+
+
+class RevertAbandoned(Event):
+    """There is no version to go back to at once."""
+
+
+class IllegalEvent(Exception):
+    """An event came in a phase that has no edge for it, which is a bug in the agent."""
+
+
+def step(state: ReplicaState, event: Event) -> ReplicaState:
+    """Returns the state that follows `event`. Raises IllegalEvent if the phase has no edge for it."""
+    phase = _next_phase(state, event)
+    state = _record(state, event)
+    if phase is Phase.WEIGHTS_AWAKE and not state.agent_spec.asleep:
+        phase = Phase.WAKING  # so the cache wakes in a swap, which checks what the version computes
+    return replace(state, phase=phase, swap=state.swap if phase in _IN_SWAP else None)
+
+
+def _next_phase(state: ReplicaState, event: Event) -> Phase:
+    phase = state.phase
+    match event:
+        case SpecPushed() | TimePassed() | DrainRequested() | GroupChanged():
+            return phase
+        case StagingChanged() | UpdateFailed() | FailuresCleared():
+            return phase
+
+        case EngineDescribed(info) if phase is Phase.STARTING and not info.may_be_asleep:
+            return Phase.UNPROVEN
+        case EngineDescribed() if phase is Phase.STARTING:
+            # Sleeping and waking are safe to repeat, so a restarted agent need not know how far they came.
+            return Phase.FALLING_ASLEEP if WEIGHTS in state.agent_spec.asleep else Phase.ASLEEP
+        case PreparedChanged() if phase in _WEIGHTS_WRITABLE:
+            return phase
+
+        case SwapStarted() if phase in _WEIGHTS_WRITABLE:
+            return Phase.SWAPPING
+        case WriteStarted() | WeightsProven() if phase in (Phase.SWAPPING, Phase.REVERTING):
+            return phase
+        case CacheWoke() if phase in (Phase.SWAPPING, Phase.RESUMING):
+            return phase
+        case CheckStarted() if phase is Phase.SWAPPING:
+            return Phase.CHECKING
+        case Committed() if phase in (Phase.SWAPPING, Phase.CHECKING, Phase.REVERTING):
+            return Phase.RESUMING
+        case SwapFailed() if phase in (Phase.SWAPPING, Phase.CHECKING):
+            return Phase.REVERTING
+        case RevertAbandoned() if phase is Phase.REVERTING:
+            return Phase.REJECTED
+
+        case Settled() if phase is Phase.WAKING:
+            return phase  # the spec woke the cache meanwhile
+        case Settled() if phase in (Phase.WEIGHTS_AWAKE, Phase.RESUMING) and state.asleep:
+            return Phase.WEIGHTS_AWAKE
+        case Settled(pause_policy) if phase in (*AWAKE, Phase.RESUMING):
+            return Phase.PAUSED if pause_policy else Phase.SERVING
+
+        case SleepStarted() if phase in _WEIGHTS_WRITABLE:
+            return Phase.FALLING_ASLEEP
+        case FellAsleep() if phase is Phase.FALLING_ASLEEP:
+            return Phase.ASLEEP
+        case WeightsWoke() if phase is Phase.ASLEEP:
+            return Phase.WAKING
+
+        case EngineLost() if phase is not Phase.RESTARTING:
+            return Phase.RESTARTING
+        case EngineEnded() if phase is Phase.RESTARTING:
+            return Phase.STARTING
+    raise IllegalEvent(f"A replica in the phase {phase.name} cannot take the event {type(event).__name__}.")
+
+
+def _record(state: ReplicaState, event: Event) -> ReplicaState:
+    """Returns the state with the facts that `event` brings, still in its old phase."""
+    engine = state.engine
+    match event:
+        case SpecPushed(push):
+            return _accept(state, push)
+        case TimePassed(unix_time):
+            return _end_timed_pause(state, unix_time)
+        case DrainRequested() if state.has_version:
+            return replace(state, engine=replace(engine, is_draining=True))
+        case StagingChanged(staging):
+            return replace(state, staging=staging)
+        case UpdateFailed(update_id, failure):
+            return replace(state, failures={**state.failures, update_id: failure})
+        case FailuresCleared(update_ids):
+            return _clear_failures(state, update_ids)
+        case GroupChanged(group):
+            return replace(state, engine=replace(engine, group=group))
+        case EngineDescribed(info):
+            return replace(state, engine=EngineState(info.layout, info.ranks, info.digest))
+        case PreparedChanged(digest):
+            return replace(state, engine=replace(engine, prepared=digest))
+        case Settled(pause_policy, swap_record):
+            engine = replace(engine, pause_policy=pause_policy)
+            return replace(state, engine=engine, last_swap=swap_record or state.last_swap)
+        case FellAsleep(digest):
+            return replace(state, engine=replace(engine, digest=digest, prepared=None))
+        case EngineLost(reason):
+            return _forget_engine(state, reason)
+        case SwapStarted(update, keeps_kv):
+            swap = SwapInProgress(update, began_in=state.phase, is_cache_asleep=bool(state.asleep))
+            engine = replace(engine, prepared=None)
+            return replace(state, swap=swap, engine=engine, kept_swaps=state.kept_swaps + keeps_kv)
+        case WriteStarted():
+            return replace(state, engine=replace(engine, digest=None))
+        case WeightsProven(update, is_adapter):
+            versions = state.adapter_versions
+            versions = versions | {update.version} if is_adapter else versions - {update.version}
+            return replace(state, engine=replace(engine, digest=update.digest), adapter_versions=versions)
+        case CacheWoke() if state.swap:
+            return replace(state, swap=replace(state.swap, is_cache_asleep=False))
+        case Committed(update):
+            return replace(state, proven=update)
+    return state
+
+
+def _accept(state: ReplicaState, push: Push) -> ReplicaState:
+    """Takes a new spec. A late or doubled push is void, and the target and `min_version` never go back."""
+    if state.push and push.generation <= state.push.generation:
+        return state
+    new, old = push.agent_spec, state.agent_spec
+    target = max(new.target, old.target, key=lambda update: update.version)
+    spec = structs.replace(new, target=target, min_version=max(new.min_version, old.min_version))
+    if old.candidate and old.candidate.id == target.id:
+        state = _clear_failures(state, {target.id})  # another replica has proven it, so it gets another try
+    return replace(state, push=Push(push.generation, spec))
+
+
+def _end_timed_pause(state: ReplicaState, unix_time: float) -> ReplicaState:
+    paused_until = state.agent_spec.paused_until
+    if state.push is None or paused_until is None or unix_time < paused_until:
+        return state
+    serving = structs.replace(state.agent_spec, state=FleetState.SERVING, paused_until=None)
+    return replace(state, push=Push(state.push.generation, serving))
+
+
+def _clear_failures(state: ReplicaState, update_ids: Set[str]) -> ReplicaState:
+    failures = {name: failure for name, failure in state.failures.items() if name not in update_ids}
+    return replace(state, failures=failures)
+
+
+def _forget_engine(state: ReplicaState, reason: str) -> ReplicaState:
+    """Blames the candidate that the engine was swapping to, if any. The goal is tried on the next engine."""
+    failures = dict(state.failures)
+    if state.swap and (update := state.swap.update).id != state.goal.id:
+        failure = Failure("TransferFailed" if update.group else "EngineFailed", reason, local=True)
+        failures.setdefault(update.id, failure)
+    staging = state.staging.unverified()  # the fault may lie in a staged file
+    return replace(state, engine=EngineState(), staging=staging, failures=failures, restart_reason=reason)

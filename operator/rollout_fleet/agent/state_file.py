@@ -1,46 +1,43 @@
 """The file from which a restarted agent goes on, even with the operator down."""
 
 import logging
-import os
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from rollout_fleet.protocol.replica import Push, WeightUpdate
-from rollout_fleet.runtime.durable import sync_file, sync_folder
+from rollout_fleet.runtime.durable import sync_file, sync_folder, write_atomically
 
 log = logging.getLogger(__name__)
 
 
-class Saved(msgspec.Struct, frozen=True):
+class SavedState(msgspec.Struct, frozen=True):
     push: Push | None = None
     proven: WeightUpdate | None = None
 
 
 class StateFile:
-    """Its methods block. When a write fails, the file is renamed, which takes no room on the volume.
+    """Reads and writes the saved state. Its methods block.
 
-    The orders in a renamed file are void, since newer ones have come. Its proven release still counts, so
-    that the replica does not go back to an older version.
+    When a write fails, the old file is renamed, which takes no room on a full volume. The spec in a renamed
+    file is void, since a newer one may have come. Its proven update still counts, so that the replica does
+    not go back to an older version.
     """
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._outdated = path.with_suffix(".outdated")
 
-    def read(self) -> Saved:
-        return _decode(self._path) or Saved(proven=(_decode(self._outdated) or Saved()).proven)
+    def read(self) -> SavedState:
+        if saved := _decode(self._path):
+            return saved
+        outdated = _decode(self._outdated)
+        return SavedState(proven=outdated.proven if outdated else None)
 
-    def write(self, saved: Saved) -> None:
-        text, draft = msgspec.json.encode(saved), self._path.with_suffix(".draft")
+    def write(self, saved: SavedState) -> None:
         try:
-            with draft.open("wb") as file:
-                # Without this ext4 flushes it at the rename, in a swap's pause. Not all systems have it.
-                with suppress(AttributeError, OSError):
-                    os.posix_fallocate(file.fileno(), 0, len(text))
-                file.write(text)
-            draft.replace(self._path)
+            write_atomically(self._path, msgspec.json.encode(saved))
         except OSError:
             with suppress(FileNotFoundError):
                 self._path.replace(self._outdated)
@@ -54,9 +51,9 @@ class StateFile:
             sync_folder(self._path.parent)
 
 
-def _decode(path: Path) -> Saved | None:
+def _decode(path: Path) -> SavedState | None:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=Saved)
+        return msgspec.json.decode(path.read_bytes(), type=SavedState)
     except FileNotFoundError:
         return None
     except msgspec.DecodeError as error:  # as after a loss of power

@@ -1,146 +1,290 @@
-"""The swap: the one sequence by which an engine comes to serve a version.
+"""The swap: the one sequence by which an engine comes to serve a version. `Swap.run` lists its steps.
 
-It is safe to run again from any point, so it also serves for a new engine and for a restarted agent.
+It is safe to run again from any point, so it also starts a new engine, wakes a sleeping one, and lets a
+restarted agent take over.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+import logging
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
-from rollout_fleet.agent.engine.errors import Diverged, EngineError
+from msgspec.structs import replace
+
+from rollout_fleet.agent import output_checks, plan
+from rollout_fleet.agent.engine.abilities import require
+from rollout_fleet.agent.engine.errors import Diverged, EngineError, ProbeFailed, ProofFailed
 from rollout_fleet.agent.engine.interface import Engine
-from rollout_fleet.agent.proxy.gate import Gate
+from rollout_fleet.agent.replica import Replica
+from rollout_fleet.agent.running_requests import apply_pause_policy, resume
+from rollout_fleet.agent.sources.weight_transfer import NothingSent
 from rollout_fleet.agent.staging.area import Staged
+from rollout_fleet.agent.state import (
+    AWAKE,
+    CheckStarted,
+    Committed,
+    ReplicaState,
+    RevertAbandoned,
+    Settled,
+    SwapFailed,
+    SwapStarted,
+    UpdateFailed,
+    WeightsProven,
+    WriteStarted,
+)
+from rollout_fleet.api.rollout_replica import PausePolicy
 from rollout_fleet.api.weight_sync import ApplyMethod, InFlightPolicy
-from rollout_fleet.protocol.probe import Probe
-from rollout_fleet.protocol.replica import SwapRecord, WeightUpdate
+from rollout_fleet.protocol.replica import Failure, SwapRecord, WeightUpdate
 from rollout_fleet.runtime import clock
+
+log = logging.getLogger(__name__)
 
 DRAIN_SHARE = 1 / 3
 """The part of a sync's timeout for which Drain waits. The rest is for staging and loading."""
 RESET_SECONDS = 30
-_ABORT_ROUNDS = 10
-_PROBE_HEAD_START = 0.1
-_DECODE_SECONDS = 30
-_LOGITS_POLL_SECONDS = 0.002
-_BUSY_HEAD_START = 0.05
-"""How long callers' requests get to bring about a step, before the agent sends one of its own."""
+_RESET_POLL_SECONDS = 0.05
+
+
+class _ProbePutOff(ProofFailed):
+    """The fleet went back to sleep during the swap. Staged weights get another try when it wakes."""
+
+
+class _NotSaved(ProofFailed):
+    """A restarted agent would not know of the version, and would go back to the one before."""
+
+
+_REASONS: dict[type[ProofFailed], str] = {
+    ProbeFailed: "ProbeFailed",
+    Diverged: "Diverged",
+    NothingSent: "TransferFailed",
+    _NotSaved: "StateNotSaved",
+}
 
 
 class Swap:
-    """The caller holds the gate, and resumes the engine when `settle` has returned."""
+    """One try at serving a staged update. It raises EngineError if it leaves the engine in doubt."""
 
-    def __init__(self, engine: Engine, gate: Gate) -> None:
+    def __init__(self, replica: Replica, engine: Engine, update: WeightUpdate) -> None:
+        state = replica.state
+        self._replica = replica
         self._engine = engine
-        self._gate = gate
-        self._seconds: dict[str, float] = {}
-        self._paused_at = self._pause_seconds = 0.0
+        self._staged = state.staging.staged[update.id]
+        self._update = replace(update, digest=self._staged.digest)
+        self._previous = state.proven if state.has_version else None
+        self._was_awake = state.phase in AWAKE
+        # The goal has passed its probe on some replica already.
+        self._probe = None if update.id == state.goal.id else self._staged.probe
+        self._policy = self._choose_policy()
+        self._has_decoded = False
+        """Whether the engine has run on the new weights."""
         self._method: ApplyMethod | None = None
+        self._step_seconds = {"stage": self._staged.seconds}
+        self._paused_at = 0.0
+        self._pause_seconds: float | None = None
 
-    async def pause(
-        self, update: WeightUpdate, policy: InFlightPolicy, stop_draining: Callable[[], bool]
-    ) -> None:
-        if policy is InFlightPolicy.DRAIN:
-            with self._step("drain"):
-                await self._gate.idle(update.timeout * DRAIN_SHARE, unless=stop_draining)
+    async def run(self) -> None:
+        try:
+            self._close_gate()
+            await self._drain()
+            await self._pause()
+            await self._write_and_prove(self._update, self._staged)
+            await self._reset_cache()
+            await self._label(self._update)
+            if self._needs_output_check():
+                with self._replica.output_hold.held():
+                    await self._check_output()
+                    await self._commit(self._update)
+            else:
+                await self._commit(self._update)
+        except ProofFailed as error:
+            await self._revert(error)
+        else:
+            await self._resume()
+
+    @property
+    def _state(self) -> ReplicaState:
+        return self._replica.state
+
+    def _choose_policy(self) -> InFlightPolicy:
+        state, policy = self._state, self._update.policy
+        if not self._was_awake:
+            # Whatever requests the engine has, they have no KV to keep and cannot drain.
+            is_new = state.proven is None or self._update.id != state.proven.id
+            aborts = policy is InFlightPolicy.ABORT and is_new and state.asleep
+            return InFlightPolicy.ABORT if aborts else InFlightPolicy.RECOMPUTE
+        slots = state.engine.layout.slots if state.engine.layout else 0
+        if policy is InFlightPolicy.KEEP and self._probe and 0 < slots <= self._replica.gate.running:
+            return InFlightPolicy.RECOMPUTE  # which frees the slots, so that the probe need not wait for one
+        return policy
+
+    def _close_gate(self) -> None:
+        self._replica.send(SwapStarted(self._update, keeps_kv=self._policy is InFlightPolicy.KEEP))
+
+    async def _drain(self) -> None:
+        """Under Drain, lets the running requests finish on the old weights, unless a pause stops them."""
+
+        def is_halted() -> bool:
+            return self._state.agent_spec.pause_policy_in_force in (PausePolicy.ABORT, PausePolicy.KEEP)
+
+        if self._policy is InFlightPolicy.DRAIN:
+            with self._timed("drain"):
+                await self._replica.gate.wait_until_idle(self._update.timeout * DRAIN_SHARE, unless=is_halted)
+
+    async def _pause(self) -> None:
         self._paused_at = clock.monotonic()
-        with self._step("pause"):
+        with self._timed("pause"):
             await self._engine.pause()
-            if policy is InFlightPolicy.ABORT:
+            if self._policy is InFlightPolicy.ABORT:
+                self._replica.output_hold.withhold(False)  # callers hear of an abort even in a frozen fleet
                 await self._engine.abort_all()
 
-    async def load(self, loading: Awaitable[ApplyMethod]) -> None:
-        with self._step("load"):
-            self._method = await loading
+    async def _write_and_prove(self, update: WeightUpdate, staged: Staged) -> None:
+        """Returns once every rank has shown that it holds the weights. One call does both, in one pass."""
+        if self._state.engine.digest != staged.digest:
+            with self._timed("load"):
+                self._method = await (self._receive(update) if update.group else self._load(update, staged))
+        self._replica.send(WeightsProven(update, staged.is_adapter))
 
-    async def settle(self, update: WeightUpdate, policy: InFlightPolicy, *, has_encoder: bool) -> None:
-        """Once every rank has proven the release."""
-        if policy is not InFlightPolicy.KEEP:
-            with self._step("reset"):
-                await self._reset_cache()
-        with self._step("label"):
-            self._gate.renew_salt()
+    async def _load(self, update: WeightUpdate, staged: Staged) -> ApplyMethod:
+        self._replica.send(WriteStarted())
+        if not staged.is_adapter:
+            return await self._engine.load(staged.digest, staged.path, update.timeout)
+        goal = self._state.goal.version
+        continues_run = update.version > goal and update.version.epoch == goal.epoch
+        adapters = require(self._engine.adapters)
+        return await adapters.load(staged.digest, staged.path, update.timeout, check_base=continues_run)
+
+    async def _receive(self, update: WeightUpdate) -> ApplyMethod:
+        """Takes the weights from the trainer's own ranks. Its last call brings the probe, if any."""
+
+        def is_wanted() -> bool:
+            wanted = (self._state.agent_spec.candidate, self._state.goal)
+            return any(each and each.id == update.id for each in wanted)
+
+        self._probe = await self._replica.transfer_receiver.receive(
+            self._engine, update, is_wanted, lambda: self._replica.send(WriteStarted())
+        )
+        return ApplyMethod.TRANSFER
+
+    async def _reset_cache(self) -> None:
+        """Drops all KV, so that running requests recompute theirs. Under Keep they go on with the old."""
+        if self._policy is InFlightPolicy.KEEP:
+            return
+        deadline = clock.monotonic() + RESET_SECONDS
+        with self._timed("reset"):
+            while not await self._engine.reset_cache(recompute_running=True):
+                if clock.monotonic() >= deadline:
+                    raise EngineError(f"The engine could not reset its prefix cache in {RESET_SECONDS} s.")
+                await asyncio.sleep(_RESET_POLL_SECONDS)
+
+    async def _label(self, update: WeightUpdate) -> None:
+        """Gives later tokens the new version's label, and later requests no way to an older cache entry."""
+        layout = self._state.engine.layout
+        with self._timed("label"):
+            self._replica.gate.renew_salt()
             await self._engine.label(update.version)
-            if has_encoder:  # no salt is part of this cache's keys, so it goes under Keep too
+            if layout and layout.has_encoder:  # this cache's keys have no salt, so it goes under Keep too
                 await self._engine.reset_encoder_cache()
 
-    def end_pause(self) -> None:
-        self._pause_seconds = clock.monotonic() - self._paused_at
+    def _needs_output_check(self) -> bool:
+        """Returns whether the engine must show what the weights compute before any caller sees it.
 
-    async def probe(self, probe: Probe, timeout: float, resume: Callable[[], Awaitable[None]]) -> None:
-        with self._step("probe"):
-            answered = asyncio.create_task(self._engine.run_probe(probe, timeout))
-            try:
-                if self._gate.running:  # it must be in line before they take the slots back
-                    await asyncio.wait([answered], timeout=_PROBE_HEAD_START)
-                await resume()
-                await answered
-            finally:
-                answered.cancel()
+        A candidate must. So must the goal on an engine that starts or wakes, since it may have become the
+        target while no engine could decode.
+        """
+        if self._state.stays_asleep:
+            if self._probe:
+                raise _ProbePutOff("A probe cannot run until the fleet is fully awake.")
+            return False
+        is_known_good = self._was_awake and self._update.id == self._state.goal.id
+        return not is_known_good and self._update.uri is not None
 
-    async def check_logits(self, prompt: Sequence[int], timeout: float) -> None:
-        """Raises Diverged unless the first step after the load gives finite logits."""
+    async def _check_output(self) -> None:
+        """Lets the engine decode. The gate stays closed for a probe, and opens for a check of the logits."""
+        engine, gate, timeout = self._engine, self._replica.gate, self._update.timeout
+        start_decoding = partial(resume, self._replica, engine)
+        self._has_decoded = True
+        if self._probe:
+            with self._timed("probe"):
+                await output_checks.run_probe(engine, gate, self._probe, timeout, start_decoding)
+            self._pause_seconds = clock.monotonic() - self._paused_at
+        else:
+            await start_decoding()
+            self._pause_seconds = clock.monotonic() - self._paused_at
+            self._replica.send(CheckStarted())
+            with self._timed("check"):
+                await output_checks.check_logits(engine, gate, self._state.engine.layout, timeout)
 
-        async def keep_decoding() -> None:
-            await asyncio.sleep(_BUSY_HEAD_START if self._gate.running or self._gate.waiting else 0)
-            while True:
-                await self._engine.ask_for_a_token(prompt)
-                await asyncio.sleep(_BUSY_HEAD_START)
+    async def _commit(self, update: WeightUpdate) -> None:
+        """Saves the update before any caller sees it, so that no restart takes a version back.
 
-        asking, started = asyncio.create_task(keep_decoding()), clock.monotonic()
+        The goal may go unsaved, since the operator names it again to an agent that has lost its spec.
+        """
         try:
-            with self._step("check"):
-                while (are_finite := await self._engine.are_logits_finite(timeout)) is None:
-                    if (waited := clock.monotonic() - started) > timeout:
-                        raise EngineError(f"The engine computed no logits in {timeout:g} s.")
-                    await asyncio.sleep(max(_LOGITS_POLL_SECONDS, waited / 20))
-        finally:
-            asking.cancel()
-        if not are_finite:
-            raise Diverged(
-                "Its weights are finite, but they give logits that are NaN or infinite. "
-                "The training has probably diverged, so resume it from an earlier checkpoint."
-            )
+            await self._replica.save(update)
+        except OSError as error:
+            if update.version > self._state.goal.version:
+                message = f"This replica cannot save its state: {error}. Make room on its volume `stage`."
+                raise _NotSaved(message) from error
+        self._replica.send(Committed(update))
 
-    async def discard_requests(self) -> None:
-        """Pauses the engine after a failed trial. The requests that it had are sent elsewhere."""
+    async def _resume(self) -> None:
+        """Brings the engine to the fleet's state, and opens the gate if the fleet is serving."""
+        replica, update, staged = self._replica, self._update, self._staged
+        if self._has_decoded:
+            # A frozen fleet stays silent about the tokens that the check has made.
+            is_frozen = self._state.agent_spec.freezes_requests
+            replica.output_hold.withhold(is_frozen and self._policy is not InFlightPolicy.ABORT)
+        pause_policy = await apply_pause_policy(replica, self._engine, is_resumed=self._has_decoded)
+
+        paused = clock.monotonic() - self._paused_at if self._pause_seconds is None else self._pause_seconds
+        steps, method = self._step_seconds, self._method
+        record = SwapRecord(update.id, staged.store_bytes, steps, paused, method, staged.peer_bytes)
+        replica.send(Settled(pause_policy, record))
+        replica.metrics.count_swap(record)
+        log.info("Serving version %s after a pause of %.3f s", update.version, paused)
+
+    async def _revert(self, error: ProofFailed) -> None:
+        """Goes back to the version before. Without one, a half-written engine is restarted."""
+        replica, update, previous = self._replica, self._update, self._previous
+        log.error("Version %s failed its proof: %s", update.version, error)
+        replica.send(SwapFailed())
+        if update.group or not isinstance(error, _ProbePutOff):
+            reason = _REASONS.get(type(error), "ProofFailed")
+            failure = Failure(reason, str(error), local=isinstance(error, _NotSaved))
+            replica.send(UpdateFailed(update.id, failure))
+        if self._has_decoded:
+            await self._discard_requests()
+            if not self._was_awake:
+                previous = None  # its output must be checked too, which takes a swap of its own
+
+        if previous and plan.can_load(self._state, previous):
+            await self._restore(previous)
+        elif self._has_decoded:
+            replica.send(RevertAbandoned())
+        else:
+            raise EngineError(f"Version {update.version} failed its proof. {error}") from error
+
+    async def _discard_requests(self) -> None:
+        """Pauses the engine, and drops all that it has computed. Gateways send its requests elsewhere."""
         await self._engine.pause()
         await self._engine.abort_all()
         await self._engine.zero_kv_cache()
 
-    def record(self, update: WeightUpdate, staged: Staged) -> SwapRecord:
-        steps, pause = {"stage": staged.seconds, **self._seconds}, self._pause_seconds
-        return SwapRecord(update.id, staged.store_bytes, steps, pause, self._method, staged.peer_bytes)
-
-    async def _reset_cache(self) -> None:
-        give_up = asyncio.get_running_loop().time() + RESET_SECONDS
-        while not await self._engine.reset_cache(recompute_running=True):
-            if asyncio.get_running_loop().time() >= give_up:
-                raise EngineError(f"The engine could not reset its prefix cache in {RESET_SECONDS} s.")
-            await asyncio.sleep(0.05)
+    async def _restore(self, previous: WeightUpdate) -> None:
+        self._policy = InFlightPolicy.RECOMPUTE
+        try:
+            await self._write_and_prove(previous, self._state.staging.staged[previous.id])
+            await self._reset_cache()
+            await self._label(previous)
+            await self._commit(previous)
+        except ProofFailed as error:
+            raise EngineError(f"Going back to version {previous.version} failed. {error}") from error
+        self._replica.send(Settled(await apply_pause_policy(self._replica, self._engine)))
 
     @contextmanager
-    def _step(self, name: str) -> Iterator[None]:
+    def _timed(self, step: str) -> Iterator[None]:
         started = clock.monotonic()
         yield
-        self._seconds[name] = clock.monotonic() - started
-
-
-async def abort_running(engine: Engine, gate: Gate) -> None:
-    """Repeats, since a request that has passed the gate may not have reached the engine yet."""
-    with gate.held():
-        for _ in range(_ABORT_ROUNDS):
-            await engine.abort_all()
-            if await gate.idle(0.2):
-                return
-
-
-async def let_decode(engine: Engine, gate: Gate) -> None:
-    """Waits for new tokens, so that syncs which come faster than they land cannot starve requests."""
-    if not (gate.running or gate.waiting):
-        return
-    before = (await engine.stats()).tokens_generated
-    give_up = asyncio.get_running_loop().time() + _DECODE_SECONDS
-    while not await gate.idle(0.05) and asyncio.get_running_loop().time() < give_up:
-        if (await engine.stats()).tokens_generated > before:
-            return
+        self._step_seconds[step] = clock.monotonic() - started

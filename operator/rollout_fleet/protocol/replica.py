@@ -1,4 +1,8 @@
-"""What the operator tells an agent, and what an agent reports to the operator and the gateways."""
+"""An agent's spec, which the operator pushes, and its status, which the operator and the gateways follow.
+
+An upgrade restarts no engine, so agents meet an operator and gateways of another release. A field therefore
+keeps its name on the wire, and a new field has a default.
+"""
 
 from msgspec import Struct, field
 
@@ -16,7 +20,7 @@ ENGINE_LIVE_PATH = "/probe/engine"
 AGENT_LIVE_PATH = "/probe/agent"
 DRAIN_PATH = "/drain"
 STATUS_HOLD_SECONDS = 10
-"""The longest that an agent keeps silent towards those who follow its reports."""
+"""The longest that an agent keeps silent towards those who follow its status."""
 
 
 class WeightUpdate(Struct, frozen=True):
@@ -26,20 +30,22 @@ class WeightUpdate(Struct, frozen=True):
     """The uid of the WeightSync that brought it."""
     version: WeightVersion
     uri: str | None
-    """None for the weights of `spec.model`."""
+    """Where the weights are. It is None for those of `spec.model`."""
     digest: str | None
-    """None until a replica has read the weights."""
+    """The digest of the weights. It may be None until a replica has read them."""
     policy: InFlightPolicy = InFlightPolicy.RECOMPUTE
     max_paused: int | str = "100%"
     timeout: float = 600
     receivers: int = 0
     """For a direct transfer, how many replicas must take it together."""
     delta_base: str | None = None
+    """The URI of the checkpoint that a chain of SkyRL's deltas starts from."""
     model_name: str | None = None
+    """The name that the trainer gave to this adapter."""
 
     @property
     def group(self) -> str | None:
-        """Of the replicas that take it by a direct transfer, if they do."""
+        """The name of the transfer group, if the weights come by a direct transfer."""
         return uri_path(self.uri).name if self.uri and scheme_of(self.uri) == TRANSFER_SCHEME else None
 
 
@@ -50,12 +56,13 @@ class AgentSpec(Struct, frozen=True):
     """The whole desired state of one replica."""
 
     target: WeightUpdate = BASE_UPDATE
+    """The newest update that some replica has proven."""
     candidate: WeightUpdate | None = None
-    """A release to stage, which no replica has proven yet."""
+    """An update to stage, which no replica has proven yet."""
     may_swap_to: str | None = field(default=None, name="permit")
-    """The id of the release for which this replica may pause while it is in rotation."""
+    """The id of the update for which this replica may pause while it is in rotation."""
     min_version: WeightVersion = field(default=BASE_VERSION, name="floor")
-    """A replica that serves less is out of rotation."""
+    """A replica that serves an older version than this is out of rotation."""
     state: FleetState = FleetState.SERVING
     pause_policy: PausePolicy = PausePolicy.ABORT
     peers: tuple[str, ...] = ()
@@ -70,53 +77,70 @@ class AgentSpec(Struct, frozen=True):
     model_revision: str | None = None
     """The hub commit that an engine must have loaded to serve. It is None until one has been reported."""
 
+    @property
+    def pause_policy_in_force(self) -> PausePolicy | None:
+        """What is to become of running requests, or None while the fleet is serving."""
+        return None if self.state is FleetState.SERVING else self.pause_policy
+
+    @property
+    def freezes_requests(self) -> bool:
+        """Whether running and new requests are to wait until the fleet serves again."""
+        return self.pause_policy_in_force is PausePolicy.KEEP
+
 
 class Push(Struct, frozen=True):
-    """An agent takes a directive only if `sequence` is above the last, so a late or doubled one is void."""
+    """A spec with its generation. An agent ignores a late or doubled push, whose generation is not new."""
 
     generation: int = field(name="sequence")
     agent_spec: AgentSpec = field(name="directive")
 
 
 NOT_IN_GROUP = "NotInGroup"
-"""The reason of a replica that a direct transfer is not meant for."""
+"""The reason for the failure of a replica that a direct transfer is not meant for."""
 
 
 class Failure(Struct, frozen=True):
+    """Why a replica could not stage or serve an update."""
+
     reason: str
     message: str
     local: bool = False
-    """The fault lies with this replica, so another may well succeed."""
+    """Whether the fault lies with this replica, so another may well succeed."""
 
 
 class SwapRecord(Struct, frozen=True):
+    """What one swap cost."""
+
     update_id: str = field(name="release_id")
     bytes: int
+    """The bytes that came from the store."""
     step_seconds: dict[str, float]
     pause_seconds: float
     method: ApplyMethod | None = None
-    """None if the engine already held the weights."""
+    """How the weights were written. It is None if the engine already held them."""
     peer_bytes: int = 0
-    """`bytes` came from the store, and these from other agents."""
+    """The bytes that came from other agents."""
 
 
 class AgentStatus(Struct, frozen=True):
-    """The whole observed state of one replica. Its maps are keyed by release id."""
+    """The whole observed state of one replica. Its maps are keyed by the id of an update."""
 
     revision: str = ""
+    """An opaque value that changes whenever any other field does."""
     push: Push | None = None
     proven: WeightUpdate | None = None
-    """The newest release that this replica has served, even if its engine has restarted since."""
+    """The newest update that this replica has served, even if its engine has restarted since."""
     in_rotation: bool = False
     slots: int = 0
     """The most requests that its engine decodes at once, or 0 while that is not known."""
     swapping: str | None = None
+    """The id of the update that the replica is swapping to."""
     state: FleetState | None = None
-    """None while the engine or its running requests have yet to follow the directive."""
+    """The spec's state, once the engine and its running requests have reached it."""
     asleep: tuple[str, ...] = ()
     """The tags of the memory that the engine has given up."""
     ranks: int = 0
-    """Of its engine, once that has started."""
+    """How many ranks its engine has, or 0 until that has started."""
     group: str | None = None
     """The group that its engine has joined for direct transfers."""
     group_replicas: int = 0
@@ -125,7 +149,7 @@ class AgentStatus(Struct, frozen=True):
     returns_experts: bool = False
     """Whether its answers say which experts each token was routed to."""
     staged: dict[str, str] = {}
-    """The digest of each staged release."""
+    """The digest of each staged update."""
     uploads: tuple[str, ...] = ()
     """The URIs of the versions that were uploaded to this replica."""
     failures: dict[str, Failure] = {}
@@ -133,7 +157,7 @@ class AgentStatus(Struct, frozen=True):
     activity: str = ""
     """What the replica is doing or waiting for, in words."""
     name: str = ""
-    """Of its leader's pod."""
+    """The name of its pod, or of the leader's pod if it has several."""
     model_revision: str | None = None
     """The hub commit that its engine loaded. It is None for a folder, and until the engine has started."""
     manifest_formats: tuple[int, ...] = (1,)
@@ -148,4 +172,5 @@ class AgentStatus(Struct, frozen=True):
 
     @property
     def serving(self) -> WeightVersion | None:
+        """The version that requests get here, or None if the replica is out of rotation."""
         return self.proven.version if self.proven and self.in_rotation else None

@@ -2,25 +2,32 @@
 
 import asyncio
 import threading
+from pathlib import Path
 
 import pytest
 
 from rollout_fleet import WeightVersion
+from rollout_fleet.agent import state_file
 from rollout_fleet.agent.state_file import StateFile
 from tests.support.contracts.engine_contract import start_generating
 from tests.unit.agent.test_agent import assert_serves
 
 
-def fill_volume(replica):
-    """The state file's next write fails for lack of room."""
-    (replica.stage / "state.draft").symlink_to("/dev/full")
+@pytest.fixture
+def fill_volume(monkeypatch):
+    """Returns a function after whose call every write of the state file fails for lack of room."""
+
+    def write_to_full_volume(_, data):
+        Path("/dev/full").write_bytes(data)
+
+    return lambda: monkeypatch.setattr(state_file, "write_atomically", write_to_full_volume)
 
 
-async def test_a_candidate_that_cannot_be_saved_is_never_served(replica, fleet, save_weights):
+async def test_a_candidate_that_cannot_be_saved_is_never_served(replica, fleet, save_weights, fill_volume):
     await replica.swap(save_weights(1))
     await replica.offer(update := save_weights(2))
     running = await start_generating(fleet, replica, max_tokens=100)
-    fill_volume(replica)
+    fill_volume()
     agent_status = await replica.swap(update)
     failure = agent_status.failures[update.id]
 
@@ -34,14 +41,14 @@ async def test_a_candidate_that_cannot_be_saved_is_never_served(replica, fleet, 
 
 
 async def test_a_version_that_the_operator_never_heard_of_outlasts_a_full_volume(
-    replica, fleet, save_weights
+    replica, fleet, save_weights, fill_volume
 ):
     update = save_weights(1)
     await replica.direct(candidate=update, may_swap_to=update.id)
     await replica.until(
         lambda agent_status: agent_status.serving == update.version and not agent_status.swapping
     )
-    fill_volume(replica)
+    fill_volume()
     await replica.direct(candidate=None, may_swap_to=None)
     await replica.restart_agent()
     agent_status = await replica.agent_status()
@@ -51,9 +58,9 @@ async def test_a_version_that_the_operator_never_heard_of_outlasts_a_full_volume
     await assert_serves(fleet, 1)
 
 
-async def test_the_target_is_served_from_a_full_volume(replica, fleet, save_weights):
+async def test_the_target_is_served_from_a_full_volume(replica, fleet, save_weights, fill_volume):
     await replica.offer(update := save_weights(1))
-    fill_volume(replica)
+    fill_volume()
     await replica.direct(target=update, candidate=None, may_swap_to=update.id)
 
     await replica.until(lambda agent_status: agent_status.serving == update.version)

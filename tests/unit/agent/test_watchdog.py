@@ -7,13 +7,13 @@ from rollout_fleet.api.rollout_replica import FleetState, PausePolicy
 from tests.support.models.toy_weights import save_toy
 from tests.support.waiting import soon
 
-LOOK_SECONDS = 0.01
-TWICE_THE_PATIENCE = 2 * LOOK_SECONDS * watchdog.PATIENT_LOOKS
+CHECK_SECONDS = 0.01
+TWICE_THE_PATIENCE = 2 * CHECK_SECONDS * watchdog.CHECKS_BEFORE_RESTART
 
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(watchdog, "LOOK_SECONDS", LOOK_SECONDS)
+    monkeypatch.setattr(watchdog, "CHECK_SECONDS", CHECK_SECONDS)
 
 
 async def test_an_engine_that_is_healthy_but_makes_no_tokens_is_restarted(impatient, fleet, replica):

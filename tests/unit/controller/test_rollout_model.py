@@ -9,11 +9,11 @@ from datetime import UTC, datetime
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
-from msgspec.structs import replace
 
 from rollout_fleet import WeightVersion
-from rollout_fleet.agent.staging.area import Staged
-from rollout_fleet.agent.state import ReplicaState
+from rollout_fleet.agent.plan import next_action, next_to_stage
+from rollout_fleet.agent.state import SpecPushed, step
+from rollout_fleet.agent.status import build_agent_status
 from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.weight_sync import SyncPhase, WeightSync
 from rollout_fleet.controller.plan.rollout_plan import adopt_proven, find_min_version, plan_agent_specs
@@ -22,7 +22,7 @@ from rollout_fleet.controller.plan.views import SILENCE_SECONDS, PodView, Replic
 from rollout_fleet.controller.status.sync_status import build_sync_status
 from rollout_fleet.protocol.replica import BASE_UPDATE, AgentStatus, Failure, Push, WeightUpdate
 from rollout_fleet.protocol.target_history import TargetHistory
-from tests.support.models.toy_weights import LAYOUT
+from tests.support import replica_states as states
 
 REPLICAS, MAX_PAUSED, NOW = 4, 2, 1000
 CREATED = datetime.fromtimestamp(NOW, UTC)
@@ -33,8 +33,8 @@ any_replica = st.integers(0, REPLICAS - 1)
 class Agent:
     def __init__(self, name):
         self.pod = PodView(name, name, ready=True)
-        self.state = ReplicaState(layout=LAYOUT)
-        self.heard = self.state.agent_status(idle=True)
+        self.state = states.started()
+        self.heard = build_agent_status(self.state, idle=True)
         self.desired = self.sent = None
         self.served = []
         self.in_transit = None
@@ -61,26 +61,26 @@ class Agent:
     def receive(self):
         """A push that was under way when the link broke may still arrive."""
         if self.in_transit:
-            self.state.accept(self.in_transit)
+            self.state = step(self.state, SpecPushed(self.in_transit))
 
     def work(self):
         """Does one step. Versions divisible by 5 fail their proof."""
         state = self.state
-        if update := state.swapping:
-            state.swapping = None
-            if update.version.version and update.version.version % 5 == 0:
-                state.failures[update.id] = Failure("ProofFailed", "It differs.")
+        if state.swap:
+            version = state.swap.update.version
+            if version.version and version.version % 5 == 0:
+                self.state = states.with_swap_reverted(state, Failure("ProofFailed", "It differs."))
             else:
-                state.proven, state.live = replace(update, digest=state.staged[update.id].digest), True
-                self.served.append(update.version)
-        elif update := state.next_to_swap():
-            state.swapping = update
-        elif update := state.next_to_stage():
-            state.staged[update.id] = Staged(update.digest or update.uri, None)
+                self.state = states.with_swap_finished(state)
+                self.served.append(version)
+        elif action := next_action(state, idle=True):
+            self.state = states.with_swap_started(state, action.update)
+        elif update := next_to_stage(state):
+            self.state = states.with_staged(state, update)
 
     def tell(self):
         if not self.is_cut_off:
-            self.heard = self.state.agent_status(idle=True)
+            self.heard = build_agent_status(self.state, idle=True)
             if self.sent and self.heard.push == self.sent:
                 self.unknown_permissions = frozenset()
 
@@ -169,14 +169,12 @@ class Rollout(RuleBasedStateMachine):
 
     @invariant()
     def no_more_than_max_paused_swap_at_once(self):
-        assert (
-            sum(bool(agent.state.swapping) and agent.state.in_rotation for agent in self.agents) <= MAX_PAUSED
-        )
+        assert sum(bool(agent.state.swap) and agent.state.in_rotation for agent in self.agents) <= MAX_PAUSED
 
     @invariant()
     def only_one_replica_swaps_to_a_version_that_none_has_proven(self):
         proven = {version for agent in self.agents for version in agent.served}
-        swapping = [agent.state.swapping.id for agent in self.agents if agent.state.swapping]
+        swapping = [agent.state.swap.update.id for agent in self.agents if agent.state.swap]
         unproven = [uid for uid in swapping if self.syncs[uid].version not in proven]
         assert len(unproven) == len(set(unproven))
 
@@ -222,7 +220,7 @@ class RolloutUnderFaults(Rollout):
         self.post_sync(1)
         for _ in range(3):
             self.let_a_round_pass()
-            if canaries := [agent for agent in self.agents if agent.state.swapping]:
+            if canaries := [agent for agent in self.agents if agent.state.swap]:
                 canaries[0].is_cut_off = True
                 break
         if restart:
@@ -244,7 +242,7 @@ class RolloutUnderFaults(Rollout):
     @rule(index=any_replica)
     def restart_an_agent(self, index):
         state = self.agents[index].state
-        self.agents[index].state = ReplicaState(state.push, state.proven, layout=LAYOUT)
+        self.agents[index].state = states.started(state.push, state.proven)
 
     def no_more_than_max_paused_swap_at_once(self):
         """A replica that is long silent loses its turn, and may still be swapping."""

@@ -4,8 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from rollout_fleet import WeightVersion
-from rollout_fleet.agent.staging.area import Staged
-from rollout_fleet.agent.state import ReplicaState
+from rollout_fleet.agent.plan import SwapTo, next_action
+from rollout_fleet.agent.state import SpecPushed, step
+from rollout_fleet.agent.status import build_agent_status
 from rollout_fleet.api.rollout_replica import RolloutReplicaSpec
 from rollout_fleet.controller.plan.rollout_plan import (
     adopt_proven,
@@ -16,6 +17,7 @@ from rollout_fleet.controller.plan.rollout_plan import (
 from rollout_fleet.controller.plan.views import PodView, ReplicaView
 from rollout_fleet.protocol.replica import BASE_UPDATE, AgentSpec, AgentStatus, Push, WeightUpdate
 from rollout_fleet.protocol.target_history import TargetHistory
+from tests.support.replica_states import serving, with_staged, with_swap_finished, with_swap_started
 
 NEW = WeightUpdate("new", WeightVersion(1, 1), "s3://bucket/1", "digest", max_paused=1, timeout=600)
 NEVER = 10**6
@@ -27,21 +29,18 @@ def roll_out(swap_seconds, unstaged=()):
     The clock starts when replica 0 has proven the version. The others take `swap_seconds` each.
     """
     spec, targets = RolloutReplicaSpec(model="m", replicas=len(swap_seconds) + 1), TargetHistory()
-    states = [
-        ReplicaState(Push(0, AgentSpec()), BASE_UPDATE if index else NEW, live=True)
-        for index in range(spec.replicas)
-    ]
+    states = [serving(Push(0, AgentSpec()), BASE_UPDATE if index else NEW) for index in range(spec.replicas)]
     began, most_out = {}, 0
     for index in set(range(spec.replicas)).difference(unstaged):
-        states[index].staged[NEW.id] = Staged(NEW.digest, None)
+        states[index] = with_staged(states[index], NEW)
     for now in range(0, 5000, 10):
         for index, start in began.items():
             if now == start + swap_seconds[index - 1]:
-                states[index].proven, states[index].swapping = NEW, None
+                states[index] = with_swap_finished(states[index])
         replicas = [
             ReplicaView(
                 PodView(f"policy-{index}", str(index)),
-                state.agent_status(idle=False),
+                build_agent_status(state, idle=False),
                 (state.agent_spec,),
                 turn_seconds=now - began.get(index, now),
             )
@@ -53,10 +52,11 @@ def roll_out(swap_seconds, unstaged=()):
             return most_out, now
         agent_specs = plan_agent_specs(spec, targets, None, min_version, replicas)
         for index, state in enumerate(states):
-            state.accept(Push(now + 1, agent_specs[str(index)]))
-            if not state.swapping and state.next_to_swap():
-                state.swapping, began[index] = NEW, now
-        most_out = max(most_out, sum(bool(each.swapping) or not each.in_rotation for each in states))
+            state = step(state, SpecPushed(Push(now + 1, agent_specs[str(index)])))
+            if not state.swap and next_action(state, idle=False) == SwapTo(NEW):
+                state, began[index] = with_swap_started(state, NEW), now
+            states[index] = state
+        most_out = max(most_out, sum(bool(each.swap) or not each.in_rotation for each in states))
     return most_out, None
 
 

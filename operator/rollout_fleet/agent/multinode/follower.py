@@ -9,7 +9,7 @@ import aiohttp
 from aiohttp import web
 
 from rollout_fleet.agent.multinode.follower_copier import STAGE_PATH, StageRequest
-from rollout_fleet.agent.proxy.routes import build_guard
+from rollout_fleet.agent.proxy.guard import build_guard
 from rollout_fleet.agent.staging.area import StagingArea, StagingJob
 from rollout_fleet.protocol import http
 from rollout_fleet.protocol import replica as paths

@@ -2,13 +2,17 @@
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
 
 import aiohttp
 import msgspec
 
+from rollout_fleet.agent import plan
 from rollout_fleet.agent.replica import Replica
+from rollout_fleet.agent.state import StagingChanged, UpdateFailed
 from rollout_fleet.protocol import http
 from rollout_fleet.protocol.replica import Failure, WeightUpdate
+from rollout_fleet.runtime.tasks import task_group
 
 STAGE_PATH = "/fleet/share"
 REACH_SECONDS = 20
@@ -31,7 +35,6 @@ class FollowerCopier:
         self, replica: Replica, session: aiohttp.ClientSession, followers: Sequence[str], token: str
     ) -> None:
         self._replica = replica
-        self._state = replica.state
         self._session = session
         self._followers = followers
         self._headers = http.bearer(token)
@@ -40,31 +43,36 @@ class FollowerCopier:
         if not self._followers:
             await asyncio.Future()
         while True:
-            await self._replica.changes.until(self._state.next_to_share)
-            if update := self._state.next_to_share():
+            await self._replica.changes.until(self._next_update)
+            if update := self._next_update():
                 await self._share(update)
-                self._replica.changed()
+
+    def _next_update(self) -> WeightUpdate | None:
+        return plan.next_to_copy_to_followers(self._replica.state)
 
     async def _share(self, update: WeightUpdate) -> None:
-        state = self._state
-        # A new engine gets a new set, so what is added late counts for nothing.
-        shared, digest = state.shared, state.staged[update.id].digest
-        keep = frozenset(staged.digest for staged in state.staged.values())
-        shared &= keep
-        in_place = bool(state.layout and state.layout.in_place)
+        """Records the outcome only if the engine is still the same, as a new one may have new followers."""
+        replica, engine = self._replica, self._replica.engine
+        staging, layout = replica.state.staging, replica.state.engine.layout
+        digest = staging.staged[update.id].digest
+        keep = frozenset(staged.digest for staged in staging.staged.values())
+        replica.send(StagingChanged(replace(staging, on_followers=staging.on_followers & keep)))
+        in_place = bool(layout and layout.in_place)
         body = msgspec.json.encode(
             StageRequest(msgspec.structs.replace(update, digest=digest), in_place, keep)
         )
         try:
-            async with asyncio.TaskGroup() as tasks:
+            async with task_group() as tasks:
                 for url in self._followers:
                     tasks.create_task(self._ask(url, body, update.timeout))
-        except* _Unshared as errors:
-            if shared is state.shared:
-                state.staged.pop(update.id, None)
-                state.failures[update.id] = Failure("StagingFailed", str(errors.exceptions[0]), local=True)
+        except _Unshared as error:
+            if replica.engine is engine:
+                replica.send(StagingChanged(replica.state.staging.without({update.id})))
+                replica.send(UpdateFailed(update.id, Failure("StagingFailed", str(error), local=True)))
         else:
-            shared.add(digest)
+            if replica.engine is engine:
+                staging = replica.state.staging
+                replica.send(StagingChanged(replace(staging, on_followers=staging.on_followers | {digest})))
 
     async def _ask(self, url: str, body: bytes, timeout: float) -> None:
         loop = asyncio.get_running_loop()

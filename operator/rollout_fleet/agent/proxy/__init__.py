@@ -1,0 +1,1 @@
+"""The agent's HTTP face: the path of a request to the engine, and the routes that control and watch it."""

@@ -1,4 +1,7 @@
-"""Tells Prometheus and the gateways how this replica is doing, with what its engine says of itself."""
+"""The routes that tell how busy a replica is: its metrics for Prometheus, and its load for the gateways.
+
+Both change with every request, so they are sent only when asked for, and are no part of the agent's status.
+"""
 
 import asyncio
 from contextlib import suppress
@@ -17,7 +20,7 @@ from rollout_fleet.runtime.http.server import json_response
 from rollout_fleet.runtime.recent import Recent
 
 ENGINE_SECONDS = 3
-"""An engine that is stuck must not hide the agent's own metrics."""
+"""How long the engine gets to answer. One that is stuck must not hide the agent's own metrics."""
 _FRESH_SECONDS = 0.25
 
 
@@ -32,7 +35,7 @@ class MonitoringRoutes:
     async def _metrics(self, _: web.Request) -> web.Response:
         stats, _read_at = await self._engine_stats.get()
         return metrics_response(
-            generate_latest(self._replica.meter.registry), stats.metrics if stats else b""
+            generate_latest(self._replica.metrics.registry), stats.metrics if stats else b""
         )
 
     async def _load(self, _: web.Request) -> web.Response:

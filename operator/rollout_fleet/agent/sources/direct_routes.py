@@ -9,6 +9,7 @@ from rollout_fleet.agent.engine.abilities import require
 from rollout_fleet.agent.engine.errors import EngineError
 from rollout_fleet.agent.engine.interface import Engine
 from rollout_fleet.agent.replica import Replica
+from rollout_fleet.agent.state import GroupChanged
 from rollout_fleet.protocol import direct
 from rollout_fleet.protocol.direct import BrokenOff
 from rollout_fleet.runtime.http.server import json_response, read_body
@@ -19,7 +20,6 @@ _HOLD_SECONDS = 1
 class DirectRoutes:
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
-        self._state = replica.state
         self._first_rank = 0
 
     def add_to(self, app: web.Application) -> None:
@@ -31,12 +31,13 @@ class DirectRoutes:
 
     async def _join(self, request: web.Request) -> web.Response:
         join = await read_body(request, direct.Join)
-        engine, layout = self._replica.engine, self._state.layout
+        engine, layout = self._replica.engine, self._replica.state.engine.layout
         if engine is None or layout is None or self._replica.transfer_receiver.version:
             raise BrokenOff("This replica's engine is starting, or is in the middle of a transfer.")
         if not layout.takes_transfers:
             raise BrokenOff("Set spec.engine.weightTransfer on the fleet, as to nccl.")
-        self._state.group, self._first_rank = None, join.first_rank
+        self._replica.send(GroupChanged(None))
+        self._first_rank = join.first_rank
         # The ranks go on waiting for the trainer whether or not anyone waits for them.
         if fault := await asyncio.shield(self._await_ranks(engine, join)):
             raise BrokenOff(fault)
@@ -49,8 +50,7 @@ class DirectRoutes:
             await engine.end()
             return f"The ranks did not reach the trainer, so their engine restarts. {error}"
         if fault is None and self._replica.engine is engine:
-            self._state.group = join.group
-        self._replica.changed()
+            self._replica.send(GroupChanged(join.group))
         return fault
 
     async def _start(self, request: web.Request) -> web.Response:
@@ -76,4 +76,5 @@ class DirectRoutes:
         if not update_info.startswith(b"["):
             return update_info
         items = msgspec.json.decode(update_info, type=list[msgspec.Raw])
-        return msgspec.json.encode(items[self._first_rank : self._first_rank + self._state.ranks])
+        ranks = self._replica.state.engine.ranks
+        return msgspec.json.encode(items[self._first_rank : self._first_rank + ranks])

@@ -1,10 +1,13 @@
 """The routes that a publisher calls, through the gateway, to check a version and to upload it."""
 
+from dataclasses import replace
+
 from aiohttp import web
 
 from rollout_fleet.agent.proxy.gate import Refused
 from rollout_fleet.agent.replica import Replica
 from rollout_fleet.agent.sources.uploads import Uploads
+from rollout_fleet.agent.state import StagingChanged
 from rollout_fleet.api.uris import upload_uri
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.protocol import http
@@ -49,7 +52,7 @@ class UploadRoutes:
         self._announce(await threads.run(self._uploads.versions))
         # Only the goal can be a delta's base. Any other copy may be gone when the upload is staged.
         state = self._replica.state
-        goal = state.staged.get(state.goal.id)
+        goal = state.staging.staged.get(state.goal.id)
         return json_response(UploadSlot(has_base=goal is not None and goal.digest == upload.base))
 
     async def _write_piece(self, request: web.Request) -> web.Response:
@@ -68,11 +71,11 @@ class UploadRoutes:
 
     def _announce(self, versions: list[WeightVersion]) -> None:
         """Lists the uploads in the agent's status, so that the operator sends other replicas here."""
-        self._replica.state.uploads = tuple(map(upload_uri, versions))
-        self._replica.changed()
+        uploads = tuple(map(upload_uri, versions))
+        self._replica.send(StagingChanged(replace(self._replica.state.staging, uploads=uploads)))
 
     def _layout(self) -> Layout:
-        layout = self._replica.state.layout
+        layout = self._replica.state.engine.layout
         if layout is None:
             raise Refused(http.UNAVAILABLE, "This replica's engine has not started.")
         return layout

@@ -56,7 +56,7 @@ class PeerRoutes:
 
     def _find_source(self, update_id: str) -> Staged | StagingJob | None:
         """Returns what is staged for the update, or else the job that is staging it."""
-        if staged := self._replica.state.staged.get(update_id):
+        if staged := self._replica.state.staging.staged.get(update_id):
             return staged
         job = self._area.job
         return job if job and job.update.id == update_id else None

@@ -2,12 +2,15 @@
 
 import asyncio
 import logging
+from dataclasses import replace
 
-from msgspec.structs import replace
+from msgspec import structs
 
+from rollout_fleet.agent import plan
 from rollout_fleet.agent.replica import Replica
 from rollout_fleet.agent.staging.area import Staged, StagingArea, StagingJob
 from rollout_fleet.agent.staging.backoff import Backoff
+from rollout_fleet.agent.state import SETTLED, FailuresCleared, ReplicaState, StagingChanged, UpdateFailed
 from rollout_fleet.api.uris import UPLOAD_SCHEME, scheme_of
 from rollout_fleet.protocol.replica import Failure, WeightUpdate
 from rollout_fleet.runtime import clock
@@ -29,10 +32,13 @@ _SWEEP_SECONDS = 60
 class Stager:
     def __init__(self, replica: Replica, area: StagingArea) -> None:
         self._replica = replica
-        self._state = replica.state
         self._area = area
         self._sweep_due = 0.0
         self._backoff = Backoff(RETRY_SECONDS, MAX_RETRY_SECONDS)
+
+    @property
+    def _state(self) -> ReplicaState:
+        return self._replica.state
 
     async def run(self) -> None:
         while True:
@@ -42,50 +48,54 @@ class Stager:
                     await self._tidy()
                 await self._retry_goal()
             await self._drop_unwanted()
-            if update := self._state.next_to_stage():
+            if update := plan.next_to_stage(self._state):
                 await self._stage(update)
 
     def _has_work(self) -> bool:
-        return bool(self._state.next_to_stage() or self._unwanted())
+        return bool(plan.next_to_stage(self._state) or self._unwanted())
 
     def _unwanted(self) -> set[str]:
         state = self._state
         # A direct transfer is staged only for as long as the engine holds it, or can still receive it.
-        lost = (each.id for each in state.wanted() if not state.swapping and state.unreceivable(each))
-        known = state.staged.keys() | state.failures.keys()
-        return known - {update.id for update in state.wanted()} | state.staged.keys() & lost
+        lost = (
+            each.id
+            for each in plan.wanted_updates(state)
+            if not state.swap and plan.why_unreceivable(state, each)
+        )
+        known = state.staging.staged.keys() | state.failures.keys()
+        return (
+            known - {update.id for update in plan.wanted_updates(state)} | state.staging.staged.keys() & lost
+        )
 
     async def _drop_unwanted(self) -> None:
         if unwanted := self._unwanted():
-            for update_id in unwanted:
-                self._state.staged.pop(update_id, None)
-            for update_id in unwanted - {update.id for update in self._state.wanted()}:
-                self._state.failures.pop(update_id, None)
-            self._replica.changed()
-            await self._replica.changes.until(self._state.next_to_stage, _TIDY_SECONDS)
+            wanted = {update.id for update in plan.wanted_updates(self._state)}
+            self._replica.send(StagingChanged(self._state.staging.without(unwanted)))
+            self._replica.send(FailuresCleared(unwanted - wanted))
+            await self._replica.changes.until(lambda: plan.next_to_stage(self._state), _TIDY_SECONDS)
             await self._tidy()
 
     async def _tidy(self) -> None:
-        if self._state.wanted():
+        if plan.wanted_updates(self._state):
             self._sweep_due = clock.monotonic() + _SWEEP_SECONDS
             await self._area.tidy(self._in_use(), self._state.proven.version if self._state.proven else None)
 
     def _in_use(self) -> set[str | None]:
-        return {each.digest for each in self._state.wanted()} | {
-            each.digest for each in self._state.staged.values()
+        return {each.digest for each in plan.wanted_updates(self._state)} | {
+            each.digest for each in self._state.staging.staged.values()
         }
 
     async def _retry_goal(self) -> None:
         """A candidate gets one try. The target has been proven elsewhere, so it gets as many as it takes."""
         state, goal = self._state, self._state.goal
-        if state.swapping:
+        if state.swap:
             return
         if failure := state.failures.get(goal.id):
             # A trainer may upload the version again at any time, and looking for that reads nothing.
             awaits_upload = scheme_of(goal.uri or "") == UPLOAD_SCHEME and failure.reason in _NOT_FOUND
             if awaits_upload or self._backoff.is_due((goal.id, state.agent_spec.peers)):
                 await self._stage(goal)
-        elif state.live and state.proven and state.proven.id == goal.id:
+        elif state.phase in SETTLED and state.proven and state.proven.id == goal.id:
             self._backoff.reset()
 
     async def _stage(self, update: WeightUpdate) -> None:
@@ -93,13 +103,14 @@ class Stager:
         failure = await self._try_to_stage(update)
         if failure:
             log.warning("Cannot stage version %s: %s", update.version, failure.message)
-            self._state.failures[update.id] = replace(failure, message=hide_secrets(failure.message))
+            failure = structs.replace(failure, message=hide_secrets(failure.message))
+            self._replica.send(UpdateFailed(update.id, failure))
         else:
-            self._state.failures.pop(update.id, None)
+            self._replica.send(FailuresCleared({update.id}))
         self._note("")
 
     async def _try_to_stage(self, update: WeightUpdate) -> Failure | None:
-        if failure := self._state.unprovable(update) or self._state.unreceivable(update):
+        if failure := plan.why_unprovable(self._state, update) or plan.why_unreceivable(self._state, update):
             return failure
         try:
             async with asyncio.timeout(update.timeout):
@@ -116,7 +127,7 @@ class Stager:
             log.exception("Staging broke off")
             return Failure("StagingFailed", f"Staging broke off: {error!r}.", local=True)
         if staged:
-            self._state.staged[update.id] = staged
+            self._replica.send(StagingChanged(self._state.staging.with_staged(update.id, staged)))
         return None
 
     async def _unless_withdrawn(self, update: WeightUpdate) -> Staged | None:
@@ -124,15 +135,17 @@ class Stager:
         state, loop = self._state, asyncio.get_running_loop()
         job = StagingJob(
             update,
-            layout=None if update == state.goal else state.layout,
-            in_place=state.layout is None or state.layout.in_place,
+            layout=None if update == state.goal else state.engine.layout,
+            in_place=state.engine.layout is None or state.engine.layout.in_place,
             peers=state.agent_spec.peers,
             on_change=lambda: loop.call_soon_threadsafe(self._replica.changes.notify),
         )
         staging = asyncio.create_task(self._area.stage(job, self._note_wait))
         staging.add_done_callback(lambda _: self._replica.changes.notify())
         try:
-            await self._replica.changes.until(lambda: staging.done() or state.is_withdrawn(update))
+            await self._replica.changes.until(
+                lambda: staging.done() or plan.is_withdrawn(self._state, update)
+            )
             return staging.result() if staging.done() else None
         finally:
             staging.cancel()
@@ -141,5 +154,4 @@ class Stager:
         self._note(f"Waiting for files: {problem}")
 
     def _note(self, text: str) -> None:
-        self._state.staging_note = text
-        self._replica.changed()
+        self._replica.send(StagingChanged(replace(self._state.staging, note=text)))

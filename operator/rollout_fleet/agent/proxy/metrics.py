@@ -1,4 +1,4 @@
-"""What an agent counts. Nothing here runs for a request or a token: gauges are read at a scrape."""
+"""The agent's own Prometheus metrics. Gauges are read at a scrape, so a request or a token costs nothing."""
 
 from collections.abc import Callable
 
@@ -14,8 +14,8 @@ from rollout_fleet.runtime.http.exposition import SECONDS_BUCKETS, SWAP_STEPS, b
 _PREFIX = "rollout_fleet_replica_"
 
 
-class Meter:
-    def __init__(self, state: ReplicaState, gate: Gate) -> None:
+class AgentMetrics:
+    def __init__(self, read_state: Callable[[], ReplicaState], gate: Gate) -> None:
         self.registry = registry = build_registry()
         self.engine_restarts = Counter(
             _PREFIX + "engine_restarts", "Engines that ended, or that the agent ended.", registry=registry
@@ -35,14 +35,14 @@ class Meter:
         self._bytes = Counter(
             _PREFIX + "weight_bytes", "Bytes fetched for swaps, by source.", ["source"], registry=registry
         )
-        for metric, values in (
-            (self._swaps, ApplyMethod),
-            (self._steps, SWAP_STEPS),
-            (self._bytes, ("store", "peer")),
-        ):
-            for value in values:
-                metric.labels(value)
-        self._add_gauges(state, gate)
+        # Each series exists from the start, so that a rate over it includes the first swap.
+        for method in ApplyMethod:
+            self._swaps.labels(method)
+        for step in SWAP_STEPS:
+            self._steps.labels(step)
+        for source in ("store", "peer"):
+            self._bytes.labels(source)
+        self._add_gauges(read_state, gate)
 
     def count_swap(self, record: SwapRecord) -> None:
         if record.method:
@@ -53,20 +53,21 @@ class Meter:
         self._bytes.labels("store").inc(record.bytes)
         self._bytes.labels("peer").inc(record.peer_bytes)
 
-    def _add_gauges(self, state: ReplicaState, gate: Gate) -> None:
+    def _add_gauges(self, read_state: Callable[[], ReplicaState], gate: Gate) -> None:
         def served() -> WeightVersion:
-            return state.proven.version if state.proven else BASE_VERSION
+            proven = read_state().proven
+            return proven.version if proven else BASE_VERSION
 
         def add(name: str, meaning: str, read: Callable[[], float]) -> None:
             Gauge(_PREFIX + name, meaning, registry=self.registry).set_function(read)
 
-        add("in_rotation", "1 while gateways may send it requests.", lambda: state.in_rotation)
+        add("in_rotation", "1 while gateways may send it requests.", lambda: read_state().in_rotation)
         add("epoch", "The epoch of the newest version that it has proven.", lambda: served().epoch)
         add("version", "The newest version that it has proven.", lambda: served().version)
         add(
             "version_lag",
             "By how many versions it is behind the target.",
-            lambda: version_lag(served(), state.agent_spec.target.version),
+            lambda: version_lag(served(), read_state().agent_spec.target.version),
         )
         add("running_requests", "Requests that the engine has.", lambda: gate.running)
         add("held_requests", "Requests that wait at the gate.", lambda: gate.waiting)
