@@ -14,7 +14,6 @@ from rollout_fleet.agent.staging.host_copies import HostCopies, tensors_of
 from rollout_fleet.agent.staging.host_copy_builder import HostCopyBuilder
 from rollout_fleet.protocol.engine import Layout
 from rollout_fleet.weights.checkpoint import Checkpoint, open_checkpoint
-from rollout_fleet.weights.format.blocks import THREADS
 from rollout_fleet.weights.format.manifest import (
     FORMAT,
     FULL_CODEC,
@@ -22,6 +21,7 @@ from rollout_fleet.weights.format.manifest import (
     digest_of,
     record_tensors,
 )
+from rollout_fleet.weights.parallel import THREADS
 from rollout_fleet.weights.store.paths import version_folder
 from rollout_fleet.weights.store.writer import Published, store_version
 from tests.benchmarks.support import checkpoints, trainer, xor_zstd

@@ -11,8 +11,8 @@ from torch.distributed.fsdp import fully_shard
 from rollout_fleet import Fleet, FleetError
 from rollout_fleet.client.trainer.weights_copy import WeightsCopy
 from rollout_fleet.weights.format import blocks
-from rollout_fleet.weights.store import writer as store
-from rollout_fleet.weights.store.writer import _Draft
+from rollout_fleet.weights.store import draft
+from rollout_fleet.weights.store.draft import Draft
 from tests.support.models.toy_weights import toy_tensors
 
 RANKS = 2
@@ -49,7 +49,7 @@ def error_of(call):
 
 def train(rank, fleet):
     model, seen = fully_shard(build_model()), {"held": 0}
-    room, write_pieces = WeightsCopy._room, _Draft.write_pieces
+    room, write_pieces = WeightsCopy._room, Draft.write_pieces
 
     def measured_room(self, *arguments):
         array = room(self, *arguments)
@@ -66,9 +66,9 @@ def train(rank, fleet):
     step(model)
     seen["bytes"] = run.publish(model, version=1).wait().bytes
     seen["disagreement"] = error_of(lambda: run.publish(model, version=2 + rank))
-    _Draft.write_pieces = full_disk if rank == 1 else write_pieces
+    Draft.write_pieces = full_disk if rank == 1 else write_pieces
     seen["failure"] = error_of(lambda: run.publish(model, version=4).wait())
-    _Draft.write_pieces = write_pieces
+    Draft.write_pieces = write_pieces
     step(model)
     run.publish(model.named_parameters(), version=5).wait()
     return seen
@@ -77,7 +77,7 @@ def train(rank, fleet):
 if __name__ == "__main__":
     rank, folder, namespace, url = int(sys.argv[1]), Path(sys.argv[2]), *sys.argv[3:]
     blocks.BLOCK_BYTES = SMALL_BLOCK
-    store.MAX_SHARE = 1  # a patch of so few elements is mostly headers
+    draft.MAX_DELTA_FRACTION = 1  # a patch of so few elements is mostly headers
     dist.init_process_group("gloo", f"file://{folder / 'meeting'}", rank=rank, world_size=RANKS)
     with Fleet.connect("policy", namespace=namespace, url=url) as fleet:
         print(json.dumps(train(rank, fleet)))

@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from rollout_fleet import WeightVersion
-from rollout_fleet.agent.staging import area as staging
+from rollout_fleet.agent.staging import fetcher
 from rollout_fleet.plugin import launch
 from rollout_fleet.protocol.http import bearer
 from rollout_fleet.protocol.pod_group import NodeRank
@@ -42,8 +42,8 @@ async def probe(rig, replica, path):
 async def test_a_shard_that_comes_after_its_index_is_waited_for_while_serving(
     rig, replica, fleet, monkeypatch
 ):
-    monkeypatch.setattr(staging, "_POLL_SECONDS", 0.02)
-    monkeypatch.setattr(staging, "GRACE_SECONDS", 60)
+    monkeypatch.setattr(fetcher, "_POLL_SECONDS", 0.02)
+    monkeypatch.setattr(fetcher, "GRACE_SECONDS", 60)
     (folder := rig.store / "1").mkdir()
     sharded(folder)
     shard = folder / f"model-00002-of-{len(CLEAN):05}.safetensors"

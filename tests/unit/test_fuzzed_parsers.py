@@ -66,7 +66,7 @@ class MemoryFolder(Folder):
         return MemoryFolder(self.files | {(*self.path, name): data}, self.path)
 
     def __truediv__(self, name):
-        return MemoryFolder(self.files, (*self.path, self._plain(name)))
+        return MemoryFolder(self.files, (*self.path, self._checked_name(name)))
 
     @property
     def parent(self):
@@ -80,7 +80,7 @@ class MemoryFolder(Folder):
         return sorted(path[-1] for path in self.files if path[:-1] == self.path)
 
     def find(self, name):
-        data = self.files.get((*self.path, self._plain(name)))
+        data = self.files.get((*self.path, self._checked_name(name)))
         return None if data is None else len(data)
 
     def _read(self, name, start, end):

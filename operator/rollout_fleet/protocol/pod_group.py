@@ -1,4 +1,7 @@
-"""The pods of one replica. The first is its leader, which alone serves, and the rest are its followers."""
+"""The pod group of a replica that spans nodes. Its first pod is the leader, and the rest are followers.
+
+Only the leader takes requests. The followers run further ranks of the same engine.
+"""
 
 from dataclasses import dataclass
 
@@ -9,7 +12,7 @@ POD_GROUP_LOST = "Another pod of this replica was lost"
 
 @dataclass(frozen=True)
 class NodeRank:
-    """Where a pod belongs. A StatefulSet numbers its pods, and each replica takes `nodes` in a row."""
+    """A pod's replica, and its rank in it. Each replica takes `nodes` StatefulSet ordinals in a row."""
 
     fleet: str
     replica: int
@@ -18,10 +21,12 @@ class NodeRank:
 
     @classmethod
     def of(cls, pod: str, nodes: int) -> "NodeRank":
-        fleet, _, index = pod.rpartition("-")
-        return cls(fleet, *divmod(int(index), nodes), nodes)
+        """Returns the rank of the pod with this name."""
+        fleet, _, ordinal = pod.rpartition("-")
+        replica, rank = divmod(int(ordinal), nodes)
+        return cls(fleet, replica, rank, nodes)
 
     @property
     def pods(self) -> list[str]:
-        """The leader's name, and then its followers'."""
+        """The names of the replica's pods, the leader's first."""
         return [f"{self.fleet}-{self.replica * self.nodes + rank}" for rank in range(self.nodes)]

@@ -1,4 +1,4 @@
-"""What a publisher and an agent say to each other."""
+"""The messages of an upload, by which a publisher sends a version to a fleet that has no weight store."""
 
 from msgspec import Struct
 
@@ -7,11 +7,14 @@ from rollout_fleet.api.version import WeightVersion
 FIT_PATH = "/fleet/fit"
 """Where a publisher asks whether a version would be taken, before it claims an epoch."""
 PIECE_BYTES = 8 * 2**20
-"""The most of a file that goes in one request."""
+"""The most bytes of a file that one request carries."""
 REPLICA_GONE = 410
+"""The status that tells a publisher to begin again, because the replica with its upload has been lost."""
 
 
 class UploadRequest(Struct, frozen=True):
+    """A publisher's request to begin an upload."""
+
     version: WeightVersion
     base: str | None = None
     """The digest that the publisher would like to send a delta from."""
@@ -20,8 +23,11 @@ class UploadRequest(Struct, frozen=True):
 
 
 class UploadSlot(Struct, frozen=True):
+    """The answer to an `UploadRequest`: which replica takes the upload."""
+
     has_base: bool
+    """Whether that replica holds the base, and so can take a delta."""
     replica: str = ""
-    """Added by the gateway, and named in each piece so that all reach one replica."""
+    """The gateway fills this in. The publisher names it in every piece, so that all reach one replica."""
     host: str = ""
-    """That replica's address, also from the gateway."""
+    """That replica's address, which the gateway also fills in."""

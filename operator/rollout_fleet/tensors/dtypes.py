@@ -1,11 +1,11 @@
-"""Dtypes by their names in safetensors, which is how all the parts speak of them."""
+"""The dtypes of tensors. Every part of the fleet calls a dtype by its name in safetensors."""
 
 from typing import Any
 
 from numpy.typing import NDArray
 
 Bits = NDArray[Any]
-"""Bytes, or bit patterns as unsigned integers of a dtype's width."""
+"""An array of bytes, or of bit patterns held as unsigned integers that are as wide as their dtype."""
 
 ITEM_BYTES = {
     **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0", "F8_E4M3FNUZ", "F8_E5M2FNUZ"), 1),
@@ -14,8 +14,9 @@ ITEM_BYTES = {
     **dict.fromkeys(("U64", "I64", "F64", "C64"), 8),
     **dict.fromkeys(("F4", "F6_E2M3", "F6_E3M2"), 1),
 }
-"""Dtypes narrower than a byte are handled as the bytes that they are packed into."""
+"""The width of each dtype. One that is narrower than a byte is handled as the bytes it is packed into."""
 PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
+"""The bits in one element of each dtype that is narrower than a byte."""
 
 TORCH_NAMES = {
     "BOOL": "bool",
@@ -35,4 +36,5 @@ _BY_TORCH_NAME = {f"torch.{torch_name}": name for name, torch_name in TORCH_NAME
 
 
 def dtype_name(torch_dtype: object) -> str | None:
+    """Returns the safetensors name of a torch dtype, or None if it has none."""
     return _BY_TORCH_NAME.get(str(torch_dtype))

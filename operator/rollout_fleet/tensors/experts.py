@@ -1,5 +1,6 @@
-"""A MoE layer's experts are saved either fused or one by one. Both hold the same bytes, in the same order.
+"""Converts between the two ways in which a MoE layer's experts are saved: fused, or one tensor for each.
 
+Both hold the same bytes in the same order, so a conversion only cuts or joins. When fused,
 `experts.gate_up_proj` is [experts, 2 * inner, hidden], and `experts.down_proj` is [experts, hidden, inner].
 """
 
@@ -11,13 +12,16 @@ from typing import NamedTuple
 
 Shape = tuple[int, ...]
 
-_SINGLE = re.compile(r"(.+\.experts)\.([0-9]{1,6})\.(gate_proj|up_proj|down_proj)\.weight")
-_FUSED = re.compile(r"(.+\.experts)\.(gate_up_proj|down_proj)")
-_HALVES = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_SINGLE = re.compile(
+    r"(?P<layer>.+\.experts)\.(?P<expert>[0-9]{1,6})\.(?P<part>(?:gate|up|down)_proj)\.weight"
+)
+_FUSED = re.compile(r"(?P<layer>.+\.experts)\.(?P<projection>gate_up_proj|down_proj)")
+_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+"""The tensors of one expert that each fused projection holds, in order."""
 
 
 class Cut(NamedTuple):
-    """Elements of a saved tensor."""
+    """A range of the elements of a saved tensor."""
 
     name: str
     start: int
@@ -25,45 +29,65 @@ class Cut(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """A tensor of this shape is these cuts, end to end."""
+    """How to make a tensor of this shape: lay these cuts end to end."""
 
     shape: Shape
     cuts: tuple[Cut, ...]
 
 
 def find_recipes(wanted: Iterable[str], saved: Mapping[str, Shape]) -> dict[str, Recipe]:
-    """For each wanted tensor that is saved only in the other way."""
-    recipes = ((name, _split(name, saved) or _join(name, saved)) for name in wanted if name not in saved)
-    return {name: recipe for name, recipe in recipes if recipe}
+    """Returns a recipe for each wanted tensor that is saved only in the other way."""
+    recipes = {}
+    for name in wanted:
+        if name not in saved and (recipe := _split(name, saved) or _join(name, saved)):
+            recipes[name] = recipe
+    return recipes
 
 
 def fused_name(name: str) -> str:
-    """Of the fused tensor that this one is a part of. Any other name stays as it is."""
-    if not (single := _SINGLE.fullmatch(name)):
+    """Returns the name of the fused tensor that this one is a part of. Any other name is unchanged."""
+    single = _SINGLE.fullmatch(name)
+    if single is None:
         return name
-    return f"{single[1]}.{'down_proj' if single[3] == 'down_proj' else 'gate_up_proj'}"
+    projection = "down_proj" if single["part"] == "down_proj" else "gate_up_proj"
+    return f"{single['layer']}.{projection}"
 
 
 def _split(name: str, saved: Mapping[str, Shape]) -> Recipe | None:
-    single, source = _SINGLE.fullmatch(name), fused_name(name)
-    if single is None or len(saved.get(source, ())) != 3:
+    """Returns how to cut one expert's tensor out of a fused one."""
+    single = _SINGLE.fullmatch(name)
+    fused = fused_name(name)
+    if single is None or len(saved.get(fused, ())) != 3:
         return None
-    (experts, rows, columns), halves = saved[source], _HALVES[source.rpartition(".")[2]]
-    if int(single[2]) >= experts or rows % len(halves):
+    experts, rows, columns = saved[fused]
+    parts = _PARTS[fused.rpartition(".")[2]]
+    expert = int(single["expert"])
+    if expert >= experts or rows % len(parts):
         return None
-    shape = rows // len(halves), columns
-    start = (int(single[2]) * len(halves) + halves.index(single[3])) * math.prod(shape)
-    return Recipe(shape, (Cut(source, start, start + math.prod(shape)),))
+    shape = (rows // len(parts), columns)
+    size = math.prod(shape)
+    start = (expert * len(parts) + parts.index(single["part"])) * size
+    return Recipe(shape, (Cut(fused, start, start + size),))
 
 
 def _join(name: str, saved: Mapping[str, Shape]) -> Recipe | None:
-    if not (fused := _FUSED.fullmatch(name)):
+    """Returns how to make a fused tensor from those of experts 0, 1, 2 and so on."""
+    fused = _FUSED.fullmatch(name)
+    if fused is None:
         return None
-    halves = _HALVES[fused[2]]
-    every = ([f"{fused[1]}.{number}.{half}.weight" for half in halves] for number in itertools.count())
-    experts = list(itertools.takewhile(lambda parts: all(part in saved for part in parts), every))
-    shapes = {saved[part] for parts in experts for part in parts}
+    sources: list[str] = []
+    for expert in itertools.count():
+        names = [f"{fused['layer']}.{expert}.{part}.weight" for part in _PARTS[fused["projection"]]]
+        if not all(each in saved for each in names):
+            break
+        sources += names
+
+    shapes = {saved[source] for source in sources}
     if len(shapes) != 1 or len(shape := shapes.pop()) != 2:
         return None
-    cuts = tuple(Cut(part, 0, math.prod(shape)) for parts in experts for part in parts)
-    return Recipe((len(experts), len(halves) * shape[0], shape[1]), cuts)
+    rows, columns = shape
+    parts_per_expert = len(_PARTS[fused["projection"]])
+    return Recipe(
+        shape=(len(sources) // parts_per_expert, parts_per_expert * rows, columns),
+        cuts=tuple(Cut(source, 0, rows * columns) for source in sources),
+    )

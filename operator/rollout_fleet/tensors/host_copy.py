@@ -1,11 +1,14 @@
-"""A replica's own copy of a version, which the agent writes and the plugin reads.
+"""The host copy: a replica's own copy of a version, which the agent writes and the plugin reads.
 
-A copy is a base file of all the model's bytes, and overlays that list changed elements. So a second version
-takes the room and time of its changes alone. An overlay sets values and does not add to them: the agent can
-write one into the base while others read through it, and none of them sees a difference.
+A copy is a base file that holds all the model's bytes, and overlays that list the elements which differ from
+it. A second version therefore costs only the memory and time of its changes.
+
+An overlay holds new values, not differences, so applying it twice does no harm. That lets the agent write an
+overlay into the base file while others are reading through both.
 """
 
 import mmap
+import os
 from bisect import bisect_right
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,35 +32,48 @@ class Extent(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Stretch(msgspec.Struct, frozen=True, array_like=True):
-    """Changes from `start` on. At `offset` the overlay has their old values, new values and places."""
+    """The changes that an overlay makes to one block of the base file."""
 
     start: int
+    """Where the block begins in the base file."""
     width: int
+    """The bytes in one element."""
     offset: int
+    """Where the overlay's file has the old values, followed by the new values and then their indices."""
     count: int
+    """How many elements change."""
 
 
 class Overlay(msgspec.Struct, frozen=True):
+    """A file of the changes that turn one version into another."""
+
     file: str
     parent: str
     """The digest of the weights that it changes."""
     stretches: tuple[Stretch, ...]
-    """By `start`. None reaches into the next."""
+    """The stretches are sorted by `start`, and do not overlap."""
 
 
 class CopyRecord(msgspec.Struct, frozen=True):
+    """What a host copy is made of. It is saved as JSON beside the files that it names."""
+
     base: str
     tensors: dict[str, Extent]
     overlays: tuple[Overlay, ...] = ()
+    """The overlays, in the order in which they apply."""
 
 
 class Changes(NamedTuple):
+    """The rising indices of some elements, with their values before and after."""
+
     indices: Bits
     old: Bits
     new: Bits
 
 
 class HostCopy:
+    """A host copy whose files are mapped into memory."""
+
     def __init__(self, folder: Path, record: CopyRecord, base: Bits) -> None:
         self.record = record
         self.base = base
@@ -65,7 +81,11 @@ class HostCopy:
 
     @classmethod
     def open(cls, path: Path) -> "HostCopy":
-        """Tries again if the agent has just written an overlay into the base and removed it."""
+        """Opens the copy whose record is at `path`.
+
+        The agent may merge an overlay into the base and remove it meanwhile. It rewrites the record first,
+        so a missing file is an error only if the record has not changed.
+        """
         while True:
             text = path.read_bytes()
             record = msgspec.json.decode(text, type=CopyRecord)
@@ -76,9 +96,10 @@ class HostCopy:
                     raise
 
     def read(self, start: int, end: int, into: Bits | None = None) -> Bits:
-        """Without `into`, it may give a view of the base."""
+        """Returns these bytes with every overlay applied. Without `into`, they may be a view of the base."""
         data = self.base[start:end]
-        changes = [each for layer in range(len(self._overlays)) for each in self.changes(layer, start, end)]
+        layers = range(len(self._overlays))
+        changes = [each for layer in layers for each in self.changes(layer, start, end)]
         if into is None and not changes:
             return data
         into = np.empty_like(data) if into is None else into
@@ -88,26 +109,36 @@ class HostCopy:
         return into
 
     def changes(self, layer: int, start: int, end: int) -> Iterator[Changes]:
-        """What one overlay does to these bytes, which must be of one width. Places count from `start`."""
+        """Yields what overlay number `layer` changes in these bytes, with indices that count from `start`.
+
+        The bytes must belong to tensors of one width.
+        """
         stretches = self.record.overlays[layer].stretches
         first = max(0, bisect_right(stretches, start, key=lambda stretch: stretch.start) - 1)
         for stretch in stretches[first:]:
             if stretch.start >= end:
                 break
             indices, old, new = self.unpack(layer, stretch)
+            # Both bounds count elements from the stretch's start, as its indices do.
             shift = (stretch.start - start) // stretch.width
-            limits = np.clip([-shift, (end - stretch.start) // stretch.width], 0, 2**32 - 1)
-            low, high = indices.searchsorted(limits.astype(INDEX_DTYPE))
+            bounds = np.clip([-shift, (end - stretch.start) // stretch.width], 0, 2**32 - 1)
+            low, high = indices.searchsorted(bounds.astype(INDEX_DTYPE))
             if low < high:
-                yield Changes(np.add(indices[low:high], shift, dtype=np.intp), old[low:high], new[low:high])
+                shifted = np.add(indices[low:high], shift, dtype=np.intp)
+                yield Changes(shifted, old[low:high], new[low:high])
 
     def unpack(self, layer: int, stretch: Stretch) -> Changes:
-        data, kind, count = self._overlays[layer], np.dtype(f"<u{stretch.width}"), stretch.count
-        old, new = np.frombuffer(data, kind, 2 * count, stretch.offset).reshape(2, count)
-        return Changes(np.frombuffer(data, INDEX_DTYPE, count, stretch.offset + 2 * new.nbytes), old, new)
+        """Returns all the changes of one stretch, as views of the overlay's file."""
+        data = self._overlays[layer]
+        values = np.frombuffer(data, f"<u{stretch.width}", 2 * stretch.count, stretch.offset)
+        old, new = values.reshape(2, stretch.count)
+        indices = np.frombuffer(data, INDEX_DTYPE, stretch.count, stretch.offset + values.nbytes)
+        return Changes(indices, old, new)
 
 
 def map_file(path: Path, access: int = mmap.ACCESS_COPY) -> Bits:
+    """Returns a file's bytes, mapped into memory."""
     with path.open("r+b" if access == mmap.ACCESS_WRITE else "rb") as file:
-        has_bytes = file.seek(0, 2)
-        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=access) if has_bytes else b"", np.uint8)
+        is_empty = file.seek(0, os.SEEK_END) == 0  # An empty file cannot be mapped.
+        mapping = b"" if is_empty else mmap.mmap(file.fileno(), 0, access=access)
+        return np.frombuffer(mapping, np.uint8)

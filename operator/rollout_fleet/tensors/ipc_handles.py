@@ -1,4 +1,8 @@
-"""CUDA IPC handles as JSON. They hold a few of torch's types, which vLLM's own client pickles."""
+"""Converts CUDA IPC handles to and from JSON.
+
+A handle holds bytes and a few of torch's classes and dtypes. vLLM's own client pickles those, but loading a
+pickle runs code, so here they are looked up by name in a short list.
+"""
 
 import base64
 from collections.abc import Mapping
@@ -6,11 +10,13 @@ from functools import cache
 from operator import attrgetter
 from typing import Any
 
-_BYTES, _TORCH = "$bytes", "$torch"
+_BYTES = "$bytes"
+_TORCH = "$torch"
 _CLASSES = ("Tensor", "nn.Parameter", "storage.TypedStorage", "storage.UntypedStorage")
 
 
 def to_json(value: Any) -> Any:
+    """Returns the value in JSON's types. Raises TypeError if it holds something that no handle does."""
     if isinstance(value, Mapping):
         return {key: to_json(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
@@ -26,16 +32,16 @@ def to_json(value: Any) -> Any:
 
 
 def from_json(value: Any) -> Any:
-    """Raises ValueError for anything that `to_json` does not write."""
+    """Returns the value that `to_json` converted. Raises ValueError for anything that it does not write."""
     try:
-        return _revived(value)
+        return _decode(value)
     except (KeyError, TypeError, RecursionError) as error:
         raise ValueError(f"A transfer's arguments are malformed: {error!r:.200}.") from error
 
 
-def _revived(value: Any) -> Any:
+def _decode(value: Any) -> Any:
     if isinstance(value, list):
-        return [_revived(each) for each in value]
+        return [_decode(each) for each in value]
     if not isinstance(value, dict):
         return value
     if value.keys() == {_BYTES}:
@@ -44,11 +50,12 @@ def _revived(value: Any) -> Any:
         return _torch_values()[value[_TORCH]]
     if any(key.endswith("_pickled") and each is not None for key, each in value.items()):
         raise ValueError("Pickled arguments are never loaded. Send them through run.direct_transfer().")
-    return {key: _revived(each) for key, each in value.items()}
+    return {key: _decode(each) for key, each in value.items()}
 
 
 @cache
 def _torch_values() -> dict[str, object]:
+    """Returns, by name, every torch object that a handle may hold."""
     import torch
 
     dtypes = {name: each for name, each in vars(torch).items() if isinstance(each, torch.dtype)}

@@ -1,4 +1,4 @@
-"""A tensor as raw bytes. numpy has no bfloat16 or FP8, so values are only ever read as unsigned integers."""
+"""A tensor as raw bytes. numpy has no bfloat16 or FP8, so values are read only as unsigned integers."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -9,7 +9,7 @@ import msgspec
 from rollout_fleet.tensors.dtypes import ITEM_BYTES, PACKED_BITS, Bits
 
 CASTABLE = ("F64", "F32", "F16", "BF16")
-"""The dtypes that hold plain values. The narrower ones mean nothing without their scales."""
+"""The dtypes that may be cast to one another. A narrower one means nothing without its scales."""
 
 # A value is NaN or infinite exactly when all of these bits are set.
 _NON_FINITE_BITS = {
@@ -21,20 +21,25 @@ _NON_FINITE_BITS = {
     "F8_E4M3": 0x7F,
     "F8_E8M0": 0xFF,
 }
+# These dtypes have no infinity, and only this one bit pattern for NaN.
 _ONLY_NAN = dict.fromkeys(("F8_E4M3FNUZ", "F8_E5M2FNUZ"), 0x80)
 
 
 class TensorSpec(msgspec.Struct, frozen=True):
+    """A tensor's dtype and shape."""
+
     dtype: str
     shape: tuple[int, ...]
 
     @property
     def width(self) -> int:
+        """The bytes in one element."""
         return ITEM_BYTES[self.dtype]
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * PACKED_BITS.get(self.dtype, 8 * self.width) // 8
+        element_bits = PACKED_BITS.get(self.dtype, 8 * self.width)
+        return math.prod(self.shape) * element_bits // 8
 
     @property
     def is_floating(self) -> bool:
@@ -43,9 +48,11 @@ class TensorSpec(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class RawTensor:
+    """A tensor whose bytes are read only when they are asked for."""
+
     spec: TensorSpec
     read: Callable[[int, int], Bits]
-    """Gives the little-endian bytes from one offset to another."""
+    """Returns the little-endian bytes from one offset to another."""
 
     @classmethod
     def from_array(cls, spec: TensorSpec, data: Bits) -> "RawTensor":
@@ -53,11 +60,16 @@ class RawTensor:
 
 
 def bare_tensor_specs(records: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
+    """Returns only the dtype and shape of each record, so that they compare equal to plain specs."""
     return {name: TensorSpec(record.dtype, record.shape) for name, record in records.items()}
 
 
 def is_finite(dtype: str, data: Bits) -> bool:
+    """Returns whether these bytes, read as `dtype`, hold no NaN and no infinity."""
     if dtype in _ONLY_NAN:
         return not (data == _ONLY_NAN[dtype]).any()
-    bits = _NON_FINITE_BITS.get(dtype)
-    return bits is None or bool((data.view(f"<u{ITEM_BYTES[dtype]}") & bits).max(initial=0) != bits)
+    mask = _NON_FINITE_BITS.get(dtype)
+    if mask is None:
+        return True
+    masked = data.view(f"<u{ITEM_BYTES[dtype]}") & mask
+    return bool(masked.max(initial=0) != mask)

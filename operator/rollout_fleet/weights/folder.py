@@ -1,32 +1,37 @@
-"""A folder of files, on a disk or in a bucket. Someone else may have written it, so names are not trusted."""
+"""The interface to a folder of files, whether it is on a disk or in a bucket.
 
-import codecs
+Someone else may have written the folder, so no name that was read from it is trusted to stay inside it.
+"""
+
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from rollout_fleet.weights.errors import BadWeights, IncompleteWeights
+from rollout_fleet.weights.errors import BadWeights, IncompleteWeights, WriteProgress
 
 MAX_SMALL_BYTES = 100 * 2**20
-"""For files that are read whole: an index, a manifest, a tokenizer."""
+"""The largest file that is read whole, such as an index, a manifest or a tokenizer."""
+_MAX_NAME_BYTES = 255
 
 Write = Callable[[bytes | memoryview], object]
+"""Appends bytes to a file that is being created."""
 
 
 class Destination(ABC):
-    """What publishing needs of a folder. Methods block, and raise OSError if the storage fails."""
+    """A place that a version can be written to. Its methods block, and raise OSError if the storage fails."""
 
     @abstractmethod
     def create(self, name: str) -> AbstractContextManager[Write]:
-        """The file is whole once the block has ended."""
+        """Opens a new file, which is whole once the `with` block has ended."""
 
     @abstractmethod
     def create_once(self, name: str, data: bytes) -> bytes | None:
-        """The file appears whole or not at all. If it is there already, this returns what it holds."""
+        """Creates a file that appears whole or not at all. If one is there already, returns what it holds."""
 
     @abstractmethod
     def remove(self, name: str) -> None:
-        """A missing file is no error."""
+        """Removes a file, if it is there."""
 
     def write(self, name: str, data: bytes) -> None:
         with self.create(name) as write:
@@ -34,8 +39,10 @@ class Destination(ABC):
 
 
 class Folder(Destination):
+    """A folder that can be read as well as written. `folder / name` is a folder inside it."""
+
     threads: int
-    """How many readers it takes to read at full speed."""
+    """How many threads it takes to read at full speed."""
 
     @abstractmethod
     def __truediv__(self, name: str) -> "Folder": ...
@@ -50,55 +57,65 @@ class Folder(Destination):
 
     @abstractmethod
     def names(self) -> list[str]:
-        """Of its files and folders, sorted. A folder that is not there has none."""
+        """Returns the sorted names of its files and folders. A folder that does not exist has none."""
 
     @abstractmethod
     def find(self, name: str) -> int | None:
-        """The size of a file, or None if there is none."""
+        """Returns the size of a file, or None if there is no such file."""
 
     @abstractmethod
-    def _read(self, name: str, start: int, end: int) -> bytes | memoryview: ...
+    def _read(self, name: str, start: int, end: int) -> bytes | memoryview:
+        """Returns as much of the range as the file has. Raises FileNotFoundError if it is missing."""
 
     @abstractmethod
     def clear(self) -> None:
         """Removes the folder with all that it holds."""
 
-    def check(self) -> None:
+    def check_exists(self) -> None:
         if not self.names():
-            raise IncompleteWeights(f"{self} does not exist.")
+            raise IncompleteWeights(f"{self} does not exist.", WriteProgress(str(self)))
 
     def has(self, name: str) -> bool:
         return self.find(name) is not None
 
     def size(self, name: str) -> int:
+        """Returns the size of a file that must be there."""
         size = self.find(name)
         if size is None:
-            raise IncompleteWeights(f"{self}/{name} is missing.")
+            raise self._missing(name)
         return size
 
     def read_range(self, name: str, start: int, end: int) -> bytes | memoryview:
+        """Returns exactly these bytes of a file, or raises IncompleteWeights."""
         try:
             data = self._read(name, start, end) if start < end else b""
         except FileNotFoundError:
-            raise IncompleteWeights(f"{self}/{name} is missing.") from None
+            raise self._missing(name) from None
         if len(data) < end - start:
-            raise IncompleteWeights(f"{self}/{name} is cut short.")
+            path = f"{self}/{name}"
+            raise IncompleteWeights(f"{path} is cut short.", WriteProgress(path, start + len(data)))
         return data
 
     def read(self, name: str) -> bytes:
+        """Returns the whole of a small file."""
         size = self.size(name)
         if size > MAX_SMALL_BYTES:
             raise BadWeights(f"{self}/{name} is larger than {MAX_SMALL_BYTES // 2**20} MiB.")
         return bytes(self.read_range(name, 0, size))
 
     def read_text(self, name: str) -> bytes:
-        """As plain UTF-8, however an editor saved it."""
-        text = self.read(name)
-        if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return text.decode("utf-16", errors="replace").encode()
-        return text.removeprefix(codecs.BOM_UTF8)
+        """Returns a JSON file as plain UTF-8, even if an editor saved it with a BOM or as UTF-16."""
+        data = self.read(name)
+        return data.decode(json.detect_encoding(data), errors="replace").encode()
 
-    def _plain(self, name: str) -> str:
-        if "/" in name or "\0" in name or name in ("", ".", "..") or len(name.encode(errors="replace")) > 255:
-            raise BadWeights(f"{self} lists the file {name[:255]!r}, which is not a name inside that folder.")
+    def _missing(self, name: str) -> IncompleteWeights:
+        path = f"{self}/{name}"
+        return IncompleteWeights(f"{path} is missing.", WriteProgress(path))
+
+    def _checked_name(self, name: str) -> str:
+        """Returns the name, unless it would lead out of this folder or no file could have it."""
+        is_too_long = len(name.encode(errors="replace")) > _MAX_NAME_BYTES
+        if "/" in name or "\0" in name or name in ("", ".", "..") or is_too_long:
+            shown = name[:_MAX_NAME_BYTES]
+            raise BadWeights(f"{self} lists the file {shown!r}, which is not a name inside that folder.")
         return name

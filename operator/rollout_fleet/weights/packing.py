@@ -1,12 +1,11 @@
-"""Moves weights between a Hugging Face folder and a store, with no cluster."""
+"""Packs a Hugging Face folder into a store as a version, and unpacks one again. Neither needs a cluster."""
 
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from rollout_fleet.api.version import WeightVersion
-from rollout_fleet.runtime import randomness
 from rollout_fleet.tensors.adapters import SCALE, is_adapter
 from rollout_fleet.weights.checkpoint import Checkpoint, open_checkpoint
 from rollout_fleet.weights.errors import BadWeights
@@ -23,7 +22,7 @@ from rollout_fleet.weights.store.paths import epoch_folder, snapshot_folder, sto
 from rollout_fleet.weights.store.writer import Contents, Published, store_version
 
 Progress = Callable[[str, int], Callable[[int], None]]
-"""Told of a step and its bytes, it returns what to call as bytes are done. That may be on any thread."""
+"""Takes a step's name and total bytes. It returns a function that any thread calls with each amount done."""
 
 
 def no_progress(step: str, total: int) -> Callable[[int], None]:
@@ -32,7 +31,7 @@ def no_progress(step: str, total: int) -> Callable[[int], None]:
 
 @contextmanager
 def read_folder(source: Path, step: str = "", progress: Progress = no_progress) -> Iterator[Contents]:
-    """The files are read when their bytes are asked for."""
+    """Yields the contents of a local checkpoint, whose tensors are read when their bytes are asked for."""
     checkpoint = open_checkpoint(DiskFolder(source.expanduser()))
     with _checked(checkpoint, progress) as tensors:
         yield Contents(_metered(tensors, step, progress), checkpoint.read_side_files())
@@ -41,17 +40,21 @@ def read_folder(source: Path, step: str = "", progress: Progress = no_progress) 
 def pack(
     source: Path, store: Folder, version: WeightVersion, base: WeightVersion | None, progress: Progress
 ) -> VersionManifest:
+    """Stores the checkpoint in `source` as a version, and as a delta from `base` if that is much smaller."""
     folder = version_folder(store, version)
     if epoch_folder(store, version.epoch).has(CLAIM_NAME):
         raise BadWeights(
             f"Epoch {version.epoch} is a trainer's, which deletes its old versions. Use another."
         )
     with ExitStack() as stack:
-        contents, earlier = stack.enter_context(read_folder(source, f"Packing {version}", progress)), None
+        contents = stack.enter_context(read_folder(source, f"Packing {version}", progress))
+        earlier = None
         if base:
-            stored, manifest = _open_version(store, base)
-            earlier = Published(manifest, Contents(stack.enter_context(_checked(stored, progress))))
+            base_checkpoint, base_manifest = _open_version(store, base)
+            base_tensors = stack.enter_context(_checked(base_checkpoint, progress))
+            earlier = Published(base_manifest, Contents(base_tensors))
         if folder.has(MANIFEST_NAME):
+            # Packing a version again keeps the files that are there, so they must be sound.
             stack.enter_context(_checked(open_checkpoint(folder), progress))
         published = store_version(folder, version, contents, earlier)
         if len(open_checkpoint(folder).deltas) >= retention.SNAPSHOT_EVERY:
@@ -60,37 +63,38 @@ def pack(
 
 
 def unpack(store: Folder, version: WeightVersion, destination: Path, progress: Progress) -> VersionManifest:
-    """The files appear only once they have been verified, and none is ever overwritten."""
+    """Writes a version into a new or empty folder. Its files appear only once all have been verified."""
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise FileExistsError(f"{destination} is in the way. Name a new or empty folder.")
     checkpoint, manifest = _open_version(store, version)
-    draft = destination / f".draft-{randomness.token_hex(16)}"
-    draft.mkdir(parents=True)
-    try:
-        for name, data in checkpoint.read_side_files().items():
-            DiskFolder(draft).write(name, data)
-        with checkpoint.rebuilt() as tensors:
-            metered = _metered(tensors, f"Unpacking {version}", progress)
-            hashes = write_blocks(
-                draft / SINGLE_NAME, metered, build_header(tensors.tensor_specs, tensors.ranges)
-            )
-        checkpoint.verify(record_tensors(tensors.tensor_specs, hashes))
-        if is_adapter(hashes):
-            _rewrite_for_peft(draft)
-        for path in draft.iterdir():
+    destination.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".draft-", dir=destination) as draft:
+        _write_folder(checkpoint, Path(draft), f"Unpacking {version}", progress)
+        for path in Path(draft).iterdir():
             path.rename(destination / path.name)
-    finally:
-        shutil.rmtree(draft)
     return manifest
 
 
+def _write_folder(checkpoint: Checkpoint, folder: Path, step: str, progress: Progress) -> None:
+    for name, data in checkpoint.read_side_files().items():
+        DiskFolder(folder).write(name, data)
+    with checkpoint.rebuilt() as tensors:
+        hashes = _write_safetensors(folder / SINGLE_NAME, _metered(tensors, step, progress))
+    checkpoint.verify(record_tensors(tensors.tensor_specs, hashes))
+    if is_adapter(hashes):
+        _rewrite_for_peft(folder)
+
+
 def _rewrite_for_peft(folder: Path) -> None:
+    """Gives an adapter PEFT's file name and tensor names. PEFT takes the scales from its configuration."""
     stored = read_tensors(DiskFolder(folder), SINGLE_NAME)
-    tensors = Tensors.of(
-        {peft.PREFIX + name: each for name, each in stored.items() if not name.endswith(SCALE)}
-    )
-    write_blocks(folder / peft.WEIGHTS_NAME, tensors, build_header(tensors.tensor_specs, tensors.ranges))
+    renamed = {peft.PREFIX + name: tensor for name, tensor in stored.items() if not name.endswith(SCALE)}
+    _write_safetensors(folder / peft.WEIGHTS_NAME, Tensors.of(renamed))
     (folder / SINGLE_NAME).unlink()
+
+
+def _write_safetensors(path: Path, tensors: Tensors) -> dict[str, str]:
+    return write_blocks(path, tensors, build_header(tensors.tensor_specs, tensors.ranges))
 
 
 def _open_version(store: Folder, version: WeightVersion) -> tuple[Checkpoint, VersionManifest]:
@@ -107,7 +111,7 @@ def _open_version(store: Folder, version: WeightVersion) -> tuple[Checkpoint, Ve
 
 @contextmanager
 def _checked(checkpoint: Checkpoint, progress: Progress) -> Iterator[Tensors]:
-    """What is damaged must not be passed on under a fresh hash."""
+    """Yields a checkpoint's tensors after verifying them, so that no damage is stored under a fresh hash."""
     with checkpoint.rebuilt() as tensors:
         if checkpoint.manifest:
             hashes = _metered(tensors, f"Checking {checkpoint.manifest.name}", progress).hash()
@@ -116,5 +120,6 @@ def _checked(checkpoint: Checkpoint, progress: Progress) -> Iterator[Tensors]:
 
 
 def _metered(tensors: Tensors, step: str, progress: Progress) -> Tensors:
+    """Returns the same tensors, with every block that is read counted as progress."""
     advance = progress(step, tensors.nbytes)
     return tensors.watched(lambda block, _: advance(block.nbytes))

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from rollout_fleet import WeightVersion
-from rollout_fleet.agent.staging import area as staging
+from rollout_fleet.agent.staging import fetcher
 from rollout_fleet.api.rollout_replica import FleetState
 from rollout_fleet.protocol.http import bearer
 from tests.support.contracts.engine_contract import sample, start_generating
@@ -195,7 +195,7 @@ async def test_only_the_served_version_stays_on_disk(replica, save_weights):
 
 
 async def test_a_file_that_arrives_late_is_waited_for_while_serving(rig, replica, fleet, monkeypatch):
-    monkeypatch.setattr(staging, "_POLL_SECONDS", 0.02)
+    monkeypatch.setattr(fetcher, "_POLL_SECONDS", 0.02)
     swap = asyncio.create_task(replica.swap(rig.update(1)))
     await replica.until(lambda agent_status: "Waiting for files" in agent_status.activity)
     await assert_serves(fleet, 0)
@@ -205,8 +205,8 @@ async def test_a_file_that_arrives_late_is_waited_for_while_serving(rig, replica
 
 
 async def test_slow_storage_does_not_block_the_event_loop(replica, fleet, save_weights, monkeypatch):
-    open_checkpoint = staging.open_checkpoint
-    monkeypatch.setattr(staging, "open_checkpoint", lambda *a, **k: time.sleep(1) or open_checkpoint(*a, **k))
+    open_checkpoint = fetcher.open_checkpoint
+    monkeypatch.setattr(fetcher, "open_checkpoint", lambda *a, **k: time.sleep(1) or open_checkpoint(*a, **k))
     update = save_weights(1)
     await replica.direct(candidate=update)
     await replica.until(lambda agent_status: agent_status.activity == "Staging version 1:1.")
@@ -217,7 +217,7 @@ async def test_slow_storage_does_not_block_the_event_loop(replica, fleet, save_w
 
 async def test_a_replica_that_cannot_get_the_target_leaves_rotation_until_it_can(rig, replica, monkeypatch):
     monkeypatch.setattr("rollout_fleet.agent.staging.stager.RETRY_SECONDS", 0.05)
-    monkeypatch.setattr(staging, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(fetcher, "GRACE_SECONDS", 0)
     await replica.restart_agent()
     await replica.direct(target=rig.update(1))
     agent_status = await replica.until(lambda agent_status: agent_status.failures)

@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollout_fleet import WeightVersion
-from rollout_fleet.agent.staging.area import StagingArea, StagingJob
+from rollout_fleet.agent.staging.area import StagingArea
+from rollout_fleet.agent.staging.job import StagingJob
 from rollout_fleet.protocol.replica import WeightUpdate
 from rollout_fleet.tensors.host_copy import HostCopy
 from rollout_fleet.weights.store.paths import version_folder

@@ -229,7 +229,7 @@ async def test_a_stores_error_brings_no_secret_into_a_report(rig, replica, monke
         raise OSError("https://user:a-password@store.test refused X-Amz-Security-Token:a-session-token")
 
     monkeypatch.setenv("AWS_SESSION_TOKEN", "a-session-token")
-    monkeypatch.setattr("rollout_fleet.agent.staging.area.open_store", open_store)
+    monkeypatch.setattr("rollout_fleet.agent.staging.fetcher.open_store", open_store)
     agent_status = await replica.offer(rig.update(1))
 
     assert "https://[hidden]@store.test refused X-Amz-Security-Token:[hidden]" in str(agent_status)

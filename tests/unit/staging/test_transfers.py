@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from rollout_fleet import FleetError, WeightVersion
 from rollout_fleet.agent.sources.uploads import Uploads
-from rollout_fleet.agent.staging import area as staging
+from rollout_fleet.agent.staging import fetcher
 from rollout_fleet.client.loop_thread import wait_on
 from rollout_fleet.client.publish.publisher import Publisher
 from rollout_fleet.client.publish.targets import GatewayTarget
@@ -111,7 +111,7 @@ async def test_the_store_stands_in_for_a_peer_in_trouble(rig, line, monkeypatch,
 async def test_a_child_waits_for_a_parent_that_is_slow_but_advancing(rig, line, monkeypatch):
     monkeypatch.setattr("rollout_fleet.agent.sources.peers.HOLD_SECONDS", 0.02)
     monkeypatch.setattr("rollout_fleet.agent.sources.peers.PATIENCE_SECONDS", 0.4)
-    monkeypatch.setattr(staging, "_POLL_SECONDS", 0.02)
+    monkeypatch.setattr(fetcher, "_POLL_SECONDS", 0.02)
     update = await rig.write(model(1), 1)
     (rig.store / "epoch-1").rename(rig.store / "late")
     swaps = asyncio.create_task(sync(line, update))

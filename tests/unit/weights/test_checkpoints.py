@@ -10,12 +10,14 @@ from msgspec.structs import replace
 from safetensors.numpy import save_file
 
 from rollout_fleet import WeightVersion
-from rollout_fleet.agent.staging.area import StagingArea, StagingJob
+from rollout_fleet.agent.staging.area import StagingArea
+from rollout_fleet.agent.staging.job import StagingJob
 from rollout_fleet.protocol.replica import WeightUpdate
 from rollout_fleet.weights.errors import BadWeights
 from rollout_fleet.weights.format.blocks import BLOCK_BYTES
+from rollout_fleet.weights.store.claims import reserve_epoch
 from rollout_fleet.weights.store.paths import version_folder
-from rollout_fleet.weights.store.writer import reserve_epoch, store_version
+from rollout_fleet.weights.store.writer import store_version
 from tests.support.contents import contents_of, store_at
 from tests.support.models.toy_weights import LAYOUT, load_staged, save_toy, toy_tensors
 

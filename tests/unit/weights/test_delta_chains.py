@@ -10,7 +10,8 @@ from safetensors.numpy import load_file
 from typer.testing import CliRunner
 
 from rollout_fleet import WeightVersion
-from rollout_fleet.agent.staging.area import StagingArea, StagingJob
+from rollout_fleet.agent.staging.area import StagingArea
+from rollout_fleet.agent.staging.job import StagingJob
 from rollout_fleet.cli.main import app
 from rollout_fleet.client.publish.targets import StoreTarget
 from rollout_fleet.protocol.replica import WeightUpdate
@@ -18,8 +19,8 @@ from rollout_fleet.weights.checkpoint import open_checkpoint
 from rollout_fleet.weights.errors import BadWeights
 from rollout_fleet.weights.format.blocks import BLOCK_BYTES
 from rollout_fleet.weights.format.manifest import encode_manifest
+from rollout_fleet.weights.store.claims import reserve_epoch
 from rollout_fleet.weights.store.process_group import ProcessGroup
-from rollout_fleet.weights.store.writer import reserve_epoch
 from tests.support.contents import contents_of, store_at
 from tests.support.models.toy_weights import load_staged, save_toy
 

@@ -10,10 +10,17 @@ from rollout_fleet.api.storage import WeightStore
 from rollout_fleet.client.publish.targets import StoreTarget
 from rollout_fleet.client.runs.rollback import find_stored
 from rollout_fleet.weights.checkpoint import open_checkpoint
-from rollout_fleet.weights.store.claims import Claim, add_pin, read_claim, read_pins, remove_pin
+from rollout_fleet.weights.store.claims import (
+    Claim,
+    add_pin,
+    read_claim,
+    read_pins,
+    remove_pin,
+    reserve_epoch,
+)
 from rollout_fleet.weights.store.paths import version_folder
 from rollout_fleet.weights.store.process_group import ProcessGroup
-from rollout_fleet.weights.store.writer import reserve_epoch, store_version
+from rollout_fleet.weights.store.writer import store_version
 from tests.support.contents import bytes_of, contents_of, store_at
 from tests.unit.weights.test_retention import weights
 

@@ -1,4 +1,4 @@
-"""Takes the files of a version that a publisher sends through the gateway. Methods block."""
+"""Holds the files of the versions that a publisher sends through the gateway, when the fleet has no store."""
 
 import os
 import re
@@ -13,28 +13,33 @@ _FILE = re.compile(r"[0-9a-z-]{1,64}\.[a-z]{1,16}")
 
 
 class Uploads:
-    """A publisher begins an upload only once its last sync has ended, so only the newest one matters."""
+    """A folder with one folder for each uploaded version. Its methods block."""
 
     def __init__(self, folder: Path) -> None:
         self._root = DiskFolder(folder, within=folder)
         folder.mkdir(exist_ok=True)
 
     def folder(self, uri: str) -> DiskFolder:
+        """Returns the folder that an `upload://` URI names."""
         return self._root / uri_path(uri).name
 
     def versions(self) -> list[WeightVersion]:
         return sorted(WeightVersion(*map(int, name.split("-"))) for name in self._root.names())
 
     def begin(self, version: WeightVersion) -> None:
-        for earlier in self.versions():
-            if earlier <= version:
-                self.folder(upload_uri(earlier)).clear()
-        self.folder(upload_uri(version)).path.mkdir()
-        # A trainer in this pod may be any user, and its files take the agent's group.
-        self.folder(upload_uri(version)).path.chmod(0o2777)
+        """Makes an empty folder for a version, and removes the uploads before it.
+
+        A publisher begins an upload only once its last sync has ended, so those are no longer needed.
+        """
+        for folder in self._folders_up_to(version):
+            folder.clear()
+        path = self.folder(upload_uri(version)).path
+        path.mkdir()
+        # A trainer in this pod may be any user, and its files must take the agent's group.
+        path.chmod(0o2777)
 
     def write(self, version: WeightVersion, file: str, offset: int, data: bytes) -> None:
-        """Raises FileNotFoundError if that upload was not begun here, or is over."""
+        """Writes a part of a file. Raises FileNotFoundError if that upload was not begun here, or is over."""
         if not _FILE.fullmatch(file) or not 0 <= offset < 2**48:
             raise ValueError(f"No version has a file {file[:100]!r} with an offset of {offset}.")
         path = self.folder(upload_uri(version)).path / file
@@ -45,7 +50,13 @@ class Uploads:
             os.close(descriptor)
 
     def empty(self, up_to: WeightVersion) -> None:
-        """The folder stays, to tell the operator that this replica is the one to copy that version from."""
-        for folder in (self.folder(upload_uri(each)) for each in self.versions() if each <= up_to):
+        """Removes the files of the uploads up to a version that has been proven.
+
+        Their folders stay, since they tell the operator which replica the others are to copy from.
+        """
+        for folder in self._folders_up_to(up_to):
             for name in folder.names():
                 folder.remove(name)
+
+    def _folders_up_to(self, last: WeightVersion) -> list[DiskFolder]:
+        return [self.folder(upload_uri(version)) for version in self.versions() if version <= last]

@@ -1,4 +1,4 @@
-"""The deltas that a replica fetched last, kept for its peers."""
+"""The deltas that a replica fetched last. It keeps them so that a peer which is behind needs no full copy."""
 
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -7,36 +7,44 @@ from rollout_fleet.weights.delta.patches import Delta
 from rollout_fleet.weights.format.manifest import VersionManifest
 
 _MAX_DELTAS = 20
-_MAX_SHARE = 0.1
-"""Of the model's size. The newest delta stays whatever its size."""
-_SMALL_BYTES = 2**20
+_MAX_FRACTION = 0.1
+"""The most memory that the deltas take, as a fraction of the model's. The newest stays whatever its size."""
+_ALWAYS_ALLOWED_BYTES = 2**20
 
 
 class DeltaCache:
+    """A folder of pieces, each named by its hash, and the manifests that they belong to."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._manifests: tuple[VersionManifest, ...] = ()
+        """Oldest first. The tuple is replaced and never changed, so that any thread may read it."""
         folder.mkdir(exist_ok=True)
 
     def fetch(self, delta: Delta, on_piece: Callable[[], None]) -> None:
+        """Fetches a delta's pieces, and makes it the newest in the cache."""
         delta.fetch(self.folder, on_piece)
-        self._manifests = (*(each for each in self._manifests if each != delta.manifest), delta.manifest)
+        others = (manifest for manifest in self._manifests if manifest != delta.manifest)
+        self._manifests = (*others, delta.manifest)
 
     def chain(self, digest: str, held: Collection[str]) -> list[VersionManifest] | None:
-        """The deltas that lead to `digest` from one of `held`, oldest first."""
-        found = []
+        """Returns the deltas that lead to `digest` from one of `held`, oldest first, if all are here."""
+        newest_first = []
         for manifest in reversed(self._manifests):
             if digest not in held and manifest.digest == digest and manifest.base:
-                found.append(manifest)
+                newest_first.append(manifest)
                 digest = manifest.base.digest
-        return found[::-1] if digest in held else None
+        return newest_first[::-1] if digest in held else None
 
     def trim(self) -> None:
+        """Forgets the oldest deltas until the rest are within the limits, and removes all other files."""
         kept = list(self._manifests[-_MAX_DELTAS:])
-        room = _MAX_SHARE * sum(record.nbytes for record in kept[-1].tensors.values()) if kept else 0
-        while len(kept) > 1 and sum(manifest.piece_bytes for manifest in kept) > max(room, _SMALL_BYTES):
+        model_bytes = sum(record.nbytes for record in kept[-1].tensors.values()) if kept else 0
+        max_bytes = max(_MAX_FRACTION * model_bytes, _ALWAYS_ALLOWED_BYTES)
+        while len(kept) > 1 and sum(manifest.piece_bytes for manifest in kept) > max_bytes:
             del kept[0]
         self._manifests = tuple(kept)
+
         hashes = {piece.hash for manifest in kept for piece in manifest.pieces}
         for path in self.folder.iterdir():
             if path.name not in hashes:

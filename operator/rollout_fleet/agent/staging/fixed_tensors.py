@@ -1,4 +1,4 @@
-"""Refuses a version that changes a tensor which the engine uses, but which no swap writes."""
+"""Refuses a version that changes a fixed tensor: one that the engine uses, but that no swap writes."""
 
 from collections.abc import Mapping
 
@@ -10,15 +10,24 @@ from rollout_fleet.weights.format.manifest import TensorRecord
 
 
 class FixedTensors:
-    """A prediction head can be gigabytes, so each tensor is read again only when its record has changed."""
+    """Checks each version's fixed tensors against the checksums that the engine has for them.
+
+    A draft model's head can be gigabytes, so a tensor is read again only when its record has changed.
+    """
 
     def __init__(self) -> None:
-        self._last: dict[str, tuple[TensorRecord, str]] = {}
+        self._checksums: dict[str, tuple[TensorRecord, str]] = {}
 
     def check(self, copy: HostCopy, records: Mapping[str, TensorRecord], layout: Layout) -> None:
+        """Raises BadWeights if the copy has a fixed tensor that differs from the engine's."""
         for name in sorted(layout.fixed.keys() & records.keys()):
-            if name not in self._last or self._last[name][0] != records[name]:
-                extent = copy.record.tensors[name]
-                self._last[name] = records[name], checksum(extent.dtype, copy.read(extent.start, extent.end))
-            if self._last[name][1] not in layout.fixed[name]:
+            if self._checksum(copy, name, records[name]) not in layout.fixed[name]:
                 raise BadWeights(f"Tensor {explain_change(name)}.")
+
+    def _checksum(self, copy: HostCopy, name: str, record: TensorRecord) -> str:
+        known_record, known = self._checksums.get(name, (None, ""))
+        if known_record != record:
+            extent = copy.record.tensors[name]
+            known = checksum(extent.dtype, copy.read(extent.start, extent.end))
+            self._checksums[name] = record, known
+        return known

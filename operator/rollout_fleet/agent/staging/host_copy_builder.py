@@ -6,27 +6,33 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from rollout_fleet.agent.staging.host_copies import HostCopies, lay_out
+from rollout_fleet.agent.staging.host_copies import HostCopies
 from rollout_fleet.agent.staging.overlay import OverlayTooLarge, write_overlay
 from rollout_fleet.protocol.engine import Layout
 from rollout_fleet.tensors.dtypes import Bits
-from rollout_fleet.tensors.host_copy import CopyRecord, Overlay
-from rollout_fleet.tensors.tensor import is_finite
+from rollout_fleet.tensors.host_copy import CopyRecord, Extent, Overlay
+from rollout_fleet.tensors.tensor import TensorSpec, is_finite
 from rollout_fleet.weights.checkpoint import Checkpoint
 from rollout_fleet.weights.checks.fit import check_finite, check_fit, check_tied_head
 from rollout_fleet.weights.delta.patches import Patches, patched
 from rollout_fleet.weights.errors import BadWeights
-from rollout_fleet.weights.format.blocks import Block
+from rollout_fleet.weights.format.blocks import Block, names_in, plan_ranges
 from rollout_fleet.weights.format.manifest import digest_of, record_tensors
 from rollout_fleet.weights.format.tensor_file import write_blocks
 
-_OVERLAY_SHARE = 0.3
-"""The most room that a copy's overlays take, as a share of its base."""
-_SMALL_BYTES = 2**20
+_MAX_OVERLAY_FRACTION = 0.3
+"""The most memory that a copy's overlays take together, as a fraction of its base."""
+_ALWAYS_ALLOWED_BYTES = 2**20
+
+_Written = tuple[CopyRecord, dict[str, str]]
+"""A copy whose files have been written, and the hash of each of its tensors."""
 
 
 class HostCopyBuilder:
-    """For a checkpoint whose pieces are fetched. `tick` is called for each block, and may raise to stop."""
+    """Builds one host copy in one pass, from a checkpoint whose deltas have been fetched into `pieces`.
+
+    It calls `on_block` for each block, and that may raise to stop the work.
+    """
 
     def __init__(
         self,
@@ -34,63 +40,74 @@ class HostCopyBuilder:
         pieces: Path,
         copies: HostCopies,
         layout: Layout | None,
-        tick: Callable[[], None],
+        on_block: Callable[[], None],
     ) -> None:
         self._checkpoint = checkpoint
         self._tensor_specs = checkpoint.start.tensor_specs
         self._chain = [Patches(delta, pieces) for delta in checkpoint.deltas]
         self._copies = copies
         self._layout = layout
-        self._tick = tick
+        self._on_block = on_block
         self._files: list[Path] = []
 
-    def run(self, expected: str | None, *, in_place: bool) -> tuple[str, CopyRecord]:
-        """Returns the digest. An engine that reloads gets a full copy, which it reads the fastest."""
+    def build(self, expected_digest: str | None, *, in_place: bool) -> tuple[str, CopyRecord]:
+        """Returns the copy's digest and record. If it raises, it leaves no file behind.
+
+        An engine that does not swap in place reads the whole model, and that is fastest from a full copy.
+        """
         if self._layout:
             check_fit(self._tensor_specs, self._layout)
         try:
-            record, hashes = (self._overlay() if in_place else None) or self._full_copy()
-            return self._judge(record, hashes, expected), record
+            written = self._write_overlay() if in_place else None
+            record, hashes = written or self._write_full_copy()
+            return self._verify(record, hashes, expected_digest), record
         except BaseException:
             for path in self._files:
                 path.unlink(missing_ok=True)
             raise
 
-    def _overlay(self) -> tuple[CopyRecord, dict[str, str]] | None:
-        digest = self._checkpoint.held
-        if digest is None:
+    def _write_overlay(self) -> _Written | None:
+        """Writes only the changes to a held copy. Returns None if there is none, or they are too many."""
+        parent_digest = self._checkpoint.held_digest
+        if parent_digest is None:
             return None
-        parent, path = self._copies.held[digest], self._new_file("overlay")
-        taken = sum(path.with_name(overlay.file).stat().st_size for overlay in parent.record.overlays)
-        room = max(_SMALL_BYTES, _OVERLAY_SHARE * len(parent.base)) - taken
+        parent = self._copies.held[parent_digest]
+        path = self._new_file("overlay")
+        allowed = max(_ALWAYS_ALLOWED_BYTES, _MAX_OVERLAY_FRACTION * len(parent.base))
+        used = sum(path.with_name(overlay.file).stat().st_size for overlay in parent.record.overlays)
         try:
-            stretches, hashes = write_overlay(path, parent, self._chain, room, self._inspect_changes)
+            stretches, hashes = write_overlay(path, parent, self._chain, allowed - used, self._check_changes)
         except OverlayTooLarge:
             path.unlink()
             return None
-        overlays = (*parent.record.overlays, Overlay(path.name, digest, stretches))
+        overlays = (*parent.record.overlays, Overlay(path.name, parent_digest, stretches))
         return replace(parent.record, overlays=overlays), hashes
 
-    def _full_copy(self) -> tuple[CopyRecord, dict[str, str]]:
+    def _write_full_copy(self) -> _Written:
         path = self._new_file("base")
-        hashes = write_blocks(path, patched(self._checkpoint.start, self._chain).watched(self._inspect))
-        return CopyRecord(path.name, lay_out(self._tensor_specs)), hashes
+        tensors = patched(self._checkpoint.start, self._chain)
+        hashes = write_blocks(path, tensors.watched(self._check_block))
+        return CopyRecord(path.name, _find_extents(self._tensor_specs)), hashes
 
-    def _inspect_changes(self, block: Block, new: Bits, parts: list[Bits]) -> None:
-        """What has not changed was checked before. A doubtful value is tracked down to its tensor."""
+    def _check_changes(self, block: Block, new_values: Bits, parts: list[Bits]) -> None:
+        """Checks only a block's changed values, since the others were checked with the copy's parent.
+
+        The values may belong to any of the block's tensors. If one is doubtful, the whole block is checked.
+        """
         dtypes = {self._tensor_specs[span.name].dtype for span in block.spans}
-        if all(is_finite(dtype, new.view(np.uint8)) for dtype in dtypes):
-            self._tick()
+        if all(is_finite(dtype, new_values.view(np.uint8)) for dtype in dtypes):
+            self._on_block()
         else:
-            self._inspect(block, parts)
+            self._check_block(block, parts)
 
-    def _inspect(self, block: Block, parts: list[Bits]) -> None:
-        self._tick()
+    def _check_block(self, block: Block, parts: list[Bits]) -> None:
+        self._on_block()
         if self._layout:
             for span, part in zip(block.spans, parts, strict=True):
                 check_finite(span.name, self._tensor_specs[span.name], part, self._layout)
 
-    def _judge(self, copy: CopyRecord, hashes: Mapping[str, str], expected: str | None) -> str:
+    def _verify(self, copy: CopyRecord, hashes: Mapping[str, str], expected: str | None) -> str:
+        """Runs the checks that need whole tensors, and returns the copy's digest."""
         records = record_tensors(self._tensor_specs, hashes)
         self._checkpoint.verify(records)
         if self._layout:
@@ -103,5 +120,16 @@ class HostCopyBuilder:
         return digest
 
     def _new_file(self, suffix: str) -> Path:
-        self._files.append(path := self._copies.new_file(suffix))
+        path = self._copies.new_file(suffix)
+        self._files.append(path)
         return path
+
+
+def _find_extents(tensor_specs: Mapping[str, TensorSpec]) -> dict[str, Extent]:
+    """Returns where each tensor lies when the model's blocks are laid end to end."""
+    extents, end = {}, 0
+    for name in names_in(plan_ranges(tensor_specs)):
+        spec = tensor_specs[name]
+        start, end = end, end + spec.nbytes
+        extents[name] = Extent(spec.dtype, spec.shape, start, end)
+    return extents

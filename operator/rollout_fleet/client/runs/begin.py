@@ -23,10 +23,10 @@ from rollout_fleet.runtime import threads
 from rollout_fleet.weights.checks.verdict import FitVerdict
 from rollout_fleet.weights.folder import Folder
 from rollout_fleet.weights.format.manifest import FORMAT
-from rollout_fleet.weights.store.claims import Claim
+from rollout_fleet.weights.store.claims import Claim, reserve_epoch
 from rollout_fleet.weights.store.paths import open_store
 from rollout_fleet.weights.store.process_group import ProcessGroup
-from rollout_fleet.weights.store.writer import Contents, reserve_epoch
+from rollout_fleet.weights.store.writer import Contents
 
 
 class Beginning:

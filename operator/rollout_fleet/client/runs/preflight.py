@@ -21,9 +21,10 @@ from rollout_fleet.tensors.dtypes import Bits
 from rollout_fleet.tensors.tensor import is_finite
 from rollout_fleet.weights.checks.model_files import CHECKED_FILES
 from rollout_fleet.weights.checks.verdict import FitVerdict, VersionOutline
-from rollout_fleet.weights.format.blocks import Block, Tensors, merged
+from rollout_fleet.weights.format.blocks import Block, Tensors
 from rollout_fleet.weights.format.manifest import record_tensors
 from rollout_fleet.weights.importers import peft
+from rollout_fleet.weights.parallel import merged
 from rollout_fleet.weights.store.process_group import ProcessGroup
 
 log = logging.getLogger("rollout_fleet")

@@ -16,8 +16,9 @@ from rollout_fleet.client.trainer.modules import with_true_dtype
 from rollout_fleet.client.trainer.weights_source import Source, check_whole, is_sharded
 from rollout_fleet.tensors.dtypes import ITEM_BYTES, TORCH_NAMES, Bits, dtype_name
 from rollout_fleet.tensors.tensor import CASTABLE, RawTensor, TensorSpec
-from rollout_fleet.weights.format.blocks import Block, Tensors, in_parallel, partition, plan_ranges
+from rollout_fleet.weights.format.blocks import Block, Tensors, partition, plan_ranges
 from rollout_fleet.weights.packing import read_folder
+from rollout_fleet.weights.parallel import in_parallel
 from rollout_fleet.weights.store.process_group import ProcessGroup
 from rollout_fleet.weights.store.writer import Contents
 

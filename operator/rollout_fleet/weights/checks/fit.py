@@ -1,4 +1,4 @@
-"""Whether a checkpoint fits the model that an engine runs."""
+"""Checks that a checkpoint's tensors fit the model that an engine runs. Each check raises BadWeights."""
 
 import math
 from collections import Counter
@@ -14,17 +14,20 @@ from rollout_fleet.weights.format.manifest import TensorRecord
 
 
 def check_fit(tensors: Mapping[str, TensorSpec], layout: Layout) -> None:
-    """vLLM reloads a checkpoint with missing tensors and says nothing, so names are checked here."""
+    """Checks the tensors' names, shapes and dtypes. vLLM itself loads an incomplete model without a word."""
     if is_adapter(tensors):
         _check_adapter(tensors, layout)
     else:
-        _check_model(_as_expected(tensors, layout), layout)
+        _check_model(_convert_experts(tensors, layout), layout)
 
 
 def _check_model(tensors: Mapping[str, TensorSpec], layout: Layout) -> None:
     if missing := layout.required - tensors.keys():
         raise BadWeights(f"The checkpoint lacks {_some(missing)}.")
-    if unknown := tensors.keys() - layout.shapes.keys() - ({HEAD} if layout.tied_head else set()):
+    unknown = tensors.keys() - layout.shapes.keys()
+    if layout.tied_head:
+        unknown.discard(HEAD)
+    if unknown:
         raise BadWeights(f"The checkpoint has {_some(unknown)}, which the fleet's model does not have.")
     for name in sorted(layout.required):
         if tensors[name].shape != layout.shapes[name]:
@@ -40,65 +43,74 @@ def _check_model(tensors: Mapping[str, TensorSpec], layout: Layout) -> None:
 
 
 def check_finite(name: str, spec: TensorSpec, data: Bits, layout: Layout) -> None:
+    """Checks that a part of a tensor holds no NaN and no infinity."""
     if not is_finite(spec.dtype, data):
         refuse_non_finite(name, layout)
 
 
 def refuse_non_finite(name: str, layout: Layout) -> None:
-    """A tensor that the engine skips may hold anything."""
+    """Refuses a tensor that is known not to be finite, unless the engine skips it."""
     if name in layout.required or name not in layout.shapes:
         raise BadWeights(f"Tensor {name} holds a NaN or an infinity.")
 
 
 def check_tied_head(records: Mapping[str, TensorRecord], layout: Layout) -> None:
-    """An engine with tied embeddings ignores the head, so a head trained on its own would be lost."""
+    """Checks that the head equals the embeddings, if the engine ties the two and so ignores the head."""
     if not layout.tied_head or HEAD not in records or HEAD in layout.required:
         return
     if not any(records[name] == records[HEAD] for name in layout.required):
         raise BadWeights(f"The fleet's model ties {HEAD} to its embeddings, but here the two differ.")
 
 
-def _as_expected(tensors: Mapping[str, TensorSpec], layout: Layout) -> Mapping[str, TensorSpec]:
-    """With the experts fused or split, as the fleet's model has them."""
+def _convert_experts(tensors: Mapping[str, TensorSpec], layout: Layout) -> Mapping[str, TensorSpec]:
+    """Returns the specs with the experts fused or split, whichever way the engine's model has them."""
     recipes = find_recipes(layout.required, {name: spec.shape for name, spec in tensors.items()})
     used: Counter[str] = Counter()
-    for cut in (cut for recipe in recipes.values() for cut in recipe.cuts):
-        used[cut.name] += cut.end - cut.start
+    converted = {}
+    for name, recipe in recipes.items():
+        converted[name] = TensorSpec(tensors[recipe.cuts[0].name].dtype, recipe.shape)
+        for cut in recipe.cuts:
+            used[cut.name] += cut.end - cut.start
     for name, elements in used.items():
         if elements != math.prod(tensors[name].shape):
             raise BadWeights(f"Tensor {name} has more experts than the fleet's model.")
-    made = {
-        name: TensorSpec(tensors[recipe.cuts[0].name].dtype, recipe.shape) for name, recipe in recipes.items()
-    }
-    return {name: spec for name, spec in tensors.items() if name not in used} | made
+    return {name: spec for name, spec in tensors.items() if name not in used} | converted
 
 
 def _check_adapter(tensors: Mapping[str, TensorSpec], layout: Layout) -> None:
-    """vLLM leaves out the modules that it cannot find, and says nothing."""
+    """Checks every module of an adapter. vLLM itself leaves out those that it cannot find, without a word."""
     if not layout.max_rank:
         raise BadWeights("This is a LoRA adapter, and the fleet takes none. Set spec.engine.lora.")
     modules = modules_of(tensors)
-    if odd := tensors.keys() ^ {module + part for module in modules for part in (A, B, SCALE)}:
-        raise BadWeights(f"Each module of an adapter has an A and a B, but not so for {min(odd)}.")
+    expected = {module + part for module in modules for part in (A, B, SCALE)}
+    if unmatched := tensors.keys() ^ expected:
+        raise BadWeights(f"Each module of an adapter has an A and a B, but not so for {min(unmatched)}.")
     for module in modules:
-        if module not in layout.adaptable:
-            raise BadWeights(
-                f"The adapter changes {module}, which is no linear layer of the fleet's model. "
-                f"Those that take one have names such as {min(layout.adaptable, default='none')}."
-            )
-        a, b, scale = (tensors[module + part] for part in (A, B, SCALE))
-        (outputs, inputs), rank = layout.shapes[f"{module}.weight"], (*a.shape, 0)[0]
-        is_shaped = (a.shape, b.shape, scale.shape) == ((rank, inputs), (outputs, rank), (1,))
-        if not (rank and is_shaped and a.is_floating and b.is_floating):
-            raise BadWeights(
-                f"The adapter of {module} has {a.dtype} {list(a.shape)} and {b.dtype} {list(b.shape)}, but "
-                f"that layer takes floating-point values of shapes [rank, {inputs}] and [{outputs}, rank]."
-            )
-        if rank > layout.max_rank:
-            raise BadWeights(
-                f"The adapter of {module} has rank {rank}, but spec.engine.lora.maxRank is {layout.max_rank}."
-            )
+        _check_adapted_module(module, tensors, layout)
+
+
+def _check_adapted_module(module: str, tensors: Mapping[str, TensorSpec], layout: Layout) -> None:
+    if module not in layout.adaptable:
+        raise BadWeights(
+            f"The adapter changes {module}, which is no linear layer of the fleet's model. "
+            f"Those that take one have names such as {min(layout.adaptable, default='none')}."
+        )
+    a, b, scale = (tensors[module + part] for part in (A, B, SCALE))
+    outputs, inputs = layout.shapes[f"{module}.weight"]
+    rank = a.shape[0] if a.shape else 0
+    has_shapes = a.shape == (rank, inputs) and b.shape == (outputs, rank) and scale.shape == (1,)
+    if not (rank and has_shapes and a.is_floating and b.is_floating):
+        raise BadWeights(
+            f"The adapter of {module} has {a.dtype} {list(a.shape)} and {b.dtype} {list(b.shape)}, but "
+            f"that layer takes floating-point values of shapes [rank, {inputs}] and [{outputs}, rank]."
+        )
+    if rank > layout.max_rank:
+        raise BadWeights(
+            f"The adapter of {module} has rank {rank}, but spec.engine.lora.maxRank is {layout.max_rank}."
+        )
 
 
 def _some(names: Collection[str]) -> str:
-    return f"tensor {min(names)}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+    """Returns words for these tensors that name the first and count the rest."""
+    others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+    return f"tensor {min(names)}{others}"

@@ -29,8 +29,9 @@ _HARMLESS = re.compile(
         )
     )
 )
+"""The fields that do not change what a model computes."""
 _NULL_MEANS_OFF = re.compile(r"sliding_window$|softcap|clip_qkv|attention_chunk_size|^rope_parameters\.")
-"""In any other field, null stands for a value that the model works out and the other side may state."""
+"""The fields that null switches off. In any other it stands for a default, which the other side may state."""
 
 _SYNONYMS = {
     "swish": "silu",
@@ -53,10 +54,13 @@ _SCALING_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 _ROPE_FIELDS = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor")
-_FULL, _SLIDING = "full_attention", "sliding_attention"
+_FULL = "full_attention"
+_SLIDING = "sliding_attention"
 
 
 class Difference(NamedTuple):
+    """A field that has one value in a version's configuration, and another in the served model's."""
+
     field: str
     given: object
     served: object
@@ -64,14 +68,15 @@ class Difference(NamedTuple):
 
 def find_differences(given: Mapping[str, Any], served: Mapping[str, Any]) -> list[Difference]:
     """Returns the fields in which `given` computes something else than `served`."""
-    ours, theirs = dict(_settings(given)), dict(_settings(served))
-    return [
-        Difference(field, value, theirs[field])
-        for field, value in ours.items()
-        if field in theirs
-        and not _is_same(value, theirs[field])
-        and (None not in (value, theirs[field]) or _NULL_MEANS_OFF.search(field))
-    ]
+    served_settings = dict(_settings(served))
+    differences = []
+    for field, value in dict(_settings(given)).items():
+        if field not in served_settings or _is_same(value, served_settings[field]):
+            continue
+        is_left_to_default = None in (value, served_settings[field]) and not _NULL_MEANS_OFF.search(field)
+        if not is_left_to_default:
+            differences.append(Difference(field, value, served_settings[field]))
+    return differences
 
 
 def _settings(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -92,7 +97,10 @@ def _settings(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def _rope_settings(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Transformers 4 has `rope_scaling` beside `rope_theta`. Release 5 has both in `rope_parameters`."""
+    """Yields RoPE's settings under the names that Transformers 5 has for them, in `rope_parameters`.
+
+    Transformers 4 has `rope_scaling` and `rope_theta` at the top level instead.
+    """
     if config.keys().isdisjoint(_ROPE_FIELDS):
         return
     stated = {**(config.get("rope_parameters") or {})}
@@ -112,13 +120,13 @@ def _rope_settings(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 def _with_defaults(stated: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns one layer type's RoPE parameters, with all that Transformers would fill in."""
-    outside = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
-    rope = {name: value for name, value in (*outside.items(), *stated.items()) if value is not None}
-    older_name = rope.pop("type", "default")
-    kind = rope.pop("rope_type", older_name)
+    top_level = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+    rope = {name: value for name, value in (*top_level.items(), *stated.items()) if value is not None}
+    kind = rope.pop("rope_type", rope.pop("type", "default"))  # `type` is the same field's older name.
     kind = _ROPE_TYPES.get(kind, kind)
     length = config.get("max_position_embeddings")
     original = config.get(_ORIGINAL_LENGTH) or rope.get(_ORIGINAL_LENGTH) or length
+
     if kind == "default" or (kind == "linear" and rope.get("factor") == 1):
         rope.pop("factor", None)
         kind = "default"
@@ -133,6 +141,7 @@ def _with_defaults(stated: Mapping[str, Any], config: Mapping[str, Any]) -> dict
 
 
 def _is_same(one: Any, other: Any) -> bool:
+    """Returns whether two values of a field mean the same."""
     if isinstance(one, list) and isinstance(other, list):
         return len(one) == len(other) and all(map(_is_same, one, other))
     if isinstance(one, str) and isinstance(other, str):

@@ -12,7 +12,7 @@ from typing import Any
 from rollout_fleet.protocol.served_model import ServedModel
 from rollout_fleet.weights.checkpoint import Checkpoint
 from rollout_fleet.weights.checks.model_config import find_differences
-from rollout_fleet.weights.errors import BadWeights, IncompleteWeights
+from rollout_fleet.weights.errors import BadWeights, IncompleteWeights, WriteProgress
 from rollout_fleet.weights.format.manifest import side_file_name
 from rollout_fleet.weights.importers import peft
 from rollout_fleet.weights.importers.hugging_face import CONFIG_NAME, GENERATION_CONFIG_NAME
@@ -28,7 +28,7 @@ CHECKED_FILES = (
     _PROCESSOR_TEMPLATE,
     peft.CONFIG_NAME,
 )
-_HUB_NAME = re.compile(r"\w[\w.-]*/([\w.-]+)")
+_HUB_NAME = re.compile(r"\w[\w.-]*/(?P<model>[\w.-]+)")
 _CURE = "Start the fleet on a spec.model that has it, or publish without it."
 _SHOWN_DIFFERENCES = 5
 
@@ -36,11 +36,13 @@ Files = Mapping[str, bytes]
 
 
 def check_checkpoint_files(checkpoint: Checkpoint, served: ServedModel | None) -> None:
+    """Reads a checkpoint's side files and checks them, if the engine has described its model."""
     if served:
         check_model_files(_read_files(checkpoint), served)
 
 
 def check_model_files(files: Files, served: ServedModel) -> None:
+    """Raises BadWeights if the files describe a model that behaves otherwise than the served one."""
     checks: dict[str, Callable[[Files, ServedModel], None]] = {
         "configuration": _check_config,
         "end tokens": _check_stop_tokens,
@@ -57,20 +59,19 @@ def check_model_files(files: Files, served: ServedModel) -> None:
 
 
 def _read_files(checkpoint: Checkpoint) -> dict[str, bytes]:
-    own, manifest = checkpoint.folders[0], checkpoint.manifest
-    if manifest is None:
+    """Returns those of the checkpoint's side files that need checking."""
+    own = checkpoint.folders[0]
+    if checkpoint.manifest is None:
         return {name: own.read(name) for name in CHECKED_FILES if own.has(name)}
-    # A file that lies with a base which the replica holds was checked with that base. A publisher has
-    # compared an adapter's base by its values, which says more than its name does.
-    stored = {
-        name: side_file_name(content_hash)
-        for name, content_hash in manifest.side_files.items()
-        if name in CHECKED_FILES and name != peft.CONFIG_NAME
-    }
     files = {}
-    for name, file in stored.items():
-        if holder := next((folder for folder in checkpoint.folders if folder.has(file)), None):
-            files[name] = holder.read(file)
+    for name, content_hash in checkpoint.manifest.side_files.items():
+        # The publisher has compared an adapter's base by its values, which say more than the base's name.
+        if name not in CHECKED_FILES or name == peft.CONFIG_NAME:
+            continue
+        # A file that no folder has belongs to a base which the replica holds, and was checked with that.
+        stored = side_file_name(content_hash)
+        if holder := checkpoint.find_holder(stored):
+            files[name] = holder.read(stored)
     return files
 
 
@@ -89,12 +90,19 @@ def _check_config(files: Files, served: ServedModel) -> None:
 
 
 def _check_stop_tokens(files: Files, served: ServedModel) -> None:
-    """A version may name fewer than the fleet stops at, as does any model that was built from its config."""
-    stops, in_config = set(served.stop_tokens), _end_ids(json.loads(served.config))
+    """Checks that the fleet stops at every end token of the version.
+
+    The version may name fewer than the fleet stops at, as does any model that was built from its config.
+    """
+    stops = set(served.stop_tokens)
+    in_served_config = _end_ids(json.loads(served.config))
     # A module that was built from the fleet's config repeats its ids, even any that vLLM passes over.
-    is_derived = _end_ids(_parse(files, GENERATION_CONFIG_NAME)) == in_config
-    known = {GENERATION_CONFIG_NAME: in_config if is_derived else stops, CONFIG_NAME: stops | in_config}
-    for name, ids in known.items():
+    is_derived = _end_ids(_parse(files, GENERATION_CONFIG_NAME)) == in_served_config
+    allowed = {
+        GENERATION_CONFIG_NAME: in_served_config if is_derived else stops,
+        CONFIG_NAME: stops | in_served_config,
+    }
+    for name, ids in allowed.items():
         if others := _end_ids(_parse(files, name)) - ids:
             raise BadWeights(
                 f"The eos_token_id in the version's {name} includes {min(others)}, but the fleet would "
@@ -110,16 +118,18 @@ def _check_stop_tokens(files: Files, served: ServedModel) -> None:
 
 
 def _end_ids(config: Mapping[str, Any]) -> set[int]:
-    parts = (config, config.get("text_config") or {})
-    named = (part.get("eos_token_id") for part in parts)
-    listed = (ids if isinstance(ids, list) else [ids] for ids in named)
-    return {token for ids in listed for token in ids if token is not None}
+    """Returns the ids that a configuration gives as `eos_token_id`, which may be one id or a list."""
+    ids: set[Any] = set()
+    for part in (config, config.get("text_config") or {}):
+        stated = part.get("eos_token_id")
+        ids.update(stated if isinstance(stated, list) else [stated])
+    return ids - {None}
 
 
 def _check_chat_template(files: Files, served: ServedModel) -> None:
-    """Transformers prefers the Jinja file to the older places."""
+    """Checks that the fleet renders prompts with every chat template that the version brings."""
     found: dict[str, Any]
-    if _TEMPLATE in files:
+    if _TEMPLATE in files:  # Transformers prefers this file to the JSON ones.
         found = {_TEMPLATE: files[_TEMPLATE].decode("utf-8-sig", errors="replace")}
     else:
         found = {
@@ -137,15 +147,19 @@ def _check_chat_template(files: Files, served: ServedModel) -> None:
 
 
 def _as_rendered(template: str) -> str:
-    """Jinja reads all line endings alike, and drops one at the end."""
+    """Returns a template as Jinja sees it, with all line endings alike and none at the end."""
     return template.replace("\r\n", "\n").removesuffix("\n")
 
 
 def _check_base_name(files: Files, served: ServedModel) -> None:
-    """Only names on the hub say which model they mean, and a mirror has another owner."""
+    """Checks that an adapter names the served model as its base.
+
+    A local path says nothing of its model, so only names on the hub are compared. Their owners are not, since
+    a mirror has another.
+    """
     base = _parse(files, peft.CONFIG_NAME).get("base_model_name_or_path") or ""
     given, ours = _HUB_NAME.fullmatch(base), _HUB_NAME.fullmatch(served.name)
-    if given and ours and given[1].lower() != ours[1].lower():
+    if given and ours and given["model"].lower() != ours["model"].lower():
         raise BadWeights(
             f"The adapter's base_model_name_or_path is {base:.200}, but the fleet would apply it to "
             f"{served.name}. Use a fleet whose spec.model is its base, or merge it. If the two are the same "
@@ -154,15 +168,20 @@ def _check_base_name(files: Files, served: ServedModel) -> None:
 
 
 def _parse(files: Files, name: str) -> dict[str, Any]:
-    """Python's own parser takes any encoding, and the `Infinity` that Transformers 4 writes."""
+    """Returns the fields of a JSON file, or none if there is no such file.
+
+    It uses Python's own parser, which takes any encoding, and the `Infinity` that Transformers 4 writes.
+    """
 
     def read_special_float(fields: dict[str, Any]) -> Any:
         return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
 
+    text = files.get(name, b"{}")
     try:
-        parsed = json.loads(files.get(name, b"{}"), object_hook=read_special_float)
+        parsed = json.loads(text, object_hook=read_special_float)
     except (ValueError, RecursionError) as error:
-        raise IncompleteWeights(f"The version's {name} cannot be read: {error}.") from error
+        progress = WriteProgress(name, len(text))
+        raise IncompleteWeights(f"The version's {name} cannot be read: {error}.", progress) from error
     if not isinstance(parsed, dict):
         raise BadWeights(f"The version's {name} must hold a JSON object.")
     return parsed

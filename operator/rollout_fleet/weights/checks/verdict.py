@@ -1,4 +1,8 @@
-"""Judges a version from its outline, by the same checks that it will meet when it is staged."""
+"""Judges a version before it is published, by the same checks that it will meet when it is staged.
+
+A trainer asks for this before it claims an epoch, so that weights which could never be served do not fence
+the trainer before it.
+"""
 
 import math
 
@@ -16,14 +20,15 @@ _FLOAT16_STEP_AT_ZERO = 2**-24
 
 
 class VersionOutline(Struct, frozen=True):
-    """All that the checks need of a version. It is the body at `FIT_PATH`."""
+    """What the checks need to know of a version, without its tensors' bytes. It is the body at `FIT_PATH`."""
 
     tensors: dict[str, TensorRecord]
     non_finite: frozenset[str] = frozenset()
     """The tensors that hold a NaN or an infinity."""
     files: dict[str, bytes] = {}
+    """Those of its side files that are checked."""
     base_samples: WeightSamples = {}
-    """For an adapter, from the model that it was trained on."""
+    """For an adapter, a few values from the model that it was trained on."""
 
 
 class FitVerdict(Struct, frozen=True):
@@ -32,10 +37,12 @@ class FitVerdict(Struct, frozen=True):
     fault: str | None = None
     """Why the version would be refused, if it would."""
     probe_tokens: tuple[int, ...] = ()
+    """Ordinary tokens of the model, from which the trainer makes its default probe."""
     is_quantized: bool = False
 
 
 def judge(version: VersionOutline, layout: Layout) -> FitVerdict:
+    """Returns whether an engine with this layout would take the version."""
     if layout.unprovable:
         return FitVerdict(f"This engine's weights cannot be swapped: {layout.unprovable}.")
     try:
@@ -48,22 +55,24 @@ def judge(version: VersionOutline, layout: Layout) -> FitVerdict:
             _check_base(version.base_samples, layout.model)
     except BadWeights as error:
         return FitVerdict(str(error))
-    return (
-        FitVerdict(None, layout.model.probe_tokens, layout.model.is_quantized)
-        if layout.model
-        else FitVerdict()
-    )
+    if layout.model is None:
+        return FitVerdict()
+    return FitVerdict(probe_tokens=layout.model.probe_tokens, is_quantized=layout.model.is_quantized)
 
 
 def _check_base(samples: WeightSamples, served: ServedModel) -> None:
-    """Either side may have loaded the base in 16 bits, so values may differ by their rounding."""
+    """Checks that an adapter was trained on the model that the engine would apply it to."""
     for name in sorted(samples.keys() & served.weight_samples.keys()):
-        pairs = zip(samples[name], served.weight_samples[name], strict=False)  # a shard may be narrow
-        if not all(
-            math.isclose(*pair, rel_tol=_BFLOAT16_STEP, abs_tol=_FLOAT16_STEP_AT_ZERO) for pair in pairs
-        ):
+        # A trainer's shard may hold fewer values than the engine sampled.
+        pairs = zip(samples[name], served.weight_samples[name], strict=False)
+        if not all(_is_same_but_for_rounding(*pair) for pair in pairs):
             raise BadWeights(
                 f"The adapter sits on another base model than {served.name}, which the fleet would apply it "
                 f"to: their {name} differ. Use a fleet whose spec.model is that base, or publish the whole "
                 "model after merge_adapter()."
             )
+
+
+def _is_same_but_for_rounding(one: float, other: float) -> bool:
+    """Returns whether two values may be the same weight, since either side may have loaded it in 16 bits."""
+    return math.isclose(one, other, rel_tol=_BFLOAT16_STEP, abs_tol=_FLOAT16_STEP_AT_ZERO)

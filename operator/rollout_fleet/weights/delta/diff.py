@@ -1,4 +1,4 @@
-"""Compares two checkpoints on all cores, and makes the patches from one to the other."""
+"""Compares two versions of a model on all cores, and makes the patches from one to the other."""
 
 import threading
 from collections.abc import Sequence
@@ -8,38 +8,39 @@ from rollout_fleet.tensors.dtypes import Bits
 from rollout_fleet.weights.delta.codec import encode_patch
 from rollout_fleet.weights.format.blocks import Block, BlockRange, Tensors
 
-MAX_SHARE = 0.4
-"""A delta larger than this share of the full checkpoint is given up. That also bounds its memory."""
-
 
 @dataclass(frozen=True)
 class Diff:
+    """The changes from one version to another."""
+
     hashes: dict[str, str]
-    """Of the new tensors."""
+    """The hash of each new tensor."""
     patches: dict[int, bytes]
-    """By the number of each block that changed."""
+    """The patch for each block that changed, by the block's number."""
 
 
 class _TooLarge(Exception):
-    pass
+    """Stops all threads once the patches have passed their limit."""
 
 
-def diff_tensors(old: Tensors, new: Tensors, ranges: Sequence[BlockRange], room: float) -> Diff | None:
-    """Returns None if the patches take more than `room` bytes, or if the two are of different models."""
-    patches, counting = {}, threading.Lock()
+def diff_tensors(old: Tensors, new: Tensors, ranges: Sequence[BlockRange], max_bytes: float) -> Diff | None:
+    """Returns the changes in these ranges, or None if they pass `max_bytes` or the two models differ."""
+    if old.tensor_specs != new.tensor_specs:
+        return None
+    patches: dict[int, bytes] = {}
+    nbytes = 0
+    lock = threading.Lock()
 
     def encode(block: Block, parts: list[Bits]) -> None:
-        nonlocal room
+        nonlocal nbytes
         if patch := encode_patch(old.read(block), parts, block.width):
             patches[block.number] = patch
-        with counting:
-            room -= len(patch)
-        if room < 0:
+        with lock:
+            nbytes += len(patch)
+        if nbytes > max_bytes:
             raise _TooLarge
 
     try:
-        return (
-            Diff(new.watched(encode).hash(ranges), patches) if old.tensor_specs == new.tensor_specs else None
-        )
+        return Diff(new.watched(encode).hash(ranges), patches)
     except _TooLarge:
         return None

@@ -1,0 +1,1 @@
+"""The format of a published version: its manifest, its tensor files, and its division into blocks."""

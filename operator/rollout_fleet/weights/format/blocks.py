@@ -1,34 +1,27 @@
-"""A model as a row of blocks, which are the unit of all work on it: hashing, encoding, copying.
+"""Divides a model into blocks, which are the unit of all work on it: hashing, encoding and copying.
 
-A block is large enough that Python's share of the work is small, and small enough to stay in the CPU's cache
-between steps. Patches are made for blocks, so this layout is part of the format; docs/weights.md has it.
+A block is large enough that Python's part of the work is small, and small enough to stay in the CPU's cache
+between steps. A patch names its block by number, so this division is part of the stored format.
 """
 
-import os
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
 from rollout_fleet.tensors.dtypes import Bits
 from rollout_fleet.tensors.tensor import RawTensor, TensorSpec
-
-T = TypeVar("T")
-R = TypeVar("R")
+from rollout_fleet.weights.parallel import THREADS, in_parallel, merged
 
 BLOCK_BYTES = 8 * 2**20
-THREADS = min(32, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
-NETWORK_THREADS = max(THREADS, 8)
 
 
 class Span(NamedTuple):
-    """Some of one tensor's bytes."""
+    """A range of one tensor's bytes."""
 
     name: str
     start: int
@@ -37,33 +30,42 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Block:
+    """At most `BLOCK_BYTES` of a model: several small tensors of one width, or a part of a large one."""
+
     number: int
     offset: int
-    """Of its first byte, with all the model's blocks laid end to end."""
+    """Where it begins when all the model's blocks are laid end to end."""
     nbytes: int
     width: int
+    """The bytes in one element."""
     spans: tuple[Span, ...]
 
     def split(self, data: Bits) -> list[Bits]:
+        """Returns a view of the block's bytes for each of its spans."""
         parts = []
         for span in self.spans:
-            parts.append(data[: span.end - span.start])
-            data = data[span.end - span.start :]
+            size = span.end - span.start
+            parts.append(data[:size])
+            data = data[size:]
         return parts
 
 
 BlockRange = tuple[Block, ...]
-"""Blocks that hold whole tensors between them: one block of small tensors, or those of one large tensor."""
+"""The fewest consecutive blocks that hold whole tensors: one of small tensors, or all of a large one.
 
-_Visit = Callable[[Block, list[Bits]], None]
+A tensor is hashed from start to end, so a range is the least work that a thread or a rank can be given.
+"""
 
 
 @dataclass(frozen=True)
 class Tensors:
+    """A model whose bytes can be read a block at a time, wherever they come from."""
+
     tensor_specs: Mapping[str, TensorSpec]
     read: Callable[[Block], list[Bits]]
-    """The bytes of each of a block's spans. They are good until the same thread reads again."""
+    """Returns the bytes of each of a block's spans. They stay valid until the same thread reads again."""
     threads: int = THREADS
+    """How many threads it takes to read at full speed."""
 
     @classmethod
     def of(cls, tensors: Mapping[str, RawTensor], threads: int = THREADS) -> "Tensors":
@@ -80,104 +82,105 @@ class Tensors:
     def nbytes(self) -> int:
         return bytes_in(self.ranges)
 
-    def watched(self, visit: _Visit) -> "Tensors":
-        """`visit` sees each block as it is read, and may raise to stop the work."""
+    def watched(self, visit: Callable[[Block, list[Bits]], None]) -> "Tensors":
+        """Returns the same tensors, with `visit` called on each block that is read. It may raise to stop.
+
+        This is how one pass over a model hashes, checks, encodes and writes it.
+        """
 
         def read(block: Block) -> list[Bits]:
-            visit(block, parts := self.read(block))
+            parts = self.read(block)
+            visit(block, parts)
             return parts
 
         return replace(self, read=read)
 
-    def hash_range(self, run: BlockRange) -> dict[str, str]:
-        hashers = {span.name: xxhash.xxh3_128() for span in run[0].spans}
-        for block in run:
+    def hash(self, ranges: Iterable[BlockRange] | None = None) -> dict[str, str]:
+        """Returns the hash of each tensor, or of those in `ranges`. It reads each block once, in parallel."""
+        longest_first = sorted(self.ranges if ranges is None else ranges, key=len, reverse=True)
+        return merged(in_parallel(self.hash_range, longest_first, self.threads))
+
+    def hash_range(self, blocks: BlockRange) -> dict[str, str]:
+        """Returns the hash of each tensor in one range, which it reads in order on the calling thread."""
+        hashers = {name: xxhash.xxh3_128() for name in names_in([blocks])}
+        for block in blocks:
             for span, part in zip(block.spans, self.read(block), strict=True):
                 hashers[span.name].update(part.data)
         return {name: hasher.hexdigest() for name, hasher in hashers.items()}
 
-    def hash(self, ranges: Iterable[BlockRange] | None = None) -> dict[str, str]:
-        """Reads each block once, on all cores."""
-        longest_first = sorted(self.ranges if ranges is None else ranges, key=len, reverse=True)
-        return merged(in_parallel(self.hash_range, longest_first, self.threads))
-
 
 class Scratch(threading.local):
-    """One block's room for each thread, since fresh memory costs more than the copy into it."""
+    """A buffer of one block for each thread. It is reused, since fresh memory costs more than filling it."""
 
-    _room: Bits | None = None
+    _buffer: Bits | None = None
 
     def for_block(self, block: Block) -> Bits:
-        if self._room is None:
-            self._room = np.empty(BLOCK_BYTES, np.uint8)
-        return self._room[: block.nbytes]
+        if self._buffer is None:
+            self._buffer = np.empty(BLOCK_BYTES, np.uint8)
+        return self._buffer[: block.nbytes]
 
 
 def plan_ranges(tensor_specs: Mapping[str, TensorSpec]) -> tuple[BlockRange, ...]:
+    """Returns a model's blocks. They depend only on its tensors' names and specs, and not on their order."""
     return _plan_ranges(tuple(tensor_specs.items()))
 
 
 @lru_cache(maxsize=4)
 def _plan_ranges(tensor_specs: tuple[tuple[str, TensorSpec], ...]) -> tuple[BlockRange, ...]:
-    bundles: list[tuple[int, list[Span]]] = []
-    filled = 0
-    # Wide dtypes go first, so that every tensor is aligned.
-    for name, spec in sorted(tensor_specs, key=lambda item: (-item[1].width, item[0])):
-        if not bundles or bundles[-1][0] != spec.width or filled + spec.nbytes > BLOCK_BYTES:
-            bundles.append((spec.width, []))
-            filled = 0
-        bundles[-1][1].append(Span(name, 0, spec.nbytes))
-        filled += spec.nbytes
-
-    ranges, number, offset = [], 0, 0
-    for width, whole in bundles:
-        name, _, size = whole[0]
-        cuts = [(Span(name, at, min(at + BLOCK_BYTES, size)),) for at in range(0, size, BLOCK_BYTES)]
-        run = []
-        for spans in cuts if size > BLOCK_BYTES else [tuple(whole)]:
-            run.append(Block(number, offset, sum(span.end - span.start for span in spans), width, spans))
-            number, offset = number + 1, offset + run[-1].nbytes
-        ranges.append(tuple(run))
+    ranges = []
+    number = offset = 0
+    for width, tensors in _group_tensors(tensor_specs):
+        blocks = []
+        for spans in _cut_into_blocks(tensors):
+            nbytes = sum(span.end - span.start for span in spans)
+            blocks.append(Block(number, offset, nbytes, width, spans))
+            number += 1
+            offset += nbytes
+        ranges.append(tuple(blocks))
     return tuple(ranges)
 
 
+def _group_tensors(tensor_specs: Iterable[tuple[str, TensorSpec]]) -> list[tuple[int, list[Span]]]:
+    """Returns the width and the whole tensors of each range."""
+    groups: list[tuple[int, list[Span]]] = []
+    filled = 0
+    # Wide dtypes go first, so that every tensor is aligned.
+    for name, spec in sorted(tensor_specs, key=lambda item: (-item[1].width, item[0])):
+        fits_last = groups and groups[-1][0] == spec.width and filled + spec.nbytes <= BLOCK_BYTES
+        if not fits_last:
+            groups.append((spec.width, []))
+            filled = 0
+        groups[-1][1].append(Span(name, 0, spec.nbytes))
+        filled += spec.nbytes
+    return groups
+
+
+def _cut_into_blocks(tensors: list[Span]) -> list[tuple[Span, ...]]:
+    """Returns the spans of each block of a range. A tensor larger than a block is alone in its range."""
+    name, _, size = tensors[0]
+    if size <= BLOCK_BYTES:
+        return [tuple(tensors)]
+    return [(Span(name, start, min(start + BLOCK_BYTES, size)),) for start in range(0, size, BLOCK_BYTES)]
+
+
+def names_in(ranges: Iterable[BlockRange]) -> list[str]:
+    """Returns the names of the tensors in these ranges, in the order of their bytes."""
+    return [span.name for blocks in ranges for span in blocks[0].spans]
+
+
 def bytes_in(ranges: Iterable[BlockRange]) -> int:
-    return sum(block.nbytes for run in ranges for block in run)
+    return sum(block.nbytes for blocks in ranges for block in blocks)
 
 
-def partition(ranges: Sequence[BlockRange], hands: int) -> list[list[BlockRange]]:
-    """Shares of about equal size, each in the model's order. The same runs always give the same shares."""
-    shares: list[list[BlockRange]] = [[] for _ in range(hands)]
-    loads = np.zeros(hands, np.int64)
-    for run in sorted(ranges, key=lambda run: -bytes_in([run])):
-        lightest = int(loads.argmin())
-        shares[lightest].append(run)
-        loads[lightest] += bytes_in([run])
-    return [sorted(share, key=lambda run: run[0].number) for share in shares]
+def partition(ranges: Sequence[BlockRange], count: int) -> list[list[BlockRange]]:
+    """Divides the ranges into `count` parts of about equal size, each in the model's order.
 
-
-def in_parallel(work: Callable[[T], R], items: Iterable[T], threads: int) -> list[R]:
-    """Each thread takes its own next item. A future for each would wake the caller, which takes the GIL."""
-    waiting, results = deque(enumerate(items)), {}
-
-    def drain() -> None:
-        try:
-            while True:
-                try:
-                    place, item = waiting.popleft()
-                except IndexError:
-                    return
-                results[place] = work(item)
-        finally:
-            waiting.clear()
-
-    with ThreadPoolExecutor(threads) as pool:
-        others = [pool.submit(drain) for _ in range(min(threads, len(waiting)) - 1)]
-        drain()
-        for other in others:
-            other.result()
-    return [results[place] for place in range(len(results))]
-
-
-def merged(parts: Iterable[Mapping[str, T]]) -> dict[str, T]:
-    return {name: value for part in parts for name, value in part.items()}
+    The result depends on nothing else, so every rank of a trainer works out the same one.
+    """
+    parts: list[list[BlockRange]] = [[] for _ in range(count)]
+    sizes = np.zeros(count, np.int64)
+    for blocks in sorted(ranges, key=lambda blocks: -bytes_in([blocks])):
+        smallest = int(sizes.argmin())
+        parts[smallest].append(blocks)
+        sizes[smallest] += bytes_in([blocks])
+    return [sorted(part, key=lambda blocks: blocks[0].number) for part in parts]

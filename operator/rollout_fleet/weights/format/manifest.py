@@ -1,7 +1,7 @@
 """The manifest of a published version. It is written last, so its presence marks the version as whole."""
 
 from collections.abc import Mapping
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import msgspec
 import xxhash
@@ -11,27 +11,34 @@ from rollout_fleet.protocol.probe import Probe
 from rollout_fleet.tensors.tensor import TensorSpec
 from rollout_fleet.weights.errors import BadWeights
 
+T = TypeVar("T")
+
 MANIFEST_NAME = "rollout-fleet.json"
 FORMAT = 1
+"""The format that this package writes and reads."""
 FULL_CODEC = "full"
 DELTA_CODEC = "gaps-zstd"
 MAX_PIECE_BYTES = 64 * 2**20
+"""A piece is read whole, so a manifest that names a larger one is refused."""
+
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 _Hash = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
-"""XXH3-128."""
+"""An XXH3-128 hash in hexadecimal."""
 
 
 class TensorRecord(TensorSpec, frozen=True):
+    """A tensor's dtype and shape, with the hash of its bytes."""
+
     hash: _Hash
 
 
 class Piece(msgspec.Struct, frozen=True):
-    """A file of patches, laid end to end."""
+    """One file of a delta. It holds the patches of several blocks, laid end to end."""
 
     file: str
     hash: _Hash
     patches: tuple[tuple[_Count, _Count], ...]
-    """The number of each one's block, and its length."""
+    """For each patch, the number of its block and its length in bytes."""
 
     @property
     def nbytes(self) -> int:
@@ -39,6 +46,8 @@ class Piece(msgspec.Struct, frozen=True):
 
 
 class VersionRecord(msgspec.Struct, frozen=True):
+    """A version's name, with the digest of its tensors."""
+
     epoch: _Count
     version: _Count
     digest: _Hash
@@ -49,14 +58,18 @@ class VersionRecord(msgspec.Struct, frozen=True):
 
 
 class VersionManifest(VersionRecord, frozen=True, omit_defaults=True):
+    """What a published version holds, and which files it is stored in."""
+
     format: int
     codec: str
     tensors: dict[str, TensorRecord]
-    """Of the whole version, whether it is stored in full or as a delta."""
+    """Every tensor of the version, whether that is stored in full or as a delta."""
     files: tuple[str, ...] = ()
+    """The safetensors files of a full version."""
     side_files: dict[str, _Hash] = {}
-    """The hash of each by its name. A delta stores only those that differ from its base's."""
+    """The hash of each side file, by name. A delta stores only those that its base does not have."""
     base: VersionRecord | None = None
+    """The version that a delta builds on."""
     pieces: tuple[Piece, ...] = ()
     probe: Probe | None = None
 
@@ -66,12 +79,14 @@ class VersionManifest(VersionRecord, frozen=True, omit_defaults=True):
 
 
 class _Stamp(msgspec.Struct):
+    """The fields that every format has. They tell a later format from a damaged manifest."""
+
     format: int
     codec: str
 
 
 def side_file_name(content_hash: str) -> str:
-    """Named by its contents, so that a second writer of the same version cannot spoil the first's."""
+    """Returns a side file's name in the store. A second writer with other contents cannot overwrite it."""
     return f"{content_hash}.side"
 
 
@@ -82,35 +97,33 @@ def record_tensors(
 
 
 def digest_of(records: Mapping[str, TensorRecord]) -> str:
-    """Names the contents alone: it does not depend on how tensors are ordered or spread over files."""
+    """Returns the digest of a set of tensors, which does not depend on their order or on their files."""
     rows = [(name, record.dtype, record.shape, record.hash) for name, record in sorted(records.items())]
     return xxhash.xxh3_128_hexdigest(msgspec.json.encode(rows))
 
 
 def encode_manifest(manifest: object) -> bytes:
+    """Returns a manifest as JSON, with a checksum added."""
     fields = msgspec.json.decode(msgspec.json.encode(manifest))
     return msgspec.json.encode(fields | {"checksum": _checksum(fields)})
 
 
 def _checksum(fields: Mapping[str, object]) -> str:
-    """Of every other field, known or not, however the JSON is laid out."""
+    """Returns a checksum of every other field, even an unknown one, however the JSON is laid out."""
     others = {name: value for name, value in fields.items() if name != "checksum"}
     return xxhash.xxh3_128_hexdigest(msgspec.json.encode(others, order="sorted"))
 
 
 def decode_manifest(text: bytes, where: object) -> VersionManifest:
-    try:
-        stamp = msgspec.json.decode(text, type=_Stamp)
-        known = stamp.format == FORMAT and stamp.codec in (FULL_CODEC, DELTA_CODEC)
-        manifest = msgspec.json.decode(text, type=VersionManifest) if known else None
-        fields = msgspec.json.decode(text)
-    except (ValueError, RecursionError) as error:
-        raise BadWeights(f"{where} is damaged: {error}.") from error
-    if manifest is None:
+    """Returns the manifest in `text`. Raises BadWeights if it is damaged, or of a later format."""
+    stamp = _decode(text, _Stamp, where)
+    if stamp.format != FORMAT or stamp.codec not in (FULL_CODEC, DELTA_CODEC):
         raise BadWeights(
             f"{where} has format {stamp.format} and codec {stamp.codec[:32]}, which this release "
             "cannot read. Upgrade Rollout Fleet."
         )
+    manifest = _decode(text, VersionManifest, where)
+    fields = _decode(text, dict, where)
     if fields.get("checksum") != _checksum(fields):
         raise BadWeights(f"{where} is damaged: it does not match its checksum.")
     if digest_of(manifest.tensors) != manifest.digest:
@@ -120,3 +133,10 @@ def decode_manifest(text: bytes, where: object) -> VersionManifest:
     if any(piece.nbytes > MAX_PIECE_BYTES for piece in manifest.pieces):
         raise BadWeights(f"{where} is damaged: a piece is larger than {MAX_PIECE_BYTES // 2**20} MiB.")
     return manifest
+
+
+def _decode(text: bytes, kind: type[T], where: object) -> T:
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except (ValueError, RecursionError) as error:
+        raise BadWeights(f"{where} is damaged: {error}.") from error

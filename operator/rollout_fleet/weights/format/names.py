@@ -1,4 +1,4 @@
-"""Tensor names as a Hugging Face checkpoint has them, whatever the trainer wrapped its model in."""
+"""Gives tensors the names that a Hugging Face checkpoint has, whatever the trainer wrapped its model in."""
 
 import re
 from collections.abc import Iterable
@@ -13,11 +13,14 @@ _INNER_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpo
 
 
 def plain_name(wrapped: str) -> str:
-    """Drops what torch.compile, DDP, FSDP, activation checkpointing and PEFT add to a name."""
-    return _LEADING_WRAPPERS.sub("", _INNER_WRAPPERS.sub("", f"{wrapped}.")).removesuffix(".")
+    """Returns a name without what torch.compile, DDP, FSDP, activation checkpointing and PEFT add to it."""
+    dotted = f"{wrapped}."  # A module's name may end with a wrapper.
+    unwrapped = _LEADING_WRAPPERS.sub("", _INNER_WRAPPERS.sub("", dotted))
+    return unwrapped.removesuffix(".")
 
 
 def plain_names(tensors: Iterable[tuple[str, T]], *, of_adapter: bool = False) -> dict[str, T]:
+    """Returns the tensors by their plain names. Only an adapter may have LoRA tensors among them."""
     plain: dict[str, T] = {}
     for wrapped, tensor in tensors:
         name = plain_name(wrapped)

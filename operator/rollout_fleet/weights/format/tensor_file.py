@@ -16,11 +16,13 @@ import numpy as np
 
 from rollout_fleet.tensors.dtypes import ITEM_BYTES, Bits
 from rollout_fleet.tensors.tensor import RawTensor, TensorSpec
-from rollout_fleet.weights.errors import BadWeights, IncompleteWeights
+from rollout_fleet.weights.errors import BadWeights, IncompleteWeights, WriteProgress
 from rollout_fleet.weights.folder import Folder
-from rollout_fleet.weights.format.blocks import Block, BlockRange, Tensors
+from rollout_fleet.weights.format.blocks import Block, BlockRange, Tensors, names_in
 
 MAX_HEADER_BYTES = 100 * 2**20
+_LENGTH_BYTES = 8
+"""A file begins with the length of its JSON header."""
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 
 
@@ -31,7 +33,7 @@ class _HeaderEntry(msgspec.Struct):
 
 
 def read_tensors(folder: Folder, file: str) -> dict[str, RawTensor]:
-    """Checks the header against the file's size. The tensors' bytes are read when they are asked for."""
+    """Returns a file's tensors, after checking its header against its size. Their bytes are not read yet."""
     path, size = f"{folder}/{file}", folder.size(file)
     data_start, entries = _read_header(folder, file, size)
 
@@ -47,46 +49,52 @@ def read_tensors(folder: Folder, file: str) -> dict[str, RawTensor]:
         if entry.data_offsets != (start, end):
             raise BadWeights(f"{path} is damaged: the offsets of tensor {name} do not fit its shape.")
         tensors[name] = RawTensor(spec, partial(read, data_start + start))
-    if size < data_start + end:
-        raise IncompleteWeights(f"{path} is cut short: it has {size} of {data_start + end} bytes.")
-    if size > data_start + end:
-        raise BadWeights(f"{path} is damaged: it has {size} bytes, but its header says {data_start + end}.")
+
+    expected = data_start + end
+    if size < expected:
+        message = f"{path} is cut short: it has {size} of {expected} bytes."
+        raise IncompleteWeights(message, WriteProgress(path, size))
+    if size > expected:
+        raise BadWeights(f"{path} is damaged: it has {size} bytes, but its header says {expected}.")
     return tensors
 
 
 def _read_header(folder: Folder, file: str, size: int) -> tuple[int, dict[str, _HeaderEntry]]:
-    path, prefix = f"{folder}/{file}", bytes(folder.read_range(file, 0, min(8, size)))
+    """Returns where the tensors' bytes begin, and each tensor's entry."""
+    path = f"{folder}/{file}"
+    prefix = bytes(folder.read_range(file, 0, min(_LENGTH_BYTES, size)))
     length = int.from_bytes(prefix, "little")
     if prefix == b"version ":
         raise BadWeights(f"{path} is a Git LFS pointer. Run `git lfs pull` to fetch the weights.")
     if length > MAX_HEADER_BYTES:
         raise BadWeights(f"{path} is not a safetensors file, or its header is damaged.")
-    if size < 8 + length:
-        raise IncompleteWeights(f"{path} is cut short inside its header.")
-    header = folder.read_range(file, 8, 8 + length)
+    data_start = _LENGTH_BYTES + length
+    if size < data_start:
+        raise IncompleteWeights(f"{path} is cut short inside its header.", WriteProgress(path, size))
+
+    header = folder.read_range(file, _LENGTH_BYTES, data_start)
     try:
         raw = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
         raw.pop("__metadata__", None)
-        return 8 + length, {name: msgspec.json.decode(raw[name], type=_HeaderEntry) for name in raw}
+        return data_start, {name: msgspec.json.decode(raw[name], type=_HeaderEntry) for name in raw}
     except (ValueError, RecursionError) as error:
         raise BadWeights(f"{path} has a damaged header: {error}.") from error
 
 
 def build_header(tensor_specs: Mapping[str, TensorSpec], ranges: Iterable[BlockRange]) -> bytes:
-    """For a file in which these runs follow it."""
+    """Returns the header of a file that holds these ranges, in this order."""
     entries, end = {}, 0
-    for name in (span.name for run in ranges for span in run[0].spans):
-        entries[name] = _HeaderEntry(
-            tensor_specs[name].dtype, tensor_specs[name].shape, (end, end + tensor_specs[name].nbytes)
-        )
-        end += tensor_specs[name].nbytes
+    for name in names_in(ranges):
+        spec = tensor_specs[name]
+        start, end = end, end + spec.nbytes
+        entries[name] = _HeaderEntry(spec.dtype, spec.shape, (start, end))
     text = msgspec.json.encode({"__metadata__": {"format": "pt"}, **entries})
-    text += b" " * (-len(text) % 8)
+    text += b" " * (-len(text) % 8)  # Padding keeps the tensors aligned.
     return struct.pack("<Q", len(text)) + text
 
 
 def write_blocks(path: Path, tensors: Tensors, header: bytes = b"") -> dict[str, str]:
-    """Returns the hash of each tensor, taken from the very bytes that were written."""
+    """Writes a model to a local file, in parallel. Returns the hashes of the very bytes that were written."""
 
     def write(block: Block, parts: list[Bits]) -> None:
         write_at(file.fileno(), (part.data for part in parts), len(header) + block.offset)
@@ -97,6 +105,7 @@ def write_blocks(path: Path, tensors: Tensors, header: bytes = b"") -> dict[str,
 
 
 def write_at(descriptor: int, parts: Iterable[memoryview], offset: int) -> None:
+    """Writes the parts end to end from `offset`. It moves no file position, so threads can share the file."""
     for data in parts:
         while data:
             written = os.pwrite(descriptor, data, offset)

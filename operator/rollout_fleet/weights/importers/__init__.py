@@ -1,0 +1,1 @@
+"""Readers for the formats of other projects: Hugging Face checkpoints, PEFT adapters, SkyRL deltas."""

@@ -4,14 +4,15 @@ from collections.abc import Iterable
 
 import msgspec
 
-from rollout_fleet.weights.errors import BadWeights, IncompleteWeights
+from rollout_fleet.weights.errors import BadWeights, IncompleteWeights, WriteProgress
 from rollout_fleet.weights.folder import MAX_SMALL_BYTES, Folder
 
 SINGLE_NAME = "model.safetensors"
 CONFIG_NAME = "config.json"
 GENERATION_CONFIG_NAME = "generation_config.json"
 _INDEX_NAME = "model.safetensors.index.json"
-_NOT_THE_MODEL = (
+# A trainer's folder also holds files with these prefixes, which are no part of the model.
+_IGNORED_PREFIXES = (
     ".",
     "optimizer",
     "scheduler",
@@ -22,7 +23,8 @@ _NOT_THE_MODEL = (
     "training_args",
 )
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
-_THE_MODELS = (
+# A model cannot do without its files that have these prefixes.
+_ESSENTIAL_PREFIXES = (
     "config",
     "generation_config",
     "tokenizer",
@@ -39,13 +41,15 @@ class _Index(msgspec.Struct):
 
 
 def holds_only_an_adapter(folder: Folder) -> bool:
-    """A whole model beside an adapter is what the folder stands for."""
+    """Returns whether the folder is a PEFT adapter. One that also holds a model counts as that model."""
     has_model = folder.has(_INDEX_NAME) or _names_ending(folder, (".safetensors",))
     return not has_model and any(name.startswith("adapter_") for name in folder.names())
 
 
 def find_weight_files(folder: Folder) -> Iterable[str]:
-    # transformers also prefers the single file, when a folder has both.
+    """Returns the names of the model's safetensors files."""
+    index = f"{folder}/{_INDEX_NAME}"
+    # Transformers also prefers the single file, when a folder has both.
     if folder.has(SINGLE_NAME):
         return [SINGLE_NAME]
     if folder.has(_INDEX_NAME):
@@ -53,26 +57,29 @@ def find_weight_files(folder: Folder) -> Iterable[str]:
         try:
             return sorted(set(msgspec.json.decode(text, type=_Index).weight_map.values()))
         except (ValueError, RecursionError) as error:
-            raise IncompleteWeights(f"{folder}/{_INDEX_NAME} cannot be read: {error}.") from error
+            progress = WriteProgress(index, len(text))
+            raise IncompleteWeights(f"{index} cannot be read: {error}.", progress) from error
 
     if shards := _names_ending(folder, (".safetensors",)):
         if any("-of-" in name for name in shards):
-            raise IncompleteWeights(f"{folder} has numbered shards but no {_INDEX_NAME}.")
+            raise IncompleteWeights(
+                f"{folder} has numbered shards but no {_INDEX_NAME}.", WriteProgress(index)
+            )
         return shards
     if pickles := _names_ending(folder, _PICKLE_SUFFIXES):
         raise BadWeights(
             f"{folder}/{pickles[0]} is a pickle file, which is never loaded. Save the model as "
             "safetensors, as model.save_pretrained(folder) does."
         )
-    raise IncompleteWeights(f"{folder} holds no .safetensors file.")
+    raise IncompleteWeights(f"{folder} holds no .safetensors file.", WriteProgress(f"{folder}/{SINGLE_NAME}"))
 
 
 def find_side_files(folder: Folder) -> list[str]:
-    """The configuration, the tokenizer and whatever else it takes to load the weights as a model."""
+    """Returns the names of the configuration, the tokenizer and the other files that a model needs."""
     names = _names_ending(folder, _SIDE_SUFFIXES)
     files = [name for name in names if not name.endswith(".index.json") and not (folder / name).names()]
-    # A large log or a dead link lies in many a run's folder, and only the model's own files are missed.
-    return [name for name in files if name.startswith(_THE_MODELS) or _is_small(folder.find(name))]
+    # A trainer's folder often holds a large log or a dead link. Those are skipped, unless they are essential.
+    return [name for name in files if name.startswith(_ESSENTIAL_PREFIXES) or _is_small(folder.find(name))]
 
 
 def _is_small(size: int | None) -> bool:
@@ -80,6 +87,5 @@ def _is_small(size: int | None) -> bool:
 
 
 def _names_ending(folder: Folder, suffixes: tuple[str, ...]) -> list[str]:
-    return [
-        name for name in folder.names() if name.endswith(suffixes) and not name.startswith(_NOT_THE_MODEL)
-    ]
+    names = [name for name in folder.names() if not name.startswith(_IGNORED_PREFIXES)]
+    return [name for name in names if name.endswith(suffixes)]

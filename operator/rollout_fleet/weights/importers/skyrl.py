@@ -1,11 +1,14 @@
-"""Reads SkyRL's deltas: folders `delta-N`, each changed tensor XORed with the last and compressed."""
+"""Reads the deltas that SkyRL's trainer writes.
+
+Each is a folder `delta-N` with a manifest. For every tensor that changed, it holds the XOR of the old and the
+new bytes, compressed with zstd. The first delta builds on the base model.
+"""
 
 import threading
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
-from itertools import compress
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 import numpy as np
@@ -17,17 +20,20 @@ from rollout_fleet.tensors.dtypes import Bits
 from rollout_fleet.weights.checkpoint import Checkpoint, open_checkpoint
 from rollout_fleet.weights.errors import BadWeights, IncompleteWeights
 from rollout_fleet.weights.folder import Folder
-from rollout_fleet.weights.format.blocks import NETWORK_THREADS, THREADS, Block, Span, Tensors, in_parallel
+from rollout_fleet.weights.format.blocks import Block, Span, Tensors
 from rollout_fleet.weights.format.tensor_file import read_tensors
+from rollout_fleet.weights.parallel import NETWORK_THREADS, THREADS, in_parallel
 
 MAX_CHAIN = 100_000
 _MANIFEST = "manifest.json"
 _THREADS = min(THREADS, 4)
-"""Each holds a whole tensor twice over."""
+"""Few threads read at once, since each holds twice the bytes of a whole tensor."""
 _Number = Annotated[int, msgspec.Meta(ge=0, le=MAX_CHAIN)]
 
 
 class _Record(msgspec.Struct):
+    """A manifest's entry for one changed tensor. The checksum is that of its new bytes."""
+
     name: str
     payload_file: str
     payload_key: str
@@ -42,8 +48,16 @@ class _Manifest(msgspec.Struct):
     tensors: list[_Record]
 
 
+class _Step(NamedTuple):
+    """One delta's change to one tensor."""
+
+    folder: Folder
+    record: _Record
+
+
 def is_delta(folder: Folder) -> bool:
-    return folder.uri.rstrip("/").rpartition("/")[2].startswith("delta-") and folder.has(_MANIFEST)
+    name = folder.uri.rstrip("/").rpartition("/")[2]
+    return name.startswith("delta-") and folder.has(_MANIFEST)
 
 
 def open_deltas(
@@ -52,37 +66,42 @@ def open_deltas(
     find_held: Callable[[str], Tensors | None],
     served: ServedModel | None = None,
 ) -> tuple[str, Checkpoint]:
-    """Also returns a name for this delta. A chain goes back no further than to one that `find_held` knows.
+    """Returns an id for the delta in `folder`, and the way to read the weights that it leads to.
 
-    If it goes back to its base, that must be the `served` model.
+    The chain is followed back until `find_held` returns the weights for a delta's id. If it never does, the
+    chain starts at `base`, which must be the `served` model.
     """
-    own_name, manifest = _read_manifest(folder)
-    steps: dict[str, list[tuple[Folder, _Record]]] = defaultdict(list)
-    link, start, nbytes = folder, None, 0
+    own_id, manifest = _read_manifest(folder)
+    steps: dict[str, list[_Step]] = defaultdict(list)  # Each tensor's steps, newest first.
+    current = folder
+    start = None
+    nbytes = 0
     while start is None:
         for record in manifest.tensors:
-            steps[record.name].append((link, record))
+            steps[record.name].append(_Step(current, record))
             nbytes += record.compressed_num_bytes
-        if manifest.base_version >= manifest.version:
-            raise BadWeights(f"{link}/{_MANIFEST} is damaged: it builds on a later version.")
-        if manifest.base_version == 0:
+        previous = manifest.base_version
+        if previous >= manifest.version:
+            raise BadWeights(f"{current}/{_MANIFEST} is damaged: it builds on a later version.")
+        if previous == 0:
             start = _open_base(base or folder.parent / "base", served)
             nbytes += start.nbytes
         else:
-            link, number = folder.parent / f"delta-{manifest.base_version:08d}", manifest.base_version
-            name, manifest = _read_manifest(link)
-            if manifest.version != number:
-                raise BadWeights(f"{link}/{_MANIFEST} is that of version {manifest.version}.")
-            start = find_held(name)
+            current = folder.parent / f"delta-{previous:08d}"
+            delta_id, manifest = _read_manifest(current)
+            if manifest.version != previous:
+                raise BadWeights(f"{current}/{_MANIFEST} is that of version {manifest.version}.")
+            start = find_held(delta_id)
+
     if unknown := steps.keys() - start.tensor_specs.keys():
         raise BadWeights(f"{folder} changes tensor {min(unknown)}, which its base does not have.")
-    hashes = {name: records[0][1].checksum for name, records in steps.items()}
-    tensors = Tensors(start.tensor_specs, _Changed(start, steps).read, _THREADS)
-    return own_name, Checkpoint(str(folder), tensors, folders=(folder,), hashes=hashes, known_bytes=nbytes)
+    hashes = {name: newest.record.checksum for name, (newest, *_) in steps.items()}
+    tensors = Tensors(start.tensor_specs, _XorReader(start, steps).read, _THREADS)
+    return own_id, Checkpoint(str(folder), tensors, folders=(folder,), hashes=hashes, known_bytes=nbytes)
 
 
 def _read_manifest(folder: Folder) -> tuple[str, _Manifest]:
-    """A trainer that starts again uses the same folders, so a delta is named by its contents."""
+    """Returns a delta's id and manifest. The id is a hash, since a restarted trainer reuses the folders."""
     text = folder.read_text(_MANIFEST)
     try:
         return xxhash.xxh3_128_hexdigest(text), msgspec.json.decode(text, type=_Manifest)
@@ -94,9 +113,8 @@ def _open_base(folder: Folder, served: ServedModel | None) -> Tensors:
     try:
         checkpoint = open_checkpoint(folder)
     except IncompleteWeights as error:
-        raise IncompleteWeights(
-            f"{error} SkyRL's deltas begin at the base model, so put a copy there."
-        ) from error
+        message = f"{error} SkyRL's deltas begin at the base model, so put a copy there."
+        raise IncompleteWeights(message, error.progress) from error
     if checkpoint.deltas:
         raise BadWeights(f"{folder} is a delta itself. SkyRL's deltas begin at a whole checkpoint.")
     if served and (name := _find_difference(checkpoint.start, served)):
@@ -114,55 +132,67 @@ def _find_difference(base: Tensors, served: ServedModel) -> str | None:
     """
 
     def differs(name: str) -> bool:
-        spec, expected = base.tensor_specs[name], served.weight_samples[name]
+        spec = base.tensor_specs[name]
+        expected = served.weight_samples[name]
         nbytes = min(spec.nbytes, len(expected) * spec.width)
         (data,) = base.read(Block(0, 0, nbytes, spec.width, (Span(name, 0, nbytes),)))
         return _as_floats(spec.dtype, data) != expected
 
     names = sorted(base.tensor_specs.keys() & served.weight_samples.keys())
-    return next(compress(names, in_parallel(differs, names, NETWORK_THREADS)), None)
+    results = in_parallel(differs, names, NETWORK_THREADS)
+    return names[results.index(True)] if any(results) else None
 
 
 def _as_floats(dtype: str, data: Bits) -> list[float] | None:
-    if dtype == "BF16":  # it is the upper half of a float32
-        dtype, data = "F32", data.view("<u2").astype("<u4") << 16
-    if dtype not in ("F16", "F32"):
+    """Returns the values as the engine samples them, or None for a dtype that it does not sample."""
+    if dtype == "BF16":  # It is the upper half of a float32.
+        floats = (data.view("<u2").astype("<u4") << 16).view("<f4")
+    elif dtype in ("F16", "F32"):
+        floats = data.view("<f2" if dtype == "F16" else "<f4").astype("f4")
+    else:
         return None
-    values: list[float] = np.nan_to_num(data.view("<f2" if dtype == "F16" else "<f4").astype("f4")).tolist()
+    values: list[float] = np.nan_to_num(floats).tolist()
     return values
 
 
-class _Changed:
-    """One thread reads all of a tensor's blocks in turn, so it keeps the changes of the last that it read."""
+class _LastMask(threading.local):
+    """The mask of the tensor that a thread read last. One thread reads all of a tensor's blocks in turn."""
 
-    def __init__(self, start: Tensors, steps: dict[str, list[tuple[Folder, _Record]]]) -> None:
+    name: str | None = None
+    mask: Bits
+
+
+class _XorReader:
+    """Reads blocks of `start` with every step applied."""
+
+    def __init__(self, start: Tensors, steps: dict[str, list[_Step]]) -> None:
         self._start = start
         self._steps = steps
-        self._open_payloads = cache(lambda uri, file: read_tensors(self._folders[uri], file))
-        self._folders = {folder.uri: folder for records in steps.values() for folder, _ in records}
-        self._last = threading.local()
+        folders = {step.folder.uri: step.folder for each in steps.values() for step in each}
+        self._open_payloads = cache(lambda uri, file: read_tensors(folders[uri], file))
+        self._last = _LastMask()
 
     def read(self, block: Block) -> list[Bits]:
         parts = zip(block.spans, self._start.read(block), strict=True)
         return [
-            part ^ self._changes(name)[start:end] if name in self._steps else part
+            part ^ self._mask(name)[start:end] if name in self._steps else part
             for (name, start, end), part in parts
         ]
 
-    def _changes(self, name: str) -> Bits:
-        if getattr(self._last, "name", None) != name:
-            self._last.name, self._last.changes = (
-                None,
-                np.zeros(self._start.tensor_specs[name].nbytes, np.uint8),
-            )
+    def _mask(self, name: str) -> Bits:
+        """Returns the XOR of all of a tensor's steps."""
+        last = self._last
+        if last.name != name:
+            nbytes = self._start.tensor_specs[name].nbytes
+            last.name = None
+            last.mask = np.zeros(nbytes, np.uint8)
             for folder, record in self._steps[name]:
-                self._last.changes ^= self._unpack(folder, record, len(self._last.changes))
-            self._last.name = name
-        changes: Bits = self._last.changes
-        return changes
+                last.mask ^= self._unpack(folder, record, nbytes)
+            last.name = name
+        return last.mask
 
     def _unpack(self, folder: Folder, record: _Record, nbytes: int) -> Bits:
-        """No more is ever unpacked than the tensor has."""
+        """Returns one step's bytes. It stops at the tensor's size, however large the payload unpacks."""
         where = f"{folder}/{record.payload_file}"
         payload = self._open_payloads(folder.uri, record.payload_file).get(record.payload_key)
         if payload is None or payload.spec.nbytes > 2 * nbytes + 1024:

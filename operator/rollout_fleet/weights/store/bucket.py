@@ -1,6 +1,5 @@
 """A folder in S3, GCS or Azure. obstore takes credentials and endpoints from the usual variables."""
 
-import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,9 +10,10 @@ import obstore
 from obstore.exceptions import AlreadyExistsError, BaseError
 
 from rollout_fleet.runtime import clock
+from rollout_fleet.runtime.redaction import hide_secrets
 from rollout_fleet.weights.errors import BadWeights
 from rollout_fleet.weights.folder import Folder, Write
-from rollout_fleet.weights.format.blocks import NETWORK_THREADS
+from rollout_fleet.weights.parallel import NETWORK_THREADS
 from rollout_fleet.weights.store import bucket_client
 
 if TYPE_CHECKING:
@@ -22,20 +22,21 @@ if TYPE_CHECKING:
 _PART_BYTES = 8 * 2**20
 _PARTS_PER_FILE = 2
 _FILES_AT_ONCE = 16
-"""Parts in flight share the link. With this many, each meets its deadline at 4 Mbit/s."""
+"""The parts in flight share one link. With this many files, each part meets its deadline at 4 Mbit/s."""
 _CONFLICT_SECONDS = 0.2
-# Azure's tokens travel in the query, and errors end up in a status that many can read.
-_QUERY = re.compile(r"(?<=[^\s])\?[^\s)\"]+")
 
 
 @dataclass(frozen=True)
 class BucketFolder(Folder):
+    """The objects of a bucket whose keys share a prefix."""
+
     store: "ObjectStore"
     upload_store: "ObjectStore"
     """The same bucket, with the timeouts that suit an upload."""
     bucket: str
-    """With its scheme."""
+    """The bucket's URI, such as s3://name."""
     parts: tuple[str, ...] = ()
+    """The prefix, split at its slashes."""
     upload_slots: threading.Semaphore = field(
         default_factory=lambda: threading.Semaphore(_FILES_AT_ONCE), compare=False
     )
@@ -46,14 +47,15 @@ class BucketFolder(Folder):
         scheme, _, rest = uri.partition("://")
         name, *parts = rest.split("/")
         with _as_os_error(uri):
-            reader, writer = bucket_client.open_reader(scheme, name), bucket_client.open_writer(scheme, name)
+            reader = bucket_client.open_reader(scheme, name)
+            writer = bucket_client.open_writer(scheme, name)
         return cls(reader, writer, f"{scheme}://{name}", tuple(filter(None, parts)))
 
     def __str__(self) -> str:
         return self.uri
 
     def __truediv__(self, name: str) -> "BucketFolder":
-        return replace(self, parts=(*self.parts, self._plain(name)))
+        return replace(self, parts=(*self.parts, self._checked_name(name)))
 
     @property
     def parent(self) -> "BucketFolder":
@@ -66,8 +68,8 @@ class BucketFolder(Folder):
     def names(self) -> list[str]:
         with _as_os_error(self):
             found = obstore.list_with_delimiter(self.store, "/".join(self.parts))
-        paths = (*found["common_prefixes"], *(each["path"] for each in found["objects"]))
-        return sorted(path.rpartition("/")[2] for path in paths)
+        keys = [*found["common_prefixes"], *(each["path"] for each in found["objects"])]
+        return sorted(key.rpartition("/")[2] for key in keys)
 
     def find(self, name: str) -> int | None:
         try:
@@ -120,21 +122,24 @@ class BucketFolder(Folder):
         return True
 
     def _key(self, name: str) -> str:
-        return "/".join((*self.parts, self._plain(name)))
+        return "/".join((*self.parts, self._checked_name(name)))
 
 
 @contextmanager
 def _as_os_error(where: object) -> Iterator[None]:
+    """Turns obstore's errors into an OSError that names the place, on one line and with no credential."""
     try:
         yield
+    except (FileNotFoundError, InterruptedError, BadWeights):
+        raise
+    except (BaseError, OSError, ValueError) as error:
+        # Azure's tokens travel in the URL, and errors end up in a status that many can read.
+        cause = hide_secrets(str(error).partition("\n\nDebug source")[0])
+        one_line = " ".join(cause.split())
+        raise OSError(f"{where}: {one_line[:500]}") from None
     except BaseException as error:
         # A variable that is no valid header or URL makes obstore's Rust panic, which is no Exception.
-        if type(error).__name__ == "PanicException":
-            raise OSError(
-                f"{where}: a credential or an endpoint is malformed. Look for a stray newline."
-            ) from None
-        is_storages = isinstance(error, BaseError | OSError | ValueError)
-        if not is_storages or isinstance(error, FileNotFoundError | InterruptedError | BadWeights):
+        if type(error).__name__ != "PanicException":
             raise
-        cause = _QUERY.sub("", str(error).partition("\n\nDebug source")[0])
-        raise OSError(f"{where}: {' '.join(cause.split())[:500]}") from None
+        message = f"{where}: a credential or an endpoint is malformed. Look for a stray newline."
+        raise OSError(message) from None

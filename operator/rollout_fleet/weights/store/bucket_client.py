@@ -1,4 +1,4 @@
-"""How long a call to a bucket may take, and how it is retried.
+"""Opens obstore's clients, with timeouts and retries that suit large files on a slow link.
 
 obstore's defaults give a whole request 30 s, which fails a slow link while its bytes still flow, and give up
 after ten quick tries.
@@ -14,9 +14,12 @@ if TYPE_CHECKING:
     from obstore.store import ObjectStore
 
 RETRY_SECONDS = 60
+"""How long a failing call is tried again."""
 _MAX_BACKOFF_SECONDS = 2
 _STALL_SECONDS = 30
+"""How long a read may go without a byte."""
 _REQUEST_SECONDS = 600
+"""How long one request may take while its bytes flow."""
 
 _VARIABLE_PREFIXES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}
 _CLIENT_OPTIONS = (
@@ -51,14 +54,20 @@ def _open(scheme: str, bucket: str, timeouts: dict[str, timedelta]) -> "ObjectSt
         client_options=options,
         retry_config={
             "retry_timeout": timedelta(seconds=RETRY_SECONDS),
-            "max_retries": 10_000,  # so that only the time limits them
+            "max_retries": 10_000,  # Only the time is to limit them.
             "backoff": {"max_backoff": timedelta(seconds=_MAX_BACKOFF_SECONDS)},
         },
     )
 
 
 def _options_from_variables(scheme: str) -> dict[str, str]:
-    """Once obstore is given any client option, it drops its defaults and those such as AWS_ALLOW_HTTP."""
-    variables = {option: _VARIABLE_PREFIXES[scheme] + option.upper() for option in _CLIENT_OPTIONS}
-    defaults = {"allow_http": "true"} if scheme == "gs" else {}
-    return defaults | {option: os.environ[name] for option, name in variables.items() if name in os.environ}
+    """Returns the client options that the environment sets, such as by AWS_ALLOW_HTTP.
+
+    Once obstore is given any client option, it no longer reads these itself, and drops its own defaults.
+    """
+    options = {"allow_http": "true"} if scheme == "gs" else {}
+    for option in _CLIENT_OPTIONS:
+        variable = _VARIABLE_PREFIXES[scheme] + option.upper()
+        if variable in os.environ:
+            options[option] = os.environ[variable]
+    return options

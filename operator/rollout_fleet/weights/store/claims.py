@@ -1,42 +1,61 @@
-"""What a store records beside the versions: whose each epoch is, and which versions other fleets serve."""
+"""The records that let several fleets share a store.
+
+A claim says which run an epoch belongs to. A pin says that another fleet serves one of that run's versions,
+so the run must not delete it.
+"""
 
 import msgspec
 
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.weights.folder import Folder
-from rollout_fleet.weights.store.paths import epoch_folder
+from rollout_fleet.weights.store.paths import epoch_folder, stored_epochs
 
 CLAIM_NAME = "claimed"
 FORMAT = 1
-_PINS = "pins"
 
 
 class Claim(msgspec.Struct, frozen=True):
-    """The run that has taken an epoch of the store."""
+    """The record of the run that has taken an epoch of the store."""
 
     fleet: str
-    """As namespace/name."""
+    """The run's fleet, as namespace/name."""
     first_version: int
     format: int = FORMAT
 
 
+def reserve_epoch(store: Folder, at_least: int, claim: Claim | None = None) -> int:
+    """Claims an epoch that nobody has used, and returns it. No run then writes among another's files."""
+    epoch = max([at_least, *(taken + 1 for taken in stored_epochs(store))])
+    record = msgspec.json.encode(claim) if claim else b""
+    while epoch_folder(store, epoch).create_once(CLAIM_NAME, record) is not None:
+        epoch += 1
+    return epoch
+
+
 def read_claim(store: Folder, epoch: int) -> Claim | None:
-    """Returns None for an epoch whose writer left no record, as `rollout-fleet weights pack` does."""
+    """Returns an epoch's claim, or None if none can be read. `rollout-fleet weights pack` writes none."""
     folder = epoch_folder(store, epoch)
+    if not folder.has(CLAIM_NAME):
+        return None
     try:
-        return msgspec.json.decode(folder.read(CLAIM_NAME), type=Claim) if folder.has(CLAIM_NAME) else None
+        return msgspec.json.decode(folder.read(CLAIM_NAME), type=Claim)
     except (msgspec.DecodeError, RecursionError):
         return None
 
 
 def add_pin(store: Folder, version: WeightVersion, fleet_uid: str) -> None:
-    (epoch_folder(store, version.epoch) / _PINS).create_once(f"{version.version}.{fleet_uid}", b"")
+    _pins_folder(store, version.epoch).create_once(f"{version.version}.{fleet_uid}", b"")
 
 
 def remove_pin(store: Folder, version: WeightVersion, fleet_uid: str) -> None:
-    (epoch_folder(store, version.epoch) / _PINS).remove(f"{version.version}.{fleet_uid}")
+    _pins_folder(store, version.epoch).remove(f"{version.version}.{fleet_uid}")
 
 
 def read_pins(store: Folder, epoch: int) -> set[WeightVersion]:
-    numbers = (name.partition(".")[0] for name in (epoch_folder(store, epoch) / _PINS).names())
+    """Returns the versions of an epoch that any fleet has pinned."""
+    numbers = (name.partition(".")[0] for name in _pins_folder(store, epoch).names())
     return {WeightVersion(epoch, int(number)) for number in numbers if number.isdecimal()}
+
+
+def _pins_folder(store: Folder, epoch: int) -> Folder:
+    return epoch_folder(store, epoch) / "pins"

@@ -12,25 +12,26 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rollout_fleet.runtime import randomness
-from rollout_fleet.runtime.durable import sync_file, sync_folder
-from rollout_fleet.weights.errors import BadWeights, IncompleteWeights
+from rollout_fleet.runtime.durable import draft_of, sync_file, sync_folder
+from rollout_fleet.weights.errors import BadWeights, IncompleteWeights, WriteProgress
 from rollout_fleet.weights.folder import Folder, Write
-from rollout_fleet.weights.format.blocks import THREADS
+from rollout_fleet.weights.parallel import THREADS
 
 
 @dataclass(frozen=True)
 class DiskFolder(Folder):
+    """A folder of the file system. It is created with its first file."""
+
     path: Path
     within: Path | None = None
-    """No file outside this folder is opened, even through a link, and the folder itself is never made."""
+    """The store's root. No file outside it is opened, even through a link, and it is itself never created."""
     threads = THREADS
 
     def __str__(self) -> str:
         return str(self.path)
 
     def __truediv__(self, name: str) -> "DiskFolder":
-        return replace(self, path=self.path / self._plain(name))
+        return replace(self, path=self.path / self._checked_name(name))
 
     @property
     def parent(self) -> "DiskFolder":
@@ -40,79 +41,87 @@ class DiskFolder(Folder):
     def uri(self) -> str:
         return f"file://{self.path}"
 
-    def check(self) -> None:
+    def check_exists(self) -> None:
         with _explaining_denial(self.path):
             if not self._confined(self.path).exists():
-                raise IncompleteWeights(f"{self} does not exist.")
+                raise IncompleteWeights(f"{self} does not exist.", WriteProgress(str(self)))
         if not self.path.is_dir():
             raise BadWeights(f"{self} is a file. Name the folder that holds the checkpoint.")
 
     def names(self) -> list[str]:
         with _explaining_denial(self.path):
-            paths = self._confined(self.path).iterdir() if self.path.is_dir() else ()
-            return sorted(path.name for path in paths)
+            if not self.path.is_dir():
+                return []
+            return sorted(path.name for path in self._confined(self.path).iterdir())
 
     def find(self, name: str) -> int | None:
-        with _explaining_denial(path := self._file(name)):
+        path = self._file(name)
+        with _explaining_denial(path):
             return path.stat().st_size if path.is_file() else None
 
     def _read(self, name: str, start: int, end: int) -> bytes:
-        with _explaining_denial(path := self._file(name)), path.open("rb") as file:
+        path = self._file(name)
+        with _explaining_denial(path), path.open("rb") as file:
             file.seek(start)
             return file.read(end - start)
 
     @contextmanager
     def create(self, name: str) -> Iterator[Write]:
-        self._make(self.path)
+        self._create_folder(self.path)
         with self._file(name).open("wb") as file:
-            _share(self.path / name, stat.S_IRGRP)
+            _open_to_group(self.path / name, stat.S_IRGRP)
             yield file.write
             sync_file(file)
         sync_folder(self.path)
 
     def create_once(self, name: str, data: bytes) -> bytes | None:
-        draft = f".{randomness.token_hex(16)}"
-        try:
-            self.write(draft, data)
-            _move_if_free(self.path / draft, self._file(name))
-        except FileExistsError:
-            return self.read_text(name)
-        finally:
-            self.remove(draft)
+        path = self._file(name)
+        with draft_of(self.path / name) as draft:
+            try:
+                self.write(draft.name, data)
+                _move_if_free(draft, path)
+            except FileExistsError:
+                return self.read_text(name)
         sync_folder(self.path)
         return None
 
     def remove(self, name: str) -> None:
-        (self.path / self._plain(name)).unlink(missing_ok=True)
+        (self.path / self._checked_name(name)).unlink(missing_ok=True)
 
     def clear(self) -> None:
         with suppress(FileNotFoundError):
             shutil.rmtree(self.path)
 
-    def _make(self, path: Path) -> None:
-        """A store that is missing is most likely not mounted, and then no replica would see its files."""
+    def _create_folder(self, path: Path) -> None:
+        """Creates a folder and its parents, but never the store's root.
+
+        A missing root is most likely a volume that is not mounted, and no replica would see files put there.
+        """
         if not path.is_dir() and path != self.within:
-            self._make(path.parent)
+            self._create_folder(path.parent)
             with suppress(FileExistsError):
                 path.mkdir()
-                _share(path, stat.S_IRGRP | stat.S_IXGRP)
+                _open_to_group(path, stat.S_IRGRP | stat.S_IXGRP)
                 sync_folder(path.parent)
 
     def _file(self, name: str) -> Path:
-        return self._confined(self.path / self._plain(name))
+        return self._confined(self.path / self._checked_name(name))
 
     def _confined(self, path: Path) -> Path:
+        """Returns the path, unless it leads out of the store."""
         if self.within and not _lies_in(os.path.realpath(path), self.within):
             raise BadWeights(f"{path} leads outside the weight store {self.within}.")
         return path
 
 
 def _lies_in(real: str, folder: Path) -> bool:
-    """The folder's own links are followed only if need be, since a shared volume is slow to ask."""
+    """Returns whether a resolved path is inside a folder."""
+    # Resolving the folder is slow on a shared volume, so the plain comparison comes first.
     return real.startswith(f"{folder}/") or Path(real).is_relative_to(os.path.realpath(folder))
 
 
 def _move_if_free(draft: Path, path: Path) -> None:
+    """Gives the draft its name, or raises FileExistsError. Unlike a rename, a hard link never overwrites."""
     try:
         path.hardlink_to(draft)
     except OSError:
@@ -122,8 +131,8 @@ def _move_if_free(draft: Path, path: Path) -> None:
         draft.rename(path)
 
 
-def _share(path: Path, bits: int) -> None:
-    """Replicas run as another user than the trainer, whose umask may shut its own group out."""
+def _open_to_group(path: Path, bits: int) -> None:
+    """Adds permissions for the group. Replicas run as another user, and the trainer's umask may bar them."""
     mode = path.stat().st_mode
     if mode & bits != bits:
         path.chmod(mode | bits)

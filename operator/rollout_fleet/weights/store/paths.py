@@ -1,7 +1,6 @@
-"""Where a store is, and where a version lies in it."""
+"""Opens a store by its URI, and finds the folder of a version in it: `epoch-N/version-M`."""
 
 import re
-from functools import reduce
 from pathlib import Path
 
 from rollout_fleet.api.uris import BUCKET_SCHEMES, parts_inside, scheme_of, uri_path
@@ -13,20 +12,26 @@ from rollout_fleet.weights.store.disk import DiskFolder
 
 
 def open_store(uri: str) -> Folder:
+    """Returns the store's root folder. Nothing outside that folder can be read through it."""
     if scheme_of(uri) in BUCKET_SCHEMES:
         return BucketFolder.open(uri)
     if not uri.startswith("file:///"):
         raise ValueError(
             f"A store is s3://, gs://, az://, or file:// and an absolute path, but this is {uri!r}."
         )
-    return DiskFolder(Path(uri_path(uri)), within=Path(uri_path(uri)))
+    root = Path(uri_path(uri))
+    return DiskFolder(root, within=root)
 
 
 def folder_at(store: Folder, uri: str) -> Folder:
+    """Returns the folder that a URI names. Raises BadWeights if that is not inside the store."""
     parts = parts_inside(store.uri, uri)
     if parts is None:
         raise BadWeights(f"{uri} is outside the weight store {store.uri}.")
-    return reduce(lambda folder, name: folder / name, parts, store)
+    folder = store
+    for name in parts:
+        folder /= name
+    return folder
 
 
 def stored_epochs(store: Folder) -> list[int]:
@@ -43,12 +48,12 @@ def version_folder(store: Folder, version: WeightVersion) -> Folder:
 
 
 def version_at(store: Folder, uri: str) -> WeightVersion | None:
-    """Returns the version whose folder this is, or None if it is any other place."""
+    """Returns the version whose folder the URI names, or None if it names anything else."""
     path = "/".join(parts_inside(store.uri, uri) or ())
     match = re.fullmatch(r"epoch-([0-9]{1,9})/version-([0-9]{1,16})", path)
     return WeightVersion(int(match[1]), int(match[2])) if match else None
 
 
 def snapshot_folder(store: Folder, version: WeightVersion) -> Folder:
-    """A full copy of a version that was published as a delta. Most versions have none."""
+    """Returns the folder for a full copy of a version that is stored as a delta. Few versions have one."""
     return epoch_folder(store, version.epoch) / f"snapshot-{version.version}"

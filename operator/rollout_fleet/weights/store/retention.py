@@ -1,4 +1,4 @@
-"""What a run has in the store, and so what each version needs, when a snapshot is due, and what can go."""
+"""Tracks what a run has stored, to tell which folders each version needs and which can be deleted."""
 
 import threading
 from collections.abc import Collection, Iterator
@@ -9,21 +9,26 @@ from rollout_fleet.weights.folder import Folder
 from rollout_fleet.weights.store.paths import snapshot_folder, version_folder
 
 SNAPSHOT_EVERY = 20
-"""A new replica with no peer reads one full checkpoint and about this many deltas at most."""
+"""How long a chain of deltas grows before it gets a snapshot. That bounds what a new replica must read."""
 
 
 class StoredFolder(NamedTuple):
-    """One folder of the store."""
+    """One folder that a run has stored: a version, or a snapshot of one."""
 
     version: WeightVersion
     is_snapshot: bool = False
 
     def folder(self, store: Folder) -> Folder:
-        return (snapshot_folder if self.is_snapshot else version_folder)(store, self.version)
+        if self.is_snapshot:
+            return snapshot_folder(store, self.version)
+        return version_folder(store, self.version)
 
 
 class StoreHistory:
-    """Only the run that claimed an epoch writes or deletes in it, so this needs no reading of the store."""
+    """The folders of one run, each with the version that it is a delta from. Any thread may use it.
+
+    Only the run that claimed an epoch writes or deletes in it, so the store itself never has to be read.
+    """
 
     def __init__(self) -> None:
         self._bases: dict[StoredFolder, WeightVersion | None] = {}
@@ -31,6 +36,7 @@ class StoreHistory:
         self._lock = threading.Lock()
 
     def add(self, stored: StoredFolder, base: WeightVersion | None, *, keep: bool = False) -> None:
+        """Records a new folder. With `keep`, its version is never deleted."""
         with self._lock:
             self._bases.setdefault(stored, base)
             if keep:
@@ -41,14 +47,17 @@ class StoreHistory:
             del self._bases[stored]
 
     def chain(self, version: WeightVersion) -> list[StoredFolder]:
-        """What a reader with nothing at hand takes, newest first."""
+        """Returns the folders that a reader who holds nothing needs for a version, newest first."""
         with self._lock:
-            return list(self._links(version))
+            return list(self._walk_chain(version))
 
     def unneeded(
         self, oldest_in_use: WeightVersion, latest: int, pinned: Collection[WeightVersion] = ()
     ) -> list[StoredFolder]:
-        """All but what it takes to read the `latest` versions, and those that are kept, pinned or in use."""
+        """Returns the folders that no wanted version needs.
+
+        A version is wanted if it is one of the `latest`, or is kept or pinned, or may still be in use.
+        """
         with self._lock:
             published = [stored.version for stored in self._bases if not stored.is_snapshot]
             wanted = {
@@ -56,14 +65,15 @@ class StoreHistory:
                 *self._kept,
                 *(each for each in published if each >= oldest_in_use or each in pinned),
             }
-            needed = {
-                stored for version in wanted for stored in (StoredFolder(version), *self._links(version))
-            }
+            needed = {StoredFolder(version) for version in wanted}
+            for version in wanted:
+                needed.update(self._walk_chain(version))
             # Newest first, so that a deletion that is cut short leaves no delta without its base.
             return [stored for stored in reversed(self._bases) if stored not in needed]
 
-    def _links(self, version: WeightVersion | None) -> Iterator[StoredFolder]:
+    def _walk_chain(self, version: WeightVersion | None) -> Iterator[StoredFolder]:
         while version:
             snapshot = StoredFolder(version, is_snapshot=True)
-            yield (stored := snapshot if snapshot in self._bases else StoredFolder(version))
+            stored = snapshot if snapshot in self._bases else StoredFolder(version)
+            yield stored
             version = self._bases.get(stored)

@@ -1,35 +1,21 @@
-"""Writes a version: its files first, under names that no other writer has, and then its manifest."""
+"""Stores a version: every rank writes its files, and then rank 0 commits them by writing the manifest."""
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-import msgspec
 import xxhash
 
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.protocol.probe import Probe
-from rollout_fleet.runtime import randomness
-from rollout_fleet.tensors.dtypes import Bits
-from rollout_fleet.weights.delta.diff import MAX_SHARE, Diff, diff_tensors
 from rollout_fleet.weights.errors import BadWeights
-from rollout_fleet.weights.folder import Destination, Folder
-from rollout_fleet.weights.format.blocks import (
-    THREADS,
-    BlockRange,
-    Tensors,
-    bytes_in,
-    in_parallel,
-    merged,
-    partition,
-)
+from rollout_fleet.weights.folder import Destination
+from rollout_fleet.weights.format.blocks import Tensors
 from rollout_fleet.weights.format.manifest import (
     DELTA_CODEC,
     FORMAT,
     FULL_CODEC,
     MANIFEST_NAME,
-    Piece,
     VersionManifest,
     VersionRecord,
     decode_manifest,
@@ -38,45 +24,30 @@ from rollout_fleet.weights.format.manifest import (
     record_tensors,
     side_file_name,
 )
-from rollout_fleet.weights.format.tensor_file import build_header
-from rollout_fleet.weights.store.claims import CLAIM_NAME, Claim
-from rollout_fleet.weights.store.paths import epoch_folder, stored_epochs
+from rollout_fleet.weights.parallel import merged
+from rollout_fleet.weights.store.draft import Draft, RankOutput
 from rollout_fleet.weights.store.process_group import ProcessGroup
 
-PIECE_BYTES = 8 * 2**20
-_SMALLEST_SHARD, _LARGEST_SHARD = 64 * 2**20, 4 * 2**30
 _ALONE = ProcessGroup()
 
 
 @dataclass(frozen=True)
 class Contents:
+    """Everything that a version holds."""
+
     tensors: Tensors
-    """In a team, each rank can read only its own runs."""
+    """In a process group, each rank can read only its own ranges of these."""
     side_files: Mapping[str, bytes] = field(default_factory=dict)
+    """The files that go with the tensors, such as the configuration and the tokenizer."""
     probe: Probe | None = None
 
 
 @dataclass(frozen=True)
 class Published:
+    """A version that has been stored. It keeps its contents, so that the next one can be a delta from it."""
+
     manifest: VersionManifest
     contents: Contents
-
-
-class _RankOutput(msgspec.Struct):
-    """What one rank wrote."""
-
-    hashes: dict[str, str]
-    files: list[str] = []
-    pieces: list[Piece] = []
-
-
-def reserve_epoch(store: Folder, at_least: int, claim: Claim | None = None) -> int:
-    """Takes an epoch whose folder nobody has, so that a new fleet never writes among an old one's files."""
-    epoch = max([at_least, *(taken + 1 for taken in stored_epochs(store))])
-    record = msgspec.json.encode(claim) if claim else b""
-    while epoch_folder(store, epoch).create_once(CLAIM_NAME, record) is not None:
-        epoch += 1
-    return epoch
 
 
 def store_version(
@@ -86,124 +57,40 @@ def store_version(
     base: Published | None = None,
     process_group: ProcessGroup = _ALONE,
 ) -> Published:
-    """Writes a delta from `base` if that is much smaller. Writing the same weights again changes nothing."""
-    draft = _Draft(folder, contents, process_group)
+    """Writes a version into its folder: as a delta from `base` if that is much smaller, or else in full.
+
+    A stored version never changes. Storing the same weights again does nothing, and storing others raises
+    BadWeights.
+    """
+    draft = Draft(folder, contents.tensors, process_group)
     try:
-        if base and all(process_group.all_gather(partial(draft.encode, base), bool)):
-            shares = process_group.all_gather(draft.write_pieces, _RankOutput)
+        if base and all(process_group.all_gather(partial(draft.encode_delta, base.contents.tensors), bool)):
+            outputs = process_group.all_gather(draft.write_pieces, RankOutput)
         else:
-            base, shares = None, process_group.all_gather(draft.write_shards, _RankOutput)
-        manifest = _describe(version, contents, shares, base)
+            base = None
+            outputs = process_group.all_gather(draft.write_shards, RankOutput)
+        manifest = _build_manifest(version, contents, outputs, base)
         process_group.on_rank_zero(lambda: _write_side_files(folder, contents, manifest, base))
     except Exception:
         draft.discard()
         raise
 
-    # If this fails the manifest may be there all the same, so the files stay.
+    # If the commit fails, the manifest may have been written all the same, so the files must stay.
     earlier = process_group.on_rank_zero(lambda: _commit(folder, manifest), VersionManifest)
     if earlier is None:
         return Published(manifest, contents)
     draft.discard()
-    process_group.on_rank_zero(lambda: _check_same(earlier, manifest))
+    process_group.on_rank_zero(lambda: _check_same_contents(earlier, manifest))
     return Published(earlier, contents)
 
 
-def _commit(folder: Destination, manifest: VersionManifest) -> VersionManifest | None:
-    """Returns the manifest that was there first. A write that was retried may have met its own."""
-    text = encode_manifest(manifest)
-    earlier = folder.create_once(MANIFEST_NAME, text)
-    return (
-        None if earlier is None or earlier == text else decode_manifest(earlier, f"{folder}/{MANIFEST_NAME}")
-    )
-
-
-def _check_same(earlier: VersionManifest, manifest: VersionManifest) -> None:
-    """A run's first version gets a probe by default, which the same weights lack when published again."""
-    is_same = (earlier.digest, earlier.side_files) == (manifest.digest, manifest.side_files)
-    if not is_same or manifest.probe not in (None, earlier.probe):
-        raise BadWeights(
-            f"Version {manifest.name} is already published with other contents. Use a higher one."
-        )
-
-
-class _Draft:
-    """One rank's files."""
-
-    def __init__(self, folder: Destination, contents: Contents, process_group: ProcessGroup) -> None:
-        self._folder = folder
-        self._tensors = contents.tensors
-        self._ranges = process_group.own_ranges(contents.tensors.ranges)
-        self._room = MAX_SHARE * max(bytes_in(self._ranges), contents.tensors.nbytes / process_group.size)
-        self._diff: Diff | None = None
-        self._names: list[str] = []
-
-    def encode(self, base: Published) -> bool:
-        self._diff = diff_tensors(base.contents.tensors, self._tensors, self._ranges, self._room)
-        return self._diff is not None
-
-    def write_pieces(self) -> _RankOutput:
-        assert self._diff
-        batches = _batched(sorted(self._diff.patches.items()))
-        return _RankOutput(self._diff.hashes, pieces=in_parallel(self._write_piece, batches, THREADS))
-
-    def write_shards(self) -> _RankOutput:
-        self._diff, nbytes = None, bytes_in(self._ranges)
-        count = max(min(THREADS, nbytes // _SMALLEST_SHARD), nbytes // _LARGEST_SHARD + 1)
-        shards = in_parallel(self._write_shard, filter(None, partition(self._ranges, count)), THREADS)
-        return _RankOutput(merged(hashes for _, hashes in shards), files=[name for name, _ in shards])
-
-    def discard(self) -> None:
-        with contextlib.suppress(OSError):
-            for name in self._names:
-                self._folder.remove(name)
-
-    def _write_piece(self, patches: Sequence[tuple[int, bytes]]) -> Piece:
-        name, data = self._new_name("patches"), b"".join(patch for _, patch in patches)
-        self._folder.write(name, data)
-        lengths = tuple((number, len(patch)) for number, patch in patches)
-        return Piece(name, xxhash.xxh3_128_hexdigest(data), lengths)
-
-    def _write_shard(self, ranges: Sequence[BlockRange]) -> tuple[str, dict[str, str]]:
-        name = self._new_name("safetensors")
-        with self._folder.create(name) as write:
-            write(build_header(self._tensors.tensor_specs, ranges))
-
-            def write_parts(_: object, parts: Sequence[Bits]) -> None:
-                for part in parts:
-                    write(part.data)
-
-            return name, merged(map(self._tensors.watched(write_parts).hash_range, ranges))
-
-    def _new_name(self, suffix: str) -> str:
-        self._names.append(name := f"{randomness.token_hex(8)}.{suffix}")
-        return name
-
-
-def _batched(patches: Sequence[tuple[int, bytes]]) -> Iterator[list[tuple[int, bytes]]]:
-    batch, nbytes = [], 0
-    for number, patch in patches:
-        batch.append((number, patch))
-        nbytes += len(patch)
-        if nbytes >= PIECE_BYTES:
-            yield batch
-            batch, nbytes = [], 0
-    if batch:
-        yield batch
-
-
-def _write_side_files(
-    folder: Destination, contents: Contents, manifest: VersionManifest, base: Published | None
-) -> None:
-    inherited = base.manifest.side_files.values() if base else ()
-    for name, content_hash in manifest.side_files.items():
-        if content_hash not in inherited:
-            folder.create_once(side_file_name(content_hash), contents.side_files[name])
-
-
-def _describe(
-    version: WeightVersion, contents: Contents, shares: Sequence[_RankOutput], base: Published | None
+def _build_manifest(
+    version: WeightVersion, contents: Contents, outputs: Sequence[RankOutput], base: Published | None
 ) -> VersionManifest:
-    records = record_tensors(contents.tensors.tensor_specs, merged(share.hashes for share in shares))
+    records = record_tensors(contents.tensors.tensor_specs, merged(output.hashes for output in outputs))
+    base_record = None
+    if base:
+        base_record = VersionRecord(base.manifest.epoch, base.manifest.version, base.manifest.digest)
     return VersionManifest(
         format=FORMAT,
         codec=DELTA_CODEC if base else FULL_CODEC,
@@ -211,11 +98,38 @@ def _describe(
         version=version.version,
         digest=digest_of(records),
         tensors=records,
-        files=tuple(name for share in shares for name in share.files),
+        files=tuple(name for output in outputs for name in output.files),
         side_files={name: xxhash.xxh3_128_hexdigest(data) for name, data in contents.side_files.items()},
-        base=VersionRecord(base.manifest.epoch, base.manifest.version, base.manifest.digest)
-        if base
-        else None,
-        pieces=tuple(piece for share in shares for piece in share.pieces),
+        base=base_record,
+        pieces=tuple(piece for output in outputs for piece in output.pieces),
         probe=contents.probe,
     )
+
+
+def _write_side_files(
+    folder: Destination, contents: Contents, manifest: VersionManifest, base: Published | None
+) -> None:
+    """Writes those side files that the base does not have already."""
+    inherited = base.manifest.side_files.values() if base else ()
+    for name, content_hash in manifest.side_files.items():
+        if content_hash not in inherited:
+            folder.create_once(side_file_name(content_hash), contents.side_files[name])
+
+
+def _commit(folder: Destination, manifest: VersionManifest) -> VersionManifest | None:
+    """Writes the manifest. If another writer's was there first, it returns that one."""
+    text = encode_manifest(manifest)
+    earlier = folder.create_once(MANIFEST_NAME, text)
+    if earlier is None or earlier == text:  # A write that was retried may have met its own first try.
+        return None
+    return decode_manifest(earlier, f"{folder}/{MANIFEST_NAME}")
+
+
+def _check_same_contents(earlier: VersionManifest, manifest: VersionManifest) -> None:
+    has_same_files = (earlier.digest, earlier.side_files) == (manifest.digest, manifest.side_files)
+    # A run's first version gets a probe by default, which the same weights lack when published again.
+    has_other_probe = manifest.probe not in (None, earlier.probe)
+    if not has_same_files or has_other_probe:
+        raise BadWeights(
+            f"Version {manifest.name} is already published with other contents. Use a higher one."
+        )
