@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from rollout_fleet.agent import state as events
 from rollout_fleet.agent.engine.interface import EngineInfo
-from rollout_fleet.agent.staging.area import Staged
+from rollout_fleet.agent.staging.record import Staged
 from rollout_fleet.protocol.engine import BASE_DIGEST
 from tests.support.models.toy_weights import LAYOUT
 

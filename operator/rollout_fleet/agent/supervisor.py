@@ -10,7 +10,7 @@ from rollout_fleet.agent.engine.errors import EngineError
 from rollout_fleet.agent.engine.interface import ConnectEngine, Engine
 from rollout_fleet.agent.replica import Replica
 from rollout_fleet.agent.running_requests import apply_pause_policy, let_requests_decode
-from rollout_fleet.agent.staging.area import Staged
+from rollout_fleet.agent.staging.record import Staged
 from rollout_fleet.agent.state import (
     EngineDescribed,
     EngineEnded,

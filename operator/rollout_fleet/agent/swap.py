@@ -19,7 +19,7 @@ from rollout_fleet.agent.engine.interface import Engine
 from rollout_fleet.agent.replica import Replica
 from rollout_fleet.agent.running_requests import apply_pause_policy, resume
 from rollout_fleet.agent.sources.weight_transfer import NothingSent
-from rollout_fleet.agent.staging.area import Staged
+from rollout_fleet.agent.staging.record import Staged
 from rollout_fleet.agent.state import (
     AWAKE,
     CheckStarted,

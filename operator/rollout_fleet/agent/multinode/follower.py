@@ -10,7 +10,8 @@ from aiohttp import web
 
 from rollout_fleet.agent.multinode.follower_copier import STAGE_PATH, StageRequest
 from rollout_fleet.agent.proxy.guard import build_guard
-from rollout_fleet.agent.staging.area import StagingArea, StagingJob
+from rollout_fleet.agent.staging.area import StagingArea
+from rollout_fleet.agent.staging.job import StagingJob
 from rollout_fleet.protocol import http
 from rollout_fleet.protocol import replica as paths
 from rollout_fleet.runtime.http.exposition import metrics_response

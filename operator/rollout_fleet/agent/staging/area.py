@@ -2,36 +2,20 @@
 
 import logging
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from pathlib import Path
 
 from rollout_fleet.agent.sources.uploads import Uploads
 from rollout_fleet.agent.staging.delta_cache import DeltaCache
 from rollout_fleet.agent.staging.fetcher import Fetcher
 from rollout_fleet.agent.staging.host_copies import HostCopies
-from rollout_fleet.agent.staging.job import StagingJob as StagingJob
+from rollout_fleet.agent.staging.job import StagingJob
+from rollout_fleet.agent.staging.record import Staged
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.protocol.engine import BASE_DIGEST
-from rollout_fleet.protocol.probe import Probe
 from rollout_fleet.runtime import clock, threads
 from rollout_fleet.tensors.adapters import is_adapter
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Staged:
-    """A version that is ready for the engine to load."""
-
-    digest: str
-    path: Path | None
-    """The host copy's record. It is None for the base model and a direct transfer, which need no copy."""
-    probe: Probe | None = None
-    store_bytes: int = 0
-    peer_bytes: int = 0
-    seconds: float = 0
-    """How long staging took."""
-    is_adapter: bool = False
 
 
 class StagingArea:

@@ -5,8 +5,10 @@ from aiohttp import web
 from rollout_fleet.agent.replica import Replica
 from rollout_fleet.agent.sources import peers
 from rollout_fleet.agent.sources.peers import Offer, OfferRequest
-from rollout_fleet.agent.staging.area import Staged, StagingArea, StagingJob
+from rollout_fleet.agent.staging.area import StagingArea
+from rollout_fleet.agent.staging.job import StagingJob
 from rollout_fleet.agent.staging.overlay import tensor_specs_of
+from rollout_fleet.agent.staging.record import Staged
 from rollout_fleet.runtime import threads
 from rollout_fleet.runtime.http.server import json_response, read_body
 from rollout_fleet.weights.format.blocks import BLOCK_BYTES

@@ -2,9 +2,25 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
-from rollout_fleet.agent.staging.area import Staged
+from rollout_fleet.protocol.probe import Probe
 from rollout_fleet.protocol.replica import WeightUpdate
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A version that is ready for the engine to load."""
+
+    digest: str
+    path: Path | None
+    """The host copy's record. It is None for the base model and a direct transfer, which need no copy."""
+    probe: Probe | None = None
+    store_bytes: int = 0
+    peer_bytes: int = 0
+    seconds: float = 0
+    """How long staging took."""
+    is_adapter: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,9 +53,8 @@ class StagingRecord:
         return replace(self, staged={**self.staged, update_id: staged})
 
     def without(self, update_ids: Collection[str]) -> "StagingRecord":
-        return replace(
-            self, staged={name: each for name, each in self.staged.items() if name not in update_ids}
-        )
+        kept = {name: staged for name, staged in self.staged.items() if name not in update_ids}
+        return replace(self, staged=kept)
 
     def unverified(self) -> "StagingRecord":
         """Returns the record with nothing staged, so that each copy is verified again before it is loaded."""

@@ -8,13 +8,15 @@ from msgspec import structs
 
 from rollout_fleet.agent import plan
 from rollout_fleet.agent.replica import Replica
-from rollout_fleet.agent.staging.area import Staged, StagingArea, StagingJob
+from rollout_fleet.agent.staging.area import StagingArea
 from rollout_fleet.agent.staging.backoff import Backoff
+from rollout_fleet.agent.staging.job import StagingJob
+from rollout_fleet.agent.staging.record import Staged
 from rollout_fleet.agent.state import SETTLED, FailuresCleared, ReplicaState, StagingChanged, UpdateFailed
 from rollout_fleet.api.uris import UPLOAD_SCHEME, scheme_of
 from rollout_fleet.protocol.replica import Failure, WeightUpdate
 from rollout_fleet.runtime import clock
-from rollout_fleet.runtime.logs import hide_secrets
+from rollout_fleet.runtime.redaction import hide_secrets
 from rollout_fleet.weights.errors import BadWeights, IncompleteWeights
 
 log = logging.getLogger(__name__)
