@@ -17,7 +17,7 @@ import aiohttp
 import msgspec
 import uvloop
 
-from rollout_fleet.client.publish.syncing import TTL_SECONDS
+from rollout_fleet.client.publish.options import TTL_SECONDS
 from rollout_fleet.kube import kinds
 from rollout_fleet.kube.client import Kube
 from rollout_fleet.runtime.open_files import allow_open_files

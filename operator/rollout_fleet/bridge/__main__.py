@@ -1,4 +1,4 @@
-"""`python -m rollout_fleet.bridge`"""
+"""Runs the bridge in a cluster, as `python -m rollout_fleet.bridge`."""
 
 import argparse
 from functools import partial

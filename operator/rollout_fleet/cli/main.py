@@ -25,7 +25,7 @@ from rollout_fleet.cli.output import Format, print_data
 from rollout_fleet.cli.progress import progress_bars
 from rollout_fleet.client.connection.states import CONTROL_SECONDS
 from rollout_fleet.client.fleet import AsyncFleet
-from rollout_fleet.client.runs.run import PublishOptions
+from rollout_fleet.client.publish.options import PublishOptions
 from rollout_fleet.weights.packing import read_folder
 
 T = TypeVar("T")
@@ -74,7 +74,7 @@ def publish(
 ) -> None:
     """Serve a checkpoint folder, in a new epoch. This shuts out the running trainer."""
     with progress_bars() as progress, read_folder(folder, f"Publishing {folder.name}", progress) as contents:
-        order = PublishOptions(version, keep=False, probe=None, options={})
+        order = PublishOptions(version, keep=False, probe=None, sync={})
         run = _on_fleet(lambda fleet: fleet._begin(contents, order), name, namespace, context, url)
     _done(output, name, f"serves {run.epoch}:{version}", epoch=run.epoch, version=version)
 

@@ -1,4 +1,7 @@
-"""`Fleet`, `Run` and `Publication`: the async client, for code that does not await. Safe across threads."""
+"""`Fleet`, `Run`, `Publication` and `Rollouts` wrap the async client for code that does not await.
+
+Every call runs on one event loop in a background thread, so any thread may make it.
+"""
 
 import functools
 import os
@@ -9,11 +12,11 @@ from rollout_fleet.client.errors import FleetError
 from rollout_fleet.client.exiting import open_fleets
 from rollout_fleet.client.fleet import AsyncFleet
 from rollout_fleet.client.loop_thread import run_blocking
+from rollout_fleet.client.publish.options import PublishOptions, SyncOptions
 from rollout_fleet.client.publish.publication import AsyncPublication
-from rollout_fleet.client.publish.syncing import SyncOptions
 from rollout_fleet.client.rollouts.in_flight import RolloutStats
 from rollout_fleet.client.rollouts.stream import AsyncRollouts
-from rollout_fleet.client.runs.run import AsyncRun, PublishOptions
+from rollout_fleet.client.runs.run import AsyncRun
 from rollout_fleet.client.trainer.adapter_source import Adapter
 from rollout_fleet.client.trainer.weights_source import Source, Weights
 from rollout_fleet.protocol.probe import Probe
@@ -26,6 +29,8 @@ T = TypeVar("T")
 def _blocking(
     method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate[Any, P], T]:
+    """Returns a blocking version of an async method, with the same signature and docstring."""
+
     @functools.wraps(method)
     def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return run_blocking(method(self._inner, *args, **kwargs))
@@ -34,7 +39,7 @@ def _blocking(
 
 
 def _on_loop(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]:
-    """For a plain method whose object only the event loop may touch."""
+    """Like `_blocking`, for a plain method whose object only the event loop may touch."""
 
     @functools.wraps(method)
     async def call(inner: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -45,6 +50,8 @@ def _on_loop(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[A
 
 
 def _constructor(make: Callable[P, Coroutine[Any, Any, AsyncFleet]]) -> "staticmethod[P, Fleet]":
+    """Like `_blocking`, for a class method that makes a connection."""
+
     @functools.wraps(make)
     def call(*args: P.args, **kwargs: P.kwargs) -> "Fleet":
         return Fleet(run_blocking(make(*args, **kwargs)))
@@ -52,7 +59,7 @@ def _constructor(make: Callable[P, Coroutine[Any, Any, AsyncFleet]]) -> "staticm
     return staticmethod(call)
 
 
-class _OfOneProcess(Generic[T]):
+class _ProcessLocal(Generic[T]):
     """Wraps an object of the async client, which a forked child inherits but must leave alone."""
 
     def __init__(self, inner: T) -> None:
@@ -73,7 +80,7 @@ class _OfOneProcess(Generic[T]):
         return self._wrapped
 
 
-class Publication(_OfOneProcess[AsyncPublication]):
+class Publication(_ProcessLocal[AsyncPublication]):
     """One version on its way to the fleet."""
 
     def __init__(self, inner: AsyncPublication) -> None:
@@ -83,8 +90,8 @@ class Publication(_OfOneProcess[AsyncPublication]):
     wait = _blocking(AsyncPublication.wait)
 
 
-class Rollouts(_OfOneProcess[AsyncRollouts]):
-    """Made by `Run.rollouts`. It starts when it is first read, or at once if it has a queue."""
+class Rollouts(_ProcessLocal[AsyncRollouts]):
+    """The stream that `Run.rollouts` makes. It starts when it is first read, or at once if it has a queue."""
 
     @property
     def stats(self) -> RolloutStats:
@@ -97,7 +104,7 @@ class Rollouts(_OfOneProcess[AsyncRollouts]):
         return next(self.batches(1))[0]
 
     def batches(self, size: int) -> Iterator[list[Group]]:
-        """Lists of `size` groups. The last may be shorter."""
+        """Returns an iterator over lists of `size` groups. The last list may be shorter."""
         # Unlike a generator, this can be read on after an error.
         return iter(lambda: run_blocking(self._inner._take(size)), [])
 
@@ -106,7 +113,7 @@ class Rollouts(_OfOneProcess[AsyncRollouts]):
     wait = _blocking(AsyncRollouts.wait)
 
     def close(self) -> None:
-        """Ends its requests. The state stays as it is, so their prompts are not lost."""
+        """Ends the stream's requests. Its state stays as it is, so their prompts are not lost."""
         if not self._is_inherited:
             run_blocking(self._inner.close())
 
@@ -120,6 +127,8 @@ class Rollouts(_OfOneProcess[AsyncRollouts]):
 def _streaming(
     method: Callable[Concatenate[Any, P], AsyncRollouts],
 ) -> Callable[Concatenate[Any, P], Rollouts]:
+    """Like `_on_loop`, for a method that makes a stream."""
+
     @functools.wraps(method)
     def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Rollouts:
         return Rollouts(_on_loop(method)(self, *args, **kwargs))
@@ -127,8 +136,8 @@ def _streaming(
     return call
 
 
-class Run(_OfOneProcess[AsyncRun]):
-    """Made by `Fleet.begin`."""
+class Run(_ProcessLocal[AsyncRun]):
+    """A trainer's hold on one epoch of a fleet. `Fleet.begin` makes it."""
 
     def __init__(self, inner: AsyncRun) -> None:
         super().__init__(inner)
@@ -147,10 +156,9 @@ class Run(_OfOneProcess[AsyncRun]):
         **options: Unpack[SyncOptions],
     ) -> Publication:
         """Returns once the weights are copied. They are written and served in the background."""
-        # On the caller's thread, so that the copy is ordered after the work on its CUDA stream.
-        return Publication(
-            self._inner._publish(model, PublishOptions(version, keep, probe, options, adapter))
-        )
+        publish_options = PublishOptions(version, keep, probe, options, adapter)
+        # The copy runs on the caller's thread, so that it is ordered after the work on its CUDA stream.
+        return Publication(self._inner._pipeline.publish(model, publish_options))
 
     direct_transfer = _on_loop(AsyncRun.direct_transfer)
 
@@ -160,14 +168,15 @@ class Fleet:
 
     def __init__(self, inner: AsyncFleet) -> None:
         self._connections = {os.getpid(): inner}
-        """By process. A forked child gets its own when it first needs one, and leaves its parent's alone."""
+        """The connection of each process. A forked child makes its own, and leaves its parent's alone."""
         self._reconnect = inner._reconnect
         open_fleets.add(inner)
 
     @property
     def _inner(self) -> AsyncFleet:
         if os.getpid() not in self._connections:
-            open_fleets.add(own := run_blocking(self._reconnect()))
+            own = run_blocking(self._reconnect())
+            open_fleets.add(own)
             self._connections.setdefault(os.getpid(), own)
         return self._connections[os.getpid()]
 
@@ -203,12 +212,15 @@ class Fleet:
         **options: Unpack[SyncOptions],
     ) -> Run:
         """Claims a new epoch, which shuts out any earlier run, and returns once the fleet serves `model`."""
-        source, order = Source(model, collective, adapter), PublishOptions(version, keep, probe, options)
-        start = run_blocking(self._inner._await_start(order))
-        return Run(run_blocking(self._inner._adopt(*start(source, order))))
+        source = Source(model, collective, adapter)
+        begin = run_blocking(
+            self._inner._prepare_begin(source, PublishOptions(version, keep, probe, options))
+        )
+        run, first_version = begin()  # on the caller's thread, as in `Run.publish`
+        return Run(run_blocking(self._inner._runs.activate(run, first_version)))
 
     def close(self) -> None:
-        """Waits until the last version is served, and raises any refusal that no other call has raised.
+        """Waits until the last version is served, and raises any failure that no other call has raised.
 
         The fleet itself goes on running.
         """

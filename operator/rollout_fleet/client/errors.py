@@ -14,7 +14,7 @@ class Paused(Unavailable):
 
 
 class ReplicaGone(FleetError):
-    """The replica that was taking an upload was lost, so the upload begins again."""
+    """The replica that was taking an upload was lost, so the upload must begin again."""
 
 
 class SyncFailed(FleetError):
@@ -27,3 +27,10 @@ class SyncDeleted(FleetError):
 
 class Fenced(FleetError):
     """The run is over: another trainer or a rollback has claimed a later epoch, or the fleet was deleted."""
+
+
+class ConnectionClosed(FleetError):
+    """The call needs a connection that the trainer has already closed."""
+
+    def __init__(self, message: str = "The connection to the fleet was closed.") -> None:
+        super().__init__(message)

@@ -15,11 +15,11 @@ open_fleets: set[AsyncFleet] = set()
 
 
 def _finish_runs() -> None:
-    """Finishes the last publish, which takes threads. When `atexit` hooks run, thread pools take no work."""
+    """Finishes each run's last publish. That takes thread pools, which refuse work once `atexit` runs."""
     is_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
     for fleet in list(open_fleets):
         try:
-            run_blocking(fleet._close_runs(patient=not is_interrupted))
+            run_blocking(fleet._runs.close(patient=not is_interrupted))
         except KeyboardInterrupt:
             open_fleets.clear()  # closing them would wait once more
             _fail_the_exit()

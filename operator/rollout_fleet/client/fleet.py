@@ -3,37 +3,29 @@
 import asyncio
 import os
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Self, TypeVar, Unpack
 
 from rollout_fleet.api import names
-from rollout_fleet.api.rollout_replica import (
-    RolloutReplica,
-    RolloutReplicaStatus,
-)
+from rollout_fleet.api.rollout_replica import RolloutReplica, RolloutReplicaStatus
 from rollout_fleet.api.version import BASE_VERSION, WeightVersion
-from rollout_fleet.api.weight_sync import SyncSource
+from rollout_fleet.client.connection import states
+from rollout_fleet.client.connection.ensure import ensure_fleet
 from rollout_fleet.client.connection.fleet_api import FleetApi
 from rollout_fleet.client.connection.gateway import ForwardPort, GatewayClient, split_url
 from rollout_fleet.client.connection.kubernetes_api import KubernetesFleetApi
 from rollout_fleet.client.connection.manifest_file import ManifestSource, load_manifests
-from rollout_fleet.client.connection.readiness import START_SECONDS, can_take_weights, is_ready
-from rollout_fleet.client.connection.sharing import check_shareable
-from rollout_fleet.client.connection.states import CONTROL_SECONDS, States
+from rollout_fleet.client.connection.readiness import START_SECONDS, can_take_weights, is_scaled
+from rollout_fleet.client.connection.states import CONTROL_SECONDS
 from rollout_fleet.client.errors import Fenced, FleetError
+from rollout_fleet.client.publish.options import PublishOptions, SyncOptions, check_sync
 from rollout_fleet.client.publish.publication import AsyncPublication
-from rollout_fleet.client.publish.syncing import (
-    SyncOptions,
-    await_outcome,
-    build_sync_spec,
-    check_sync,
-    post_sync,
-)
-from rollout_fleet.client.runs.begin import Beginning
-from rollout_fleet.client.runs.pins import pinning
-from rollout_fleet.client.runs.rollback import find_source, find_stored
-from rollout_fleet.client.runs.run import AsyncRun, PublishOptions
+from rollout_fleet.client.runs.begin import begin_run
+from rollout_fleet.client.runs.registry import RunRegistry
+from rollout_fleet.client.runs.rollback import serve_stored
+from rollout_fleet.client.runs.run import AsyncRun
+from rollout_fleet.client.runs.stored_versions import find_earlier_target, find_stored
 from rollout_fleet.client.sampling.parameters import Sampling
 from rollout_fleet.client.sampling.sampler import Sampler
 from rollout_fleet.client.trainer.adapter_source import Adapter
@@ -48,11 +40,12 @@ from rollout_fleet.weights.store.writer import Contents
 
 T = TypeVar("T")
 
-Start = Callable[[Source | Contents, PublishOptions], tuple[AsyncRun, AsyncPublication]]
-
 
 class AsyncFleet:
-    """A connection to one fleet. Make one with `connect` or `ensure`."""
+    """A connection to one fleet. Make one with `connect` or `ensure`.
+
+    Each method hands its work to one of the client's folders, so this class is only their index.
+    """
 
     def __init__(
         self, api: FleetApi | None, url: str, token: str | None, forward_port: ForwardPort | None = None
@@ -60,15 +53,11 @@ class AsyncFleet:
         self._optional_api = api
         self._gateway = GatewayClient(url, token, api, forward_port)
         self._sampler = Sampler(self._gateway)
-        self._run: AsyncRun | None = None
-        """The run that this connection samples for."""
-        self._runs: list[AsyncRun] = []
-        """That one, and the earlier ones that still have something to close."""
+        self._runs = RunRegistry()
         self._process = os.getpid()
-        self._reconnect: Callable[[], Coroutine[None, None, AsyncFleet]] = partial(
-            AsyncFleet.connect, url=url, token=token
-        )
+        self._reconnect: Callable[[], Coroutine[None, None, AsyncFleet]]
         """Makes another connection like this one, for a forked child."""
+        self._reconnect = partial(AsyncFleet.connect, url=url, token=token)
         self._cleanup = AsyncExitStack()
         self._cleanup.push_async_callback(self._gateway.close)
         if api:
@@ -87,16 +76,11 @@ class AsyncFleet:
         """Finds the fleet `name` through Kubernetes. With only `url`, it can generate, abort and reset."""
         if not name and url is None:  # a hybrid fleet's trainer is told both
             name, url = os.environ.get(NAME_VARIABLE), os.environ.get(URL_VARIABLE)
-        if not name:
-            if url is None:
-                raise ValueError("Give the fleet's name, or its gateway's url.")
-            return cls(None, url, token)
-        fleet = await cls._open(name, namespace, context, url, token)
-        async with AsyncExitStack() as on_error:
-            await on_error.enter_async_context(fleet)
-            await fleet._api.read()
-            on_error.pop_all()
-        return fleet
+        if name:
+            return await cls._on_kubernetes(name, namespace, context, url, token, first=FleetApi.read)
+        if url is None:
+            raise ValueError("Give the fleet's name, or its gateway's url.")
+        return cls(None, url, token)
 
     @classmethod
     async def ensure(
@@ -113,15 +97,9 @@ class AsyncFleet:
         """Creates the fleet, or shares one of that name that samples alike, and waits until it is ready."""
         wanted, companions = load_manifests(manifest, name)
         name = wanted["metadata"]["name"]
-        fleet = await cls._open(name, namespace or wanted["metadata"].get("namespace"), context, url, token)
-        async with AsyncExitStack() as on_error:
-            await on_error.enter_async_context(fleet)
-            assert isinstance(fleet._api, KubernetesFleetApi)
-            await fleet._api.create_if_absent(wanted, companions)
-            check_shareable(await fleet._api.read(), wanted["spec"])
-            await fleet._api.until(is_ready, timeout)
-            on_error.pop_all()
-        return fleet
+        namespace = namespace or wanted["metadata"].get("namespace")
+        create = partial(ensure_fleet, wanted=wanted, companions=companions, timeout=timeout)
+        return await cls._on_kubernetes(name, namespace, context, url, token, first=create)
 
     @classmethod
     async def from_api(cls, api: FleetApi, *, url: str, token: str | None = None) -> Self:
@@ -129,16 +107,29 @@ class AsyncFleet:
         return cls(api, url, token)
 
     @classmethod
-    async def _open(
-        cls, name: str, namespace: str | None, context: str | None, url: str | None, token: str | None
+    async def _on_kubernetes(
+        cls,
+        name: str,
+        namespace: str | None,
+        context: str | None,
+        url: str | None,
+        token: str | None,
+        first: Callable[[KubernetesFleetApi], Awaitable[object]] | None = None,
     ) -> Self:
+        """Logs in to the cluster, and returns a connection unless the step `first` fails."""
         if url is not None:
             split_url(url)  # refuses a bad URL before anything is opened
         api = await KubernetesFleetApi.open(name, namespace, context)
-        fleet = cls(
-            api, url or names.endpoint(name, api.namespace), token, None if url else api.forward_gateway
-        )
-        fleet._reconnect = partial(cls._open, name, api.namespace, context, url, token)
+        async with AsyncExitStack() as on_error:
+            on_error.push_async_callback(api.close)
+            if first:
+                await first(api)
+            on_error.pop_all()
+        if url is None:
+            fleet = cls(api, names.endpoint(name, api.namespace), token, api.forward_gateway)
+        else:
+            fleet = cls(api, url, token)
+        fleet._reconnect = partial(cls._on_kubernetes, name, api.namespace, context, url, token)
         return fleet
 
     @property
@@ -158,50 +149,8 @@ class AsyncFleet:
         **options: Unpack[SyncOptions],
     ) -> AsyncRun:
         """Claims a new epoch, which shuts out any earlier run, and returns once the fleet serves `model`."""
-        return await self._begin(
-            await to_thread_on_device(partial(Source, model, collective, adapter)),
-            PublishOptions(version, keep, probe, options),
-        )
-
-    async def _begin(self, model: Source | Contents, order: PublishOptions) -> AsyncRun:
-        start = await self._await_start(order)
-        return await self._adopt(*await to_thread_on_device(partial(start, model, order)))
-
-    async def _await_start(self, order: PublishOptions) -> Start:
-        order.check()
-        beginning = Beginning(self._api, self._gateway)
-        try:
-            self._check_refusals()
-        except Fenced:
-            pass  # beginning anew is the cure
-        except Exception as refusal:
-            return partial(beginning.start, refusal)  # which raises it on all ranks
-        return partial(beginning.start, await beginning.await_fleet())
-
-    async def _adopt(self, run: AsyncRun, first: AsyncPublication) -> AsyncRun:
-        """Makes `run` this connection's run, and returns it once the fleet serves its first version."""
-        earlier = self._runs
-        self._leave_run(run.epoch)
-        self._runs = [*(each for each in self._runs if not each._is_idle), run]
-        run._start()
-        try:
-            first._awaited = True
-            for each in earlier:
-                await each._free(with_groups=each._is_idle)
-            await first.wait()
-        except Exception:
-            await run._close(patient=False)
-            raise
-        # Only now, or other threads would wait to sample from a first version that may be refused.
-        if run is self._runs[-1]:
-            self._run = run
-        return run
-
-    def _leave_run(self, epoch: int) -> None:
-        """This connection has claimed `epoch`, so it goes on sampling although its run is over."""
-        if self._run:
-            self._run._give_way(epoch)
-        self._run = None
+        source = await to_thread_on_device(partial(Source, model, collective, adapter))
+        return await self._begin(source, PublishOptions(version, keep, probe, options))
 
     async def generate(
         self,
@@ -215,48 +164,46 @@ class AsyncFleet:
 
         After `begin`, the samples come from the version that the run published last, or a later one.
         """
-        run = self._run
+        run = self._runs.current
         groups = await self._sample(partial(self._sampler.generate, prompts, group_size, timeout, sampling))
         if run:
-            run._standing.check_samples(each for group in groups for each in group)
+            run._sampling_guard.check_epoch(sample for group in groups for sample in group)
         return groups
-
-    async def _sample(self, work: Callable[[WeightVersion], Awaitable[T]]) -> T:
-        """Gives `work` the oldest version that it may sample from."""
-        self._check_process()
-        if self._run is None or self._run._is_closed:
-            return await work(BASE_VERSION)
-        return await self._run._standing.sample(work, self._gateway)
 
     async def pause(self, policy: str | None = None, *, timeout: float | None = CONTROL_SECONDS) -> None:
         """Returns once running requests are aborted, drained or frozen. A `policy` becomes the fleet's."""
-        await self._states(timeout).pause(policy)
+        self._raise_unreported_failure()
+        await states.pause(self._api, policy, timeout=timeout)
 
     async def resume(self, *, timeout: float | None = CONTROL_SECONDS) -> None:
-        await self._states(timeout).resume()
+        """Returns once the fleet takes requests again."""
+        self._raise_unreported_failure()
+        await states.resume(self._api, timeout=timeout)
 
     async def sleep(
         self, level: int | None = None, *, policy: str | None = None, timeout: float | None = CONTROL_SECONDS
     ) -> None:
         """Returns once every engine has freed its GPU memory. A `level` or a `policy` becomes the fleet's."""
-        await self._states(timeout).sleep(level, policy)
+        self._raise_unreported_failure()
+        await states.sleep(self._api, level, policy, timeout=timeout)
 
     async def wake(
         self, tags: Iterable[str] | None = None, *, timeout: float | None = CONTROL_SECONDS
     ) -> None:
         """Returns once the engines have proven the target. With `tags=["weights"]`, the cache stays freed."""
-        if self._run:
-            await self._run._await_posting()  # so that the engines need not load the version before it
-        await self._states(timeout).wake(tags)
+        if run := self._runs.current:
+            await run._await_last_posted()  # so that the engines need not load the version before it
+        self._raise_unreported_failure()
+        await states.wake(self._api, tags, timeout=timeout)
 
     async def abort(self) -> None:
         """Ends every running request with its partial tokens. New requests are still served."""
-        self._check_refusals()
+        self._raise_unreported_failure()
         await self._gateway.post(http.ABORT_PATH, {})
 
     async def reset_prefix_cache(self) -> None:
-        """No later request reads KV from before this call."""
-        self._check_refusals()
+        """Makes every replica forget its cached prefixes, so that no later request reads earlier KV."""
+        self._raise_unreported_failure()
         await self._gateway.post(http.RESET_CACHE_PATH, {})
 
     async def rollback(
@@ -265,8 +212,8 @@ class AsyncFleet:
         """Serves an earlier version again, in a new epoch that fences the trainer. Returns its new name."""
         check_sync(version, options)
         fleet = await self._api.read()
-        source = find_source(await self._api.read_targets(), fleet.spec.weight_store, version, epoch)
-        return await self._serve_again(fleet, source, version, options)
+        source = find_earlier_target(await self._api.read_targets(), fleet.spec.weight_store, version, epoch)
+        return await serve_stored(self._api, fleet, source, version, options, self._runs.supersede)
 
     async def pin(
         self, version: int, *, epoch: int | None = None, **options: Unpack[SyncOptions]
@@ -275,38 +222,21 @@ class AsyncFleet:
         check_sync(version, options)
         fleet = await self._api.until(can_take_weights, START_SECONDS)
         source = await threads.run(find_stored, fleet.spec.weight_store, version, epoch)
-        return await self._serve_again(fleet, source, version, options)
-
-    async def _serve_again(
-        self, fleet: RolloutReplica, source: SyncSource, version: int, options: SyncOptions
-    ) -> WeightVersion:
-        api = self._api
-        async with pinning(api, fleet, source):
-            renamed = WeightVersion(await api.claim_epoch(), version)
-            self._leave_run(renamed.epoch)
-            spec = build_sync_spec(api.name, renamed, source, options)
-            await await_outcome(api, await post_sync(api, fleet, spec))
-        return renamed
+        return await serve_stored(self._api, fleet, source, version, options, self._runs.supersede)
 
     async def scale(self, replicas: int, *, wait: bool = True, timeout: float | None = START_SECONDS) -> None:
-        def is_scaled(fleet: RolloutReplica) -> bool:
-            holding = fleet.status.condition("HoldingWeights")
-            if holding and holding.reason == "NoSuccessor":
-                raise FleetError(holding.message)
-            return fleet.status.replicas == fleet.spec.replicas and (
-                not fleet.spec.replicas or is_ready(fleet)
-            )
-
-        self._check_refusals()
+        """Sets the number of replicas and, with `wait`, returns once the fleet has that many ready."""
+        self._raise_unreported_failure()
         await self._api.patch_spec(replicas=replicas)
         if wait:
             await self._api.until(is_scaled, timeout)
 
     async def status(self) -> RolloutReplicaStatus:
+        """Returns the status of the fleet's RolloutReplica."""
         return (await self._api.read()).status
 
     async def close(self) -> None:
-        """Waits until the last version is served, and raises any refusal that no other call has raised.
+        """Waits until the last version is served, and raises any failure that no other call has raised.
 
         The fleet itself goes on running.
         """
@@ -317,22 +247,44 @@ class AsyncFleet:
 
     async def __aexit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         if self._process == os.getpid():  # what a forked child inherits is still its parent's
+            is_interrupted = error_type in (KeyboardInterrupt, asyncio.CancelledError)
             async with self._cleanup:
-                await self._close_runs(patient=error_type not in (KeyboardInterrupt, asyncio.CancelledError))
+                await self._runs.close(patient=not is_interrupted)
 
-    async def _close_runs(self, *, patient: bool) -> None:
-        async with AsyncExitStack() as closing:
-            for run in self._runs:
-                closing.push_async_callback(run._close, patient=patient)
+    async def _begin(self, model: Source | Contents, options: PublishOptions) -> AsyncRun:
+        begin = await self._prepare_begin(model, options)
+        return await self._runs.activate(*await to_thread_on_device(begin))
 
-    def _states(self, timeout: float | None) -> States:
-        self._check_refusals()
-        return States(self._api, timeout)
+    async def _prepare_begin(
+        self, model: Source | Contents, options: PublishOptions
+    ) -> Callable[[], tuple[AsyncRun, AsyncPublication]]:
+        """Waits until the fleet can take weights, and returns the blocking call that begins the run.
 
-    def _check_refusals(self) -> None:
+        A sync's timeout runs from its creation, and a model may take longer than that to load.
+        """
+        options.check()
+        api = self._api
+        fleet: RolloutReplica | Exception
+        try:
+            with suppress(Fenced):  # beginning anew is the cure for that
+                self._raise_unreported_failure()
+            fleet = await api.until(can_take_weights, START_SECONDS)
+        except Exception as error:
+            fleet = error  # `begin_run` raises it on all ranks
+        return partial(begin_run, api, self._gateway, asyncio.get_running_loop(), fleet, model, options)
+
+    async def _sample(self, work: Callable[[WeightVersion], Awaitable[T]]) -> T:
+        """Returns the result of `work`, which is given the oldest version that it may sample from."""
         self._check_process()
-        if self._run:
-            self._run._check_refusals()
+        run = self._runs.current
+        if run is None or run._pipeline.is_closed:
+            return await work(BASE_VERSION)
+        return await run._sampling_guard.sample(work, self._gateway)
+
+    def _raise_unreported_failure(self) -> None:
+        self._check_process()
+        if run := self._runs.current:
+            run._pipeline.raise_unreported_failure()
 
     def _check_process(self) -> None:
         if self._process != os.getpid():

@@ -10,6 +10,8 @@ from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
 
+from rollout_fleet.runtime import threads
+
 T = TypeVar("T")
 
 
@@ -46,18 +48,19 @@ class _LoopThread:
         self._starting = threading.Lock()
         self._loop: _Loop | None = None
         self._inherited: list[_Loop] = []
-        """Kept so that the tasks of a parent's loop are never finalized here."""
+        """The loops of this process's ancestors, which are kept so that their tasks are never finalized."""
 
     def get(self) -> asyncio.AbstractEventLoop:
         with self._starting:
             if self._loop is None:
                 self._loop = _Loop()
-                threading.Thread(target=self._loop.run_forever, name="rollout-fleet", daemon=True).start()
+                threads.start(self._loop.run_forever, "rollout-fleet", daemon=True)
             return self._loop
 
     def reset_after_fork(self) -> None:
-        """The loop's thread does not survive a fork, so the child starts another when it needs one."""
-        loop, self._loop, self._starting = self._loop, None, threading.Lock()
+        """Forgets the loop, whose thread does not survive a fork. The child starts another if need be."""
+        self._starting = threading.Lock()
+        loop, self._loop = self._loop, None
         if loop is not None:
             self._inherited.append(loop)
             loop.disown()
@@ -68,11 +71,12 @@ os.register_at_fork(after_in_child=_loop_thread.reset_after_fork)
 
 
 def run_blocking(call: Coroutine[Any, Any, T]) -> T:
+    """Returns the result of `call`, which runs on the blocking client's event loop."""
     return wait_on(_loop_thread.get(), call)
 
 
 def wait_on(loop: asyncio.AbstractEventLoop, call: Coroutine[Any, Any, T]) -> T:
-    """From another thread than the loop's. Ctrl-C cancels the call."""
+    """Runs `call` on another thread's event loop, and blocks until it returns. Ctrl-C cancels the call."""
     if asyncio._get_running_loop() is loop:
         call.close()
         raise RuntimeError(

@@ -5,8 +5,10 @@ import itertools
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from rollout_fleet import WeightVersion
 from rollout_fleet.client.blocking import Run
 from rollout_fleet.client.loop_thread import run_blocking
+from rollout_fleet.client.publish.pipeline import PublishPipeline
 from rollout_fleet.client.publish.publisher import Publisher
 from rollout_fleet.client.publish.targets import StoreTarget
 from rollout_fleet.client.runs.run import AsyncRun
@@ -34,9 +36,9 @@ def measure():
     async def begin(store):
         publisher = Publisher(StoreTarget(store_at(store)), ProcessGroup())
         api = StandInOperator(f"file://{store}", [], latency=API_SECONDS)
-        return AsyncRun(
-            api, await api.read(), 1, 0, publisher, ProcessGroup(), asyncio.get_running_loop(), None
-        )
+        fleet, loop = await api.read(), asyncio.get_running_loop()
+        pipeline = PublishPipeline(api, fleet, WeightVersion(1, 0), publisher, ProcessGroup(), loop)
+        return AsyncRun(pipeline, sampler=None)
 
     with TemporaryDirectory() as store:
         run, before = Run(run_blocking(begin(Path(store)))), anonymous_bytes()

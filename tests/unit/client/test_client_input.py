@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save_file
 
 from rollout_fleet import Fleet, FleetError, WeightVersion
-from rollout_fleet.client.publish.syncing import check_sync
+from rollout_fleet.client.publish.options import check_sync
 from rollout_fleet.client.sampling.parameters import as_prompts
 from tests.support.contents import bytes_of, copy_of
 from tests.support.simulated_engine import cold_tokens

@@ -1,0 +1,1 @@
+"""Reaching a fleet: its desired state through a `FleetApi`, and its replicas through the gateway."""

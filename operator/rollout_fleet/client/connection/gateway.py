@@ -1,9 +1,9 @@
 """Calls a fleet's gateway, and tries again when a gateway or a replica is lost."""
 
 import asyncio
-import random
 import re
 from collections.abc import Awaitable, Callable, Mapping
+from http import HTTPStatus
 from typing import NamedTuple
 
 import aiohttp
@@ -14,25 +14,28 @@ from rollout_fleet.client.connection.fleet_api import FleetApi
 from rollout_fleet.client.connection.keyring import Keyring
 from rollout_fleet.client.errors import FleetError, Paused, Unavailable
 from rollout_fleet.protocol import http, keys
+from rollout_fleet.runtime import clock
 from rollout_fleet.runtime.network import open_session
 from rollout_fleet.runtime.open_files import allow_open_files
+from rollout_fleet.runtime.retry import backoff
 
 _MAX_OPEN_REQUESTS = 16_384
-"""Further requests wait their turn. One address can be reached from only about 28,000 local ports."""
+"""Further requests wait their turn, since one address can be reached from only about 28,000 local ports."""
 _FIRST_OPEN_REQUESTS = 128
-"""So many fit under any usual limit on open files."""
+"""This many requests fit under any usual limit on open files."""
 _FIRST_CONTACT_SECONDS = 5
+"""How long a gateway that has never answered is tried. Its address is probably wrong."""
 _OUTAGE_SECONDS = 300
+"""How long a gateway that has answered before is tried."""
 _SERVED_SECONDS = 5
-"""A request that a gateway had for so long before it was lost ends any earlier outage."""
+"""A request that a gateway had for this long before it was lost ends any earlier outage."""
 _FIRST_RETRY_SECONDS = 0.05
 _LAST_RETRY_SECONDS = 1
 _KEY_TRIES = 8
 """While a key is being rotated, some gateways take only the old one and some only the new one."""
 
 ForwardPort = Callable[[], Awaitable[str]]
-
-_jitter = random.Random()  # the shared generator may be the trainer's, and seeded
+"""Forwards a local port to the gateway, and returns the URL of that port."""
 
 
 class GatewayRefusal(FleetError):
@@ -66,20 +69,25 @@ class _Reply(NamedTuple):
     status: int
     body: bytes
     challenge: str
+    """The header in which a refusal names the keys that the gateway would take."""
 
 
 class GatewayClient:
+    """The HTTP client of one fleet's gateway. It finds the right key, and outlasts short outages.
+
+    With `forward_port`, a port is forwarded if the host in `url` is unknown here, as outside the cluster.
+    """
+
     def __init__(
         self, url: str, token: str | None, api: FleetApi | None, forward_port: ForwardPort | None = None
     ) -> None:
-        """With `forward_port`, a port is forwarded if the name in `url` is unknown here."""
         self.url, password = split_url(url)
         self._keyring = Keyring(self.url, token or password, api)
-        self._forward = forward_port
+        self._forward_port = forward_port
         self._forwarding = asyncio.Lock()
         self._session = open_session()
-        self._turns = asyncio.Semaphore(_FIRST_OPEN_REQUESTS)
-        self._has_widened = False
+        self._open_requests = asyncio.Semaphore(_FIRST_OPEN_REQUESTS)
+        self._has_raised_limit = False
         self._has_answered = False
 
     async def close(self) -> None:
@@ -88,68 +96,78 @@ class GatewayClient:
     async def generate(
         self, path: str, body: Mapping[str, object], headers: Mapping[str, str] | None = None
     ) -> bytes:
-        if self._turns.locked() and not self._has_widened:
-            self._widen()
-        async with self._turns:
-            return await self._retry(_Call("POST", path, msgspec.json.encode(body), headers=headers))
+        """Posts a request for tokens. Unlike other calls, it waits while too many requests are open."""
+        if self._open_requests.locked() and not self._has_raised_limit:
+            self._raise_request_limit()
+        async with self._open_requests:
+            return await self._deliver(_Call("POST", path, msgspec.json.encode(body), headers=headers))
 
     async def capacity(self, withheld: http.Withheld | None = None) -> http.Capacity:
+        """Returns the fleet's slots. A stream says in `withheld` how many samples it is holding back."""
         query = {name: str(value) for name, value in msgspec.to_builtins(withheld or {}).items()}
         return msgspec.json.decode(await self.call("GET", http.SLOTS_PATH, query=query), type=http.Capacity)
 
     async def post(self, path: str, body: Mapping[str, object]) -> bytes:
+        """Posts `body` as JSON, and returns the body of the answer."""
         return await self.call("POST", path, msgspec.json.encode(body))
 
     async def call(
         self, method: str, path: str, body: bytes = b"", query: Mapping[str, str] | None = None
     ) -> bytes:
-        """The call may be sent more than once. Any final answer but 200 raises `GatewayRefusal`."""
-        return await self._retry(_Call(method, path, body, query))
+        """Returns the body of the answer, or raises `GatewayRefusal`. The call may be sent more than once."""
+        return await self._deliver(_Call(method, path, body, query))
 
-    def _widen(self) -> None:
-        """Each request takes a socket. Half of the process's open files are left for the trainer."""
-        self._has_widened = True
-        for _ in range(allow_open_files(2 * _MAX_OPEN_REQUESTS) // 2 - _FIRST_OPEN_REQUESTS):
-            self._turns.release()
+    def _raise_request_limit(self) -> None:
+        """Allows as many requests as half the process's open files. The trainer needs the other half."""
+        self._has_raised_limit = True
+        limit = allow_open_files(2 * _MAX_OPEN_REQUESTS) // 2
+        for _ in range(limit - _FIRST_OPEN_REQUESTS):
+            self._open_requests.release()
 
-    async def _retry(self, call: _Call) -> bytes:
-        loop, failing_since, pause = asyncio.get_running_loop(), None, _FIRST_RETRY_SECONDS
+    async def _deliver(self, call: _Call) -> bytes:
+        """Sends the call until it is answered, or until an outage has lasted too long.
+
+        The deadline is not fixed, since any sign that the fleet still works starts it anew.
+        """
+        pauses = backoff(_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS)
+        failing_since = None
         while True:
-            sent = loop.time()
+            sent_at = clock.monotonic()
             try:
                 return await self._send_with_key(call)
             except _Busy:
                 failing_since = None
             except (_Transient, aiohttp.ClientError) as error:
-                if isinstance(error, aiohttp.ClientConnectorDNSError) and await self._forwarded(error.host):
+                if isinstance(error, aiohttp.ClientConnectorDNSError) and await self._move_from(error.host):
                     continue
-                was_served = not isinstance(error, _Transient | aiohttp.ClientConnectorError | TimeoutError)
-                if was_served and loop.time() - sent > _SERVED_SECONDS:
-                    failing_since = None
-                failing_since = failing_since or loop.time()
-                if not self._has_answered and loop.time() - failing_since > _FIRST_CONTACT_SECONDS:
-                    raise Unavailable(f"Cannot reach the gateway at {self.url}: {error}") from error
-                if loop.time() - failing_since > _OUTAGE_SECONDS:
-                    raise Unavailable(f"The fleet has not served for {_OUTAGE_SECONDS} s: {error}") from error
-            # A lost gateway fails all its requests at once, and they should not all come back at once.
-            await asyncio.sleep(pause * _jitter.uniform(0.5, 1.5))
-            pause = min(2 * pause, _LAST_RETRY_SECONDS)
+                if failing_since is None or _was_being_served(error, sent_at):
+                    failing_since = clock.monotonic()
+                self._check_outage(clock.monotonic() - failing_since, error)
+            await asyncio.sleep(next(pauses))
 
-    async def _forwarded(self, unknown_host: str) -> bool:
-        """Returns whether the URL has moved away from that host. A name that once worked is only retried."""
+    def _check_outage(self, seconds: float, error: Exception) -> None:
+        if not self._has_answered and seconds > _FIRST_CONTACT_SECONDS:
+            raise Unavailable(f"Cannot reach the gateway at {self.url}: {error}") from error
+        if seconds > _OUTAGE_SECONDS:
+            raise Unavailable(f"The fleet has not served for {_OUTAGE_SECONDS} s: {error}") from error
+
+    async def _move_from(self, unknown_host: str) -> bool:
+        """Forwards a port unless the host has answered before. Returns whether the URL now has another."""
         async with self._forwarding:
-            if self._forward and not self._has_answered:
-                self.url, self._forward = await self._forward(), None
+            if self._forward_port and not self._has_answered:
+                self.url = await self._forward_port()
+                self._forward_port = None
         return URL(self.url).raw_host != unknown_host
 
     async def _send_with_key(self, call: _Call) -> bytes:
         for _ in range(_KEY_TRIES):
-            reply = await self._send(call, key := self._keyring.key_for(call.path))
-            if reply.status != 401:
+            key = self._keyring.key_for(call.path)
+            reply = await self._send(call, key)
+            if reply.status != HTTPStatus.UNAUTHORIZED:
                 break
             if not await self._keyring.replace(key, call.path, keys.read_challenge(reply.challenge)):
                 break
-        if reply.status != 200:
+        if reply.status != HTTPStatus.OK:
             raise GatewayRefusal(reply.status, http.message_of(reply.body))
         return reply.body
 
@@ -164,11 +182,17 @@ class GatewayClient:
             answer = await response.read()
         if response.headers.get(http.REFUSAL_HEADER) == http.PAUSED:
             raise Paused(http.message_of(answer))
-        if response.status == 429:
+        if response.status == HTTPStatus.TOO_MANY_REQUESTS:
             raise _Busy
         if response.status in (502, 503, 504):
             raise _Transient(http.message_of(answer))
         return _Reply(response.status, answer, response.headers.get(keys.CHALLENGE_HEADER, ""))
+
+
+def _was_being_served(error: Exception, sent_at: float) -> bool:
+    """Returns whether a gateway had worked on the request for a while before the connection broke."""
+    never_started = isinstance(error, _Transient | aiohttp.ClientConnectorError | TimeoutError)
+    return not never_started and clock.monotonic() - sent_at > _SERVED_SECONDS
 
 
 def split_url(url: str) -> tuple[str, str | None]:
@@ -178,6 +202,7 @@ def split_url(url: str) -> tuple[str, str | None]:
     except ValueError:
         parsed = URL()
     if parsed.scheme not in ("http", "https") or not parsed.host:
+        # A malformed URL may hide a password where no pattern for secrets expects one.
         shown = re.sub(r"^(\w+://)?.*@", r"\1", url, flags=re.DOTALL)
         raise ValueError(f"The URL must be http://HOST or https://HOST, with any port, but it is {shown!r}.")
     return str(parsed.with_user(None)).rstrip("/"), parsed.password

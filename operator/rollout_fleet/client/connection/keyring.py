@@ -10,7 +10,7 @@ from rollout_fleet.protocol import http, keys
 from rollout_fleet.protocol.hybrid import URL_VARIABLE
 
 KeyIds = Collection[str] | None
-"""The keys that a gateway has said it takes for a route. None if it has not said."""
+"""The ids of the keys that a gateway takes for a route, or None if it has not named any."""
 
 
 class Keyring:
@@ -31,7 +31,7 @@ class Keyring:
         return self._sampling_key if path in keys.SAMPLING_PATHS else self._control_key
 
     async def replace(self, refused: str | None, path: str, accepted: KeyIds) -> bool:
-        """Returns whether there is now another key to try than the one that was refused."""
+        """Looks for a key to replace the refused one, and returns whether there is now another to try."""
         async with self._finding:
             if self.key_for(path) == refused and (key := await self._find(path, refused, accepted)):
                 if path in keys.SAMPLING_PATHS:
@@ -46,9 +46,11 @@ class Keyring:
         def fits(key: str) -> bool:
             return key != refused and (accepted is None or keys.key_id(key) in accepted)
 
-        if known := next(filter(fits, [*self._from_environment(accepted), *self._found]), None):
-            return known
-        secrets, denials = self._secrets_for(path), []
+        for key in [*self._from_environment(accepted), *self._found]:
+            if fits(key):
+                return key
+        secrets = self._secrets_for(path)
+        denials = []
         for read in secrets:
             try:
                 key = await read()
@@ -68,13 +70,19 @@ class Keyring:
         return None
 
     def _from_environment(self, accepted: KeyIds) -> list[str]:
-        """This key goes only to ROLLOUT_FLEET_URL or, if that is not set, to a gateway that names it."""
-        key, home = (os.environ.get(name, "").strip() for name in (http.TOKEN_VARIABLE, URL_VARIABLE))
-        is_meant = home.rstrip("/") == self._url if home else accepted is not None
+        """Returns the environment's key if it may be meant for this gateway.
+
+        That key goes only to ROLLOUT_FLEET_URL or, if that is not set, to a gateway that names it.
+        """
+        key = os.environ.get(http.TOKEN_VARIABLE, "").strip()
+        key_url = os.environ.get(URL_VARIABLE, "").strip()
+        is_meant = key_url.rstrip("/") == self._url if key_url else accepted is not None
         return [key] if key and is_meant else []
 
     def _secrets_for(self, path: str) -> list[Callable[[], Awaitable[str]]]:
+        """Returns the calls that read the keys which open `path`, with the weakest key first."""
         if self._api is None:
             return []
-        weaker = [self._api.api_key] if path in keys.SAMPLING_PATHS else []
-        return [*weaker, self._api.token]
+        if path in keys.SAMPLING_PATHS:
+            return [self._api.api_key, self._api.token]
+        return [self._api.token]

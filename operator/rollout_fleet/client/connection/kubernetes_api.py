@@ -1,10 +1,10 @@
 """The `FleetApi` of a fleet that runs on Kubernetes."""
 
-import asyncio
 import base64
 import logging
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, contextmanager
+from functools import partial
 from http import HTTPStatus
 from typing import Self
 
@@ -20,7 +20,8 @@ from rollout_fleet.kube.client import Kube
 from rollout_fleet.kube.errors import KubeError
 from rollout_fleet.kube.tunnel import Socket, Tunnel
 from rollout_fleet.protocol.target_history import TargetHistory
-from rollout_fleet.runtime import clock, randomness
+from rollout_fleet.runtime import randomness
+from rollout_fleet.runtime.retry import retry
 
 log = logging.getLogger("rollout_fleet")
 
@@ -193,17 +194,14 @@ class KubernetesFleetApi(FleetApi):
 
     async def _create_sync(self, manifest: Manifest) -> bool:
         """Creates a WeightSync, through a short outage if need be, and returns False if its name is taken."""
-        give_up = clock.monotonic() + _OUTAGE_SECONDS
-        while True:
-            try:
-                await self._kube.create(kinds.WEIGHT_SYNC, self.namespace, manifest)
-                return True
-            except KubeError as error:
-                if error.status == HTTPStatus.CONFLICT:
-                    return False
-                if not error.is_transient or clock.monotonic() >= give_up:
-                    raise
-            await asyncio.sleep(1)
+        create = partial(self._kube.create, kinds.WEIGHT_SYNC, self.namespace, manifest)
+        try:
+            await retry(create, on=KubeError, when=_is_transient, within=_OUTAGE_SECONDS, pause=1)
+        except KubeError as error:
+            if error.status == HTTPStatus.CONFLICT:
+                return False
+            raise
+        return True
 
     async def _patch_fleet(self, patch: Manifest) -> Manifest:
         return await self._kube.patch(kinds.ROLLOUT_REPLICA, self.namespace, self.name, patch)
@@ -231,6 +229,10 @@ def _client_errors(if_forbidden: str = "") -> Iterator[None]:
         if error.is_transient:
             raise Unavailable(str(error)) from error
         raise FleetError(str(error)) from error
+
+
+def _is_transient(error: KubeError) -> bool:
+    return error.is_transient
 
 
 def _title(manifest: Manifest) -> str:

@@ -41,6 +41,7 @@ def load_manifests(source: ManifestSource, name: str | None = None) -> tuple[Man
 
 
 def _unpack_lists(documents: Iterable[object]) -> Iterator[object]:
+    """Yields the documents that are not empty, with the items of each List in its place."""
     for document in documents:
         if isinstance(document, Mapping) and isinstance(document.get("items"), list):
             yield from _unpack_lists(document["items"])
@@ -49,10 +50,12 @@ def _unpack_lists(documents: Iterable[object]) -> Iterator[object]:
 
 
 def _checked(document: object, where: str) -> Manifest:
+    """Returns the document, or raises unless it has the fields that it takes to create it."""
     if not (isinstance(document, Mapping) and isinstance(document.get("kind"), str)):
         raise ValueError(f"{where} holds a document that is no Kubernetes object, since it has no kind.")
     kind = document["kind"]
-    for path in ("metadata.name", "spec.model" if kind == ROLLOUT_REPLICA.name else "apiVersion"):
+    required = "spec.model" if kind == ROLLOUT_REPLICA.name else "apiVersion"
+    for path in ("metadata.name", required):
         value: object = document
         for field in path.split("."):
             value = value.get(field) if isinstance(value, Mapping) else None
@@ -75,7 +78,11 @@ def _read(path: Path) -> list[Any]:
 
 
 def _parse(text: bytes) -> list[Any]:
-    """JSON goes first, as in kubectl, since libyaml refuses the surrogate pair that escapes an emoji."""
+    """Returns the documents of a file. Both parsers detect its encoding themselves.
+
+    JSON is tried first, as in kubectl. libyaml refuses the surrogate pairs with which `json.dump` writes
+    an emoji, and PyYAML's own parser refuses JSON that is indented with tabs.
+    """
     try:
         return [json.loads(text, parse_float=lambda digits: _whole_if_possible(float(digits)))]
     except ValueError:
@@ -83,14 +90,17 @@ def _parse(text: bytes) -> list[Any]:
 
 
 def _whole_if_possible(number: float) -> float:
-    """kubectl sends 4e3 as 4000, which suits a field that takes an integer."""
+    """Returns 4e3 as 4000, as kubectl sends it, so that it suits a field that takes an integer."""
     return int(number) if number.is_integer() else number
 
 
 def _has_too_many_values(documents: list[Any]) -> bool:
     values = list(documents)
-    for value in values:
-        values += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    for value in values:  # the list grows as it is read
+        if isinstance(value, dict):
+            values.extend(value.values())
+        elif isinstance(value, list):
+            values.extend(value)
         if len(values) > _MAX_VALUES:
             return True
     return False
@@ -122,7 +132,7 @@ _PLAIN_WORDS = {
     "float": r"[-+]?(\.[0-9][0-9_]*|[0-9][0-9_]*(\.[0-9_]*)?)([eE][-+]?[0-9]+)?",
     "merge": r"<<",
 }
-"""Any other word is text: unlike PyYAML, kubectl knows neither dates nor numbers such as 1:30."""
+"""The unquoted words that are not text. Unlike PyYAML, kubectl knows no dates, nor numbers like 1:30."""
 
 for _type, _pattern in _PLAIN_WORDS.items():
     _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_type}", re.compile(rf"(?:{_pattern})\Z"), None)

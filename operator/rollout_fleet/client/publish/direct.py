@@ -1,7 +1,6 @@
 """`DirectTransfer`: lets a trainer that sends weights over NCCL or CUDA IPC treat the fleet as one engine."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -12,6 +11,8 @@ from rollout_fleet.api.weight_sync import SyncPhase, SyncSource, TransferSource,
 from rollout_fleet.client.connection.gateway import GatewayClient, GatewayRefusal
 from rollout_fleet.client.errors import FleetError, SyncFailed
 from rollout_fleet.client.loop_thread import wait_on
+from rollout_fleet.client.publish.options import SyncOptions
+from rollout_fleet.client.publish.pipeline import PublishPipeline
 from rollout_fleet.client.publish.publication import AsyncPublication
 from rollout_fleet.protocol import direct
 from rollout_fleet.protocol.probe import Probe
@@ -19,38 +20,36 @@ from rollout_fleet.tensors.ipc_handles import to_json
 
 T = TypeVar("T")
 
-_Announce = Callable[[int | None, SyncSource], Awaitable[AsyncPublication]]
-_FindAsleep = Callable[[], Coroutine[None, None, tuple[str, ...]]]
-"""The tags of the memory that sleeps. It raises if the run has been shut out."""
-
 
 class DirectTransfer:
-    """Made by `Run.direct_transfer`. It has the calls of vLLM's `VLLMWeightSyncClient`, which block."""
+    """Sends weights straight to the engines, with the blocking calls of vLLM's `VLLMWeightSyncClient`.
 
-    def __init__(
-        self,
-        gateway: GatewayClient,
-        loop: asyncio.AbstractEventLoop,
-        announce: _Announce,
-        find_asleep: _FindAsleep,
-    ) -> None:
+    `Run.direct_transfer` makes it.
+    """
+
+    def __init__(self, gateway: GatewayClient, pipeline: PublishPipeline, options: SyncOptions) -> None:
         self._gateway = gateway
-        self._loop = loop
-        self._announce = announce
-        self._find_asleep = find_asleep
+        self._pipeline = pipeline
+        self._options = options
+        self._loop = pipeline.loop
         self._group: direct.TransferGroup | None = None
         self._open: tuple[direct.Call, AsyncPublication] | None = None
+        """The next call of the transfer that is under way, and the version that it carries."""
 
     def get_world_size(self) -> int:
-        """The ranks of all engines that have started. The trainer's own are not among them."""
+        """Returns the number of ranks of all engines that have started, without the trainer's own."""
         answer = wait_on(self._loop, self._gateway.call("GET", direct.SIZE_PATH))
         return msgspec.json.decode(answer, type=direct.Size).ranks
 
     def init_weight_transfer_engine(self, init_info: Mapping[str, Any]) -> None:
-        """Give the `rank_offset` of the fleet's first rank. Call it again when replicas have come or gone."""
+        """Has the engines join the trainer. Call it again when replicas have come or gone.
+
+        The `rank_offset` in `init_info` is that of the fleet's first rank.
+        """
         self._group = self._open = None
         join = direct.Join(to_json(init_info))
-        wait_on(self._loop, self._find_asleep())  # a fenced trainer must not take the replicas
+        # A fenced trainer must not take the replicas from the one that has replaced it.
+        wait_on(self._loop, self._pipeline.confirm_not_fenced())
         self._group = wait_on(self._loop, self._post(direct.JOIN_PATH, join, direct.TransferGroup))
 
     def start_weight_update(self, version: int | None = None) -> None:
@@ -73,18 +72,20 @@ class DirectTransfer:
         self, weight_version: str | None = None, *, probe: Probe | None = None
     ) -> WeightSyncStatus:
         """Returns once the fleet serves the version."""
-        if self._open and weight_version not in (None, str(number := self._open[1].version.version)):
-            raise ValueError(
-                f"This transfer began as version {number}. Give start_weight_update() the version."
-            )
-        if probe and wait_on(self._loop, self._find_asleep()):
+        if self._open:
+            number = self._open[1].version.version
+            if weight_version not in (None, str(number)):
+                raise ValueError(
+                    f"This transfer began as version {number}. Give start_weight_update() the version."
+                )
+        if probe and wait_on(self._loop, self._sleeping_memory()):
             raise ValueError("A probe cannot run while the cache sleeps. Finish this transfer without one.")
         call, publication = self._take_open()
         wait_on(self._loop, self._post(direct.FINISH_PATH, replace(call, probe=probe), direct.Progress))
         return wait_on(self._loop, publication.wait())
 
     def _take_open(self) -> tuple[direct.Call, AsyncPublication]:
-        """After a call that fails, no other can follow."""
+        """Returns the open transfer and forgets it, so that no call can follow one that has failed."""
         taken, self._open = self._open, None
         if taken is None:
             raise ValueError("No transfer is under way. Call start_weight_update() first.")
@@ -93,12 +94,12 @@ class DirectTransfer:
     async def _start(
         self, group: direct.TransferGroup, number: int | None
     ) -> tuple[direct.Call, AsyncPublication]:
-        if WEIGHTS in await self._find_asleep():
+        if WEIGHTS in await self._sleeping_memory():
             raise FleetError(
                 'The fleet is asleep, so it can take no weights. Call wake(tags=["weights"]) first.'
             )
         source = SyncSource(transfer=TransferSource(group=group.name, replicas=group.replicas))
-        publication = await self._announce(number, source)
+        publication = await self._pipeline.submit_transfer(self._options, number, source)
         publication._awaited = publication._is_transfer = True
         call = direct.Call(group, publication.version)
         while not (await self._post(direct.START_PATH, call, direct.Progress)).done:
@@ -106,6 +107,11 @@ class DirectTransfer:
                 phase = (await publication.wait()).phase or SyncPhase.FAILED
                 raise SyncFailed(f"Version {publication.version} was {phase.lower()} before it was sent.")
         return call, publication
+
+    async def _sleeping_memory(self) -> tuple[str, ...]:
+        """Returns the tags of the engines' memory that sleeps, or raises if the run is fenced."""
+        await self._pipeline.confirm_not_fenced()
+        return (await self._pipeline.api.read()).spec.asleep
 
     async def _post(self, path: str, body: msgspec.Struct, kind: type[T]) -> T:
         try:

@@ -1,109 +1,124 @@
-"""Copies and writes one run's versions, each as a delta from the last. Methods block."""
+"""Holds a run's copies of its weights, and writes each version as a delta from the one before."""
 
 import logging
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field, replace
 
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.api.weight_sync import SyncSource
 from rollout_fleet.client.errors import FleetError
-from rollout_fleet.client.publish.targets import GatewayTarget, StoreTarget
+from rollout_fleet.client.publish.retention import Retention
+from rollout_fleet.client.publish.targets import PublishTarget, StoreTarget
 from rollout_fleet.client.trainer.weights_copy import WeightsCopy
 from rollout_fleet.client.trainer.weights_source import Source
 from rollout_fleet.protocol.probe import Probe
+from rollout_fleet.runtime import threads
 from rollout_fleet.weights.errors import BadWeights
 from rollout_fleet.weights.store.process_group import ProcessGroup
 from rollout_fleet.weights.store.writer import Contents, Published
 
 log = logging.getLogger("rollout_fleet")
 
-_Retention = Callable[[], tuple[WeightVersion, int] | None]
-"""The oldest version that the fleet may need and the number to leave, or None if nothing may be deleted."""
-
 
 @dataclass
-class _Room:
+class _Buffer:
+    """Memory for one version."""
+
     copy: WeightsCopy
     readers: list[Future[None]] = field(default_factory=list)
+    """The background work that must end before the copy is overwritten."""
     published: Published | None = None
     """The version that the copy holds, once that is written."""
 
 
 class Publisher:
-    """It has room for two versions: the last one written, and the next. Call `copy` and `write` in turn."""
+    """Copies and writes versions with two buffers: one for the last version written, and one for the next.
+
+    Call `copy` and `write` in turn. Every method blocks.
+    """
 
     def __init__(
-        self,
-        outlet: StoreTarget | GatewayTarget,
-        process_group: ProcessGroup,
-        dtypes: Mapping[str, str] | None = None,
+        self, target: PublishTarget, process_group: ProcessGroup, dtypes: Mapping[str, str] | None = None
     ) -> None:
-        self._outlet = outlet
+        self.background_group = process_group.duplicate()
+        """The ranks, for the one thread that works beside publishing: on the store, or on a refill."""
+        self._target = target
         self._process_group = process_group
-        self.chore_group = process_group.duplicate()
-        """For the one thread that works beside publishing: on the store, or else on refilling the fleet."""
-        self._chores = ThreadPoolExecutor(1, "rollout-fleet-store")
-        self._spare, self._base = _Room(WeightsCopy(dtypes)), _Room(WeightsCopy(dtypes))
+        self._background = threads.pool(1, "rollout-fleet-store")
+        self._last = _Buffer(WeightsCopy(dtypes))
+        self._next = _Buffer(WeightsCopy(dtypes))
         self._copying = threading.Lock()
 
     def copy(self, source: Source, probe: Probe | None = None) -> Contents:
-        wait(self._spare.readers)
-        self._spare.readers.clear()
+        """Returns a copy of the weights, so that the trainer may change its own."""
+        wait(self._next.readers)
+        self._next.readers.clear()
         with self._copying:
-            self._spare.published = None
-            return replace(self._spare.copy.fill(source, self._process_group), probe=probe)
+            self._next.published = None
+            return replace(self._next.copy.fill(source, self._process_group), probe=probe)
 
     def write(
         self, version: WeightVersion, contents: Contents, *, in_full: bool = False, keep: bool = False
     ) -> SyncSource:
-        base = None if in_full else self._base.published
+        """Encodes the version and writes it to the target. Returns where a sync finds it."""
+        base = None if in_full else self._last.published
         uri, published = self._write(version, contents, base, self._process_group, keep=keep)
-        self._spare.published = published
-        self._spare, self._base = self._base, self._spare
+        self._next.published = published
+        self._last, self._next = self._next, self._last
         return SyncSource(uri=uri, digest=published.manifest.digest)
 
     def resend(self, version: WeightVersion) -> bool | None:
-        """Writes one of the two versions in memory again, in full.
+        """Writes one of the two versions in memory again, in full, and returns True.
 
-        Returns False if it is neither, and None if some rank is taking a copy, so that it must be retried.
+        It returns False if `version` is neither, and None if some rank is taking a copy. Then try again.
         """
         # Waiting for a copy here could deadlock with a rank whose copy waits for this call.
         is_free = self._copying.acquire(blocking=False)
         try:
-            if not all(self.chore_group.all_gather(lambda: is_free, bool)):
+            if not all(self.background_group.all_gather(lambda: is_free, bool)):
                 return None
-            held = (room.published for room in (self._base, self._spare))
-            found = next((each for each in held if each and each.manifest.name == version), None)
-            if not all(self.chore_group.all_gather(lambda: found is not None, bool)):
+            found = self._find_in_memory(version)
+            if not all(self.background_group.all_gather(lambda: found is not None, bool)):
                 return False
             assert found
-            self._write(version, found.contents, None, self.chore_group, keep=False)
+            self._write(version, found.contents, None, self.background_group, keep=False)
             return True
         finally:
             if is_free:
                 self._copying.release()
 
     def tidy(
-        self, retention: _Retention = lambda: None, find_pinned: Callable[[], Iterable[str]] = list
+        self,
+        find_retention: Callable[[], Retention | None] = lambda: None,
+        find_pinned: Callable[[], Iterable[str]] = list,
     ) -> None:
-        """Starts on a snapshot if one is due, and then on deleting. The next version waits for neither."""
-        outlet, last = self._outlet, self._base.published
-        if not isinstance(outlet, StoreTarget) or last is None:
+        """Starts writing a snapshot if one is due, and then deleting old versions, in the background."""
+        target, last = self._target, self._last.published
+        if not isinstance(target, StoreTarget) or last is None:
             return
 
-        def prune() -> None:
-            if self._process_group.rank == 0 and (limits := retention()):
-                outlet.prune(*limits, find_pinned)
+        def write_snapshot() -> None:
+            target.shorten_chain(last, self.background_group)
 
-        shortening = self._chore("write a snapshot", lambda: outlet.shorten_chain(last, self.chore_group))
-        self._base.readers.append(shortening)
-        self._chore("delete old versions", prune)
+        def delete_old_versions() -> None:
+            if self._process_group.rank == 0 and (retention := find_retention()):
+                target.prune(retention.oldest_in_use, retention.keep_versions, find_pinned)
+
+        self._last.readers.append(self._in_background("write a snapshot", write_snapshot))
+        self._in_background("delete old versions", delete_old_versions)
 
     def close(self) -> None:
-        self._chores.shutdown()
-        self._spare = self._base = _Room(WeightsCopy())
+        """Waits for the background work, and frees both buffers."""
+        self._background.shutdown()
+        self._last = self._next = _Buffer(WeightsCopy())
+
+    def _find_in_memory(self, version: WeightVersion) -> Published | None:
+        for buffer in (self._last, self._next):
+            if buffer.published and buffer.published.manifest.name == version:
+                return buffer.published
+        return None
 
     def _write(
         self,
@@ -115,12 +130,12 @@ class Publisher:
         keep: bool,
     ) -> tuple[str, Published]:
         try:
-            return self._outlet.write(version, contents, base, process_group, keep=keep)
+            return self._target.write(version, contents, base, process_group, keep=keep)
         except (OSError, BadWeights) as error:
             raise FleetError(f"Version {version} could not be written: {error}") from error
 
-    def _chore(self, purpose: str, work: Callable[[], None]) -> Future[None]:
-        """A failure loses nothing: the next version tries again."""
+    def _in_background(self, purpose: str, work: Callable[[], None]) -> Future[None]:
+        """Starts work whose failure is only logged, since the next version tries it again."""
 
         def attempt() -> None:
             try:
@@ -128,4 +143,4 @@ class Publisher:
             except Exception as error:
                 log.warning("Could not %s: %s", purpose, error)
 
-        return self._chores.submit(attempt)
+        return self._background.submit(attempt)

@@ -10,17 +10,17 @@ import msgspec
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.client.errors import FleetError
 from rollout_fleet.client.publish.publisher import Publisher
-from rollout_fleet.runtime import clock
+from rollout_fleet.runtime import clock, threads
 
 log = logging.getLogger("rollout_fleet")
 
 _ROUND_SECONDS = 1
 _RESEND_SECONDS = 30
-"""The fleet's status has so long to show that an upload arrived. Another upload would replace that one."""
+"""How long the fleet's status has to show that an upload arrived, before another upload replaces it."""
 
 
-class _Round(msgspec.Struct):
-    """What one rank tells the others."""
+class _RankState(msgspec.Struct):
+    """What one rank tells the others in each round."""
 
     is_stopping: bool
     wanted: WeightVersion | None
@@ -31,10 +31,11 @@ class Refiller:
 
     Each rank of a collective run holds only its share of that copy, and only rank 0 watches the fleet. So
     every rank has a thread for this, and the threads meet once in each round.
+
+    `find_lost` returns the version that the fleet lacks, if it lacks one.
     """
 
     def __init__(self, publisher: Publisher, find_lost: Callable[[], WeightVersion | None]) -> None:
-        """`find_lost` returns the version that the fleet lacks, if it lacks one."""
         self._publisher = publisher
         self._find_lost = find_lost
         self._stopping = threading.Event()
@@ -42,11 +43,13 @@ class Refiller:
         self._asked: WeightVersion | None = None
         self._resent: dict[WeightVersion, bool] = {}
         """Whether the last try at each version succeeded. All ranks have the same entries."""
-        self._thread = threading.Thread(target=self._run, name="rollout-fleet-refill", daemon=True)
-        self._thread.start()
+        self._thread = threads.start(self._run, "rollout-fleet-refill", daemon=True)
 
     async def upload_again(self, version: WeightVersion) -> bool:
-        """For a version that was lost before any replica had proven it. Any number of ranks may ask."""
+        """Resends a version that was lost before any replica had proven it, and returns whether it could.
+
+        Any number of ranks may ask for the same version.
+        """
         while version not in self._resent and self._thread.is_alive():
             self._asked = version
             await asyncio.sleep(_ROUND_SECONDS / 10)
@@ -61,23 +64,24 @@ class Refiller:
         while True:
             self._stopping.wait(_ROUND_SECONDS)
             try:
-                rounds = self._publisher.chore_group.all_gather(self._look, _Round)
+                states = self._publisher.background_group.all_gather(self._own_state, _RankState)
             except FleetError:
                 return  # a rank is gone, which the trainer's next collective call reports
-            if any(each.is_stopping for each in rounds):
+            if any(each.is_stopping for each in states):
                 return
-            if wanted := next((each.wanted for each in rounds if each.wanted), None):
+            if wanted := next((each.wanted for each in states if each.wanted), None):
                 self._resend(wanted)
 
-    def _look(self) -> _Round:
+    def _own_state(self) -> _RankState:
         asked = None if self._asked in self._resent else self._asked
         lost = self._find_lost() if clock.monotonic() >= self._next_resend else None
-        return _Round(self._stopping.is_set(), asked or lost)
+        return _RankState(self._stopping.is_set(), asked or lost)
 
     def _resend(self, version: WeightVersion) -> None:
         try:
-            if (is_sent := self._publisher.resend(version)) is None:
-                return
+            is_sent = self._publisher.resend(version)
+            if is_sent is None:
+                return  # a rank is busy with a copy, so the next round tries again
             outcome = "It was sent again." if is_sent else "This run has no copy either, so publish another."
         except FleetError as error:
             is_sent, outcome = False, f"Sending it again failed: {error}"

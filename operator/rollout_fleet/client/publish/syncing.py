@@ -1,34 +1,14 @@
-"""Asks for a sync, and turns its ending into a result or an error."""
+"""Posts a WeightSync, and turns its ending into a result or an error."""
 
-import operator
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple, TypedDict
-
-from pydantic import ValidationError
+from typing import NamedTuple
 
 from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.version import WeightVersion
-from rollout_fleet.api.weight_sync import (
-    FleetRef,
-    SyncPhase,
-    SyncSource,
-    WeightSync,
-    WeightSyncSpec,
-    WeightSyncStatus,
-)
+from rollout_fleet.api.weight_sync import SyncPhase, WeightSync, WeightSyncSpec, WeightSyncStatus
 from rollout_fleet.client.connection.fencing import fenced_error
 from rollout_fleet.client.connection.fleet_api import FleetApi
 from rollout_fleet.client.errors import Fenced, SyncDeleted, SyncFailed
-
-TTL_SECONDS = 600
-
-
-class SyncOptions(TypedDict, total=False):
-    """Each defaults to the fleet's `spec.syncDefaults`."""
-
-    in_flight_policy: str
-    max_paused: int | str
-    timeout_seconds: int
 
 
 class PostedSync(NamedTuple):
@@ -38,42 +18,11 @@ class PostedSync(NamedTuple):
     spec: WeightSyncSpec
     name: str
     upload_again: Callable[[WeightVersion], Awaitable[bool]] | None = None
-    """For weights that went through the gateway. It returns whether they were sent."""
+    """Sends weights that went through the gateway once more, and returns whether it could."""
 
-
-def build_sync_spec(
-    fleet: str, version: WeightVersion, source: SyncSource, options: SyncOptions
-) -> WeightSyncSpec:
-    if unknown := options.keys() - SyncOptions.__optional_keys__:
-        raise TypeError(
-            f"A sync has no option {min(unknown)!r}. It has {sorted(SyncOptions.__optional_keys__)}."
-        )
-    fields = {
-        "rollout_replica_ref": FleetRef(name=fleet),
-        "epoch": version.epoch,
-        "version": operator.index(version.version),
-        "source": source,
-        "ttl_seconds_after_finished": TTL_SECONDS,
-    }
-    try:
-        return WeightSyncSpec.model_validate(fields | options)
-    except ValidationError as error:
-        first, advice = error.errors()[0], ", or: ".join(problem["msg"] for problem in error.errors())
-        raise ValueError(f"{first['loc'][0]} is {first['input']!r}: {advice}.") from None
-
-
-def check_sync(version: int, options: SyncOptions) -> None:
-    """Raises for bad arguments, before an epoch is claimed or anything is written."""
-    build_sync_spec("fleet", WeightVersion(0, version), SyncSource(), options)
-
-
-def _outcome_of(sync: WeightSync) -> WeightSyncStatus:
-    """A sync that a newer one overtook has not failed: its phase is Superseded."""
-    failed = sync.status.condition("Failed")
-    if failed and sync.status.phase is SyncPhase.FAILED:
-        error = Fenced if failed.reason == "Fenced" else SyncFailed
-        raise error(f"Version {sync.version} was not served ({failed.reason}): {failed.message}")
-    return sync.status
+    @property
+    def version(self) -> WeightVersion:
+        return WeightVersion(self.spec.epoch, self.spec.version)
 
 
 async def post_sync(api: FleetApi, fleet: RolloutReplica, spec: WeightSyncSpec) -> PostedSync:
@@ -81,37 +30,56 @@ async def post_sync(api: FleetApi, fleet: RolloutReplica, spec: WeightSyncSpec) 
 
 
 async def await_outcome(api: FleetApi, posted: PostedSync) -> WeightSyncStatus:
-    """Returns or raises what became of a sync's version, which may take another sync to find out.
+    """Returns the final status of a sync's version, or raises if that version was refused.
 
-    A version whose sync is deleted may land all the same, and the operator then says so of a second sync.
-    An upload that was lost with its replica is no fault of the weights, so it is made once more.
+    Finding out may take another sync. A version whose sync was deleted may land all the same, and the
+    operator then says so of a second sync. An upload that was lost with its replica is no fault of the
+    weights, so it is made once more.
     """
-    spec, name, upload_again, is_repeat = posted.spec, posted.name, posted.upload_again, False
-    version = WeightVersion(spec.epoch, spec.version)
+    name, upload_again = posted.name, posted.upload_again
+    is_repeat = False
     while True:
         try:
             sync = await api.finished_sync(name)
         except SyncDeleted:
-            fleet = await api.find()
-            if fence := fenced_error(fleet, posted.fleet.metadata.uid, spec.epoch):
-                raise fence from None
-            if _is_overtaken(fleet, version):
-                return WeightSyncStatus(phase=SyncPhase.SUPERSEDED)
-            if spec.source.transfer:  # its weights were sent once, and cannot be asked for again
-                if fleet and fleet.status.target == version:
-                    return WeightSyncStatus(phase=SyncPhase.COMPLETE)
-                raise
+            if status := await _status_from_fleet(api, posted):
+                return status
+            if posted.spec.source.transfer:
+                raise  # its weights were sent once, and cannot be asked for again
         else:
-            failed = sync.status.condition("Failed") if sync.status.phase is SyncPhase.FAILED else None
-            if is_repeat and failed and failed.reason == "Stale":
-                return WeightSyncStatus(phase=SyncPhase.SUPERSEDED)  # between the two syncs
-            if not (
-                failed and failed.reason == "StagingFailed" and upload_again and await upload_again(version)
-            ):
-                return _outcome_of(sync)
-            upload_again = None
-        name, is_repeat = await api.post_sync(posted.fleet, spec), True
+            reason = _failure_reason(sync)
+            if reason == "Stale" and is_repeat:  # a newer version landed between the two syncs
+                return WeightSyncStatus(phase=SyncPhase.SUPERSEDED)
+            if reason == "StagingFailed" and upload_again and await upload_again(posted.version):
+                upload_again = None
+            else:
+                return _status_unless_failed(sync)
+        name = await api.post_sync(posted.fleet, posted.spec)
+        is_repeat = True
 
 
-def _is_overtaken(fleet: RolloutReplica | None, version: WeightVersion) -> bool:
-    return bool(fleet and fleet.status.target and fleet.status.target > version)
+async def _status_from_fleet(api: FleetApi, posted: PostedSync) -> WeightSyncStatus | None:
+    """Returns what the fleet's own status says of a deleted sync, or None if that settles nothing."""
+    fleet = await api.find()
+    if error := fenced_error(fleet, posted.fleet.metadata.uid, posted.spec.epoch):
+        raise error from None
+    target = fleet.status.target if fleet else None
+    if target and target > posted.version:
+        return WeightSyncStatus(phase=SyncPhase.SUPERSEDED)
+    if target == posted.version and posted.spec.source.transfer:
+        return WeightSyncStatus(phase=SyncPhase.COMPLETE)
+    return None
+
+
+def _failure_reason(sync: WeightSync) -> str | None:
+    failed = sync.status.condition("Failed")
+    return failed.reason if failed and sync.status.phase is SyncPhase.FAILED else None
+
+
+def _status_unless_failed(sync: WeightSync) -> WeightSyncStatus:
+    """Raises for a sync that failed. One that a newer sync overtook has not failed, but is Superseded."""
+    failed = sync.status.condition("Failed")
+    if failed and sync.status.phase is SyncPhase.FAILED:
+        error_type = Fenced if failed.reason == "Fenced" else SyncFailed
+        raise error_type(f"Version {sync.version} was not served ({failed.reason}): {failed.message}")
+    return sync.status

@@ -1,10 +1,10 @@
-"""Where a run's versions go: into the fleet's store, or through its gateway. Methods block."""
+"""The two places that a run's versions can go: the fleet's store, or a replica behind its gateway."""
 
 import os
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
@@ -30,7 +30,24 @@ _Await = Callable[[Coroutine[Any, Any, Any]], Any]
 _UPLOAD_TRIES = 3
 
 
+class PublishTarget(Protocol):
+    """A place that versions are written to."""
+
+    def write(
+        self,
+        version: WeightVersion,
+        contents: Contents,
+        base: Published | None,
+        process_group: ProcessGroup,
+        *,
+        keep: bool,
+    ) -> tuple[str, Published]:
+        """Blocks until the version is written, as a delta from `base` if it can be. Returns its URI too."""
+
+
 class StoreTarget:
+    """Writes versions into a weight store, and keeps the store from growing without end."""
+
     def __init__(self, store: Folder) -> None:
         self._store = store
         self._history = StoreHistory()
@@ -47,7 +64,7 @@ class StoreTarget:
         folder = version_folder(self._store, version)
 
         def can_build_on_base() -> bool:
-            """Snapshots may keep failing, and a chain must still end."""
+            """Returns False once the chain is far too long, as it gets if snapshots keep failing."""
             return base is not None and len(self._history.chain(base.manifest.name)) <= 2 * SNAPSHOT_EVERY
 
         base = base if process_group.on_rank_zero(can_build_on_base, bool) else None
@@ -57,7 +74,10 @@ class StoreTarget:
         return folder.uri, published
 
     def shorten_chain(self, published: Published, process_group: ProcessGroup) -> None:
-        """No replica that follows the deltas needs a snapshot, so none waits for it."""
+        """Writes the version again as a full snapshot, if its chain of deltas is long or broken.
+
+        Only a new replica needs the snapshot, so no sync waits for it.
+        """
         version = published.manifest.name
 
         def is_due() -> bool:
@@ -76,7 +96,10 @@ class StoreTarget:
     def prune(
         self, oldest_in_use: WeightVersion, latest: int, find_pinned: Callable[[], Iterable[str]] = list
     ) -> None:
-        """`find_pinned` gives the URIs that fleets are pinned to, besides those that the store knows of."""
+        """Deletes the versions that are not in use, pinned, kept or among the `latest`.
+
+        `find_pinned` returns the URIs that fleets are pinned to, besides those that the store knows of.
+        """
         if not (unneeded := self._history.unneeded(oldest_in_use, latest)):
             return
         pinned = read_pins(self._store, unneeded[0].version.epoch)
@@ -89,7 +112,7 @@ class StoreTarget:
 
 
 class GatewayTarget:
-    """One replica takes the files, and the others copy the version from it.
+    """Uploads versions to one replica, from which the others copy them.
 
     A trainer in that replica's own pod writes them into the memory that it shares with the agent.
     """
@@ -107,14 +130,15 @@ class GatewayTarget:
         *,
         keep: bool,
     ) -> tuple[str, Published]:
-        pod, uploads = os.environ.get(POD_IP_VARIABLE), Path(os.environ.get(UPLOADS_VARIABLE, ""))
+        pod = os.environ.get(POD_IP_VARIABLE)
+        uploads = Path(os.environ.get(UPLOADS_VARIABLE, ""))
         request = msgspec.json.encode(UploadRequest(version, base.manifest.digest if base else None, pod))
 
-        def begin() -> UploadSlot:
+        def ask_for_slot() -> UploadSlot:
             return msgspec.json.decode(self._post(UPLOAD_PATH, request, {}), type=UploadSlot)
 
         for _ in range(_UPLOAD_TRIES):
-            slot = process_group.on_rank_zero(begin, UploadSlot)
+            slot = process_group.on_rank_zero(ask_for_slot, UploadSlot)
             address = {"replica": slot.replica, "epoch": str(version.epoch), "version": str(version.version)}
             upload: Destination = _Upload(self._post, address)
             if pod and slot.host == pod and uploads.is_absolute():
@@ -134,12 +158,17 @@ class GatewayTarget:
         try:
             answer: bytes = self._wait_for(self._gateway.call("POST", path, body, query))
         except GatewayRefusal as error:
-            raise (ReplicaGone if error.status == REPLICA_GONE else FleetError)(str(error)) from error
+            error_type = ReplicaGone if error.status == REPLICA_GONE else FleetError
+            raise error_type(str(error)) from error
         return answer
 
 
 class _Upload(Destination):
-    """The replica reads nothing until the sync is posted, and clears what a failed upload leaves."""
+    """A folder on one replica, whose files are sent through the gateway in pieces.
+
+    No write needs to be atomic or undone: the replica reads nothing until the sync is posted, and clears
+    what a failed upload leaves.
+    """
 
     def __init__(self, post: Callable[[str, bytes, dict[str, str]], bytes], address: dict[str, str]) -> None:
         self._post = post

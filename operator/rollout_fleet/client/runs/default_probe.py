@@ -16,7 +16,10 @@ _QUANTIZED_TOLERANCE = 1.0
 
 
 def make_probe(model: Any, tokens: Sequence[int], *, is_fleet_quantized: bool) -> Probe | None:
-    """Returns None unless `model` is a language model that can run as it is. All ranks of FSDP2 call this."""
+    """Returns the model's logprobs for `tokens`, or None unless it is a language model that can run as is.
+
+    Under FSDP2, all ranks must call this together.
+    """
     if len(tokens) < 2 or not _can_run(model):
         return None
     try:
@@ -44,6 +47,7 @@ def _can_run(model: Any) -> bool:
 
 
 def _score(model: Any, tokens: Sequence[int]) -> Any:
+    """Returns the logprob of each token after the first, and leaves torch's random state as it was."""
     import torch
 
     embeddings = model.get_input_embeddings().weight

@@ -1,6 +1,6 @@
-"""The run of a trainer that speaks another framework's protocol, and so names no epoch itself.
+"""The run of an outside trainer, which speaks another framework's protocol and so names no epoch itself.
 
-Its run key stands for it. The fleet's annotations say which such run holds which epoch. Once anyone else has
+A run key stands for the run. The fleet's annotations say which such run holds which epoch. Once anyone else has
 claimed a later epoch they no longer match, and that revokes the key.
 """
 
@@ -22,7 +22,8 @@ class Revoked(Fenced):
 
 async def issue_run_key(api: FleetApi) -> tuple[str, int]:
     """Claims an epoch for a new run, which shuts out any earlier one. Returns the run's key and epoch."""
-    token, nonce = await api.token(), randomness.token_hex(4)
+    token = await api.token()
+    nonce = randomness.token_hex(4)
 
     def annotate(_: RolloutReplica, epoch: int) -> dict[str, str | None]:
         return {
@@ -43,8 +44,10 @@ class OutsideRun:
         self._name = name
 
     def holds_epoch(self, fleet: RolloutReplica) -> bool:
-        marks = fleet.metadata.annotations
-        return (marks.get(_EPOCH_ANNOTATION), marks.get(_RUN_ANNOTATION)) == (str(fleet.epoch), self._name)
+        """Returns whether the fleet's present epoch is this run's."""
+        annotations = fleet.metadata.annotations
+        is_outside_epoch = annotations.get(_EPOCH_ANNOTATION) == str(fleet.epoch)
+        return is_outside_epoch and annotations.get(_RUN_ANNOTATION) == self._name
 
     def check(self, fleet: RolloutReplica, *, changes_weights: bool) -> None:
         """Raises `Revoked` unless this run may change the fleet.

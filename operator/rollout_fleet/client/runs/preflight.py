@@ -12,7 +12,8 @@ from typing import Any
 import msgspec
 
 from rollout_fleet.client.connection.gateway import GatewayClient, GatewayRefusal
-from rollout_fleet.client.errors import Unavailable
+from rollout_fleet.client.errors import SyncFailed, Unavailable
+from rollout_fleet.client.loop_thread import wait_on
 from rollout_fleet.client.trainer.weights_source import Source, check_whole, is_sharded
 from rollout_fleet.protocol.http import DTYPES_PATH
 from rollout_fleet.protocol.served_model import WeightSamples
@@ -26,6 +27,7 @@ from rollout_fleet.weights.format.manifest import record_tensors
 from rollout_fleet.weights.importers import peft
 from rollout_fleet.weights.parallel import merged
 from rollout_fleet.weights.store.process_group import ProcessGroup
+from rollout_fleet.weights.store.writer import Contents
 
 log = logging.getLogger("rollout_fleet")
 
@@ -33,7 +35,26 @@ _ANSWER_SECONDS = 30
 _COMPARED_VALUES = 64
 
 
-def outline(
+def check_fit(
+    contents: Contents,
+    source: Source | None,
+    process_group: ProcessGroup,
+    gateway: GatewayClient,
+    loop: asyncio.AbstractEventLoop,
+) -> FitVerdict:
+    """Returns a replica's verdict on the version, and raises if the fleet would refuse it."""
+    files = {**(source.config_files if source else {}), **contents.side_files}
+    base_samples = process_group.on_every_rank(
+        lambda: source.sample_base() if source and process_group.rank == 0 else {}
+    )
+    outline = _outline(contents.tensors, files, base_samples, process_group)
+    verdict = process_group.on_rank_zero(lambda: wait_on(loop, _ask_verdict(gateway, outline)), FitVerdict)
+    if verdict.fault:
+        raise SyncFailed(f"The run was not begun (BadWeights): {verdict.fault}")
+    return verdict
+
+
+def _outline(
     tensors: Tensors, files: Mapping[str, bytes], base_samples: WeightSamples, process_group: ProcessGroup
 ) -> VersionOutline:
     """Returns what a replica needs to judge the version. Each rank hashes and checks its own share."""
@@ -49,8 +70,9 @@ def outline(
         return tensors.watched(check).hash(process_group.own_ranges(tensors.ranges)), non_finite
 
     shares = process_group.all_gather(inspect, tuple[dict[str, str], set[str]])
-    # A base's values say more than its name, which may be that of a copy.
-    checked = {*CHECKED_FILES} - ({peft.CONFIG_NAME} if base_samples else set())
+    checked = set(CHECKED_FILES)
+    if base_samples:  # the values of an adapter's base say more than its name, which may be that of a copy
+        checked.discard(peft.CONFIG_NAME)
     return VersionOutline(
         tensors=record_tensors(tensors.tensor_specs, merged(hashes for hashes, _ in shares)),
         non_finite=frozenset().union(*(names for _, names in shares)),
@@ -65,29 +87,31 @@ def comparing_ranks(source: Source, process_group: ProcessGroup) -> Iterator[Non
 
     Each rank publishes its share of them, so ranks that began from different weights would publish a mixture.
     """
-    glimpses: dict[str, int] = {}
+    fingerprints: dict[str, int] = {}
 
     def watch(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
         for name, tensor in pairs:
             if not is_sharded(tensor):
                 check_whole(name, tensor)
-                glimpses[name] = _glimpse(tensor)
+                fingerprints[name] = _fingerprint(tensor)
             yield name, tensor
 
-    def compare(first: Mapping[str, int]) -> None:
-        if others := [name for name, glimpse in glimpses.items() if first.get(name, glimpse) != glimpse]:
+    def compare(rank_zeros: Mapping[str, int]) -> None:
+        differing = [name for name, own in fingerprints.items() if rank_zeros.get(name, own) != own]
+        if differing:
             raise ValueError(
-                f"Tensor {min(others)} is no DTensor, yet it differs between the ranks. Give every rank the "
+                f"Tensor {min(differing)} is no DTensor, yet it differs between the ranks. Give every rank the "
                 "same whole tensors, or begin the run on one rank with collective=False."
             )
 
     if process_group.size > 1:
         source.pairs = watch(source.pairs)
     yield
-    process_group.all_gather(partial(compare, process_group.on_rank_zero(lambda: glimpses, dict[str, int])))
+    rank_zeros = process_group.on_rank_zero(lambda: fingerprints, dict[str, int])
+    process_group.all_gather(partial(compare, rank_zeros))
 
 
-def _glimpse(tensor: Any) -> int:
+def _fingerprint(tensor: Any) -> int:
     """Returns a hash of a few values from all over the tensor."""
     import torch
 
@@ -96,19 +120,22 @@ def _glimpse(tensor: Any) -> int:
 
 
 async def ask_dtypes(gateway: GatewayClient) -> dict[str, str]:
+    """Returns the dtype in which the engines hold each tensor."""
     answer = await _ask("publishes its tensors uncast", gateway.call("GET", DTYPES_PATH))
     return msgspec.json.decode(answer, type=dict[str, str])
 
 
-async def ask_verdict(gateway: GatewayClient, version: VersionOutline) -> FitVerdict:
-    call = gateway.call("POST", FIT_PATH, msgspec.json.encode(version))
-    return msgspec.json.decode(
-        await _ask("claims its epoch with its weights unchecked", call), type=FitVerdict
-    )
+async def _ask_verdict(gateway: GatewayClient, outline: VersionOutline) -> FitVerdict:
+    call = gateway.call("POST", FIT_PATH, msgspec.json.encode(outline))
+    answer = await _ask("claims its epoch with its weights unchecked", call)
+    return msgspec.json.decode(answer, type=FitVerdict)
 
 
 async def _ask(consequence: str, call: Awaitable[bytes]) -> bytes:
-    """Returns an empty object if no replica can answer, as a trainer with a store need not reach one."""
+    """Returns the answer, or an empty JSON object if no replica can give one.
+
+    A trainer that writes to a store need not reach the gateway, so that only logs the `consequence`.
+    """
     try:
         async with asyncio.timeout(_ANSWER_SECONDS):
             return await call
