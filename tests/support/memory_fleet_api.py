@@ -14,6 +14,8 @@ from rollout_fleet.client.errors import SyncDeleted
 from rollout_fleet.protocol.target_history import TargetHistory
 from rollout_fleet.runtime import clock
 
+_uids = itertools.count(1)
+
 
 class MemoryFleetApi(FleetApi):
     """Keeps one fleet and its syncs. Clients on any thread's event loop may share it.
@@ -46,7 +48,7 @@ class MemoryFleetApi(FleetApi):
 
     async def watch(self):
         seen = None
-        async with aclosing(self._changes()) as changes:
+        async with aclosing(self.changes()) as changes:
             async for _ in changes:
                 if (fleet := self.fleet) is None:
                     return
@@ -80,7 +82,7 @@ class MemoryFleetApi(FleetApi):
         return name
 
     async def finished_sync(self, name):
-        async with aclosing(self._changes()) as changes:
+        async with aclosing(self.changes()) as changes:
             async for _ in changes:
                 if (sync := self.weight_syncs.get(name)) is None:
                     raise SyncDeleted(f"WeightSync {name} was deleted before it finished.")
@@ -102,6 +104,20 @@ class MemoryFleetApi(FleetApi):
 
     async def close(self):
         pass
+
+    async def changes(self):
+        """Yields at once, and then whenever any resource has changed."""
+        changed = asyncio.Event()
+        with self._lock:
+            self._watchers[changed] = asyncio.get_running_loop()
+        try:
+            while True:
+                yield
+                await changed.wait()
+                changed.clear()
+        finally:
+            with self._lock:
+                del self._watchers[changed]
 
     def write_status(self, **fields):
         with self._lock:
@@ -142,7 +158,7 @@ class MemoryFleetApi(FleetApi):
         return name
 
     def _metadata(self, name):
-        identity = {"name": name, "namespace": self.namespace, "uid": name}
+        identity = {"name": name, "namespace": self.namespace, "uid": f"uid-{next(_uids)}"}
         return identity | {"generation": 1, "creationTimestamp": clock.now()}
 
     def _write_fleet(self, metadata, **fields):
@@ -154,20 +170,6 @@ class MemoryFleetApi(FleetApi):
     def _notify(self):
         for changed, loop in self._watchers.items():
             loop.call_soon_threadsafe(changed.set)
-
-    async def _changes(self):
-        """Yields at once, and then whenever any resource has changed."""
-        changed = asyncio.Event()
-        with self._lock:
-            self._watchers[changed] = asyncio.get_running_loop()
-        try:
-            while True:
-                yield
-                await changed.wait()
-                changed.clear()
-        finally:
-            with self._lock:
-                del self._watchers[changed]
 
 
 def _merged(fields, patch):

@@ -19,13 +19,12 @@ from rollout_fleet.client.connection.manifest_file import ManifestSource, load_m
 from rollout_fleet.client.connection.readiness import START_SECONDS, can_take_weights, is_scaled
 from rollout_fleet.client.connection.states import CONTROL_SECONDS
 from rollout_fleet.client.errors import Fenced, FleetError
-from rollout_fleet.client.publish.options import PublishOptions, SyncOptions, check_sync
+from rollout_fleet.client.publish.options import PublishOptions, SyncOptions
 from rollout_fleet.client.publish.publication import AsyncPublication
+from rollout_fleet.client.runs import rollback
 from rollout_fleet.client.runs.begin import begin_run
 from rollout_fleet.client.runs.registry import RunRegistry
-from rollout_fleet.client.runs.rollback import serve_stored
 from rollout_fleet.client.runs.run import AsyncRun
-from rollout_fleet.client.runs.stored_versions import find_earlier_target, find_stored
 from rollout_fleet.client.sampling.parameters import Sampling
 from rollout_fleet.client.sampling.sampler import Sampler
 from rollout_fleet.client.trainer.adapter_source import Adapter
@@ -34,7 +33,6 @@ from rollout_fleet.client.trainer.weights_source import Source, Weights
 from rollout_fleet.protocol import http
 from rollout_fleet.protocol.hybrid import NAME_VARIABLE, URL_VARIABLE
 from rollout_fleet.protocol.probe import Probe
-from rollout_fleet.runtime import threads
 from rollout_fleet.trajectories.trajectory import Group, Prompt
 from rollout_fleet.weights.store.writer import Contents
 
@@ -210,19 +208,13 @@ class AsyncFleet:
         self, version: int, *, epoch: int | None = None, **options: Unpack[SyncOptions]
     ) -> WeightVersion:
         """Serves an earlier version again, in a new epoch that fences the trainer. Returns its new name."""
-        check_sync(version, options)
-        fleet = await self._api.read()
-        source = find_earlier_target(await self._api.read_targets(), fleet.spec.weight_store, version, epoch)
-        return await serve_stored(self._api, fleet, source, version, options, self._runs.supersede)
+        return await rollback.roll_back(self._api, version, epoch, options, self._runs.supersede)
 
     async def pin(
         self, version: int, *, epoch: int | None = None, **options: Unpack[SyncOptions]
     ) -> WeightVersion:
         """Serves a version that any fleet's run left in the store. Returns its name here, in a new epoch."""
-        check_sync(version, options)
-        fleet = await self._api.until(can_take_weights, START_SECONDS)
-        source = await threads.run(find_stored, fleet.spec.weight_store, version, epoch)
-        return await serve_stored(self._api, fleet, source, version, options, self._runs.supersede)
+        return await rollback.pin(self._api, version, epoch, options, self._runs.supersede)
 
     async def scale(self, replicas: int, *, wait: bool = True, timeout: float | None = START_SECONDS) -> None:
         """Sets the number of replicas and, with `wait`, returns once the fleet has that many ready."""

@@ -8,7 +8,7 @@ import pytest
 from rollout_fleet import FleetError, WeightVersion
 from rollout_fleet.api.storage import WeightStore
 from rollout_fleet.client.publish.targets import StoreTarget
-from rollout_fleet.client.runs.stored_versions import find_stored
+from rollout_fleet.client.runs.rollback import find_stored
 from rollout_fleet.weights.checkpoint import open_checkpoint
 from rollout_fleet.weights.store.claims import (
     Claim,

@@ -1,7 +1,7 @@
 """The run of an outside trainer, which speaks another framework's protocol and so names no epoch itself.
 
-A run key stands for the run. The fleet's annotations say which such run holds which epoch. Once anyone else has
-claimed a later epoch they no longer match, and that revokes the key.
+A run key stands for the run. The fleet's annotations say which such run holds which epoch. Once anyone else
+has claimed a later epoch they no longer match, and that revokes the key.
 """
 
 from rollout_fleet.api.meta import API_GROUP

@@ -100,8 +100,8 @@ def comparing_ranks(source: Source, process_group: ProcessGroup) -> Iterator[Non
         differing = [name for name, own in fingerprints.items() if rank_zeros.get(name, own) != own]
         if differing:
             raise ValueError(
-                f"Tensor {min(differing)} is no DTensor, yet it differs between the ranks. Give every rank the "
-                "same whole tensors, or begin the run on one rank with collective=False."
+                f"Tensor {min(differing)} is no DTensor, yet it differs between the ranks. Give every rank "
+                "the same whole tensors, or begin the run on one rank with collective=False."
             )
 
     if process_group.size > 1:

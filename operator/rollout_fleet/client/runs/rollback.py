@@ -17,10 +17,11 @@ from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.api.weight_sync import SyncSource
 from rollout_fleet.client.connection.fleet_api import FleetApi
-from rollout_fleet.client.publish.options import SyncOptions, build_sync_spec
+from rollout_fleet.client.connection.readiness import START_SECONDS, can_take_weights
+from rollout_fleet.client.publish.options import SyncOptions, build_sync_spec, check_sync
 from rollout_fleet.client.publish.retention import pinned_uris
 from rollout_fleet.client.publish.syncing import await_outcome, post_sync
-from rollout_fleet.client.runs.stored_versions import check_present
+from rollout_fleet.client.runs.stored_versions import check_present, find_earlier_target, find_stored
 from rollout_fleet.runtime import threads
 from rollout_fleet.weights.folder import Folder
 from rollout_fleet.weights.store.claims import add_pin, remove_pin
@@ -31,7 +32,27 @@ log = logging.getLogger("rollout_fleet")
 _ChangePin = Callable[[Folder, WeightVersion, str], None]
 
 
-async def serve_stored(
+async def roll_back(
+    api: FleetApi, number: int, epoch: int | None, options: SyncOptions, on_claimed: Callable[[int], None]
+) -> WeightVersion:
+    """Serves one of the fleet's earlier targets in a new epoch, and returns its new name."""
+    check_sync(number, options)
+    fleet = await api.read()
+    source = find_earlier_target(await api.read_targets(), fleet.spec.weight_store, number, epoch)
+    return await _serve_in_new_epoch(api, fleet, source, number, options, on_claimed)
+
+
+async def pin(
+    api: FleetApi, number: int, epoch: int | None, options: SyncOptions, on_claimed: Callable[[int], None]
+) -> WeightVersion:
+    """Serves a version that any run left in the store in a new epoch, and returns its new name."""
+    check_sync(number, options)
+    fleet = await api.until(can_take_weights, START_SECONDS)
+    source = await threads.run(find_stored, fleet.spec.weight_store, number, epoch)
+    return await _serve_in_new_epoch(api, fleet, source, number, options, on_claimed)
+
+
+async def _serve_in_new_epoch(
     api: FleetApi,
     fleet: RolloutReplica,
     source: SyncSource,
