@@ -15,7 +15,6 @@ from rollout_fleet.weights.packing import no_progress, unpack
 from rollout_fleet.weights.store.disk import DiskFolder
 from tests.support.models.described_model import PROBE_TOKENS, TEMPLATE, layout_of
 from tests.support.models.tiny_llama import build_model, stepped, with_adapter
-from tests.support.stand_in_operator import StandInOperator
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 10000.0, "original_max_position_embeddings": 1024}
 
@@ -49,7 +48,7 @@ def begin_unserved(rig, fleet):
     """The replica judges the first version but does not load it. Returns that version's manifest."""
 
     async def begin(model, **options):
-        fleet._kubernetes = StandInOperator(rig.store_uri, [])
+        rig.operator.replicas = []
         run = await fleet.begin(model, **options)
         return read_manifest(DiskFolder(rig.store / f"epoch-{run.epoch}/version-0"))
 
@@ -155,9 +154,7 @@ async def test_replicas_that_cannot_judge_are_passed_over_and_do_not_stop_a_run(
 
 
 async def test_a_format_that_the_replicas_cannot_read_claims_no_epoch(rig, fleet, monkeypatch):
-    fleet._kubernetes = operator = StandInOperator(rig.store_uri, rig.replicas)
-    status = operator._fleet.status.model_copy(update={"manifest_formats": [1]})
-    operator._fleet = operator._fleet.model_copy(update={"status": status})
+    rig.operator.write_status(manifest_formats=[1])
     await fleet.begin(build_model(1))
     monkeypatch.setattr("rollout_fleet.client.runs.begin.FORMAT", 2)
 
@@ -258,7 +255,7 @@ class TestTheDefaultProbe:
         assert torch.equal(torch.get_rng_state(), random_state)
 
     async def test_the_first_version_can_be_published_again_without_it(self, rig, fleet):
-        fleet._kubernetes = StandInOperator(rig.store_uri, [])
+        rig.operator.replicas = []
         run = await fleet.begin(build_model(1), version=5)
 
         assert (await (await run.publish(build_model(1), 5)).wait()).phase == "Complete"
