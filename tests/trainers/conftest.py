@@ -1,45 +1,74 @@
 """A fleet with the real API server, operator, bridge, gateway, agent and vLLM, for other people's clients."""
 
+import contextlib
 import json
-import os
-import subprocess
+import socket
+import sys
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import pytest
 
-from tests.control_plane.conftest import admin, installation  # noqa: F401
-from tests.control_plane.simulated_fleet import SimulatedFleet
-from tests.control_plane.test_outside_trainers import new_run_key
+from tests.control_plane.conftest import admin, installation, kubectl, simulated  # noqa: F401
 from tests.engine.vllm_process import running_vllm
-from tests.support.kubectl import Kubectl
 from tests.support.models.tiny_llama import save_model
 from tests.support.processes import ROOT, hack_output
+from tests.support.waiting import eventually
+
+CLIENTS = Path(__file__).with_name("clients")
+
+
+@contextlib.contextmanager
+def started_vllm(folder, **settings):
+    """Yields the engine once it listens. Waiting for it through the fleet's status would cost a core."""
+
+    def listens():
+        with socket.socket() as connection:
+            return connection.connect_ex((address.hostname, address.port)) == 0
+
+    with running_vllm(folder, model=save_model(folder / "model", 0), **settings) as engine:
+        address = urlsplit(engine.url)
+        eventually(listens, 300, 0.5)
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def engine_for_files(tmp_path_factory):
+    """Returns an engine for trainers that save files, be they adapters or deltas."""
+    with started_vllm(tmp_path_factory.mktemp("files"), lora={"maxRank": 8}, transfer=None) as engine:
+        yield engine
 
 
 @pytest.fixture
-def against(admin, installation, tmp_path, monkeypatch):  # noqa: F811
-    """Runs a script of `clients/` in the trainers' own environment, and returns what it printed last."""
+def engine_for_transfers(tmp_path_factory):
+    with started_vllm(tmp_path_factory.mktemp("transfers")) as engine:
+        yield engine
 
-    def run(script, **engine):
-        namespace = Path(script).stem.replace("_", "-")
-        admin("create", "namespace", namespace)
-        monkeypatch.setenv("KUBECONFIG", admin.environment["KUBECONFIG"])
-        kubectl = Kubectl(namespace, admin.environment)
-        with SimulatedFleet(kubectl, tmp_path) as fleet:
-            model = save_model(fleet.store / "model", 0)
-            with running_vllm(tmp_path, model=model, **engine) as vllm:
-                fleet.real_engine_url = vllm.url
-                fleet.start(1, bridge=installation.bridge_url, patience=240)
-                url = fleet.url.replace("//", f"//run:{new_run_key(kubectl)}@")
-                command = [hack_output("trainers"), Path(__file__).with_name("clients") / script, url, model]
-                environment = os.environ | {
-                    "HF_HUB_OFFLINE": "1",
-                    "OPENAI_API_KEY": fleet.api_key,
-                    "PYTHONPATH": str(ROOT / "tests/engine"),
-                }
-                result = subprocess.run(command, env=environment, capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr[-4000:]
+
+@pytest.fixture
+def run_client(installation, kubectl, simulated):  # noqa: F811
+    """Returns a function that runs a script of `clients/` against a new fleet around an engine.
+
+    The script runs in the trainers' own environment. The function returns the JSON that it printed last, with
+    the apply method of each sync.
+    """
+
+    def run(script, engine):
+        simulated.real_engine_url = engine.url
+        simulated.start(1, bridge=installation.bridge_url, patience=240)
+        command = Path(sys.executable).with_name("rollout-fleet")
+        key = kubectl.run(command, "run-key", "policy", "--namespace", kubectl.namespace).stdout.strip()
+        url = simulated.url.replace("//", f"//run:{key}@")
+        variables = (
+            "HF_HUB_OFFLINE=1",
+            f"OPENAI_API_KEY={simulated.api_key}",
+            f"PYTHONPATH={ROOT}/tests/engine",
+        )
+        model = save_model(simulated.store / "model", 0)
+
+        result = kubectl.run("env", *variables, hack_output("trainers"), CLIENTS / script, url, model)
+
         syncs = [sync["status"]["applyMethod"] for sync in kubectl.list("ws")]
         return SimpleNamespace(syncs=syncs, **json.loads(result.stdout.splitlines()[-1]))
 

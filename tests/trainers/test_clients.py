@@ -1,10 +1,13 @@
-"""Unmodified clients from PyPI. A gap is the largest between the fleet's logprobs and the trainer's own."""
+"""Unmodified clients from PyPI drive a fleet.
+
+A gap is the largest difference between the fleet's logprobs for a sample and the trainer's own.
+"""
 
 from tests.support.models.tiny_llama import TOLERANCE
 
 
-def test_the_openai_sdk_and_trl(against):
-    seen = against("openai_and_trl.py", lora={"maxRank": 8}, transfer=None)
+def test_the_openai_sdk_samples_and_trl_syncs_adapters(run_client, engine_for_files):
+    seen = run_client("openai_and_trl.py", engine_for_files)
 
     assert seen.openai == {
         "completion": ["length", 5, "0"],
@@ -13,18 +16,21 @@ def test_the_openai_sdk_and_trl(against):
         "errors": ["NotFoundError", "BadRequestError"],
     }
     assert (seen.trl_chooses_adapters, seen.syncs) == (True, ["Adapter"] * 2)
-    assert (len(seen.gaps), max(seen.gaps) < TOLERANCE < seen.gap_to_base) == (4, True)
+    assert len(seen.gaps) == 4
+    assert max(seen.gaps) < TOLERANCE < seen.gap_to_base
 
 
-def test_skyrl_through_three_delta_syncs(against):
-    seen = against("skyrl_deltas.py", transfer=None)
+def test_skyrl_syncs_three_deltas_and_sleeps(run_client, engine_for_files):
+    seen = run_client("skyrl_deltas.py", engine_for_files)
 
-    assert (len(seen.gaps), max(seen.gaps) < TOLERANCE < seen.gap_to_base) == (4, True)
+    assert len(seen.gaps) == 4
+    assert max(seen.gaps) < TOLERANCE < seen.gap_to_base
     assert (seen.syncs, seen.world_size, seen.slept) == (["InPlace"] * 3, [1, 1], [True, False])
 
 
-def test_vllms_own_weight_sync_client(against):
-    seen = against("vllm_transfer.py")
+def test_vllms_own_client_transfers_weights_directly(run_client, engine_for_transfers):
+    seen = run_client("vllm_transfer.py", engine_for_transfers)
 
-    assert (len(seen.gaps), max(seen.gaps) < TOLERANCE < seen.gap_to_base) == (2, True)
+    assert len(seen.gaps) == 2
+    assert max(seen.gaps) < TOLERANCE < seen.gap_to_base
     assert seen.syncs == ["Transfer"] * 2

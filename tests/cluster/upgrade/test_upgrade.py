@@ -53,7 +53,11 @@ def new_image(previous_source):
     repository, _, tag = os.environ["PREVIOUS_IMAGE"].rpartition(":")
     previous_values = values | {
         "image": values["image"] | {"repository": repository, "tag": tag},
-        "trainer": {"serviceAccounts": [{"namespace": "default", "name": "upgraded-trainer"}]},
+        "trainer": {
+            "serviceAccounts": [{"namespace": "default", "name": "upgraded-trainer"}],
+            # In that release only a trainer that uploads its weights needed to have its fleet listed.
+            "fleets": [STORELESS],
+        },
     }
     try:
         reinstall(previous_source, previous_values)

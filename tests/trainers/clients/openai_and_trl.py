@@ -1,3 +1,5 @@
+"""Samples with the OpenAI SDK and with TRL's clients, and loads two adapters as TRL's trainer does."""
+
 import json
 from types import SimpleNamespace
 from urllib.parse import urlsplit

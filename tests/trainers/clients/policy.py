@@ -1,4 +1,4 @@
-"""What each client's script shares. Each runs as `SCRIPT URL MODEL`, without this project."""
+"""The model that all clients' scripts train. Each runs as `SCRIPT URL MODEL`, without this project."""
 
 import sys
 from pathlib import Path

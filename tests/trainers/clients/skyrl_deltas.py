@@ -1,3 +1,5 @@
+"""Sends three deltas with SkyRL's own publisher, and samples with its client after each."""
+
 import asyncio
 import json
 

@@ -1,3 +1,5 @@
+"""Broadcasts two versions with vLLM's own weight sync client, and samples after each."""
+
 import json
 from concurrent.futures import ThreadPoolExecutor
 
