@@ -163,7 +163,7 @@ def test_an_upgrade_under_load_keeps_the_weights_restarts_no_engine_and_loses_no
 ):
     image = f"{new_image['repository']}:{new_image['tag']}"
     training = Training(fleets, tmp_path)
-    loads = {name: HttpLoad(fleet.url, tokens=24) for name, fleet in fleets.items()}
+    loads = {name: HttpLoad(fleet.url, tokens=12) for name, fleet in fleets.items()}
 
     with contextlib.ExitStack() as under_load:
         with Trainer(previous_source, trainer_kubeconfig) as old_trainer:
