@@ -27,49 +27,37 @@ def started_vllm(folder, **settings):
         with socket.socket() as connection:
             return connection.connect_ex((address.hostname, address.port)) == 0
 
-    with running_vllm(folder, model=save_model(folder / "model", 0), **settings) as engine:
+    with running_vllm(folder, **settings) as engine:
         address = urlsplit(engine.url)
         eventually(listens, 300, 0.5)
         yield engine
 
 
-@pytest.fixture(scope="session")
-def engine_for_files(tmp_path_factory):
-    """Returns an engine for trainers that save files, be they adapters or deltas."""
-    with started_vllm(tmp_path_factory.mktemp("files"), lora={"maxRank": 8}, transfer=None) as engine:
-        yield engine
-
-
 @pytest.fixture
-def engine_for_transfers(tmp_path_factory):
-    with started_vllm(tmp_path_factory.mktemp("transfers")) as engine:
-        yield engine
-
-
-@pytest.fixture
-def run_client(installation, kubectl, simulated):  # noqa: F811
-    """Returns a function that runs a script of `clients/` against a new fleet around an engine.
+def run_client(installation, kubectl, simulated, tmp_path):  # noqa: F811
+    """Returns a function that runs a script of `clients/` against a new fleet.
 
     The script runs in the trainers' own environment. The function returns the JSON that it printed last, with
     the apply method of each sync.
     """
 
-    def run(script, engine):
-        simulated.real_engine_url = engine.url
-        simulated.start(1, bridge=installation.bridge_url, patience=240)
-        command = Path(sys.executable).with_name("rollout-fleet")
-        key = kubectl.run(command, "run-key", "policy", "--namespace", kubectl.namespace).stdout.strip()
-        url = simulated.url.replace("//", f"//run:{key}@")
-        variables = (
-            "HF_HUB_OFFLINE=1",
-            f"OPENAI_API_KEY={simulated.api_key}",
-            f"PYTHONPATH={ROOT}/tests/engine",
-        )
+    def run(script, **engine_settings):
         model = save_model(simulated.store / "model", 0)
-
-        result = kubectl.run("env", *variables, hack_output("trainers"), CLIENTS / script, url, model)
-
+        with started_vllm(tmp_path, model=model, **engine_settings) as engine:
+            simulated.real_engine_url = engine.url
+            simulated.start(1, bridge=installation.bridge_url, patience=240)
+            url = simulated.url.replace("//", f"//run:{new_run_key()}@")
+            variables = (
+                "HF_HUB_OFFLINE=1",
+                f"OPENAI_API_KEY={simulated.api_key}",
+                f"PYTHONPATH={ROOT}/tests/engine",
+            )
+            result = kubectl.run("env", *variables, hack_output("trainers"), CLIENTS / script, url, model)
         syncs = [sync["status"]["applyMethod"] for sync in kubectl.list("ws")]
         return SimpleNamespace(syncs=syncs, **json.loads(result.stdout.splitlines()[-1]))
+
+    def new_run_key():
+        command = Path(sys.executable).with_name("rollout-fleet")
+        return kubectl.run(command, "run-key", "policy", "--namespace", kubectl.namespace).stdout.strip()
 
     return run

@@ -6,8 +6,8 @@ A gap is the largest difference between the fleet's logprobs for a sample and th
 from tests.support.models.tiny_llama import TOLERANCE
 
 
-def test_the_openai_sdk_samples_and_trl_syncs_adapters(run_client, engine_for_files):
-    seen = run_client("openai_and_trl.py", engine_for_files)
+def test_the_openai_sdk_samples_and_trl_syncs_adapters(run_client):
+    seen = run_client("openai_and_trl.py", lora={"maxRank": 8}, transfer=None)
 
     assert seen.openai == {
         "completion": ["length", 5, "0"],
@@ -20,16 +20,16 @@ def test_the_openai_sdk_samples_and_trl_syncs_adapters(run_client, engine_for_fi
     assert max(seen.gaps) < TOLERANCE < seen.gap_to_base
 
 
-def test_skyrl_syncs_three_deltas_and_sleeps(run_client, engine_for_files):
-    seen = run_client("skyrl_deltas.py", engine_for_files)
+def test_skyrl_syncs_three_deltas_and_sleeps(run_client):
+    seen = run_client("skyrl_deltas.py", transfer=None)
 
     assert len(seen.gaps) == 4
     assert max(seen.gaps) < TOLERANCE < seen.gap_to_base
     assert (seen.syncs, seen.world_size, seen.slept) == (["InPlace"] * 3, [1, 1], [True, False])
 
 
-def test_vllms_own_client_transfers_weights_directly(run_client, engine_for_transfers):
-    seen = run_client("vllm_transfer.py", engine_for_transfers)
+def test_vllms_own_client_transfers_weights_directly(run_client):
+    seen = run_client("vllm_transfer.py")
 
     assert len(seen.gaps) == 2
     assert max(seen.gaps) < TOLERANCE < seen.gap_to_base
