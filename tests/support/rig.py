@@ -106,7 +106,7 @@ class RigReplica:
 
     async def agent_status(self):
         async with self._rig.session.get(self.server.url + AGENT_STATUS_PATH, headers=bearer(TOKEN)) as reply:
-            return msgspec.json.decode(await reply.read(), type=AgentStatus)
+            return msgspec.json.decode(await reply.content.readline(), type=AgentStatus)
 
     async def until(self, condition):
         async def probe():
@@ -152,9 +152,9 @@ class Rig:
         self._cleanup = AsyncExitStack()
 
     async def __aenter__(self):
-        self.session = await self._cleanup.enter_async_context(
-            aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, force_close=True))
-        )
+        connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        self.session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
+        self._cleanup.push_async_callback(self.session.close)
         await self._cleanup.enter_async_context(self.operator)
         return self
 

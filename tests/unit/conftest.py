@@ -11,8 +11,13 @@ from tests.support.rig import Rig
 from tests.support.virtual_time import CountedThreads, VirtualClock, VirtualLoop
 
 
+def is_virtual(test):
+    marker = test.get_closest_marker("virtual_time")
+    return marker is not None and marker.args != (False,)
+
+
 def pytest_asyncio_loop_factories(item):
-    if item.get_closest_marker("virtual_time"):
+    if is_virtual(item):
         return {"virtual": lambda: VirtualLoop(clock.current.get())}
     return {"real": asyncio.new_event_loop}
 
@@ -21,7 +26,7 @@ def pytest_asyncio_loop_factories(item):
 def world(request):
     """A test marked `virtual_time` runs on a virtual clock, and so do all its fixtures."""
     chosen = World()
-    if request.node.get_closest_marker("virtual_time"):
+    if is_virtual(request.node):
         virtual = VirtualClock()
         chosen = World(clock=virtual, threads=CountedThreads(virtual))
     with chosen.entered():
@@ -31,7 +36,7 @@ def world(request):
 @pytest.fixture(autouse=True)
 def short_polls(request, monkeypatch):
     """On real time, a test would spend most of it waiting for the next look at an engine or at DNS."""
-    if request.node.get_closest_marker("virtual_time"):
+    if is_virtual(request.node):
         return
     monkeypatch.setattr("rollout_fleet.agent.engine.vllm.driver._HEALTH_INTERVAL", 0.1)
     monkeypatch.setattr("rollout_fleet.gateway.routing.pool._DISCOVERY_SECONDS", 0.05)

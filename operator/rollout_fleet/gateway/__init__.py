@@ -1,1 +1,6 @@
-"""The fleet's one address. It holds no state and needs nothing from Kubernetes but DNS."""
+"""The fleet's one address. It keeps nothing past a request but hints, and needs only DNS from Kubernetes.
+
+`app` puts a gateway together, and the `*_routes` modules hold its routes. A generation request passes the
+`guards`, waits in `routing` for a replica, and is carried past a lost replica by `continuation`. `compat`
+makes the fleet look like one vLLM server to trainers that know nothing else.
+"""

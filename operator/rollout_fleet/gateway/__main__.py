@@ -1,4 +1,4 @@
-"""`python -m rollout_fleet.gateway`"""
+"""Runs a gateway: `python -m rollout_fleet.gateway`."""
 
 import argparse
 import os
@@ -8,7 +8,7 @@ from rollout_fleet.api.names import GATEWAY_PORT
 from rollout_fleet.api.rollout_replica import GatewayAuth
 from rollout_fleet.gateway.app import build_gateway
 from rollout_fleet.gateway.monitoring_routes import with_metrics_port
-from rollout_fleet.gateway.routing.discovery import resolve_agents
+from rollout_fleet.gateway.routing.pool import resolve_agents
 from rollout_fleet.protocol.keys import API_KEY_VARIABLE
 from rollout_fleet.protocol.replica import AGENT_PORT
 from rollout_fleet.runtime.logs import configure_logging
@@ -31,6 +31,5 @@ if __name__ == "__main__":
     discover = partial(resolve_agents, flags.agents, flags.agent_port)
     api_key = os.environ.get(API_KEY_VARIABLE, "").strip()
     app = build_gateway(discover, token_from_environment(), flags.auth, flags.fleet, flags.bridge, api_key)
-    serve(
-        with_metrics_port(app, flags.host, flags.metrics_port), flags.host, flags.port, flags.shutdown_seconds
-    )
+    app = with_metrics_port(app, flags.host, flags.metrics_port)
+    serve(app, flags.host, flags.port, flags.shutdown_seconds)

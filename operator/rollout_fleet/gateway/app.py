@@ -1,4 +1,4 @@
-"""Puts a gateway together."""
+"""Puts a gateway together. No route that is not added here reaches a replica."""
 
 from collections.abc import AsyncIterator
 from functools import partial
@@ -7,12 +7,18 @@ from aiohttp import web
 
 from rollout_fleet.api.rollout_replica import GatewayAuth
 from rollout_fleet.gateway import network_check
+from rollout_fleet.gateway.agent_client import AgentClient
 from rollout_fleet.gateway.bridge_client import BridgeClient
 from rollout_fleet.gateway.compat.state_routes import StateRoutes
 from rollout_fleet.gateway.compat.sync_routes import SyncRoutes
-from rollout_fleet.gateway.direct_routes import DirectRoutes
-from rollout_fleet.gateway.guards.keys import Guard, answer_errors
-from rollout_fleet.gateway.routes import GatewayRoutes
+from rollout_fleet.gateway.control_routes import ControlRoutes
+from rollout_fleet.gateway.generation_routes import GenerationRoutes
+from rollout_fleet.gateway.guards.errors import answer_errors
+from rollout_fleet.gateway.guards.keys import KeyCheck
+from rollout_fleet.gateway.guards.slow_callers import SlowCallers
+from rollout_fleet.gateway.metrics import DemandMetrics
+from rollout_fleet.gateway.monitoring_routes import MonitoringRoutes
+from rollout_fleet.gateway.routing.dispatch import Dispatcher
 from rollout_fleet.gateway.routing.pool import Discover, Pool
 from rollout_fleet.gateway.transfers import Transfers
 from rollout_fleet.gateway.weight_routes import WeightRoutes
@@ -30,22 +36,30 @@ async def build_gateway(
     bridge: str | None = None,
     api_key: str | None = None,
 ) -> web.Application:
+    """Returns a gateway to the agents that `discover` finds. `bridge` is the fleet's URL at the bridge."""
     session = open_session()
-    pool = Pool(session, token)
+    agents = AgentClient(session, token)
+    bridge_client = BridgeClient(session, bridge, token)
+    pool = Pool(agents)
+    dispatcher = Dispatcher(pool)
+    transfers = Transfers(pool, agents)
+    control = ControlRoutes(pool, agents)
 
     async def run_pool(_: web.Application) -> AsyncIterator[None]:
         async with session, essential_task(pool.run(discover)):
             yield
 
     app = build_server()
-    bridge_client = BridgeClient(session, bridge, token)
-    app.middlewares.extend([answer_errors, Guard(auth, fleet, token, api_key, bridge_client).check_key])
-    routes, transfers = GatewayRoutes(pool, session, token, fleet), Transfers(pool, session, token)
-    routes.add_to(app)
-    WeightRoutes(pool, session, token).add_to(app)
-    DirectRoutes(transfers).add_to(app)
-    StateRoutes(bridge_client, transfers, partial(routes.tell_all, RESET_CACHE_PATH)).add_to(app)
-    SyncRoutes(bridge_client, transfers).add_to(app)
+    app.middlewares.append(answer_errors)
+    app.middlewares.append(KeyCheck(auth, fleet, token, api_key, bridge_client).middleware)
+    SlowCallers().add_to(app)
+
+    GenerationRoutes(pool, dispatcher, agents, fleet).add_to(app)
+    control.add_to(app)
+    MonitoringRoutes(pool, agents, fleet, DemandMetrics(pool, dispatcher, fleet)).add_to(app)
+    WeightRoutes(pool, agents, transfers).add_to(app)
+    StateRoutes(pool, bridge_client, transfers, partial(control.broadcast, RESET_CACHE_PATH)).add_to(app)
+    SyncRoutes(pool, bridge_client, transfers).add_to(app)
     network_check.add_to(app, discover)
     app.cleanup_ctx.append(run_pool)
     return app

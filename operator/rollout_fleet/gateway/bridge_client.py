@@ -1,4 +1,4 @@
-"""Asks the bridge for what only Kubernetes can do, and whether a run's key still holds."""
+"""Asks the bridge for what only Kubernetes can do, and whether a run's key is still valid."""
 
 import asyncio
 from contextlib import suppress
@@ -11,8 +11,10 @@ from aiohttp import web
 from rollout_fleet.protocol import bridge, http, keys
 from rollout_fleet.runtime.http.server import presented_key
 from rollout_fleet.runtime.recent import Recent
+from rollout_fleet.runtime.retry import retry
 
-_CONNECTION_TRIES = 30
+_RESTART_SECONDS = 30
+"""How long a call waits for a bridge that is restarting. Trainers give up at their first error."""
 _RECHECK_SECONDS = 5
 """How long a run key that the bridge has confirmed may generate before the bridge is asked again."""
 _RECHECK_TIMEOUT_SECONDS = 1
@@ -21,30 +23,34 @@ _UNLISTED = "This call needs the bridge. Add the fleet's name to bridge.fleets i
 
 
 class BridgeRefusal(Exception):
+    """The bridge did not do what was asked. `status` is the one that the trainer should get."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
 
 
 class BridgeClient:
+    """The gateway's side of the bridge. A `run` of None stands for a caller with the fleet's token."""
+
     def __init__(self, session: aiohttp.ClientSession, url: str | None, token: str) -> None:
         self._session = session
         self._url = url
         self._token = token
         self._checks: dict[str, Recent[None]] = {}
         self._revoked: dict[str, str] = {}
-        """The bridge's reason for each run that it has shut out, which is for good."""
+        """The bridge's reason for each run whose key it has revoked, which is for good."""
 
     def run_of(self, request: web.Request) -> str | None:
         """Returns the run whose key the request carries, if it carries a run key."""
         return keys.run_of(presented_key(request), self._token)
 
     async def check(self, run: str | None, *, changes_weights: bool = False) -> None:
-        """Raises if the run has been shut out. It goes before a step that the gateway takes itself."""
+        """Raises if the run's key is revoked. It goes before any change that the gateway makes itself."""
         await self.ask(bridge.CheckRun(changes_weights), run)
 
     async def check_recently(self, run: str) -> None:
-        """Raises if the run is known to be shut out. Generation goes on while the bridge cannot say."""
+        """Raises if the run's key is known to be revoked. Generation goes on while the bridge is down."""
         if run not in self._checks:
             self._checks[run] = Recent(partial(self._try_check, run), lambda: _RECHECK_SECONDS)
         if run not in self._revoked:
@@ -52,21 +58,31 @@ class BridgeClient:
         if run in self._revoked:
             raise BridgeRefusal(bridge.REVOKED, self._revoked[run])
 
-    async def ask(self, order: bridge.BridgeRequest, run: str | None) -> bridge.Outcome:
+    async def ask(self, request: bridge.BridgeRequest, run: str | None) -> bridge.Outcome:
+        """Has the bridge carry out `request` for a run, or raises BridgeRefusal."""
         if self._url is None:
             raise BridgeRefusal(_NO_BRIDGE, _UNLISTED)
+        post = partial(
+            self._session.post,
+            self._url,
+            params={bridge.RUN_PARAMETER: run} if run else {},
+            data=msgspec.json.encode(request),
+            headers=http.bearer(self._token),
+        )
         try:
-            async with await self._post(self._url, msgspec.json.encode(order), run) as reply:
-                answer = await reply.read()
+            # Only a failure to connect is retried, since the bridge has then seen nothing.
+            response = await retry(post, on=aiohttp.ClientConnectorError, within=_RESTART_SECONDS, pause=1)
+            async with response:
+                body = await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:
             raise BridgeRefusal(503, f"The bridge did not answer: {error}") from error
-        if reply.status == 401:
+        if response.status == 401:
             raise BridgeRefusal(_NO_BRIDGE, _UNLISTED)
-        if reply.status == bridge.REVOKED and run:
-            self._revoked[run] = http.message_of(answer)
-        if not reply.ok:
-            raise BridgeRefusal(reply.status, http.message_of(answer))
-        return msgspec.json.decode(answer, type=bridge.Outcome)
+        if response.status == bridge.REVOKED and run:
+            self._revoked[run] = http.message_of(body)
+        if not response.ok:
+            raise BridgeRefusal(response.status, http.message_of(body))
+        return msgspec.json.decode(body, type=bridge.Outcome)
 
     async def _try_check(self, run: str) -> None:
         try:
@@ -76,14 +92,3 @@ class BridgeClient:
         except BridgeRefusal as refusal:
             if refusal.status == _NO_BRIDGE:  # nothing could ever revoke this key
                 raise
-
-    async def _post(self, url: str, body: bytes, run: str | None) -> aiohttp.ClientResponse:
-        """Outlasts a restart of the bridge, since trainers give up at the first error."""
-        query = {bridge.RUN_PARAMETER: run} if run else {}
-        post = partial(self._session.post, url, params=query, data=body, headers=http.bearer(self._token))
-        for _ in range(_CONNECTION_TRIES):
-            try:
-                return await post()
-            except aiohttp.ClientConnectorError:
-                await asyncio.sleep(1)
-        return await post()

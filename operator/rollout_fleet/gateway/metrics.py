@@ -14,18 +14,22 @@ from rollout_fleet.runtime import clock
 
 _MAX_STREAMS = 4096
 _FORGET_SECONDS = 30
-"""A stream speaks every 5 s, but each time to any one of the gateways."""
+"""A rollout stream reports every 5 s, but each time to any one of the gateways."""
 
 
 class DemandMetrics(Collector):
-    """A stream sends only what the fleet can use now, so a gateway's queue alone never shows a need."""
+    """The fleet's slots and the demand for them, for an autoscaler.
+
+    A rollout stream sends only what the fleet can use now, so the queue alone would never show a need.
+    Each stream therefore says how much it is holding back.
+    """
 
     def __init__(self, pool: Pool, dispatcher: Dispatcher, fleet: str) -> None:
         self._pool = pool
         self._dispatcher = dispatcher
         self._fleet = fleet
         self._streams: dict[str, tuple[Withheld, float]] = {}
-        """The one that was heard longest ago is first."""
+        """What each stream last said, and when. The one that was heard longest ago is first."""
 
     def note(self, withheld: Withheld) -> None:
         self._streams.pop(withheld.stream, None)
@@ -54,8 +58,8 @@ class DemandMetrics(Collector):
         yield demand
 
 
-class ReplyCounts(Collector):
-    """A stream counts with the status that it began with."""
+class ResponseCounts(Collector):
+    """Counts generation requests by HTTP status. A streamed one counts with the status that it began with."""
 
     def __init__(self, fleet: str) -> None:
         self._fleet = fleet
@@ -67,11 +71,11 @@ class ReplyCounts(Collector):
             self._counts[response.status] += 1
 
     def collect(self) -> Iterator[CounterMetricFamily]:
-        replies = CounterMetricFamily(
+        responses = CounterMetricFamily(
             "rollout_fleet_gateway_requests",
             "Requests to generate, by HTTP status.",
             labels=["fleet", "code"],
         )
         for status, count in self._counts.items():
-            replies.add_metric([self._fleet, str(status)], count)
-        yield replies
+            responses.add_metric([self._fleet, str(status)], count)
+        yield responses

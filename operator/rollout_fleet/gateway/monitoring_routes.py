@@ -1,29 +1,29 @@
-"""The routes that tell how the whole fleet is doing. Each asks every agent, so its answer is shared."""
+"""The routes that tell how the whole fleet is doing: its health, its capacity, its replicas and metrics."""
 
-import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import suppress
 
-import aiohttp
 import msgspec
 from aiohttp import web
 from prometheus_client import CollectorRegistry, generate_latest
-from prometheus_client.registry import Collector
-from yarl import URL
 
+from rollout_fleet.api.rollout_replica import FleetState
+from rollout_fleet.gateway.agent_client import AgentClient, AgentError, fan_out
 from rollout_fleet.gateway.compat.engine_totals import EngineTotals
-from rollout_fleet.gateway.metrics import ReplyCounts
+from rollout_fleet.gateway.metrics import DemandMetrics, ResponseCounts
 from rollout_fleet.gateway.routing.pool import Endpoint, Pool
 from rollout_fleet.protocol import http
+from rollout_fleet.protocol.engine import RequestDefaults
 from rollout_fleet.protocol.replica import AgentStatus
 from rollout_fleet.protocol.stats import LOAD_PATH, REPLICA_STATS_PATH, Load, ReplicaStats
 from rollout_fleet.runtime.http.exposition import build_registry, metrics_response, serving_metrics
-from rollout_fleet.runtime.http.server import json_response
+from rollout_fleet.runtime.http.server import json_response, refusal
 from rollout_fleet.runtime.recent import Recent
 
-_SECONDS_PER_REPLICA = 0.01
-"""How long an answer serves. It keeps the share of a gateway's time that they take the same at any size."""
+_CACHE_SECONDS_PER_REPLICA = 0.01
+"""What every agent was asked is reused for longer in a larger fleet, so that its cost stays the same."""
 _AGENT_SECONDS = 4
+"""An agent that takes longer is left out."""
 _AT_ONCE = 128
 _FIRST_STATUS_SECONDS = 1
 
@@ -31,107 +31,139 @@ _OWN_METRICS = web.AppKey("own_metrics", CollectorRegistry)
 
 
 class MonitoringRoutes:
-    def __init__(
-        self, pool: Pool, session: aiohttp.ClientSession, token: str, fleet: str, demand: Collector
-    ) -> None:
+    def __init__(self, pool: Pool, agents: AgentClient, fleet: str, demand: DemandMetrics) -> None:
         self._pool = pool
-        self._session = session
-        self._headers = http.bearer(token)
-        self._replies = ReplyCounts(fleet)
+        self._agents = agents
+        self._demand = demand
+        self._responses = ResponseCounts(fleet)
         self._registry = build_registry()
         self._registry.register(demand)
-        self._registry.register(self._replies)
-        self._totals = Recent(self._add_up, self._lifetime)
-        self._replica_stats = Recent(self._take_replica_stats, self._lifetime)
+        self._registry.register(self._responses)
+        self._engine_metrics = Recent(self._fetch_engine_metrics, self._cache_seconds)
+        self._replica_stats = Recent(self._fetch_replica_stats, self._cache_seconds)
 
     def add_to(self, app: web.Application) -> None:
         app[_OWN_METRICS] = self._registry
-        app.on_response_prepare.append(self._replies.count)
+        app.on_response_prepare.append(self._responses.count)
         app.add_routes(
-            [web.get(http.METRICS_PATH, self._metrics), web.get(REPLICA_STATS_PATH, self._replicas)]
+            [
+                web.get(http.LIVE_PATH, _live),
+                web.get(http.HEALTH_PATH, self._health),
+                web.get(http.SLOTS_PATH, self._capacity),
+                web.get(REPLICA_STATS_PATH, self._replicas),
+                web.get(http.METRICS_PATH, self._metrics),
+            ]
         )
 
-    async def _metrics(self, _: web.Request) -> web.Response:
-        totals = await self._totals.get()
-        return metrics_response(generate_latest(self._registry), totals)
+    async def _health(self, _: web.Request) -> web.Response:
+        """Passes once an engine has loaded its target, or has failed to: only a trainer can then help it."""
+        if any(status.ranks and (status.proven or status.failures) for status in self._pool.statuses()):
+            return web.Response()
+        return refusal(http.UNAVAILABLE, "No engine has started.")
+
+    async def _capacity(self, request: web.Request) -> web.Response:
+        if request.query:
+            try:
+                self._demand.note(msgspec.convert(dict(request.query), http.Withheld, strict=False))
+            except msgspec.ValidationError as error:
+                raise http.BadRequest(f"The query is not that of a stream: {error}.") from error
+        await self._pool.until(self._pool.in_rotation)
+        in_rotation = [endpoint.status for endpoint in self._pool.in_rotation() if endpoint.status]
+        any_statuses = in_rotation or self._pool.statuses()  # the only replica may be out for a swap
+        capacity = http.Capacity(
+            slots=sum(status.slots for status in in_rotation),
+            paused=any(status.agent_spec.state is not FleetState.SERVING for status in in_rotation),
+            request_defaults=any_statuses[0].request_defaults if any_statuses else RequestDefaults(),
+        )
+        return json_response(capacity)
 
     async def _replicas(self, _: web.Request) -> web.Response:
-        await self._pool.changes.until(self._pool.reachable, _FIRST_STATUS_SECONDS)
+        await self._pool.until(self._pool.reachable, _FIRST_STATUS_SECONDS)
         return json_response(await self._replica_stats.get())
 
-    def _lifetime(self) -> float:
-        return _SECONDS_PER_REPLICA * len(self._pool.reachable())
+    async def _metrics(self, _: web.Request) -> web.Response:
+        engine_metrics = await self._engine_metrics.get()
+        return metrics_response(generate_latest(self._registry), engine_metrics)
 
-    async def _add_up(self) -> bytes:
+    def _cache_seconds(self) -> float:
+        return _CACHE_SECONDS_PER_REPLICA * len(self._pool.reachable())
+
+    async def _fetch_engine_metrics(self) -> bytes:
         totals = EngineTotals()
-        await self._ask_all(http.METRICS_PATH, lambda _, page: totals.add(page))
+
+        async def add_page(endpoint: Endpoint) -> None:
+            with suppress(AgentError, ValueError):
+                url = endpoint.url + http.METRICS_PATH
+                reply = await self._agents.call("GET", url, timeout=_AGENT_SECONDS)
+                if reply.ok:
+                    totals.add(reply.body)
+
+        await fan_out(self._pool.reachable(), add_page, at_once=_AT_ONCE)
         return totals.render()
 
-    async def _take_replica_stats(self) -> list[ReplicaStats]:
-        loads: dict[Endpoint, Load] = {}
-
-        def note(endpoint: Endpoint, answer: bytes) -> None:
-            loads[endpoint] = msgspec.json.decode(answer, type=Load)
-
-        await self._ask_all(LOAD_PATH, note)
+    async def _fetch_replica_stats(self) -> list[ReplicaStats]:
+        loads = await fan_out(self._pool.reachable(), self._fetch_load, at_once=_AT_ONCE)
         return [
             ReplicaStats(
-                name=agent_status.name or str(URL(endpoint.url).host),
-                state=describe_state(agent_status),
-                version=agent_status.proven.version if agent_status.proven else None,
-                slots=agent_status.slots,
+                name=status.name or endpoint.host,
+                state=describe_state(status),
+                version=status.proven.version if status.proven else None,
+                slots=status.slots,
                 load=loads.get(endpoint),
             )
-            for endpoint in self._pool.reachable()
-            if (agent_status := endpoint.agent_status)
+            for endpoint in self._pool.known()
+            if (status := endpoint.status)
         ]
 
-    async def _ask_all(self, path: str, take: Callable[[Endpoint, bytes], None]) -> None:
-        """An agent that is slow, or of a release without that route, is left out."""
-        turns = asyncio.Semaphore(_AT_ONCE)
-
-        async def ask(endpoint: Endpoint) -> None:
-            with contextlib.suppress(aiohttp.ClientError, TimeoutError, ValueError):
-                async with (
-                    turns,
-                    asyncio.timeout(_AGENT_SECONDS),
-                    self._session.get(endpoint.url + path, headers=self._headers) as reply,
-                ):
-                    reply.raise_for_status()
-                    take(endpoint, await reply.read())
-
-        await asyncio.gather(*map(ask, self._pool.reachable()))
+    async def _fetch_load(self, endpoint: Endpoint) -> Load | None:
+        try:
+            reply = await self._agents.call("GET", endpoint.url + LOAD_PATH, timeout=_AGENT_SECONDS)
+            return reply.decode(Load)
+        except (AgentError, ValueError):
+            return None
 
 
-def describe_state(agent_status: AgentStatus) -> str:
-    agent_spec = agent_status.agent_spec
-    if agent_status.swapping:
+async def _live(_: web.Request) -> web.Response:
+    return web.Response()
+
+
+def describe_state(status: AgentStatus) -> str:
+    """Returns the one word by which `rollout-fleet watch` shows a replica."""
+    if status.swapping:
         return "Swapping"
-    if not agent_status.in_rotation:
-        if not agent_status.ranks or (
-            agent_status.proven is None and agent_spec.target.id not in agent_status.failures
-        ):
-            return "Starting"
-        is_behind = agent_spec.target.id in agent_status.failures or (
-            agent_status.proven is not None and agent_status.proven.version < agent_spec.target.version
-        )
-        return "Lagging" if is_behind else "OutOfRotation"
-    if agent_status.asleep:
+    if not status.in_rotation:
+        return _describe_absence(status)
+    if status.asleep:
         return "Asleep"
-    known = {
-        *agent_status.staged,
-        *agent_status.failures,
-        agent_status.proven.id if agent_status.proven else None,
-    }
-    if any(update and update.id not in known for update in (agent_spec.target, agent_spec.candidate)):
+    if _is_staging(status):
         return "Staging"
-    return agent_status.state or "Changing"
+    return status.state or "Changing"
+
+
+def _describe_absence(status: AgentStatus) -> str:
+    """Returns why a replica is out of rotation."""
+    target = status.agent_spec.target
+    if not status.ranks:
+        return "Starting"
+    if target.id in status.failures:
+        return "Lagging"
+    if status.proven is None:
+        return "Starting"
+    return "Lagging" if status.proven.version < target.version else "OutOfRotation"
+
+
+def _is_staging(status: AgentStatus) -> bool:
+    settled = {*status.staged, *status.failures}
+    if status.proven:
+        settled.add(status.proven.id)
+    wanted = (status.agent_spec.target, status.agent_spec.candidate)
+    return any(update and update.id not in settled for update in wanted)
 
 
 async def with_metrics_port(
     building: Awaitable[web.Application], host: str | None, port: int | None
 ) -> web.Application:
-    """For Prometheus, which gets only this gateway's own metrics there, and needs no fleet's token."""
+    """Returns the gateway with a second port, where Prometheus gets its own metrics and no engine's."""
 
     async def serve_metrics(app: web.Application) -> AsyncIterator[None]:
         async with serving_metrics(app[_OWN_METRICS], host, port):

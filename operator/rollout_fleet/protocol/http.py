@@ -83,7 +83,7 @@ class Withheld(msgspec.Struct, frozen=True):
 
 
 def backlog_for(slots: int) -> int:
-    """Returns how many requests should wait inside a full engine, so that its next step fills a freed slot."""
+    """Returns how many requests should wait inside a full engine, so that a freed slot is filled at once."""
     return slots // 8 + 1
 
 

@@ -19,7 +19,7 @@ class VersionConstraint:
 
     @classmethod
     def of(cls, headers: Mapping[str, str], epoch: int) -> "VersionConstraint":
-        """Reads a request's headers, or raises BadRequest. A version with no epoch is taken to be of `epoch`."""
+        """Reads a request's headers, or raises BadRequest. A version that names no epoch is in `epoch`."""
         given = [name for name in (MIN_VERSION_HEADER, EXACT_VERSION_HEADER) if name in headers]
         if not given:
             return ANY_VERSION

@@ -18,7 +18,7 @@ from rollout_fleet.runtime import clock, network
 from rollout_fleet.runtime.open_files import allow_open_files
 
 _IDLE_SECONDS = 6
-"""How long a server that is stopping keeps idle connections. OpenAI's client, like many, reuses one for 5 s."""
+"""How long a stopping server keeps idle connections. OpenAI's client, like many, reuses one for 5 s."""
 
 
 def token_from_environment() -> str:

@@ -9,7 +9,9 @@ from rollout_fleet.agent.engine.vllm.labels import with_base_labels
 from rollout_fleet.agent.proxy.gate import Gate
 from rollout_fleet.api.rollout_replica import FleetState, PausePolicy
 from tests.support.waiting import soon
-from tests.unit.gateway.test_continuation import post
+from tests.unit.gateway.calls import post
+
+pytestmark = pytest.mark.virtual_time
 
 SCORING = {"prompt_logprobs": 0}
 

@@ -11,25 +11,19 @@ from rollout_fleet import FleetError, WeightVersion
 from rollout_fleet.gateway.continuation.detokenizer import IncrementalDetokenizer
 from rollout_fleet.gateway.continuation.request import GenerationRequest
 from rollout_fleet.protocol.http import BadRequest
-from tests.support.contracts.engine_contract import chunks_of, sample, start_generating
+from tests.support.generating import sample, start_generating
+from tests.support.models.toy_serving import assert_true_labels
 from tests.support.simulated_engine import cold_tokens, text_of
 from tests.support.waiting import soon
-from tests.unit.agent.test_agent import assert_true_labels
+from tests.unit.gateway.calls import post
+
+pytestmark = pytest.mark.virtual_time
 
 STREAM = {"prompt": [1, 2], "stream": True, "stream_options": {"include_usage": True}}
 
 
-async def post(rig, body, **headers):
-    headers = {name.replace("_", "-"): value for name, value in headers.items()}
-    async with rig.session.post(rig.gateway.url + "/v1/completions", json=body, headers=headers) as response:
-        text = await response.text()
-    return response.status, chunks_of(text) if response.content_type == "text/event-stream" else json.loads(
-        text
-    )
-
-
 def cut_off_at(replicas, *positions):
-    """Each position once, counted in the whole answer."""
+    """Breaks the response off once at each position, which is counted over all replicas."""
     left = set(positions)
 
     def cuts_off(sequence):
@@ -63,7 +57,7 @@ async def test_a_stream_goes_on_within_its_first_budget(rig, replica, fleet, bud
 
 
 @pytest.mark.parametrize("victim", ["agent", "engine"])
-async def test_a_whole_answer_keeps_its_tokens_and_true_labels_over_a_lost_replica(
+async def test_a_whole_response_keeps_its_tokens_and_true_labels_over_a_lost_replica(
     rig, replica, fleet, save_weights, monkeypatch, victim
 ):
     monkeypatch.setattr("rollout_fleet.gateway.continuation.request.CHECKPOINT_TOKENS", 4)
@@ -88,14 +82,14 @@ async def test_a_request_waits_for_the_only_replica_left_to_catch_up(rig, replic
     target = (await replica.swap(save_weights(1))).proven
     await rig.add_gateway()
     body = STREAM | {"max_tokens": 100}
-    answer = asyncio.create_task(post(rig, body, X_Min_Weight_Version="1:0"))
+    response = asyncio.create_task(post(rig, body, X_Min_Weight_Version="1:0"))
     await soon(lambda: replica.simulated.generated > 5)
     await replica.server.stop()
     await asyncio.sleep(0.1)
-    assert (answer.done(), behind.simulated.generated) == (False, 0)
+    assert (response.done(), behind.simulated.generated) == (False, 0)
 
     await behind.direct(target=target, may_swap_to=target.id)
-    *_, last, _ = (await answer)[1]
+    *_, last, _ = (await response)[1]
     assert last["choices"][0]["weight_versions"] == [{"version": "1", "epoch": 1, "start": 0, "end": 100}]
 
 
@@ -144,13 +138,12 @@ async def test_a_request_for_an_exact_version_fails_rather_than_mix(rig, replica
     running = asyncio.create_task(post(rig, body, X_Weight_Version="1:1"))
     await soon(lambda: replica.simulated.generated > 5)
     await replica.swap(save_weights(2))
-    status, answer = await running
-    *chunks, last = answer if body.get("stream") else [answer]
+    status, response = await running
+    *chunks, last = response if body.get("stream") else [response]
 
     assert (status, last["error"]["code"]) == (200 if body.get("stream") else 409, 409)
-    assert [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]] == cold_tokens(
-        1, len(chunks)
-    )
+    tokens = [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]]
+    assert tokens == cold_tokens(1, len(chunks))
     assert (await post(rig, body, X_Weight_Version="1"))[0] == 409
     assert (await post(rig, body | {"max_tokens": 1}, X_Weight_Version="2"))[0] == 200
 
@@ -165,9 +158,9 @@ async def test_a_request_for_an_exact_version_fails_rather_than_mix(rig, replica
     ],
 )
 async def test_a_bad_header_is_named(rig, fleet, headers):
-    status, answer = await post(rig, {"prompt": [1]}, **headers)
+    status, response = await post(rig, {"prompt": [1]}, **headers)
 
-    assert (status, next(iter(headers)).replace("_", "-") in answer["error"]["message"]) == (400, True)
+    assert (status, next(iter(headers)).replace("_", "-") in response["error"]["message"]) == (400, True)
 
 
 async def test_under_keep_a_version_that_read_only_the_prompt_is_told(rig, save_weights):
@@ -190,17 +183,15 @@ async def test_text_is_whole_wherever_the_break_falls(text, data):
 
     prompt, tokens = list(b"Hi"), list(text.encode())
     cut = data.draw(st.integers(0, len(tokens) - 1))
-    detokenizer = await IncrementalDetokenizer.find(prompt + tokens[:cut], cut, detokenize)
+    detokenizer = await IncrementalDetokenizer.if_needed(prompt + tokens[:cut], cut, detokenize)
     # As vLLM does: it tells only whole characters, and after a prompt that ends inside one, the prompt too.
-    seen, told = (
-        bytes(tokens[:cut]).decode(errors="ignore"),
-        0 if detokenizer else len(await detokenize(prompt + tokens[:cut])),
-    )
+    seen = bytes(tokens[:cut]).decode(errors="ignore")
+    told = 0 if detokenizer else len(await detokenize(prompt + tokens[:cut]))
     for end in range(cut + 1, len(tokens) + 1):
         so_far = await detokenize(prompt + tokens[:end])
         new = "" if so_far.endswith("\ufffd") else so_far[told:]
         told += len(new)
-        seen += await detokenizer.mend(new, tokens[end - 1 : end]) if detokenizer else new
+        seen += await detokenizer.correct(new, tokens[end - 1 : end]) if detokenizer else new
 
     assert seen == text
 
@@ -224,15 +215,13 @@ names = st.sampled_from(
 )
 def test_any_body_is_refused_as_no_object_or_left_for_the_engine_to_judge(path, body):
     try:
-        order = GenerationRequest(path, json.dumps(body).encode())
+        request = GenerationRequest(path, json.dumps(body).encode())
     except BadRequest:
         assert not isinstance(body, dict)
         return
 
-    assert order.slots >= 1
-    if order.can_continue():
-        assert (
-            json.loads(order.first_request())["stream"]
-            is json.loads(order.next_request([1], [2])[1])["stream"]
-            is True
-        )
+    assert request.slots >= 1
+    if request.can_continue():
+        _, next_body = request.next_request([1], [2])
+        assert json.loads(request.first_request())["stream"] is True
+        assert json.loads(next_body)["stream"] is True

@@ -9,10 +9,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.models.toy_weights import save_toy
 from tests.support.waiting import soon
 
+pytestmark = pytest.mark.virtual_time
+
 
 @pytest.fixture
-async def replica(rig, monkeypatch):
-    monkeypatch.setattr("rollout_fleet.client.rollouts.stream.LOOK_SECONDS", 0.02)
+async def replica(rig):
     return await rig.add_replica(slots=8)
 
 
@@ -29,9 +30,9 @@ async def test_demand_counts_what_waits_for_slots_and_then_what_waits_for_a_vers
         async def has_it():
             return await demand(rig) == expected
 
-        await soon(has_it)
+        await soon(has_it, 60, 0.5)
 
-    run = await rig.begin(fleet, save_toy(tmp_path / "1"))
+    run = await fleet.begin(save_toy(tmp_path / "1"))
     stream = run.rollouts(itertools.repeat([1]), group_size=4, max_staleness=0, max_tokens=2)
     replica.simulated.paused = True
     batch = asyncio.ensure_future(anext(stream.batches(10)))

@@ -12,6 +12,8 @@ from tests.support.processes import free_port
 from tests.support.rig import TOKEN
 from tests.support.waiting import soon
 
+pytestmark = pytest.mark.virtual_time
+
 both_calls = pytest.mark.parametrize("path", [ABORT_PATH, RESET_CACHE_PATH])
 
 
@@ -29,8 +31,7 @@ async def hears(rig, path, expected, method="POST"):
 
 
 @both_calls
-async def test_a_call_to_all_replicas_fails_when_there_is_none(rig, monkeypatch, path):
-    monkeypatch.setattr("rollout_fleet.gateway.routing.pool._NEWS_SECONDS", 0.05)
+async def test_a_call_to_all_replicas_fails_when_there_is_none(rig, path):
     await rig.add_gateway()
 
     assert (await call(rig, path))[0] == 503
@@ -76,7 +77,7 @@ async def test_health_waits_for_an_engine_and_the_gateways_own_routes_do_not(rig
 async def test_an_engine_that_waits_for_a_trainers_next_version_is_healthy(rig):
     replica = await rig.add_replica(serve=False)
     await replica.direct(target=rig.update(1, uri="transfer://a-group/1", digest="sent-once"))
-    await replica.until(lambda agent_status: agent_status.failures and not agent_status.in_rotation)
+    await replica.until(lambda status: status.failures and not status.in_rotation)
     await rig.add_gateway()
 
     await hears(rig, HEALTH_PATH, "200", "GET")

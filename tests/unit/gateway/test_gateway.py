@@ -7,31 +7,22 @@ import socket
 import pytest
 
 from rollout_fleet import FleetError, Unavailable, WeightVersion
-from rollout_fleet.api.rollout_replica import FleetState, GatewayAuth
-from rollout_fleet.gateway.routing.discovery import resolve_agents
-from rollout_fleet.protocol.http import MAX_REQUEST_BYTES, bearer
+from rollout_fleet.api.rollout_replica import FleetState, GatewayAuth, PausePolicy
+from rollout_fleet.gateway.routing.pool import resolve_agents
+from rollout_fleet.protocol.http import MAX_REQUEST_BYTES, MODELS_PATH, TOKENIZE_PATH, bearer
 from rollout_fleet.runtime.network import open_session
-from tests.support.contracts.engine_contract import sample, start_generating
+from tests.support.generating import sample, start_generating
 from tests.support.rig import TOKEN
 from tests.support.waiting import soon
+from tests.unit.gateway.calls import fleet_of, refusal_of
+
+pytestmark = pytest.mark.virtual_time
 
 
 @pytest.fixture
 async def pair(rig):
-    replicas = [await rig.add_replica(), await rig.add_replica()]
-    fleet = await rig.add_gateway()
-
-    async def knows_both():
-        async with rig.session.post(rig.gateway.url + "/abort_requests", headers=bearer(TOKEN)) as response:
-            return (await response.json())["replicas"] == 2
-
-    await soon(knows_both)
-    return fleet, *replicas
-
-
-async def post(rig, body, path="/v1/completions"):
-    async with rig.session.post(rig.gateway.url + path, data=body) as response:
-        return response.status, (await response.json())["error"]["message"]
+    """A client of a fleet of two, and its replicas."""
+    return await fleet_of(rig, 4096, 4096), *rig.replicas
 
 
 async def test_requests_spread_over_the_replicas(pair):
@@ -53,7 +44,7 @@ async def test_new_requests_avoid_a_replica_that_is_swapping(pair, save_weights)
     await swap
 
 
-async def test_a_replica_below_the_floor_gets_no_request_even_if_nobody_told_it(pair, save_weights):
+async def test_a_replica_below_the_minimum_version_gets_no_request_even_if_nobody_told_it(pair, save_weights):
     fleet, current, forgotten = pair
     await current.direct(min_version=(await current.swap(save_weights(1))).serving)
     await asyncio.sleep(0.05)
@@ -63,7 +54,7 @@ async def test_a_replica_below_the_floor_gets_no_request_even_if_nobody_told_it(
     assert {trajectory.versions[-1] for trajectory in group} == {WeightVersion(1, 1)}
 
 
-async def test_a_whole_answer_is_fetched_elsewhere_when_its_replica_is_lost(rig, pair):
+async def test_a_whole_response_is_fetched_elsewhere_when_its_replica_is_lost(rig, pair):
     _, *replicas = pair
     request = asyncio.ensure_future(
         rig.session.post(rig.gateway.url + "/v1/completions", json={"prompt": [1], "max_tokens": 100})
@@ -97,17 +88,14 @@ async def test_a_paused_fleet_answers_503_with_retry_after_even_to_a_stream(rig,
         assert (response.status, response.headers["Retry-After"]) == (503, "1")
 
 
-async def test_with_no_replica_a_request_ends_at_a_deadline(rig, monkeypatch):
-    monkeypatch.setattr("rollout_fleet.gateway.routing.dispatch.WAIT_SECONDS", 0.05)
-    monkeypatch.setattr("rollout_fleet.client.connection.gateway._OUTAGE_SECONDS", 0.1)
+async def test_with_no_replica_a_request_ends_at_a_deadline(rig):
     fleet = await rig.add_gateway()
 
     with pytest.raises(Unavailable, match="No replica can take the request"):
         await sample(fleet)
 
 
-async def test_a_gateway_that_cannot_be_reached_is_named(rig, fleet, monkeypatch):
-    monkeypatch.setattr("rollout_fleet.client.connection.gateway._FIRST_CONTACT_SECONDS", 0.1)
+async def test_a_gateway_that_cannot_be_reached_is_named(rig, fleet):
     await rig.gateway.stop()
 
     with pytest.raises(Unavailable, match="Cannot reach the gateway at http://127"):
@@ -154,30 +142,33 @@ async def test_what_a_caller_without_the_token_may_do(rig, replica, auth, may_ge
     ids=lambda value: str(value)[:24],
 )
 async def test_a_bad_body_is_refused_by_its_cause(rig, fleet, body, cause):
-    status, message = await post(rig, body)
+    status, message = await refusal_of(rig, body)
 
     assert (status, cause in message) == (400, True)
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 async def test_an_oversized_body_is_refused(rig, fleet):
-    assert await post(rig, b" " * (MAX_REQUEST_BYTES + 1)) == (413, "The request is larger than 32 MiB.")
+    assert await refusal_of(rig, b" " * (MAX_REQUEST_BYTES + 1)) == (
+        413,
+        "The request is larger than 32 MiB.",
+    )
 
 
 @pytest.mark.parametrize("path", ["/scale_elastic_ep", "/collective_rpc", "/fleet/directive", "/drain"])
 async def test_only_listed_routes_reach_a_replica(rig, fleet, path):
-    assert await post(rig, b"{}", path) == (404, f"The gateway has no route POST {path}.")
+    assert await refusal_of(rig, b"{}", path) == (404, f"The gateway has no route POST {path}.")
 
 
 async def test_aborting_by_id_is_refused_rather_than_aborting_all(rig, replica):
     fleet = await rig.add_gateway(GatewayAuth.DISABLED)
     running = await start_generating(fleet, replica, max_tokens=100)
 
-    assert (await post(rig, b'{"request_ids": ["a"]}', "/abort_requests"))[0] == 400
+    assert (await refusal_of(rig, b'{"request_ids": ["a"]}', "/abort_requests"))[0] == 400
     assert (await running)[0].finish_reason == "length"
 
 
-async def test_an_open_request_is_probed_so_that_a_dead_node_is_noticed(rig, fleet):
+async def test_an_open_request_has_tcp_keepalive_so_that_a_dead_node_is_noticed(rig, fleet):
     body = {"prompt": [1], "max_tokens": 10_000, "stream": True}
     async with (
         open_session() as session,
@@ -192,3 +183,14 @@ async def test_an_open_request_is_probed_so_that_a_dead_node_is_noticed(rig, fle
 async def test_discovery_gives_a_url_for_each_address():
     assert await resolve_agents("127.0.0.1", 8080) == {"http://127.0.0.1:8080"}
     assert await resolve_agents("::1", 8080) == {"http://[::1]:8080"}
+
+
+@pytest.mark.parametrize(("method", "path"), [("GET", MODELS_PATH), ("POST", TOKENIZE_PATH)])
+async def test_a_frozen_fleet_answers_lookups_after_a_sync(rig, replica, save_weights, method, path):
+    await replica.direct(state=FleetState.PAUSED, pause_policy=PausePolicy.KEEP)
+    await replica.swap(save_weights(1))
+    url, body = replica.server.url + path, {"prompt": "a"} if method == "POST" else None
+
+    asking = rig.session.request(method, url, json=body, headers=bearer(TOKEN))
+    async with asyncio.timeout(3), asking as reply:
+        assert reply.status == 200

@@ -1,9 +1,4 @@
-"""Metrics, a replica's vitals, and logs."""
-
-import asyncio
-import json
-import logging
-import re
+"""The metrics of agents and gateways, and the state that a gateway tells of each replica."""
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -14,9 +9,9 @@ from rollout_fleet.gateway.compat.engine_totals import EngineTotals
 from rollout_fleet.gateway.monitoring_routes import describe_state
 from rollout_fleet.protocol.replica import BASE_UPDATE, AgentSpec, AgentStatus, Failure, Push, WeightUpdate
 from rollout_fleet.runtime.http.exposition import version_lag
-from rollout_fleet.runtime.logs import JsonFormatter, describing
-from rollout_fleet.runtime.recent import Recent
 from tests.support.waiting import soon
+
+pytestmark = pytest.mark.virtual_time
 
 PAGE = """\
 # HELP vllm:kv_cache_usage_perc In use.
@@ -55,10 +50,7 @@ def test_counts_and_cache_sizes_are_summed_and_shares_are_averaged():
     }
 
 
-async def test_an_agent_counts_its_swap_and_its_metrics_outlast_a_stuck_engine(
-    rig, replica, save_weights, monkeypatch
-):
-    monkeypatch.setattr("rollout_fleet.agent.proxy.monitoring_routes.ENGINE_SECONDS", 0.01)
+async def test_an_agent_counts_its_swap_and_its_metrics_outlast_a_stuck_engine(rig, replica, save_weights):
     record = (await replica.swap(save_weights(3))).last_swap
     replica.simulated.withholds_answers = True
     counted = await scrape(rig, replica.server)
@@ -71,7 +63,7 @@ async def test_an_agent_counts_its_swap_and_its_metrics_outlast_a_stuck_engine(
     assert [name for name, *_ in counted if name.startswith("vllm:")] == []
 
 
-async def test_a_gateway_sums_its_replicas_and_counts_its_own_replies(rig, replica, fleet):
+async def test_a_gateway_sums_its_replicas_and_counts_its_own_responses(rig, replica, fleet):
     other = await rig.add_replica()
     replica.simulated.generated, other.simulated.generated = 100, 20
     await fleet.generate([[1]], max_tokens=3)
@@ -89,23 +81,6 @@ async def test_a_closed_gateway_asks_a_watcher_for_a_key_and_a_scraper_for_none(
     for path, expected in (("/fleet/replicas", status), ("/metrics", 200)):
         async with rig.session.get(rig.gateway.url + path) as response:
             assert response.status == expected
-
-
-async def test_callers_share_one_look_even_if_the_first_leaves():
-    looks, may_end = [], asyncio.Event()
-
-    async def look():
-        looks.append(len(looks))
-        await may_end.wait()
-        return len(looks)
-
-    recent = Recent(look, lambda: 3600)
-    first = asyncio.create_task(recent.get())
-    await soon(lambda: looks)
-    first.cancel()
-    may_end.set()
-
-    assert [await recent.get(), await recent.get()] == [1, 1]
 
 
 NEW = WeightUpdate("new", WeightVersion(1, 1), "file:///new", None)
@@ -131,39 +106,5 @@ def test_a_replicas_state_in_one_word(state, changes):
 
 
 @pytest.mark.parametrize(("served", "lag"), [((2, 5), 0), ((2, 2), 3), ((1, 900), 1), ((2, 6), 0)])
-def test_version_lag(served, lag):
+def test_the_lag_counts_versions_and_any_earlier_epoch_as_one(served, lag):
     assert version_lag(WeightVersion(*served), WeightVersion(2, 5)) == lag
-
-
-def log_line(message, **more):
-    environment = {"ROLLOUT_FLEET_TOKEN": "the-fleet-token\n", "AWS_SECRET_ACCESS_KEY": "the+aws/key"}
-    formatter = JsonFormatter("agent", {"fleet": "policy", "replica": "policy-0"}, environment)
-    return formatter.format(logging.makeLogRecord({"msg": message, "levelname": "INFO", **more}))
-
-
-def test_a_log_line_is_json_that_says_what_it_is_about():
-    with describing(version=WeightVersion(1, 42)):
-        (line,) = log_line('two\n"lines"').splitlines()
-    expected = {"fleet": "policy", "replica": "policy-0", "version": "1:42", "message": 'two\n"lines"'}
-
-    assert json.loads(line).items() >= expected.items()
-    assert "version" not in json.loads(log_line("after the block"))
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "GET /token/<the-fleet-token>/pause",
-        "signed with <the+aws/key>.",
-        "{'Authorization': 'Bearer <of-another-fleet>'}",
-        "Authorization: Basic <dG9rZW46YW5vdGhlcg==>",
-        "https://<user:password>@store.test/a",
-        "https://store.test/a?X-Amz-Signature=<abc123>&b=1",
-        "https://store.test/a?b=1&sig=<abc%2B>",
-    ],
-)
-def test_no_secret_reaches_a_log(text):
-    told, expected = re.sub("[<>]", "", text), re.sub("<.*>", "[hidden]", text)
-    line = json.loads(log_line(told, exc_info=(OSError, OSError(told), None)))
-
-    assert (line["message"], line["exception"]) == (expected, f"OSError: {expected}")

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -11,6 +12,10 @@ from rollout_fleet.gateway.guards import request_limits
 from rollout_fleet.gateway.guards.request_limits import check_request
 from rollout_fleet.protocol.http import CHAT_PATH, COMPLETIONS_PATH, TOKENS_PATH, BadRequest
 from tests.support.models.toy_weights import LAYOUT
+from tests.support.simulated_engine import SimulatedEngine
+from tests.unit.gateway.calls import refusal_of
+
+pytestmark = pytest.mark.virtual_time
 
 
 def chat(content, **more):
@@ -43,12 +48,6 @@ HARMFUL = {
 }
 
 
-async def post(rig, path, body):
-    data = body if isinstance(body, bytes) else json.dumps(body).encode()
-    async with rig.session.post(rig.gateway.url + path, data=data) as response:
-        return response.status, (await response.json())["error"]["message"]
-
-
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize(("path", "build", "cause"), HARMFUL.values(), ids=HARMFUL)
 async def test_a_harmful_body_is_refused_by_its_cause_before_the_engine_sees_it(rig, path, build, cause):
@@ -56,7 +55,7 @@ async def test_a_harmful_body_is_refused_by_its_cause_before_the_engine_sees_it(
     await rig.add_gateway()
     seen = []
     replica.simulated.on_call = seen.append
-    status, message = await post(rig, path, build())
+    status, message = await refusal_of(rig, build(), path)
 
     assert (status, cause in message, path in seen) == (400, True, False), message
 
@@ -109,3 +108,35 @@ def test_any_body_is_measured_or_refused_with_a_reason(body):
         assert "bad field" in str(error) or "limit" in str(error)
     else:
         assert max(size.tokens, size.characters) <= len(json.dumps(body))
+
+
+@pytest.mark.parametrize(
+    ("status", "message"),
+    [
+        (
+            400,
+            "The URL must be from one of the allowed domains: ['none, until allowedMediaHosts lists some']",
+        ),
+        (500, "Cannot load local files without `--allowed-local-media-path`."),
+        (501, "Only base64 data URLs are supported for now."),
+    ],
+)
+async def test_a_refused_url_is_the_callers_fault_and_is_not_tried_elsewhere(rig, status, message):
+    """vLLM refuses media with several statuses. A caller gets 400 for each."""
+    calls = []
+
+    @web.middleware
+    async def refuse_chats(request, handler):
+        if request.path != CHAT_PATH:
+            return await handler(request)
+        calls.append(request)
+        return web.json_response({"error": {"message": message, "code": status}}, status=status)
+
+    for _ in range(2):
+        (app := SimulatedEngine().build_app()).middlewares.append(refuse_chats)
+        await rig.add_replica((await rig.serve(app)).url)
+    await rig.add_gateway()
+    picture = {"type": "image_url", "image_url": {"url": "file:///picture.png"}}
+    body = {"messages": [{"role": "user", "content": [picture]}]}
+    async with rig.session.post(rig.gateway.url + CHAT_PATH, json=body) as response:
+        assert (response.status, "allowedMediaHosts" in await response.text(), len(calls)) == (400, True, 1)

@@ -1,4 +1,4 @@
-"""Callers that stop reading their answer, or stop sending their body."""
+"""Callers that stop reading their response, or stop sending their body."""
 
 import asyncio
 import json
@@ -9,9 +9,11 @@ import pytest
 
 from rollout_fleet.api.rollout_replica import FleetState
 from rollout_fleet.gateway.guards import slow_callers
-from tests.support.contracts.engine_contract import chunks_of, sample
+from tests.support.generating import chunks_of, sample
 from tests.support.simulated_engine import cold_tokens
 from tests.support.waiting import soon
+
+pytestmark = pytest.mark.virtual_time
 
 TOKENS = 3000
 STREAM = {"prompt": [1], "max_tokens": TOKENS, "stream": True, "logprobs": 0}
@@ -59,7 +61,7 @@ async def test_unread_streams_hold_no_slot_delay_no_pause_and_can_be_read_later(
 
     assert len((await sample(fleet, timeout=20)).sampled_ids) == 8
     await replica.direct(state=FleetState.PAUSED)
-    await replica.until(lambda agent_status: agent_status.state is FleetState.PAUSED)
+    await replica.until(lambda status: status.state is FleetState.PAUSED)
     chunks = chunks_of((await unread[0][0].read()).decode().partition("\r\n\r\n")[2])
     assert [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]] == cold_tokens(0, TOKENS)
 
@@ -75,7 +77,7 @@ async def test_past_the_limit_the_caller_that_is_furthest_behind_is_dropped(call
     assert b"[DONE]" not in await furthest.read()
 
 
-async def test_a_caller_that_reads_a_huge_answer_steadily_keeps_it(replica, call, monkeypatch):
+async def test_a_caller_that_reads_a_huge_response_steadily_keeps_it(replica, call, monkeypatch):
     monkeypatch.setattr(slow_callers, "MAX_UNREAD_BYTES", 2**20)
     monkeypatch.setattr(slow_callers, "CATCH_UP_SECONDS", 0.5)
     monkeypatch.setattr(slow_callers, "CATCH_UP_BYTES", 2**16)
@@ -104,12 +106,11 @@ async def test_stalled_uploads_make_way_for_one_that_arrives(call, monkeypatch):
     assert [(await reader.readline()).split()[1] for reader, _ in uploads] == [b"503", b"503", b"200", b"200"]
 
 
-async def test_a_body_that_stalls_is_given_up_and_one_that_trickles_is_not(call, monkeypatch):
-    monkeypatch.setattr(slow_callers, "STALL_SECONDS", 0.5)
+async def test_a_body_that_stalls_is_given_up_and_one_that_trickles_is_not(call):
     start, rest = b'{"prompt": [1]', b"       }"
     (stalled, _), (trickling, writer) = [await call(start, len(start + rest)) for _ in range(2)]
     for byte in rest:
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(slow_callers.STALL_SECONDS / 5)
         writer.write(bytes([byte]))
 
     assert [(await each.readline()).split()[1] for each in (stalled, trickling)] == [b"408", b"200"]

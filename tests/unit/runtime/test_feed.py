@@ -1,9 +1,8 @@
-"""The stream of an agent's reports, between parts of this release and of the last."""
+"""The stream of an agent's statuses."""
 
 import asyncio
 import contextlib
 
-import aiohttp
 import msgspec
 import pytest
 from aiohttp import web
@@ -13,13 +12,14 @@ from hypothesis import strategies as st
 from rollout_fleet.protocol.http import bearer
 from rollout_fleet.protocol.replica import AGENT_STATUS_PATH, AgentStatus
 from rollout_fleet.runtime.http import feed
-from rollout_fleet.runtime.http.server import json_response
 from tests.support.rig import TOKEN
+
+pytestmark = pytest.mark.virtual_time
 
 
 @pytest.fixture
 async def follow(rig):
-    """Gives an agent's URL, or a handler that stands in for one. Returns the reports."""
+    """Takes an agent's URL, or a handler that stands in for one. Returns the stream of its statuses."""
     async with contextlib.AsyncExitStack() as cleanup:
 
         async def start(agent):
@@ -27,19 +27,19 @@ async def follow(rig):
                 app = web.Application()
                 app.router.add_get(AGENT_STATUS_PATH, agent)
                 agent = (await rig.serve(app)).url
-            agent_statuses = feed.follow_statuses(rig.session, agent, TOKEN)
-            return await cleanup.enter_async_context(contextlib.aclosing(agent_statuses))
+            statuses = feed.follow_statuses(rig.session, agent, TOKEN)
+            return await cleanup.enter_async_context(contextlib.aclosing(statuses))
 
         yield start
 
 
-async def next_of(agent_statuses):
-    return await asyncio.wait_for(anext(agent_statuses), 5)
+async def next_of(statuses):
+    return await asyncio.wait_for(anext(statuses), 120)
 
 
 async def test_one_request_brings_every_change(rig, replica):
     url = replica.server.url + AGENT_STATUS_PATH
-    async with rig.session.get(url, params={"stream": "true"}, headers=bearer(TOKEN)) as stream:
+    async with rig.session.get(url, headers=bearer(TOKEN)) as stream:
         seen = [await stream.content.readline()]
         for name in ("a", "b"):
             await replica.direct(model_names=(name,))
@@ -49,70 +49,49 @@ async def test_one_request_brings_every_change(rig, replica):
     assert names == [(), ("a",), ("b",)]
 
 
-async def test_a_quiet_agent_is_not_taken_for_a_lost_one_but_a_stopped_one_is(replica, follow, monkeypatch):
-    monkeypatch.setattr(feed, "STATUS_HOLD_SECONDS", 0.02)
-    monkeypatch.setattr(feed, "_TIMEOUT", aiohttp.ClientTimeout(sock_read=0.5))
-    agent_statuses = await follow(replica.server.url)
-    assert (await next_of(agent_statuses)).in_rotation
+async def test_a_quiet_agent_is_not_taken_for_a_lost_one_but_a_stopped_one_is(replica, follow):
+    statuses = await follow(replica.server.url)
+    assert (await next_of(statuses)).in_rotation
 
-    news = asyncio.create_task(next_of(agent_statuses))
-    await asyncio.sleep(0.7)
+    news = asyncio.create_task(next_of(statuses))
+    await asyncio.sleep(60)
     assert not news.done()
 
     await replica.server.stop()
     assert await news is None
 
 
-async def test_a_frozen_agent_is_taken_for_a_lost_one(follow, monkeypatch):
+async def test_a_frozen_agent_is_taken_for_a_lost_one(follow):
     async def answer(request):
         await (stream := web.StreamResponse()).prepare(request)
         await stream.write(b'{"revision": "1"}\n')
         await asyncio.Future()
 
-    monkeypatch.setattr(feed, "_TIMEOUT", aiohttp.ClientTimeout(sock_read=feed._TIMEOUT.sock_read / 100))
-    agent_statuses = await follow(answer)
+    statuses = await follow(answer)
 
-    assert [await next_of(agent_statuses) for _ in range(2)] == [AgentStatus(revision="1"), None]
-
-
-async def test_a_follower_of_the_last_release_gets_one_report_when_there_is_a_new_one(rig, replica):
-    async def ask(after):
-        url = replica.server.url + AGENT_STATUS_PATH
-        async with rig.session.get(url, params={"after": after}, headers=bearer(TOKEN)) as reply:
-            return msgspec.json.decode(await reply.read(), type=AgentStatus)
-
-    held = asyncio.create_task(ask((await ask("")).revision))
-    await asyncio.sleep(0.05)
-    assert not held.done()
-
-    await replica.direct(model_names=("a",))
-    assert (await asyncio.wait_for(held, 5)).agent_spec.model_names == ("a",)
+    assert [await next_of(statuses) for _ in range(2)] == [AgentStatus(revision="1"), None]
 
 
-async def test_an_agent_of_the_last_release_is_followed_one_report_at_a_time(follow):
+async def test_an_agent_that_streams_only_when_asked_to_is_asked(follow):
     async def answer(request):
-        return json_response(AgentStatus(revision=request.query["after"] + "x"))
+        return web.Response(body=b'{"revision": "1"}\n' if "stream" in request.query else b"")
 
-    agent_statuses = await follow(answer)
-
-    assert [(await next_of(agent_statuses)).revision for _ in range(3)] == ["x", "xx", "xxx"]
+    assert await next_of(await follow(answer)) == AgentStatus(revision="1")
 
 
-async def test_a_stream_that_breaks_off_in_a_report_shows_a_lost_agent(follow):
+async def test_a_stream_that_breaks_off_in_a_status_shows_a_lost_agent(follow):
     async def answer(_):
         return web.Response(body=b'{"revision": "1"}\n{"revision": "2", "in_rot')
 
-    agent_statuses = await follow(answer)
+    statuses = await follow(answer)
 
-    assert [await next_of(agent_statuses) for _ in range(2)] == [AgentStatus(revision="1"), None]
+    assert [await next_of(statuses) for _ in range(2)] == [AgentStatus(revision="1"), None]
 
 
-@given(
-    count=st.integers(1, 8), cuts=st.sets(st.integers(0, 60)), ending=st.sampled_from([b"", b"\n", b"\n\n"])
-)
+@given(count=st.integers(1, 8), cuts=st.sets(st.integers(0, 60)), ending=st.sampled_from([b"\n", b"\n\n"]))
 def test_however_the_bytes_arrive_lines_are_whole_and_in_order_and_end_on_the_last(count, cuts, ending):
     lines = [b"line %d" % number for number in range(count)]
-    data, edges = (ending or b"\n").join(lines) + ending, sorted({0, *cuts})
+    data, edges = ending.join(lines) + ending, sorted({0, *cuts})
 
     class Content:
         async def iter_any(self):

@@ -12,12 +12,12 @@ from rollout_fleet.api.rollout_replica import FleetState, PausePolicy
 from rollout_fleet.protocol.http import TOKEN_VARIABLE, bearer
 from rollout_fleet.protocol.keys import derive_drain_key
 from rollout_fleet.protocol.replica import DRAIN_PATH
-from tests.support.contracts.engine_contract import chunks_of
+from tests.support.generating import chunks_of
+from tests.support.models.toy_serving import has_made, hold_at
 from tests.support.processes import Process, free_port
 from tests.support.rig import API_KEY, TOKEN
 from tests.support.simulated_engine import cold_tokens
 from tests.support.waiting import soon
-from tests.unit.test_failure_cases import has_made, hold_at
 
 PRE_STOP = bearer(derive_drain_key(TOKEN))
 
@@ -71,6 +71,7 @@ async def test_a_gateway_that_is_deleted_has_each_caller_close_its_own_connectio
         await soon(lambda: not gateway.is_running(), 4)
 
 
+@pytest.mark.virtual_time
 @pytest.mark.parametrize("state", [FleetState.ASLEEP, FleetState.PAUSED])
 async def test_the_requests_of_a_stopped_pod_move_as_soon_as_it_is_deleted(rig, replica, fleet, state):
     hold_at(replica.simulated, 5)

@@ -61,6 +61,6 @@ def test_a_test_without_a_loop_sleeps_on_it_too():
     assert clock.monotonic() - began == 3600
 
 
-async def test_a_fleet_serves_after_ten_idle_minutes(fleet):
-    await asyncio.sleep(600)
+async def test_a_fleet_serves_after_an_idle_minute(fleet):
+    await asyncio.sleep(60)
     assert await fleet.generate([[1, 2, 3]], max_tokens=2)

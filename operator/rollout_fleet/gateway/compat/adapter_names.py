@@ -1,4 +1,4 @@
-"""Decides which versions may answer a request that names an adapter which an outside trainer has loaded.
+"""Decides which versions may answer a request that names an adapter which a trainer has loaded.
 
 An engine holds only the newest adapter, and an agent would serve that under any name. Sampled tokens carry
 their version, so a running request may go on under a later adapter. A prompt's logprobs carry none, so they
@@ -22,22 +22,22 @@ class AdapterGone(Exception):
 
 
 def narrow_to_adapter(
-    demand: VersionConstraint, order: GenerationRequest, agent_spec: AgentSpec
+    constraint: VersionConstraint, request: GenerationRequest, agent_spec: AgentSpec
 ) -> VersionConstraint:
-    """Returns the demand with which a request gets the adapter that it names, if it names one."""
-    name = order.model
+    """Returns the constraint with which a request gets the adapter that it names, if it names one."""
+    name = request.model
     if name is None or name not in agent_spec.model_names:
-        return demand
-    needs_exact = order.scores_prompt or demand.exact
+        return constraint
+    needs_exact = request.scores_prompt or constraint.exact
     held = (agent_spec.target, agent_spec.candidate)
-    if named := next((each for each in held if each and each.model_name == name), None):
+    if named := next((update for update in held if update and update.model_name == name), None):
         if not needs_exact:
-            return VersionConstraint(max(demand.lowest, named.version))
-        if not demand.allows(named.version):
+            return VersionConstraint(max(constraint.lowest, named.version))
+        if not constraint.allows(named.version):
             raise BadRequest(f"The adapter {name!r} is version {named.version}, but a header names another.")
         return VersionConstraint(named.version, exact=True)
     if _TRL_POLICY.fullmatch(name) and not needs_exact:
-        return demand
+        return constraint
     newest = f"{agent_spec.target.model_name!r} or " if agent_spec.target.model_name else ""
     raise AdapterGone(
         f"The adapter {name!r} has been replaced, and the fleet keeps only the newest. "

@@ -11,13 +11,15 @@ _CACHE_SIZE = re.compile(rb'\b(kv_cache_size_tokens|num_gpu_blocks)="(\d+)"')
 
 @dataclass
 class _Family:
+    """One metric, with its HELP and TYPE lines."""
+
     comments: dict[bytes, bytes] = field(default_factory=dict)
     sums: defaultdict[bytes, float] = field(default_factory=lambda: defaultdict(float))
-    """By series, which is the line up to its value."""
+    """The total of each series. A series is named by its line, up to the value."""
 
 
 class EngineTotals:
-    """Series are matched as text. Parsing their labels would cost ten times as much."""
+    """The sum of several pages of metrics. It matches series as text, which costs a tenth of parsing them."""
 
     def __init__(self) -> None:
         self._families: defaultdict[bytes, _Family] = defaultdict(_Family)
@@ -25,7 +27,7 @@ class EngineTotals:
         self._cache_sizes: defaultdict[bytes, Counter[bytes]] = defaultdict(Counter)
 
     def add(self, page: bytes) -> None:
-        """As in any page for Prometheus, a family's series follow its comments."""
+        """Adds one replica's page, in which each family's series follow its comments. Raises ValueError."""
         family, name = None, b""
         for line in page.splitlines():
             if line.startswith((b"# HELP vllm:", b"# TYPE vllm:")):
@@ -44,17 +46,20 @@ class EngineTotals:
                     self._pages_with[series] += 1
 
     def render(self) -> bytes:
+        """Returns the totals as one page."""
         lines: list[bytes] = []
         for family in self._families.values():
             lines += family.comments.values()
             for series, total in family.sums.items():
-                lines.append(
-                    b"%b %r" % (self._with_cache_sizes(series), total / self._pages_with.get(series, 1))
-                )
+                value = total / self._pages_with.get(series, 1)
+                lines.append(b"%b %r" % (self._with_cache_sizes(series), value))
         return b"".join(line + b"\n" for line in lines)
 
     def _add_cache_sizes(self, series: bytes) -> bytes:
-        """vLLM tells the size of its cache in labels, and TRL sets its concurrency by them."""
+        """Adds up the sizes in a series' labels, and returns the series without them.
+
+        vLLM tells the size of its cache in labels, and TRL sets its concurrency by them.
+        """
         sizeless = _CACHE_SIZE.sub(rb'\1="0"', series)
         self._cache_sizes[sizeless].update({name: int(size) for name, size in _CACHE_SIZE.findall(series)})
         return sizeless

@@ -1,4 +1,7 @@
-"""vLLM's routes for an engine's state, for the whole fleet."""
+"""vLLM's routes that pause, resume, sleep and wake an engine, applied to the whole fleet.
+
+The fleet's state lives in its RolloutReplica, so each change goes through the bridge.
+"""
 
 from collections.abc import Awaitable, Callable
 
@@ -6,6 +9,7 @@ from aiohttp import web
 
 from rollout_fleet.api.rollout_replica import FleetState, PausePolicy
 from rollout_fleet.gateway.bridge_client import BridgeClient
+from rollout_fleet.gateway.routing.pool import Pool
 from rollout_fleet.gateway.transfers import Transfers
 from rollout_fleet.protocol import bridge, http
 from rollout_fleet.runtime.http.server import json_response, refusal
@@ -15,8 +19,13 @@ _POLICIES = {"abort": PausePolicy.ABORT, "wait": PausePolicy.DRAIN, "keep": Paus
 
 class StateRoutes:
     def __init__(
-        self, client: BridgeClient, transfers: Transfers, reset_cache: Callable[[], Awaitable[web.Response]]
+        self,
+        pool: Pool,
+        client: BridgeClient,
+        transfers: Transfers,
+        reset_cache: Callable[[], Awaitable[web.Response]],
     ) -> None:
+        self._pool = pool
         self._bridge = client
         self._transfers = transfers
         self._reset_cache = reset_cache
@@ -28,8 +37,8 @@ class StateRoutes:
                 web.post("/resume", self._resume),
                 web.post("/sleep", self._sleep),
                 web.post("/wake_up", self._wake),
-                web.get("/is_paused", self._is_stopped),
-                web.get("/is_sleeping", self._is_stopped),
+                web.get("/is_paused", self._is_paused),
+                web.get("/is_sleeping", self._is_sleeping),
                 web.get("/weight_info", self._weight_info),
                 web.get("/get_world_size", self._world_size),
             ]
@@ -44,7 +53,8 @@ class StateRoutes:
         return json_response({"status": "paused"})
 
     async def _resume(self, request: web.Request) -> web.Response:
-        await self._bridge.check(run := self._bridge.run_of(request))
+        run = self._bridge.run_of(request)
+        await self._bridge.check(run)
         await self._transfers.abandon()
         await self._bridge.ask(bridge.Resume(), run)
         return json_response({"status": "resumed"})
@@ -61,18 +71,24 @@ class StateRoutes:
         await self._bridge.ask(bridge.Wake(tags), self._bridge.run_of(request))
         return json_response({"status": "sleeping" if tags == ["weights"] else "awake", "tags": tags})
 
-    async def _is_stopped(self, request: web.Request) -> web.Response:
-        states = {
-            agent_status.agent_spec.state for agent_status in (await self._transfers.started()).values()
-        }
-        asked = FleetState.PAUSED if request.path == "/is_paused" else FleetState.ASLEEP
-        return json_response({request.path[1:]: not states.isdisjoint((asked, FleetState.ASLEEP))})
+    async def _is_paused(self, _: web.Request) -> web.Response:
+        return json_response({"is_paused": await self._is_any(FleetState.PAUSED, FleetState.ASLEEP)})
+
+    async def _is_sleeping(self, _: web.Request) -> web.Response:
+        return json_response({"is_sleeping": await self._is_any(FleetState.ASLEEP)})
+
+    async def _is_any(self, *states: FleetState) -> bool:
+        """Returns whether any replica has been told to be in one of `states`."""
+        started = await self._pool.await_started()
+        return any(status.agent_spec.state in states for status in started.values())
 
     async def _weight_info(self, _: web.Request) -> web.Response:
-        served = [each.serving for each in (await self._transfers.started()).values() if each.serving]
-        if not served:
+        """Tells the oldest version that the fleet serves."""
+        started = await self._pool.await_started()
+        oldest = min((status.serving for status in started.values() if status.serving), default=None)
+        if oldest is None:
             return refusal(http.UNAVAILABLE, "No replica is in rotation.")
-        return json_response({"weight_version": str(min(served).version), "epoch": min(served).epoch})
+        return json_response({"weight_version": str(oldest.version), "epoch": oldest.epoch})
 
     async def _world_size(self, _: web.Request) -> web.Response:
         if not (size := await self._transfers.size()):

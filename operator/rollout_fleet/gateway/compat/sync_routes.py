@@ -1,7 +1,8 @@
 """The routes by which other trainers change weights. Each change becomes a WeightSync.
 
-A fleet with `engine.weightTransfer` takes vLLM's four calls as a direct transfer. For any other they can only
-frame a folder, as SkyRL's do, and that is served as soon as it is named.
+vLLM has four calls for it: init, start, update and finish. A fleet with `engine.weightTransfer` takes them as
+a direct transfer. In any other fleet the update must name a folder, as SkyRL's does. That folder is served
+at once, and the start and the finish do nothing.
 """
 
 import asyncio
@@ -11,11 +12,15 @@ import msgspec
 from aiohttp import web
 
 from rollout_fleet.gateway.bridge_client import BridgeClient
+from rollout_fleet.gateway.routing.pool import Pool
 from rollout_fleet.gateway.transfers import Transfers
 from rollout_fleet.protocol import bridge, direct, http
 from rollout_fleet.runtime.http.server import json_response, read_body
 
 _ADAPTER_PATHS = ("/v1/load_lora_adapter", "/load_lora_adapter", "/skyrl/v1/load_lora_adapter")
+_UNLOAD_PATHS = ("/v1/unload_lora_adapter", "/shutdown_weight_transfer_engine")
+"""These need do nothing. A replica holds one adapter and one transfer group, and the next replaces it."""
+
 _Path = Annotated[str, msgspec.Meta(min_length=1, max_length=1000)]
 
 
@@ -29,6 +34,8 @@ class _Update(msgspec.Struct):
 
 
 class _Delta(msgspec.Struct):
+    """Where SkyRL has written a delta."""
+
     target_version: Annotated[int, msgspec.Meta(ge=1, le=2**53)]
     sync_dir: _Path | None = None
     uri: _Path | None = None
@@ -40,7 +47,8 @@ class _Adapter(msgspec.Struct):
 
 
 class SyncRoutes:
-    def __init__(self, client: BridgeClient, transfers: Transfers) -> None:
+    def __init__(self, pool: Pool, client: BridgeClient, transfers: Transfers) -> None:
+        self._pool = pool
         self._bridge = client
         self._transfers = transfers
 
@@ -53,11 +61,7 @@ class SyncRoutes:
                 web.post("/finish_weight_update", self._finish),
                 web.post("/fetch_weights", self._fetch),
                 *(web.post(path, self._load_adapter) for path in _ADAPTER_PATHS),
-                # A replica holds one adapter and one trainer's group, and each makes way for the next.
-                *(
-                    web.post(path, _done)
-                    for path in ("/v1/unload_lora_adapter", "/shutdown_weight_transfer_engine")
-                ),
+                *(web.post(path, _done) for path in _UNLOAD_PATHS),
             ]
         )
 
@@ -77,18 +81,23 @@ class SyncRoutes:
 
     async def _start(self, request: web.Request) -> web.Response:
         if await self._is_direct():
-            await self._bridge.check(run := self._bridge.run_of(request), changes_weights=True)
-            await self._transfers.abandon()
-            group = await self._transfers.present_group(run)
-            call = direct.Call(group, (await self._bridge.ask(bridge.OpenTransfer(group), run)).version)
-            ending = asyncio.create_task(self._bridge.ask(bridge.AwaitSync(), run))
-            try:
-                while not await self._transfers.call(direct.START_PATH, call):
-                    if ending.done() and await ending:
-                        raise direct.BrokenOff("Another version overtook this one before it was sent.")
-            finally:
-                ending.cancel()
+            await self._start_transfer(self._bridge.run_of(request))
         return await _done(request)
+
+    async def _start_transfer(self, run: str | None) -> None:
+        """Creates the transfer's WeightSync, and returns once every replica has paused for it."""
+        await self._bridge.check(run, changes_weights=True)
+        await self._transfers.abandon()
+        group = await self._transfers.present_group(run)
+        opened = await self._bridge.ask(bridge.OpenTransfer(group), run)
+        sync_ended = asyncio.create_task(self._bridge.ask(bridge.AwaitSync(), run))
+        try:
+            while not await self._transfers.call(direct.START_PATH, direct.Call(group, opened.version)):
+                if sync_ended.done():
+                    sync_ended.result()  # raises the cause, if the sync has failed
+                    raise direct.BrokenOff("Another version overtook this one before it was sent.")
+        finally:
+            sync_ended.cancel()
 
     async def _update(self, request: web.Request) -> web.Response:
         update = await read_body(request, _Update)
@@ -110,8 +119,10 @@ class SyncRoutes:
     async def _finish(self, request: web.Request) -> web.Response:
         if not await self._is_direct():
             return await _done(request)
-        await self._bridge.check(run := self._bridge.run_of(request), changes_weights=True)
-        await self._transfers.call(direct.FINISH_PATH, direct.Call(await self._transfers.present_group(run)))
+        run = self._bridge.run_of(request)
+        await self._bridge.check(run, changes_weights=True)
+        group = await self._transfers.present_group(run)
+        await self._transfers.call(direct.FINISH_PATH, direct.Call(group))
         return await self._serve(request, bridge.AwaitSync())
 
     async def _fetch(self, request: web.Request) -> web.Response:
@@ -121,22 +132,27 @@ class SyncRoutes:
         adapter = await read_body(request, _Adapter)
         return await self._serve(request, bridge.ServeFolder(adapter.lora_path, model_name=adapter.lora_name))
 
-    async def _serve(self, request: web.Request, order: bridge.BridgeRequest) -> web.Response:
-        version = (await self._bridge.ask(order, self._bridge.run_of(request))).version
+    async def _serve(self, request: web.Request, change: bridge.BridgeRequest) -> web.Response:
+        """Has the bridge make a change, and answers with the version once the fleet serves it."""
+        version = (await self._bridge.ask(change, self._bridge.run_of(request))).version
         assert version
         return json_response({"status": "ok", "weight_version": str(version.version), "epoch": version.epoch})
 
     async def _is_direct(self) -> bool:
-        agent_statuses = (await self._transfers.started()).values()
-        if not agent_statuses:
+        """Returns whether the fleet's engines take direct transfers."""
+        started = await self._pool.await_started()
+        if not started:
             raise direct.BrokenOff("No engine has started, or all have had to restart.")
-        return any(agent_status.takes_transfers for agent_status in agent_statuses)
+        return any(status.takes_transfers for status in started.values())
 
 
 def _folder_of(delta: _Delta, *, may_be_served: bool) -> bridge.ServeFolder:
-    if not (delta.uri or delta.sync_dir):
+    if delta.uri:
+        path = delta.uri
+    elif delta.sync_dir:
+        path = f"{delta.sync_dir.rstrip('/')}/delta-{delta.target_version:08d}"
+    else:
         raise http.BadRequest("Give the delta's uri, or its sync_dir.")
-    path = delta.uri or f"{(delta.sync_dir or '').rstrip('/')}/delta-{delta.target_version:08d}"
     return bridge.ServeFolder(path, delta.target_version, may_be_served=may_be_served)
 
 

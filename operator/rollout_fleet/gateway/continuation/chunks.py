@@ -1,11 +1,12 @@
-"""Changes the shape of vLLM's stream chunks. They are plain JSON, so that unknown fields pass through."""
+"""Changes the shape of vLLM's stream chunks. They stay plain JSON, so that unknown fields pass through."""
 
 from typing import Any
 
 Chunk = dict[str, Any]
 
 
-def joined_spans(earlier: list[Chunk], later: list[Chunk] | None, shift: int) -> list[Chunk] | None:
+def join_spans(earlier: list[Chunk], later: list[Chunk] | None, shift: int) -> list[Chunk] | None:
+    """Returns the version spans of a whole response, from those of two parts. `later` begins at `shift`."""
     if later is None:
         return None
     spans = list(earlier)
@@ -17,20 +18,23 @@ def joined_spans(earlier: list[Chunk], later: list[Chunk] | None, shift: int) ->
     return spans
 
 
-def as_chat_choice(choice: Chunk, top: int) -> Chunk:
-    """Of a completion's chunk."""
-
-    def entry(token: str, logprob: float) -> Chunk:
-        return {"token": token, "logprob": logprob, "bytes": list(token.encode(errors="replace"))}
-
-    def likeliest(others: dict[str, float] | None) -> list[Chunk]:
-        return [entry(*pair) for pair in sorted((others or {}).items(), key=lambda pair: -pair[1])[:top]]
-
+def as_chat_choice(choice: Chunk, top_logprobs: int) -> Chunk:
+    """Turns the choice of a completion's chunk into that of a chat's chunk."""
     choice["delta"] = {"content": choice.pop("text")}
     if given := choice.get("logprobs"):
         rows = zip(given["tokens"], given["token_logprobs"], given["top_logprobs"], strict=True)
         content = [
-            entry(token, logprob) | {"top_logprobs": likeliest(others)} for token, logprob, others in rows
+            _chat_logprob(token, logprob) | {"top_logprobs": _likeliest(others or {}, top_logprobs)}
+            for token, logprob, others in rows
         ]
         choice["logprobs"] = {"content": content}
     return choice
+
+
+def _chat_logprob(token: str, logprob: float) -> Chunk:
+    return {"token": token, "logprob": logprob, "bytes": list(token.encode(errors="replace"))}
+
+
+def _likeliest(logprobs: dict[str, float], count: int) -> list[Chunk]:
+    tokens = sorted(logprobs, key=logprobs.__getitem__, reverse=True)
+    return [_chat_logprob(token, logprobs[token]) for token in tokens[:count]]

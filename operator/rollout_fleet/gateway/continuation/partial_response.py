@@ -1,24 +1,29 @@
-"""One answer, followed across every replica that works on it.
+"""One response, followed across every replica that works on it.
 
-The first replica's events are passed on untouched. A later replica takes the tokens so far as its prompt, so
-its events are rewritten to read as more of the same answer.
+The first replica's chunks are passed on untouched. A later replica takes the tokens so far as its prompt, so
+its chunks are rewritten to read as more of the same response.
 """
 
 from array import array
+from dataclasses import dataclass
 
 import msgspec
 
 from rollout_fleet.api.version import WeightVersion
-from rollout_fleet.gateway.continuation.chunks import Chunk, as_chat_choice, joined_spans
-from rollout_fleet.gateway.continuation.detokenizer import IncrementalDetokenizer
-from rollout_fleet.gateway.continuation.lookups import Lookups
+from rollout_fleet.gateway.continuation.chunks import Chunk, as_chat_choice, join_spans
+from rollout_fleet.gateway.continuation.detokenizer import IncrementalDetokenizer, ReplicaTokenizer
 from rollout_fleet.gateway.continuation.request import GenerationRequest
-from rollout_fleet.protocol.http import CHAT_PATH, TOKENS_PATH
+from rollout_fleet.protocol.http import CHAT_PATH, COMPLETIONS_PATH, TOKENS_PATH
 
 _IDENTITY = ("id", "request_id", "object", "created", "model")
+"""The fields that must be the same in every chunk of a response."""
+_NO_TEXT: dict[str, Chunk] = {COMPLETIONS_PATH: {"text": ""}, CHAT_PATH: {"delta": {}}, TOKENS_PATH: {}}
+"""A choice that adds no text, in the shape of each route."""
 
 
 class Failure(msgspec.Struct):
+    """The content of an error event."""
+
     message: str = ""
     type: str = "InternalServerError"
     code: int = 500
@@ -49,65 +54,81 @@ class _Event(msgspec.Struct):
 _read_event = msgspec.json.Decoder(_Event).decode
 
 
+@dataclass(frozen=True)
+class _Handover:
+    """How far the response had come when the present replica took it over."""
+
+    tokens: int
+    characters: int
+    spans: list[Chunk]
+    detokenizer: IncrementalDetokenizer | None
+
+
 class PartialResponse:
-    def __init__(self, order: GenerationRequest) -> None:
-        self._order = order
+    """The prompt, the tokens and the version spans of a response so far."""
+
+    def __init__(self, request: GenerationRequest) -> None:
+        self.request = request
+        self.is_finished = False
         self._identity: Chunk = {}
         self._prompt = array("I")
         self._tokens = array("I")
         self._characters = 0
-        self._labels = msgspec.Raw(b"null")
+        self._encoded_spans = msgspec.Raw(b"null")
         self._has_usage = False
-        self._earlier: tuple[int, int, list[Chunk]] | None = None
-        """The tokens, characters and spans from before the present replica."""
-        self._detokenizer: IncrementalDetokenizer | None = None
-        self.is_finished = False
+        self._handover: _Handover | None = None
 
     @property
     def has_begun(self) -> bool:
         return bool(self._identity)
 
     @property
+    def length(self) -> int:
+        """How many tokens have been sampled."""
+        return len(self._tokens)
+
+    @property
     def is_spent(self) -> bool:
-        return self._order.budget is not None and len(self._tokens) >= self._order.budget
+        """Whether it has all the tokens that the request allows."""
+        return self.request.budget is not None and self.length >= self.request.budget
 
     @property
     def can_continue(self) -> bool:
-        """Every token needs its label."""
+        """Whether another replica can go on, which takes the prompt and the version of every token."""
         spans = self._spans()
-        return bool(self._prompt and spans) and spans[-1]["end"] == len(self._tokens)
+        return bool(self._prompt and spans) and spans[-1]["end"] == self.length
 
     @property
     def last_version(self) -> WeightVersion | None:
         spans = self._spans()
         return WeightVersion(spans[-1]["epoch"], int(spans[-1]["version"])) if spans else None
 
-    async def next_request(self, lookups: Lookups) -> tuple[str, bytes]:
+    async def next_request(self, tokenizer: ReplicaTokenizer) -> tuple[str, bytes]:
+        """Returns the path and body that ask a replica for the rest, and gets ready for its chunks."""
         if not self.has_begun:
-            return self._order.path, self._order.first_request()
-        self._earlier = len(self._tokens), self._characters, self._spans()
-        if self._order.path != TOKENS_PATH:
-            self._detokenizer = await IncrementalDetokenizer.find(
-                [*self._prompt, *self._tokens], len(self._tokens), lookups.detokenize
-            )
-        if self._order.max_tokens is None:
-            # With no cap of its own an answer may fill the context. The next request has to say how far.
-            room = await lookups.max_model_len() - len(self._prompt)
-            self._order.budget = min(room, self._order.budget or room)
-        return self._order.next_request(self._prompt, self._tokens)
-
-    @property
-    def length(self) -> int:
-        return len(self._tokens)
+            return self.request.path, self.request.first_request()
+        detokenizer = None
+        if self.request.path != TOKENS_PATH:
+            tokens = [*self._prompt, *self._tokens]
+            detokenizer = await IncrementalDetokenizer.if_needed(tokens, self.length, tokenizer.detokenize)
+        self._handover = _Handover(self.length, self._characters, self._spans(), detokenizer)
+        if self.request.max_tokens is None:
+            # With no limit of its own a response may fill the context. The next request has to say how far.
+            room = await tokenizer.max_model_len() - len(self._prompt)
+            self.request.budget = min(room, self.request.budget or room)
+        return self.request.next_request(self._prompt, self._tokens)
 
     async def take(self, data: bytes) -> bytes:
-        """Returns the event as the caller is to see it. Raises DecodeError if it is no chunk of vLLM's."""
+        """Notes a chunk, and returns it as the caller is to see it.
+
+        Raises Failed for an error event, and DecodeError for anything else that is no chunk of vLLM's.
+        """
         try:
             event = _read_event(data)
             if event.error:
                 raise Failed(event.error)
-            if self._earlier:
-                data = msgspec.json.encode(await self._rewritten(msgspec.json.decode(data), *self._earlier))
+            if self._handover:
+                data = msgspec.json.encode(await self._rewrite(msgspec.json.decode(data), self._handover))
                 event = _read_event(data)
             elif not self._identity:
                 first = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
@@ -117,16 +138,20 @@ class PartialResponse:
             raise msgspec.DecodeError(str(error)) from error
         return data
 
-    def ending(self) -> list[bytes]:
-        """The events that a replica owed when it was lost with no more tokens to make."""
-        events: list[Chunk] = []
+    def missing_chunks(self) -> list[bytes]:
+        """Returns the chunks that a replica still owed if it was lost after its last token."""
+        chunks: list[Chunk] = []
         if not self.is_finished:
-            empty: Chunk = {CHAT_PATH: {"delta": {}}, TOKENS_PATH: {}}.get(self._order.path, {"text": ""})
-            last = {"index": 0, "token_ids": [], "finish_reason": "length", "weight_versions": self._labels}
-            events.append({"choices": [empty | last]})
-        if not self._has_usage and (self._order.wants_usage or not self._order.streams):
-            events.append({"choices": [], "usage": self._usage(len(self._tokens))})
-        return [msgspec.json.encode(self._identity | event) for event in events]
+            choice = _NO_TEXT[self.request.path] | {
+                "index": 0,
+                "token_ids": [],
+                "finish_reason": "length",
+                "weight_versions": self._encoded_spans,
+            }
+            chunks.append({"choices": [choice]})
+        if not self._has_usage and (self.request.wants_usage or not self.request.streams):
+            chunks.append({"choices": [], "usage": self._usage(self.length)})
+        return [msgspec.json.encode(self._identity | chunk) for chunk in chunks]
 
     def _note(self, event: _Event) -> None:
         self._has_usage = not event.choices
@@ -136,31 +161,34 @@ class PartialResponse:
             self._tokens.extend(choice.token_ids or ())
             self._characters += len(choice.text)
             if choice.token_ids:
-                self._labels = choice.weight_versions.copy()
+                self._encoded_spans = choice.weight_versions.copy()
             self.is_finished = choice.finish_reason is not None
 
-    async def _rewritten(self, chunk: Chunk, tokens: int, characters: int, spans: list[Chunk]) -> Chunk:
+    async def _rewrite(self, chunk: Chunk, handover: _Handover) -> Chunk:
+        """Returns a later replica's chunk as the first replica would have written it."""
         chunk.pop("prompt_token_ids", None)
         if usage := chunk.get("usage"):
-            chunk["usage"] = self._usage(tokens + usage["completion_tokens"])
-        for place, choice in enumerate(chunk["choices"]):
-            choice.pop("prompt_token_ids", None)
-            choice["weight_versions"] = joined_spans(spans, choice.get("weight_versions"), tokens)
-            if self._detokenizer:
-                # The token that stops an answer is no part of its text.
-                written = (choice.get("token_ids") or [])[
-                    : -1 if choice.get("finish_reason") == "stop" else None
-                ]
-                choice["text"] = await self._detokenizer.mend(choice["text"], written)
-            if offsets := (choice.get("logprobs") or {}).get("text_offset"):
-                offsets[:] = [characters + offset for offset in offsets]
-            if self._order.path == CHAT_PATH:
-                chunk["choices"][place] = as_chat_choice(choice, self._order.top_logprobs)
+            chunk["usage"] = self._usage(handover.tokens + usage["completion_tokens"])
+        chunk["choices"] = [await self._rewrite_choice(choice, handover) for choice in chunk["choices"]]
         return chunk | self._identity
+
+    async def _rewrite_choice(self, choice: Chunk, handover: _Handover) -> Chunk:
+        choice.pop("prompt_token_ids", None)
+        choice["weight_versions"] = join_spans(handover.spans, choice.get("weight_versions"), handover.tokens)
+        if handover.detokenizer:
+            tokens = choice.get("token_ids") or []
+            if choice.get("finish_reason") == "stop":
+                tokens = tokens[:-1]  # the token that stops a response is no part of its text
+            choice["text"] = await handover.detokenizer.correct(choice["text"], tokens)
+        if offsets := (choice.get("logprobs") or {}).get("text_offset"):
+            offsets[:] = [handover.characters + offset for offset in offsets]
+        if self.request.path == CHAT_PATH:
+            return as_chat_choice(choice, self.request.top_logprobs)
+        return choice
 
     def _usage(self, completion: int) -> Chunk:
         prompt = len(self._prompt)
         return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
     def _spans(self) -> list[Chunk]:
-        return msgspec.json.decode(self._labels) or []
+        return msgspec.json.decode(self._encoded_spans) or []

@@ -1,19 +1,21 @@
-"""Checks each request's key, and turns the gateway's errors into answers."""
+"""Checks that each request carries a key that opens its route."""
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from rollout_fleet.api.rollout_replica import GatewayAuth
-from rollout_fleet.gateway.bridge_client import BridgeClient, BridgeRefusal
-from rollout_fleet.protocol import direct, http, keys
+from rollout_fleet.gateway.bridge_client import BridgeClient
+from rollout_fleet.protocol import http, keys
 from rollout_fleet.runtime.http.server import error_response, has_token
 
 _OPEN_PATHS = {http.HEALTH_PATH, http.LIVE_PATH, http.METRICS_PATH}
 _OWN_PREFIX = "/fleet/"
-"""The routes that vLLM does not have. A run key opens only those of them that the API key does."""
+"""Begins the routes that vLLM does not have. A run key opens only those of them that the API key does."""
 
 
-class Guard:
+class KeyCheck:
+    """The token opens every route, the API key those that sampling needs, and a run key vLLM's as well."""
+
     def __init__(
         self, auth: GatewayAuth, fleet: str, token: str, api_key: str | None, bridge: BridgeClient
     ) -> None:
@@ -24,7 +26,7 @@ class Guard:
         self._bridge = bridge
 
     @web.middleware
-    async def check_key(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         is_route = request.match_info.http_exception is None
         if not is_route or self._is_open(request.path) or await self._has_key(request):
             return await handler(request)
@@ -36,8 +38,9 @@ class Guard:
         return self._auth is GatewayAuth.DISABLED or path in _OPEN_PATHS
 
     async def _has_key(self, request: web.Request) -> bool:
-        """Raises `BridgeRefusal` for a run key that has been revoked."""
-        path, is_sampling = request.path, request.path in keys.SAMPLING_PATHS
+        """Returns whether the request's key opens its route. Raises BridgeRefusal for a revoked run key."""
+        path = request.path
+        is_sampling = path in keys.SAMPLING_PATHS
         if (is_sampling and has_token(request, self._api_key)) or has_token(request, self._token):
             return True
         run = self._bridge.run_of(request)
@@ -50,6 +53,7 @@ class Guard:
         return True
 
     def _refuse(self, path: str) -> web.Response:
+        """Returns the 401 that says which key the route needs, and where to get it."""
         if path in keys.SAMPLING_PATHS:
             wanted = f"the fleet's API key, which `rollout-fleet api-key {self._fleet}` prints"
             challenge = keys.build_challenge(self._api_key, self._token)
@@ -62,21 +66,3 @@ class Guard:
         refusal = error_response(401, "Unauthorized", message)
         refusal.headers[keys.CHALLENGE_HEADER] = challenge
         return refusal
-
-
-@web.middleware
-async def answer_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except http.BadRequest as error:
-        return error_response(400, "BadRequestError", str(error))
-    except direct.BrokenOff as error:
-        return error_response(direct.BROKEN_OFF, "TransferFailed", str(error))
-    except BridgeRefusal as error:
-        return error_response(error.status, "FleetError", str(error))
-    except web.HTTPRequestEntityTooLarge:
-        message = f"The request is larger than {http.MAX_REQUEST_BYTES // 2**20} MiB."
-        return error_response(413, "RequestTooLarge", message)
-    except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
-        message = f"The gateway has no route {request.method} {request.path[:200]}."
-        return error_response(error.status, "NotFoundError", message)

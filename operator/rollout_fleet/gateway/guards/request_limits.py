@@ -1,6 +1,6 @@
-"""Refuses the requests that would freeze or bloat an engine, although their bodies are of a lawful size.
+"""Refuses the requests that would freeze or bloat an engine, although their bodies are within the size limit.
 
-vLLM reads a body in the one event loop that also sends every answer. It makes an error object for each bad
+vLLM reads a body in the one event loop that also sends every response. It makes an error object for each bad
 item of a list, tokenizes a text of any length, and gives each sequence its own copy of the prompt.
 """
 
@@ -36,9 +36,10 @@ _MEDIA_KEYS = (
     *("image_url", "audio_url", "video_url", "input_audio"),
     *("image_embeds", "audio_embeds", "video_embeds", "prompt_embeds", "data"),
 )
-_NOT_PROSE = {"prompt", "token_ids", "tokens", "prompt_embeds", "features", "content_parts"}
+_NOT_TEXT = {"prompt", "token_ids", "tokens", "prompt_embeds", "features", "content_parts"}
 _NOT_MARKS = bytes(set(range(256)) - set(b'",[{'))
-_LIST_OF = re.compile(rb"\[\s*(.)")
+"""Every byte but those that mark the structure of JSON."""
+_FIRST_ITEM = re.compile(rb"\[\s*(.)")
 
 
 class _Part(Struct):
@@ -52,6 +53,8 @@ class _Message(Struct):
 
 
 class _Sampling(Struct):
+    """The sampling parameters, which are at the top of a body or else under `sampling_params`."""
+
     n: _Integer | None = None
     top_k: _Integer | None = None
     seed: _Integer | None = None
@@ -72,13 +75,18 @@ class _Sampling(Struct):
     prompt_logprob_token_ids: list[list[_Integer]] | None = None
 
     def count_token_ids(self) -> int:
-        scored = self.prompt_logprob_token_ids or ()
-        lists = (self.stop_token_ids, self.allowed_token_ids, self.logprob_token_ids)
-        return sum(len(each) for each in (*lists, self.trace_decode_token_ids, *scored) if each)
+        lists = (
+            self.stop_token_ids,
+            self.allowed_token_ids,
+            self.logprob_token_ids,
+            self.trace_decode_token_ids,
+            *(self.prompt_logprob_token_ids or ()),
+        )
+        return sum(len(token_ids) for token_ids in lists if token_ids)
 
 
 class _Request(_Sampling):
-    """The fields in which a fault costs the engine dearly. It judges all others itself."""
+    """The fields in which a fault costs the engine dearly. The engine validates all others itself."""
 
     prompt: Raw = Raw(b"null")
     token_ids: _TokenIds | None = None
@@ -125,7 +133,7 @@ def check_request(body: bytes) -> PromptSize:
         nested = request.sampling_params or _Sampling()
         n = max(request.n or 1, nested.n or 1, 1)
         could_be_too_long = len(body) - len(request.prompt) > min(_ALWAYS_TAKEN, MAX_COPIED_TOKENS // n)
-        prose = _count_prose(body) if could_be_too_long else 0
+        other_text = _count_other_text(body) if could_be_too_long else 0
     except (msgspec.ValidationError, UnicodeDecodeError) as error:
         read_fields(body)  # it has the better message if the body is no object at all
         raise BadRequest(f"The request has a bad field: {error}.") from error
@@ -133,7 +141,7 @@ def check_request(body: bytes) -> PromptSize:
         raise BadRequest(f"The body must be one JSON object: {error}.") from error
 
     tokens = [len(each) for each in (*prompts, request.token_ids, request.tokens) if isinstance(each, list)]
-    characters = [prose, *(len(each) for each in prompts if isinstance(each, str))]
+    characters = [other_text, *(len(each) for each in prompts if isinstance(each, str))]
     token_ids = sum(tokens) + request.count_token_ids() + nested.count_token_ids()
     copied = n * (sum(tokens) + sum(characters) // _USUAL_CHARACTERS_PER_TOKEN)
     _check_limit(token_ids, MAX_TOKEN_IDS, "token ids")
@@ -159,17 +167,18 @@ def _count_values(body: bytes) -> int:
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in body else body
     marks = unescaped.translate(None, _NOT_MARKS)
     _check_limit(marks.count(b'"') // 2, 2 * MAX_VALUES, "strings and keys")
-    outline = b"".join(marks.split(b'"')[::2])
+    outline = b"".join(marks.split(b'"')[::2])  # every other part is inside a string
     if outline.count(b"[") + outline.count(b"{") > MAX_VALUES:
         raise BadRequest(f"The body must be one JSON object, with at most {MAX_VALUES:,} arrays and objects.")
-    _check_limit(values := outline.count(b","), MAX_TOKEN_IDS + MAX_VALUES, "token ids and other values")
+    values = outline.count(b",")
+    _check_limit(values, MAX_TOKEN_IDS + MAX_VALUES, "token ids and other values")
     return values
 
 
 def _read_prompts(prompt: Raw) -> Sequence[str | list[int] | None]:
-    """A list holds token ids, texts or lists of token ids, and its first item tells which."""
-    first = found[1] if (found := _LIST_OF.match(prompt)) else b""
-    read_batch = _BATCH_READERS.get(first)
+    """Returns the prompts. A list holds token ids, texts or lists of ids, and its first item tells which."""
+    first_item = _FIRST_ITEM.match(prompt)
+    read_batch = _BATCH_READERS.get(first_item[1]) if first_item else None
     try:
         return read_batch(prompt) if read_batch else [_read_prompt(prompt)]
     except msgspec.ValidationError as error:
@@ -178,16 +187,26 @@ def _read_prompts(prompt: Raw) -> Sequence[str | list[int] | None]:
         ) from None
 
 
-def _count_prose(body: bytes) -> int:
-    """The characters that a chat template or a grammar may take in: all strings but prompts and media."""
+def _count_other_text(body: bytes) -> int:
+    """Counts the characters that a chat template or a grammar may read: all but prompts and media."""
     fields = {
-        name: msgspec.json.decode(raw) for name, raw in read_fields(body).items() if name not in _NOT_PROSE
+        name: msgspec.json.decode(raw) for name, raw in read_fields(body).items() if name not in _NOT_TEXT
     }
     for message in fields.get("messages") or ():
-        for part in message["content"] if isinstance(message.get("content"), list) else ():
-            if isinstance(part, dict):
-                part.update(dict.fromkeys(part.keys() & _MEDIA_KEYS))
-    characters, unread = 0, list(fields.values())
+        if isinstance(parts := message.get("content"), list):
+            _blank_media(parts)
+    return _count_characters(list(fields.values()))
+
+
+def _blank_media(parts: list[object]) -> None:
+    for part in parts:
+        if isinstance(part, dict):
+            part.update(dict.fromkeys(part.keys() & _MEDIA_KEYS))
+
+
+def _count_characters(unread: list[object]) -> int:
+    """Counts the characters of every string and key in some JSON values, using up the list."""
+    characters = 0
     while unread:
         value = unread.pop()
         if isinstance(value, str):

@@ -19,16 +19,18 @@ MAX_ARRIVING_BYTES = 256 * 2**20
 """The most that all bodies may hold which have not arrived in full."""
 STALL_SECONDS = 60
 MAX_UNREAD_BYTES = 256 * 2**20
-"""The most that all answers may hold which their callers have yet to read."""
+"""The most that all responses may hold which their callers have yet to read."""
 CATCH_UP_SECONDS = 10
 CATCH_UP_BYTES = 16 * 2**20
-"""A caller keeps an answer of any size while it gains so much on it every `CATCH_UP_SECONDS`."""
+"""A caller keeps a response of any size while it gains so much on it every `CATCH_UP_SECONDS`."""
 _SWEEP_SECONDS = 0.1
 _NEVER_FULL = 2**31 - 1
 
 
 @dataclass(eq=False)
 class _Upload:
+    """A request's body that has not arrived in full."""
+
     content: StreamReader
     deadline: asyncio.Timeout
     nbytes: int = 0
@@ -38,18 +40,18 @@ class _Upload:
 
 @dataclass(frozen=True)
 class _Backlog:
-    """How much of an answer was unread when its caller fell behind, or last gained on it."""
+    """How much of a response was unread when its caller fell behind, or last gained on it."""
 
     nbytes: int
     since: float
 
 
 class SlowCallers:
-    """When memory runs short, those who have kept the gateway waiting longest give way."""
+    """Drops callers when memory runs short, beginning with those who have kept the gateway waiting most."""
 
     def __init__(self) -> None:
         self._uploads: set[_Upload] = set()
-        self._answering: set[asyncio.Transport] = set()
+        self._responding: set[asyncio.Transport] = set()
         self._backlogs: dict[asyncio.Transport, _Backlog] = {}
 
     def add_to(self, app: web.Application) -> None:
@@ -62,21 +64,24 @@ class SlowCallers:
 
     @web.middleware
     async def _watch(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """A handler's writes never wait for the caller, so its slots are freed at the engine's own pace."""
-        if not request.content.is_eof() and (answer := await self._receive(request)) is not None:
-            return answer
+        """Reads the whole body first, and then buffers whatever the caller has yet to read.
+
+        So a handler's writes never wait for the caller, and its slots are freed at the engine's own pace.
+        """
+        if not request.content.is_eof() and (error := await self._receive(request)) is not None:
+            return error
         if (transport := request.transport) is None:
             return await handler(request)
-        self._answering.add(transport)
+        self._responding.add(transport)
         transport.set_write_buffer_limits(high=_NEVER_FULL)
         try:
             return await handler(request)
         finally:
             if not transport.is_closing():
-                transport.set_write_buffer_limits()  # the request stays open until its answer is read
+                transport.set_write_buffer_limits()  # the request stays open until its response is read
 
     async def _receive(self, request: web.Request) -> web.Response | None:
-        """Reads the body. Returns the answer for one that was given up."""
+        """Reads the body. Returns the error for one that the gateway gave up on, or None."""
         upload = _Upload(request.content, asyncio.timeout(None))
         try:
             async with upload.deadline:
@@ -97,12 +102,13 @@ class SlowCallers:
 
     async def _sweep(self) -> None:
         while True:
-            for _ in range(10):  # uploads can grow much faster than answers, and are fewer
+            for _ in range(10):  # uploads can grow much faster tha responses, and are fewer
                 await asyncio.sleep(_SWEEP_SECONDS)
                 self._sweep_uploads(clock.monotonic())
-            self._sweep_answers(clock.monotonic())
+            self._sweep_responses(clock.monotonic())
 
     def _sweep_uploads(self, now: float) -> None:
+        """Gives up on the bodies that have stalled, and on the slowest while all together are too large."""
         for upload in self._uploads:
             if upload.content.total_bytes > upload.nbytes:
                 upload.nbytes, upload.grew_at = upload.content.total_bytes, now
@@ -115,18 +121,22 @@ class SlowCallers:
             self._uploads.discard(upload)
             excess -= upload.nbytes
 
-    def _sweep_answers(self, now: float) -> None:
-        unread = {each: nbytes for each in self._answering if (nbytes := each.get_write_buffer_size())}
-        self._answering = {each for each in self._answering if each in unread or not each.is_closing()}
-        before, self._backlogs = self._backlogs, {}
-        for transport, nbytes in unread.items():
-            is_stuck = transport in before and nbytes > before[transport].nbytes - CATCH_UP_BYTES
-            self._backlogs[transport] = before[transport] if is_stuck else _Backlog(nbytes, now)
+    def _sweep_responses(self, now: float) -> None:
+        """Drops the callers that are furthest behind and not catching up, while too much is unread."""
+        unread = {each: nbytes for each in self._responding if (nbytes := each.get_write_buffer_size())}
+        self._responding = {each for each in self._responding if each in unread or not each.is_closing()}
+        self._update_backlogs(unread, now)
         excess = sum(unread.values()) - MAX_UNREAD_BYTES
         late = (each for each, backlog in self._backlogs.items() if now >= backlog.since + CATCH_UP_SECONDS)
         for transport in sorted(late, key=unread.__getitem__, reverse=True):
             if excess <= 0:
                 return
-            log.warning("Dropped a caller that had left %d bytes of its answer unread", unread[transport])
+            log.warning("Dropped a caller that had left %d bytes of its response unread", unread[transport])
             transport.abort()
             excess -= unread[transport]
+
+    def _update_backlogs(self, unread: dict[asyncio.Transport, int], now: float) -> None:
+        before, self._backlogs = self._backlogs, {}
+        for transport, nbytes in unread.items():
+            is_stuck = transport in before and nbytes > before[transport].nbytes - CATCH_UP_BYTES
+            self._backlogs[transport] = before[transport] if is_stuck else _Backlog(nbytes, now)

@@ -1,4 +1,4 @@
-"""Gives each request its turn at a replica, and holds it in a bounded queue until then."""
+"""Assigns each request a replica, and holds it in a bounded queue until one has room."""
 
 import asyncio
 from collections.abc import AsyncIterator, Collection
@@ -6,19 +6,21 @@ from contextlib import asynccontextmanager
 
 from rollout_fleet.gateway.routing.policy import Router
 from rollout_fleet.gateway.routing.pool import Endpoint, Pool
-from rollout_fleet.gateway.routing.waiting import Call, Line, Ticket, WaitingLines
+from rollout_fleet.gateway.routing.request_queue import Assignment, Lane, RequestQueue, Ticket
 from rollout_fleet.protocol import http
 from rollout_fleet.protocol.version_constraint import ANY_VERSION, VersionConstraint
 
 MAX_QUEUED = 16_384
 _MAX_QUEUED_BYTES = 512 * 2**20
-WAIT_SECONDS = 30
+_REPLICA_WAIT_SECONDS = 30
 """How long a request waits for any replica to come into rotation."""
 _VERSION_WAIT_SECONDS = 600
 """How long it waits for one that has its version. For a free slot it waits as long as its caller does."""
 
 
-class NoTurn(Exception):
+class RequestFailed(Exception):
+    """The gateway gives up on a request. `status` and `kind` are those of the error that the caller gets."""
+
     def __init__(self, status: int, kind: str, message: str) -> None:
         super().__init__(message)
         self.status = status
@@ -26,128 +28,145 @@ class NoTurn(Exception):
 
 
 class Dispatcher:
+    """Counts the slots that requests take, and hands each freed one to the request that is next."""
+
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._router = Router()
-        self._lines = WaitingLines()
-        pool.on_change = self._call_up
+        self._queue = RequestQueue()
+        pool.on_change = self._dispatch_waiting
 
     @property
     def running(self) -> int:
+        """How many sequences this gateway has at replicas."""
         return sum(endpoint.running for endpoint in self._pool.reachable())
 
     @property
     def queued(self) -> int:
-        return sum(ticket.slots for ticket in self._lines)
+        """How many sequences wait at this gateway."""
+        return sum(ticket.slots for ticket in self._queue)
 
     @asynccontextmanager
-    async def turn(self, ticket: Ticket) -> AsyncIterator[Endpoint]:
-        is_next = not self._lines or ticket.is_urgent or not self._lines.line_for(ticket.demand)
-        endpoint = (self._seat(ticket) if is_next else None) or await self._wait(ticket)
-        ticket.had_a_turn = True
+    async def assign(self, ticket: Ticket) -> AsyncIterator[Endpoint]:
+        """Yields the replica for one attempt, whose slots are held for the block. Raises RequestFailed."""
+        is_next = not self._queue or ticket.is_urgent or not self._queue.lane_for(ticket.constraint)
+        endpoint = self._take_slots(ticket) if is_next else None
+        if endpoint is None:
+            endpoint = await self._wait_in_queue(ticket)
+        ticket.is_retry = True
         try:
             yield endpoint
         finally:
-            self._update(endpoint, ticket)
+            self._release_slots(endpoint, ticket)
 
-    def _seat(self, ticket: Ticket) -> Endpoint | None:
-        able = [endpoint for endpoint in self._able(ticket.demand) if not endpoint.is_shunned]
-        # A lookup takes no slot, so it need not wait for one.
-        endpoint = (
-            self._router.choose(able, ticket.session) if ticket.slots else min(able, key=_load, default=None)
-        )
+    def _take_slots(self, ticket: Ticket) -> Endpoint | None:
+        """Returns the replica whose slots the request now holds, or None if none has room."""
+        candidates = [endpoint for endpoint in self._serving(ticket.constraint) if not endpoint.is_ejected]
+        if ticket.slots:
+            endpoint = self._router.choose(candidates, ticket.session)
+        else:
+            endpoint = min(candidates, key=lambda candidate: candidate.load, default=None)
         if endpoint:
-            ticket.found_a_slot = endpoint.has_free_slot
+            ticket.expects_free_slot = endpoint.has_free_slot
             endpoint.running += ticket.slots
         return endpoint
 
-    def _update(self, endpoint: Endpoint, ticket: Ticket) -> None:
+    def _release_slots(self, endpoint: Endpoint, ticket: Ticket) -> None:
         endpoint.running -= ticket.slots
-        self._call_up()
+        self._dispatch_waiting()
 
-    def _call_up(self) -> None:
-        """Seats the waiting requests in order, until the first of every line finds no room."""
-        if not self._lines:
+    def _dispatch_waiting(self) -> None:
+        """Assigns the waiting requests in order, until the first of every lane finds no room."""
+        if not self._queue:
             return
-        self._follow_versions()
-        lines = self._lines.servable()
-        while lines:
-            line = min(lines, key=lambda each: each.first.rank)
-            if endpoint := self._seat(ticket := line.first):
-                line.calls[ticket].set_result(endpoint)
-                self._lines.leave(ticket)
-            if not (endpoint and line.calls):
-                lines.remove(line)
+        self._update_lanes()
+        lanes = self._queue.servable_lanes()
+        while lanes:
+            lane = min(lanes, key=lambda each: each.first.sort_key)
+            ticket = lane.first
+            endpoint = self._take_slots(ticket)
+            if endpoint:
+                lane.waiting[ticket].set_result(endpoint)
+                self._queue.discard(ticket)
+            if endpoint is None or not lane.waiting:
+                lanes.remove(lane)
 
-    def _follow_versions(self) -> None:
-        """Forms the lines anew if the versions in rotation have changed."""
-        if (served := self._pool.versions()) != self._lines.served:
-            for ticket, called in self._lines.reset(served):
-                if gone := self._version_gone(ticket.demand):
-                    called.set_exception(gone)
-                else:
-                    self._lines.join(ticket, called)
+    def _update_lanes(self) -> None:
+        """Forms the lanes anew if the versions in rotation have changed."""
+        served = self._pool.versions()
+        if served == self._queue.served:
+            return
+        for ticket, assignment in self._queue.reset(served):
+            if error := self._error_if_gone(ticket.constraint):
+                assignment.set_exception(error)
+            else:
+                self._queue.add(ticket, assignment)
+
+    async def _wait_in_queue(self, ticket: Ticket) -> Endpoint:
+        self._update_lanes()
+        if error := self._error_if_gone(ticket.constraint):
+            raise error
+        if not ticket.is_retry and self._is_full_for(ticket):
+            raise RequestFailed(429, "QueueFull", "Too many requests are already waiting at this gateway.")
+        assignment: Assignment = asyncio.get_running_loop().create_future()
+        self._queue.add(ticket, assignment)
+        try:
+            self._dispatch_waiting()
+            await self._until_assigned(assignment, ticket)
+        except BaseException:
+            self._queue.discard(ticket)
+            if assignment.done() and not assignment.exception():  # its caller left just as it got a replica
+                self._release_slots(assignment.result(), ticket)
+            raise
+        return assignment.result()
+
+    async def _until_assigned(self, assignment: Assignment, ticket: Ticket) -> None:
+        """Waits for as long as some replica may yet serve the request, and raises RequestFailed after."""
+        constraint = ticket.constraint
+        unserved_seconds = 0.0
+        while not assignment.done():
+            await asyncio.wait([assignment], timeout=_REPLICA_WAIT_SECONDS)
+            if assignment.done():
+                return
+            # A response that has begun is worth the wait for a replica that is still catching up.
+            has_begun = ticket.is_retry and constraint != ANY_VERSION
+            if not (self._pool.reachable() if has_begun else self._pool.in_rotation()):
+                message = "No replica can take the request. See `rollout-fleet status`."
+                raise RequestFailed(503, http.UNAVAILABLE, message)
+            unserved_seconds = 0 if self._serving(constraint) else unserved_seconds + _REPLICA_WAIT_SECONDS
+            if unserved_seconds >= _VERSION_WAIT_SECONDS:
+                message = f"No replica came to serve version {constraint.lowest}."
+                raise RequestFailed(503, http.UNAVAILABLE, message)
 
     def _is_full_for(self, ticket: Ticket) -> bool:
-        """Requests for versions yet to come get half of the queue, so that they cannot shut out the rest."""
+        """Returns whether the queue has no place for a request.
 
-        def overflows(lines: Collection[Line], share: float) -> bool:
-            count, nbytes = sum(len(each.calls) for each in lines), sum(each.nbytes for each in lines)
-            return count >= share * MAX_QUEUED or nbytes + ticket.nbytes > share * _MAX_QUEUED_BYTES
+        Requests for versions yet to come get only half of the queue, so that they cannot shut out the rest.
+        """
+        if _overflows(self._queue.lanes(), ticket, share=1):
+            return True
+        is_early = self._queue.served and not self._queue.satisfying(ticket.constraint)
+        early_lane = self._queue.lane_for(ticket.constraint) if is_early else None
+        return early_lane is not None and _overflows([early_lane], ticket, share=0.5)
 
-        is_early = self._lines.served and not self._lines.suiting(ticket.demand)
-        early = self._lines.line_for(ticket.demand) if is_early else None
-        return overflows(self._lines.all(), 1) or bool(early and overflows([early], 0.5))
-
-    async def _wait(self, ticket: Ticket) -> Endpoint:
-        self._follow_versions()
-        if gone := self._version_gone(ticket.demand):
-            raise gone
-        if not ticket.had_a_turn and self._is_full_for(ticket):
-            raise NoTurn(429, "QueueFull", "Too many requests are already waiting at this gateway.")
-        called: Call = asyncio.get_running_loop().create_future()
-        self._lines.join(ticket, called)
-        try:
-            self._call_up()
-            await self._until_called(called, ticket)
-        except BaseException:
-            self._lines.leave(ticket)
-            if called.done() and not called.exception():
-                self._update(called.result(), ticket)
-            raise
-        return called.result()
-
-    async def _until_called(self, called: Call, ticket: Ticket) -> None:
-        demand, unserved = ticket.demand, 0.0
-        while not called.done() and not (await asyncio.wait([called], timeout=WAIT_SECONDS))[0]:
-            unserved = 0 if self._able(demand) else unserved + WAIT_SECONDS
-            # An answer that has begun is worth the wait for a replica that is catching up.
-            if not (
-                self._pool.reachable()
-                if ticket.had_a_turn and demand != ANY_VERSION
-                else self._pool.in_rotation()
-            ):
-                raise NoTurn(
-                    503, http.UNAVAILABLE, "No replica can take the request. See `rollout-fleet status`."
-                )
-            if unserved >= _VERSION_WAIT_SECONDS:
-                raise NoTurn(503, http.UNAVAILABLE, f"No replica came to serve version {demand.lowest}.")
-
-    def _able(self, demand: VersionConstraint) -> list[Endpoint]:
+    def _serving(self, constraint: VersionConstraint) -> list[Endpoint]:
+        """Returns the replicas in rotation whose version a constraint allows."""
         endpoints = self._pool.in_rotation()
-        return (
-            endpoints
-            if demand == ANY_VERSION
-            else [each for each in endpoints if demand.allows(each.version)]
-        )
+        if constraint == ANY_VERSION:
+            return endpoints
+        return [endpoint for endpoint in endpoints if constraint.allows(endpoint.version)]
 
-    def _version_gone(self, demand: VersionConstraint) -> NoTurn | None:
-        lowest = min(self._lines.served, default=None)
-        if lowest is None or not demand.is_passed_by(lowest):
+    def _error_if_gone(self, constraint: VersionConstraint) -> RequestFailed | None:
+        """Returns the error for a request that names a version which every replica has left behind."""
+        oldest = min(self._queue.served, default=None)
+        if oldest is None or not constraint.is_passed_by(oldest):
             return None
-        message = f"Version {demand.lowest} is not served. The fleet is at {lowest} or later."
-        return NoTurn(http.VERSION_GONE, "VersionGone", message)
+        message = f"Version {constraint.lowest} is not served. The fleet is at {oldest} or later."
+        return RequestFailed(http.VERSION_GONE, "VersionGone", message)
 
 
-def _load(endpoint: Endpoint) -> float:
-    return endpoint.load
+def _overflows(lanes: Collection[Lane], ticket: Ticket, share: float) -> bool:
+    """Returns whether one more request would take `lanes` past their share of the queue's limits."""
+    count = sum(len(lane.waiting) for lane in lanes)
+    nbytes = sum(lane.nbytes for lane in lanes) + ticket.nbytes
+    return count >= share * MAX_QUEUED or nbytes > share * _MAX_QUEUED_BYTES

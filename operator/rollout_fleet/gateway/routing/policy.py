@@ -8,21 +8,24 @@ from rollout_fleet.gateway.routing.pool import Endpoint
 from rollout_fleet.runtime import randomness
 
 _MAX_SESSIONS = 65_536
-"""How many are remembered. An older one most likely goes where it went before, all the same."""
+"""How many sessions are remembered. A forgotten one most likely hashes to where it went before."""
 _LOAD_MARGIN = 0.25
 """A new session goes to no replica that is this much fuller than the emptiest."""
 
 
 def session_key(name: str) -> int:
+    """Returns a number for a session's name that is the same at every gateway."""
     return int.from_bytes(hashlib.blake2b(name.encode(errors="replace"), digest_size=7).digest())
 
 
 class Router:
+    """Sends a request to the least loaded replica, and a session back to the replica that it last used."""
+
     def __init__(self) -> None:
-        self._homes: OrderedDict[int, Endpoint] = OrderedDict()
+        self._last_used: OrderedDict[int, Endpoint] = OrderedDict()
 
     def choose(self, endpoints: Sequence[Endpoint], session: int | None) -> Endpoint | None:
-        """None if every one has all the requests that it can use. One that is mid-swap comes last."""
+        """Returns one of `endpoints`, or None if each has all the requests that it can use."""
         best = (
             [endpoint for endpoint in endpoints if endpoint.has_free_slot and not endpoint.is_swapping]
             or [endpoint for endpoint in endpoints if endpoint.has_free_slot]
@@ -33,13 +36,14 @@ class Router:
         lowest = min(endpoint.load for endpoint in best)
         if session is None:
             return randomness.source().choice([endpoint for endpoint in best if endpoint.load == lowest])
-        home = self._homes.pop(session, None)
-        # A session waits out a swap at home, where it has a slot waiting for it.
-        if home is None or not (home in best or (home.has_free_slot and home in endpoints)):
-            # Every gateway ranks the replicas alike for a session, so they agree without talking.
-            near = (endpoint for endpoint in best if endpoint.load < lowest + _LOAD_MARGIN)
-            home = max(near, key=lambda endpoint: hash((session, endpoint.key)))
-        self._homes[session] = home
-        if len(self._homes) > _MAX_SESSIONS:
-            self._homes.popitem(last=False)
-        return home
+
+        chosen = self._last_used.pop(session, None)
+        # A session waits out a swap on its own replica, as long as that has a slot for it.
+        if chosen is None or not (chosen in best or (chosen.has_free_slot and chosen in endpoints)):
+            # This is rendezvous hashing, by which gateways agree on a replica without talking.
+            least_loaded = (endpoint for endpoint in best if endpoint.load < lowest + _LOAD_MARGIN)
+            chosen = max(least_loaded, key=lambda endpoint: hash((session, endpoint.hash_key)))
+        self._last_used[session] = chosen
+        if len(self._last_used) > _MAX_SESSIONS:
+            self._last_used.popitem(last=False)
+        return chosen

@@ -1,17 +1,18 @@
-"""The replicas that a gateway knows of, and how busy each one is."""
+"""The replicas that a gateway knows of: where they are, what they serve, and how busy each one is."""
 
 import asyncio
 import logging
+import socket
 import zlib
 from collections.abc import Awaitable, Callable, Collection
 
-import aiohttp
+from yarl import URL
 
 from rollout_fleet.api.version import BASE_VERSION, WeightVersion
+from rollout_fleet.gateway.agent_client import AgentClient
 from rollout_fleet.protocol.http import backlog_for
 from rollout_fleet.protocol.replica import AgentSpec, AgentStatus
-from rollout_fleet.runtime import clock
-from rollout_fleet.runtime.http.feed import follow_statuses
+from rollout_fleet.runtime import clock, network
 from rollout_fleet.runtime.signal import Signal
 
 log = logging.getLogger(__name__)
@@ -19,147 +20,184 @@ log = logging.getLogger(__name__)
 Discover = Callable[[], Awaitable[Collection[str] | None]]
 """Returns the agents' URLs, or None if it cannot tell."""
 
-_NEWS_SECONDS = 3
-"""How long news of a replica is waited for. A new gateway has none, and another may hear it sooner."""
-
 _DISCOVERY_SECONDS = 1
-_ASSUMED_SLOTS = 256
-"""For an agent that does not tell."""
+_NEWS_SECONDS = 3
+"""How long a status is waited for. A new gateway has none yet, and its caller may have heard one sooner."""
 _FULL_SECONDS = 0.1
-_SHUN_SECONDS = 2
+"""How long a replica counts as full after it has said so."""
+_EJECTION_SECONDS = 2
+
+
+async def resolve_agents(service: str, port: int) -> set[str] | None:
+    """Returns the URL of each pod behind the fleet's headless Service, or None if DNS does not answer."""
+    try:
+        addresses = await network.resolve(service)
+    except socket.gaierror:
+        return None
+    return {str(URL.build(scheme="http", host=address, port=port)) for address in addresses}
 
 
 class Endpoint:
-    """`running` counts only this gateway's requests. Of the others' it learns when the agent is full."""
+    """One pod of the fleet, as this gateway sees it."""
 
     def __init__(self, url: str) -> None:
         self.url = url
-        self.key = zlib.crc32(url.encode())
+        self.host = URL(url).host or ""
+        self.hash_key = zlib.crc32(url.encode())
+        """A number for this pod that is the same at every gateway."""
         self.running = 0
+        """The slots that this gateway's requests take. It learns of others' only when the agent is full."""
         self.has_reported = False
         self._full_until = 0.0
-        self.follow(None)
+        self.update(None)
 
-    def follow(self, agent_status: AgentStatus | None) -> None:
-        self.agent_status = agent_status
-        self.has_reported |= agent_status is not None
-        self.slots = (agent_status.slots if agent_status else 0) or _ASSUMED_SLOTS
-        self.version = (agent_status.serving if agent_status else None) or BASE_VERSION
-        self.is_swapping = bool(agent_status and agent_status.swapping)
-        self._shunned_until = 0.0
+    def update(self, status: AgentStatus | None) -> None:
+        """Takes the agent's latest status, or None if it does not answer."""
+        self.status = status
+        self.has_reported |= status is not None
+        # Routing reads these for every replica and every request, so they are worked out once.
+        self.slots = status.slots if status else 0
+        self.version = (status.serving if status else None) or BASE_VERSION
+        self.is_swapping = bool(status and status.swapping)
+        self._ejected_until = 0.0
 
     @property
     def load(self) -> float:
-        return self.running / self.slots
+        return self.running / (self.slots or 1)
 
     @property
     def has_free_slot(self) -> bool:
-        return self.running < self.slots and not _is_ahead(self._full_until)
+        return self.running < self.slots and not _is_in_future(self._full_until)
 
     @property
     def has_room(self) -> bool:
+        """Whether a request would get a slot, or a place in the engine's short backlog."""
         return self.running < self.slots + backlog_for(self.slots)
 
     @property
-    def is_shunned(self) -> bool:
-        return _is_ahead(self._shunned_until)
+    def is_ejected(self) -> bool:
+        return _is_in_future(self._ejected_until)
 
-    def found_full(self) -> None:
+    def mark_full(self) -> None:
         self._full_until = clock.monotonic() + _FULL_SECONDS
 
-    def freed_a_slot(self) -> None:
+    def mark_slot_freed(self) -> None:
         self._full_until = 0.0
 
-    def failed(self, seen: AgentStatus | None) -> None:
-        """It gets no request for a moment, or until it has reported anything newer than `seen`."""
-        if self.agent_status is seen:
-            self._shunned_until = clock.monotonic() + _SHUN_SECONDS
-
-
-def _log_rotation(url: str, before: AgentStatus | None, now: AgentStatus | None) -> None:
-    was_in, is_in = (bool(agent_status and agent_status.in_rotation) for agent_status in (before, now))
-    if was_in != is_in and (agent_status := now if is_in else before):
-        change = "is in rotation" if is_in else "left rotation" if now else "stopped answering"
-        log.info(
-            "The replica at %s %s",
-            url,
-            change,
-            extra={"replica": agent_status.name, "version": agent_status.serving},
-        )
-
-
-def _is_ahead(moment: float) -> bool:
-    return moment > 0 and moment > clock.monotonic()
+    def eject(self, failed_under: AgentStatus | None) -> None:
+        """Keeps requests away for a moment, or until there is a newer status than `failed_under`."""
+        if self.status is failed_under:
+            self._ejected_until = clock.monotonic() + _EJECTION_SECONDS
 
 
 class Pool:
-    def __init__(self, session: aiohttp.ClientSession, token: str) -> None:
-        self._session = session
-        self._token = token
-        self._endpoints: dict[str, tuple[Endpoint, asyncio.Task[None]]] = {}
+    """Every pod that discovery finds, each kept up to date from its agent's stream of statuses."""
+
+    def __init__(self, agents: AgentClient) -> None:
+        self._agents = agents
+        self._endpoints: dict[str, Endpoint] = {}
         self._in_rotation: list[Endpoint] | None = None
         self._versions: frozenset[WeightVersion] | None = None
         self._min_version = BASE_VERSION
+        """The highest that any agent was told, so it also binds a replica that the operator cannot reach."""
+        self._changes = Signal()
         self.epoch = 0
         """The latest that any replica knows of."""
         self.agent_spec = AgentSpec()
-        """The one with the latest target that any replica has reported."""
-        self.changes = Signal()
+        """The spec with the latest target that any replica has reported."""
         self.on_change: Callable[[], None] = lambda: None
 
     def known(self) -> list[Endpoint]:
-        """Every pod that discovery lists, with those that do not answer and the followers of a replica."""
-        return [endpoint for endpoint, _ in self._endpoints.values()]
+        """Returns every pod, with those that do not answer and the followers of a multi-node replica."""
+        return list(self._endpoints.values())
 
     def reachable(self) -> list[Endpoint]:
-        return [endpoint for endpoint, _ in self._endpoints.values() if endpoint.agent_status]
+        """Returns the replicas whose agents answer."""
+        return [endpoint for endpoint in self._endpoints.values() if endpoint.status]
+
+    def statuses(self) -> list[AgentStatus]:
+        """Returns the status of each replica whose agent answers."""
+        return [endpoint.status for endpoint in self._endpoints.values() if endpoint.status]
+
+    def started(self) -> dict[Endpoint, AgentStatus]:
+        """Returns the replicas whose engine has started, in the same order at every gateway."""
+        endpoints = (self._endpoints[url] for url in sorted(self._endpoints))
+        return {each: each.status for each in endpoints if each.status and each.status.ranks}
 
     def in_rotation(self) -> list[Endpoint]:
-        """The floor is the highest that any agent knows, so it also holds for one that the operator lost."""
+        """Returns the replicas that may be sent requests."""
         if self._in_rotation is None:
-            serving = (
+            self._in_rotation = [
                 endpoint
-                for endpoint in self.reachable()
-                if endpoint.agent_status and endpoint.agent_status.serving
-            )
-            self._in_rotation = [endpoint for endpoint in serving if endpoint.version >= self._min_version]
+                for endpoint in self._endpoints.values()
+                if endpoint.status and endpoint.status.serving and endpoint.version >= self._min_version
+            ]
         return self._in_rotation
 
     def versions(self) -> frozenset[WeightVersion]:
-        """The versions that the replicas in rotation serve."""
+        """Returns the versions that the replicas in rotation serve."""
         if self._versions is None:
             self._versions = frozenset(endpoint.version for endpoint in self.in_rotation())
         return self._versions
 
-    async def until(self, condition: Callable[[], object]) -> bool:
-        return await self.changes.until(condition, _NEWS_SECONDS)
+    async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        """Waits a short while for a status that makes `condition` hold, and returns whether it does."""
+        return await self._changes.until(condition, timeout or _NEWS_SECONDS)
+
+    async def await_started(self) -> dict[Endpoint, AgentStatus]:
+        """Returns `started`, after a short wait if no engine is known to have."""
+        await self.until(self.started)
+        return self.started()
 
     async def run(self, discover: Discover) -> None:
+        """Keeps the pool up to date, for ever."""
+        watches: dict[str, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as tasks:
             while True:
-                urls = await discover()
-                for url in set(urls or ()) - self._endpoints.keys():
-                    endpoint = Endpoint(url)
-                    self._endpoints[url] = endpoint, tasks.create_task(self._follow(endpoint))
-                # An agent that still answers is kept, so that serving outlives a DNS that has gone stale.
-                for url, (endpoint, follower) in list(self._endpoints.items()):
-                    if urls is not None and url not in urls and endpoint.agent_status is None:
-                        follower.cancel()
-                        del self._endpoints[url]
-                self.on_change()  # a replica that was shunned may be due another try
+                if (urls := await discover()) is not None:
+                    listed = set(urls)
+                    for url in sorted(listed - self._endpoints.keys()):
+                        self._endpoints[url] = Endpoint(url)
+                        watches[url] = tasks.create_task(self._watch(self._endpoints[url]))
+                    for url in sorted(self._endpoints.keys() - listed):
+                        # An agent that still answers is kept, so that serving outlives a stale DNS.
+                        if self._endpoints[url].status is None:
+                            watches.pop(url).cancel()
+                            del self._endpoints[url]
+                self.on_change()  # a replica that was ejected may be due another try
                 await asyncio.sleep(_DISCOVERY_SECONDS)
 
-    async def _follow(self, endpoint: Endpoint) -> None:
-        async for agent_status in follow_statuses(self._session, endpoint.url, self._token):
-            _log_rotation(endpoint.url, endpoint.agent_status, agent_status)
-            endpoint.follow(agent_status)
+    async def _watch(self, endpoint: Endpoint) -> None:
+        async for status in self._agents.follow(endpoint.url):
+            _log_rotation(endpoint.url, endpoint.status, status)
+            endpoint.update(status)
             self._in_rotation = self._versions = None
-            if agent_status:
-                self.epoch = max(
-                    self.epoch, endpoint.version.epoch, agent_status.agent_spec.target.version.epoch
-                )
-                self._min_version = max(self._min_version, agent_status.agent_spec.min_version)
-                if agent_status.agent_spec.target.version >= self.agent_spec.target.version:
-                    self.agent_spec = agent_status.agent_spec
-            self.changes.notify()
+            if status:
+                self._learn(status.agent_spec, endpoint.version)
+            self._changes.notify()
             self.on_change()
+
+    def _learn(self, spec: AgentSpec, served: WeightVersion) -> None:
+        """Takes in what one replica knows of the whole fleet."""
+        self.epoch = max(self.epoch, served.epoch, spec.target.version.epoch)
+        self._min_version = max(self._min_version, spec.min_version)
+        if spec.target.version >= self.agent_spec.target.version:
+            self.agent_spec = spec
+
+
+def _log_rotation(url: str, before: AgentStatus | None, now: AgentStatus | None) -> None:
+    was_in_rotation = before is not None and before.in_rotation
+    if now and now.in_rotation:
+        if not was_in_rotation:
+            _log_replica(url, now, "is in rotation")
+    elif before and was_in_rotation:
+        _log_replica(url, before, "left rotation" if now else "stopped answering")
+
+
+def _log_replica(url: str, status: AgentStatus, change: str) -> None:
+    log.info("The replica at %s %s", url, change, extra={"replica": status.name, "version": status.serving})
+
+
+def _is_in_future(moment: float) -> bool:
+    """Reads the clock only if a moment is set, which is rare."""
+    return moment > 0 and moment > clock.monotonic()

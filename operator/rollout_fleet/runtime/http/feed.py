@@ -1,7 +1,4 @@
-"""An agent's reports as a stream of JSON lines: one whenever its state changes, so that nobody polls.
-
-Release 0.1 knows no `stream`. Its agents answer with one report, and its followers ask for one at a time.
-"""
+"""An agent's status as a stream of JSON lines, one for each change. The operator and gateways follow it."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -13,37 +10,35 @@ from aiohttp import web
 
 from rollout_fleet.protocol.http import bearer
 from rollout_fleet.protocol.replica import AGENT_STATUS_PATH, STATUS_HOLD_SECONDS, AgentStatus
-from rollout_fleet.runtime.http.server import json_response
 from rollout_fleet.runtime.signal import Signal
 
+_QUERY = {"stream": "true"}
+"""Some agents that outlive an upgrade stream only when asked to."""
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=3, sock_read=STATUS_HOLD_SECONDS + 10)
 _RETRY_SECONDS = 0.5
 
 
 async def serve_statuses(
-    request: web.Request, agent_status: Callable[[], AgentStatus], changes: Signal
+    request: web.Request, read_status: Callable[[], AgentStatus], changes: Signal
 ) -> web.StreamResponse:
-    """A quiet agent sends an empty line now and then, by which a follower tells it from a frozen one."""
-    sent, latest = request.query.get("after"), AgentStatus()
+    """Streams the present status, and then each new revision, until the caller leaves.
 
-    def has_news() -> bool:
-        nonlocal latest
-        latest = agent_status()
-        return latest.revision != sent
+    A quiet agent sends an empty line now and then, by which the caller can tell it from a frozen one.
+    """
+    sent_revision: str | None = None
 
-    if "stream" not in request.query:
-        await changes.until(has_news, STATUS_HOLD_SECONDS)
-        return json_response(latest)
+    def has_changed() -> bool:
+        return read_status().revision != sent_revision
 
     stream = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
     with suppress(ConnectionError):
         await stream.prepare(request)
         while True:
             line = b""
-            if await changes.until(has_news, STATUS_HOLD_SECONDS):
-                await asyncio.sleep(0)  # the agent's loops take their first step, and it goes in one report
-                latest = agent_status()
-                sent, line = latest.revision, msgspec.json.encode(latest)
+            if await changes.until(has_changed, STATUS_HOLD_SECONDS):
+                await asyncio.sleep(0)  # the agent's first reaction to the change then goes in the same line
+                status = read_status()
+                sent_revision, line = status.revision, msgspec.json.encode(status)
             await stream.write(line + b"\n")
     return stream
 
@@ -51,35 +46,30 @@ async def serve_statuses(
 async def follow_statuses(
     session: aiohttp.ClientSession, url: str, token: str
 ) -> AsyncIterator[AgentStatus | None]:
-    """Yields each new report for ever, and None whenever the agent stops answering."""
-    latest: AgentStatus | None = None
+    """Yields each new status of the agent at `url`, for ever, and None whenever it stops answering."""
     while True:
-        query = {"after": latest.revision if latest else "", "stream": "true"}
-        try:
+        status: AgentStatus | None = None
+        with suppress(aiohttp.ClientError, TimeoutError, msgspec.DecodeError):
             async with session.get(
                 url + AGENT_STATUS_PATH,
-                params=query,
+                params=_QUERY,
                 headers=bearer(token),
                 timeout=_TIMEOUT,
                 raise_for_status=True,
             ) as response:
                 async for line in _newest_lines(response.content):
-                    if (agent_status := msgspec.json.decode(line, type=AgentStatus)) != latest:
-                        latest = agent_status
-                        yield agent_status
-        except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError):
-            if latest:
-                latest = None
-                yield None
-            await asyncio.sleep(_RETRY_SECONDS)
+                    previous, status = status, msgspec.json.decode(line, type=AgentStatus)
+                    if status != previous:
+                        yield status
+        if status is not None:
+            yield None
+        await asyncio.sleep(_RETRY_SECONDS)
 
 
 async def _newest_lines(content: aiohttp.StreamReader) -> AsyncIterator[bytes]:
-    """A report is a whole state, so a follower that has fallen behind skips to the last."""
-    rest = b""
+    """Yields the last whole line of each read. A status is complete, so the ones before it are not needed."""
+    unfinished = b""
     async for data in content.iter_any():
-        lines, _, rest = (rest + data).rpartition(b"\n")
+        lines, _, unfinished = (unfinished + data).rpartition(b"\n")
         if newest := lines.rstrip().rpartition(b"\n")[2]:
             yield newest
-    if rest:
-        yield rest
