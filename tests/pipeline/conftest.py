@@ -1,19 +1,13 @@
-"""The queue in a folder, on real Ray and over real TransferQueue, and the fleets that feed it."""
+"""Real Ray and real vLLM, and the fleets that feed a queue."""
 
 import asyncio
 
 import pytest
 
-from rollout_fleet import Fleet, TrajectoryQueue
+from rollout_fleet import Fleet
 from tests.engine.vllm_process import running_vllm
 from tests.pipeline.services import running_ray
 from tests.support.rig import TOKEN, Rig
-
-
-@pytest.fixture
-def queue(tmp_path):
-    with TrajectoryQueue(tmp_path / "queue") as queue:
-        yield queue
 
 
 @pytest.fixture(scope="session")

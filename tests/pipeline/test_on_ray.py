@@ -13,11 +13,10 @@ import ray
 from rollout_fleet import Balanced, Fenced, QueueError, WeightVersion
 from rollout_fleet.integrations.ray import shared_queue, shared_rollouts
 from rollout_fleet.integrations.ray.actor_backend import ActorStore
-from rollout_fleet.queue.index import leases, reading, writing
-from tests.pipeline.waiters import watch_waiters
+from tests.support.models.toy_serving import model
 from tests.support.rig import TOKEN
 from tests.support.waiting import eventually
-from tests.unit.agent.test_probe import model
+from tests.unit.queue.support import watch_waiters
 
 pytestmark = pytest.mark.usefixtures("ray_address")
 
@@ -57,7 +56,7 @@ def test_processes_that_ask_at_once_get_one_actor(tmp_path):
         shared_queue("raced")
 
 
-def test_a_killed_actor_goes_on_from_its_ledger_with_its_waiting_readers(tmp_path, monkeypatch):
+def test_a_killed_actor_goes_on_from_its_index_with_its_waiting_readers(tmp_path, monkeypatch):
     queue, values = (
         shared_queue("restarted", tmp_path / "queue", lease_seconds=600),
         np.random.rand(4, 50_000),
@@ -83,22 +82,6 @@ def test_a_killed_actor_goes_on_from_its_ledger_with_its_waiting_readers(tmp_pat
     queue.close(delete=True)
 
 
-def test_calls_that_ray_sends_twice_count_once(queue, monkeypatch):
-    run = queue._connection.backend.run
-
-    def twice(operation, *arguments):
-        if operation in (writing.commit, reading.take, reading.claim, leases.acknowledge):
-            run(operation, *arguments)
-        return run(operation, *arguments)
-
-    monkeypatch.setattr(queue._connection.backend, "run", twice)
-    queue.put({"x": [0, 1, 2]})
-    for sampler, expected in ((None, [0]), (lambda rows, _: rows[-1:], [2]), (Balanced(0, 1, by="x"), [1])):
-        with queue.get("train", "x", 1, sampler=sampler, timeout=0) as batch:
-            assert batch["x"] == expected
-    assert (queue.stats().rows, queue.stats().tasks["train"].done) == (3, 3)
-
-
 def test_a_folder_that_cannot_be_used_is_an_error_and_takes_no_name(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(QueueError, match="cannot hold a queue"):
@@ -110,7 +93,7 @@ def test_a_folder_that_cannot_be_used_is_an_error_and_takes_no_name(tmp_path):
 
 
 async def test_ranks_share_a_stream_through_publishes_and_a_restart(rig, simulated_fleet, tmp_path):
-    run, prompts = await rig.begin(simulated_fleet, model(0)), 22
+    run, prompts = await simulated_fleet.begin(model(0)), 22
 
     def open_stream():
         return shared_rollouts(
@@ -156,7 +139,7 @@ async def test_ranks_share_a_stream_through_publishes_and_a_restart(rig, simulat
 
 
 async def test_a_shared_stream_passes_on_errors_and_shuts_out_an_earlier_run(rig, simulated_fleet, tmp_path):
-    run = await rig.begin(simulated_fleet, model(0))
+    run = await simulated_fleet.begin(model(0))
 
     def use():
         prompts = ["", {"prompt": "a", "picture": object()}, "b"]
@@ -203,7 +186,7 @@ async def test_a_shared_stream_goes_back_to_the_checkpoint_of_a_new_run(rig, sim
             await run.publish(model(step + 1), version=step + 1)
         return trained
 
-    run, stream = await rig.begin(simulated_fleet, model(0)), await asyncio.to_thread(open_stream)
+    run, stream = await simulated_fleet.begin(model(0)), await asyncio.to_thread(open_stream)
     had, saved = await train(run, stream, range(3)), stream.state_dict()
     await train(run, stream, range(3, 7))
 

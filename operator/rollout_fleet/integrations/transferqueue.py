@@ -1,7 +1,7 @@
 """`TransferQueueStore`: a queue's values in TransferQueue, for data that outgrows one machine.
 
 Only its key-value calls are used, with a key for each chunk of rows. Its cost is mostly for each key, and it
-sees nothing but bytes. Who has read what stays in the queue's ledger.
+sees nothing but bytes. Who has read what stays in the queue's index.
 """
 
 import asyncio
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from rollout_fleet.integrations.extras import require
 from rollout_fleet.queue.errors import QueueError
 from rollout_fleet.queue.storage.arrays import Buffer
-from rollout_fleet.queue.storage.stores import Span, in_calls
+from rollout_fleet.queue.storage.stores import Span, split_into_calls
 
 require("transfer_queue", "transferqueue")
 
@@ -30,7 +30,7 @@ _STORAGE_UNIT = "TransferQueueStorageUnit#{}"
 
 
 class TransferQueueStore:
-    """Uses the TransferQueue of this Ray cluster, whatever its backend. It never starts or stops one."""
+    """The store in this Ray cluster's TransferQueue, whatever its backend. It never starts or stops one."""
 
     kind = "TransferQueue"
     chunk_bytes = 2**19
@@ -47,22 +47,23 @@ class TransferQueueStore:
             self._run("write", self._put(filled))
 
     def read(self, spans: Sequence[Span]) -> list[Buffer | None]:
-        places: dict[str, list[int]] = {}
-        for place, span in enumerate(spans):
-            places.setdefault(span.chunk, []).append(place)
+        """Fetches each chunk whole, and once, however many spans lie in it."""
+        positions: dict[str, list[int]] = {}
+        for position, span in enumerate(spans):
+            positions.setdefault(span.chunk, []).append(position)
         found: list[Buffer | None] = [None] * len(spans)
-        for names in in_calls(places, lambda _: self.chunk_bytes):
+        for names in split_into_calls(positions, lambda _: self.chunk_bytes):
             for name, data in zip(names, self._run("read", self._get(names)), strict=True):
-                for place in places[name]:
-                    _, start, size = spans[place]
-                    found[place] = None if data is None else bytes(data[start : start + size])
+                for position in positions[name]:
+                    _, start, size = spans[position]
+                    found[position] = None if data is None else bytes(data[start : start + size])
         return found
 
     def delete(self, chunks: Sequence[str]) -> None:
         self._run("delete", self._clear(list(chunks)))
 
     def _run(self, action: str, call: Coroutine[Any, Any, T]) -> T:
-        """On the loop of TransferQueue's client, as its blocking calls do, which have no deadline."""
+        """Runs the call on the loop of TransferQueue's client, whose own blocking calls have no deadline."""
         try:
             client = _client()
             self._dead_units = _find_dead_units(client)
@@ -87,10 +88,13 @@ class TransferQueueStore:
             await tq.async_kv_batch_put(list(chunks), PARTITION, TensorDict({_FIELD: column}, [len(chunks)]))
 
     async def _get(self, names: list[str]) -> list[memoryview | None]:
-        """TransferQueue does not say which keys it lacks, so after a miss each is asked for by itself."""
+        """Returns each chunk, or None if it is gone.
+
+        TransferQueue does not say which keys it lacks, so after a miss each is asked for by itself.
+        """
         try:
             async with asyncio.timeout(self._timeout):
-                values = [] if await self._is_on_dead_unit(names) else await _get_present(names)
+                values = [] if await self._any_on_dead_unit(names) else await _get_present(names)
         except tq.StorageKeyNotFoundError:
             values = []
         except ValueError as error:
@@ -106,7 +110,7 @@ class TransferQueueStore:
     async def _clear(self, names: list[str]) -> None:
         async with asyncio.timeout(self._timeout):
             if self._dead_units:
-                names = [name for name in names if not await self._is_on_dead_unit([name])]
+                names = [name for name in names if not await self._any_on_dead_unit([name])]
             try:
                 if names:
                     await tq.async_kv_clear(names, PARTITION)
@@ -115,8 +119,7 @@ class TransferQueueStore:
                 await self._put(dict.fromkeys(names, b"\0"))
                 await tq.async_kv_clear(names, PARTITION)
 
-    async def _is_on_dead_unit(self, names: list[str]) -> bool:
-        """Whether any of them is."""
+    async def _any_on_dead_unit(self, names: list[str]) -> bool:
         if not self._dead_units:
             return False
         client = tq.get_client()
@@ -130,6 +133,7 @@ async def _get_present(names: list[str]) -> Sequence[Any]:
 
 
 def _client() -> Any:
+    """Returns this process's client of TransferQueue, which it connects first if need be."""
     if not ray.is_initialized():
         raise QueueError("TransferQueue runs on Ray. Call ray.init() first.")
     try:
@@ -144,7 +148,7 @@ def _client() -> Any:
 
 
 def _find_dead_units(client: Any) -> set[str]:
-    """A unit of SimpleStorage that dies never comes back, and a call to it would only time out."""
+    """Returns SimpleStorage's dead units. They never come back, and a call to one would only time out."""
     units = list(getattr(client.storage_manager, "storage_unit_infos", ()))
     living = _living_actors() if units else set()
     return {unit for rank, unit in enumerate(units) if _STORAGE_UNIT.format(rank) not in living}

@@ -1,4 +1,4 @@
-"""How a handle reaches its ledger. The embedded way is here: the same process opens the folder."""
+"""How a queue's handle reaches the index, and the backend that opens the folder in this process."""
 
 import contextlib
 import math
@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
-from rollout_fleet.queue.errors import LedgerBusy, LedgerFull, QueueError
+from rollout_fleet.queue.errors import IndexBusy, IndexFull, QueueError
 from rollout_fleet.queue.index import partitions
 from rollout_fleet.queue.index.sqlite import disk
 from rollout_fleet.queue.index.sqlite.database import UNSYNCED, QueueIndex
@@ -20,20 +20,22 @@ from rollout_fleet.runtime.durable import sync_folder
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_LEDGER, PAYLOADS = "ledger.sqlite", "payloads"
-_LOOK_SECONDS = 0.01
+PAYLOADS_FOLDER = "payloads"
+_INDEX_FILE = "ledger.sqlite"
+_POLL_SECONDS = 0.01
 _PAGE_BYTES = 4096
-_LEAST_LOCK_SECONDS, _MOST_LOCK_SECONDS = 0.25, 120
-"""A call waits at least this long for the ledger's lock, whatever its deadline, and at most that long."""
+_MIN_LOCK_SECONDS = 0.25
+"""A call waits this long for the index's lock even if its deadline has passed."""
+_MAX_LOCK_SECONDS = 120
 
 _deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
 
 
 @contextlib.contextmanager
 def lock_deadline(deadline: float) -> Iterator[None]:
-    """Within it, a call raises TimeoutError if the ledger is still locked at that time of `clock.monotonic`.
+    """Makes the calls in the block raise TimeoutError if the index is still locked at that monotonic time.
 
-    A process that is stopped in the middle of a transaction keeps the lock for as long as it stands still.
+    A process that is stopped in the middle of a transaction keeps the lock until it is continued.
     """
     before = _deadline.set(deadline)
     try:
@@ -43,32 +45,34 @@ def lock_deadline(deadline: float) -> Iterator[None]:
 
 
 class QueueBackend(Protocol):
-    """Safe across threads. Pickling or copying one gives another way to the same ledger."""
+    """Runs operations on one queue's index. It is safe across threads, and a copy reaches the same index."""
 
     @property
     def store(self) -> Store:
-        """The one in the ledger's folder."""
+        """The store in the queue's own folder."""
 
-    def run(
-        self, operation: Callable[Concatenate[QueueIndex, P], T], *args: P.args, **kwargs: P.kwargs
-    ) -> T: ...
+    def run(self, operation: Callable[Concatenate[QueueIndex, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Runs the operation in one transaction, which is then on the disk unless it is `unsynced`."""
 
     def wait(self, changes: int, seconds: float) -> None:
-        """Until the ledger's count of changes is another. It holds up no other call."""
+        """Blocks until the index's change counter differs from `changes`. It holds up no other call."""
 
-    def close(self, delete: bool) -> None: ...
+    def close(self, delete: bool) -> None:
+        """Lets go of the index. With `delete`, it also removes the index for every process."""
 
 
 class FolderBackend:
+    """The backend for a folder on this machine."""
+
     def __init__(self, folder: str | os.PathLike[str], create: bool = True) -> None:
-        """Unless it may create the queue, it opens it on first use: an error in unpickling reaches nobody."""
+        """Without `create`, the index is opened on first use, since an error in unpickling reaches nobody."""
         self.folder = Path(folder).resolve()
-        self.store = FolderStore(self.folder / PAYLOADS)
-        self._ledger: QueueIndex | None = None
+        self.store = FolderStore(self.folder / PAYLOADS_FOLDER)
+        self._index: QueueIndex | None = None
         self._lock = threading.Lock()
         self._is_closed = False
-        self._commits = disk.GroupCommit(self.folder / f"{_LEDGER}-wal")
-        self._spare = disk.SpareSpace(self.folder / f"{_LEDGER}-spare")
+        self._commits = disk.GroupCommit(self.folder / f"{_INDEX_FILE}-wal")
+        self._spare = disk.SpareSpace(self.folder / f"{_INDEX_FILE}-spare")
         if create:
             self._create()
 
@@ -84,85 +88,91 @@ class FolderBackend:
     def transact(
         self, operation: Callable[Concatenate[QueueIndex, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """Does what `run` does, but does not wait for the disk."""
+        """Runs the operation in one transaction, and does not wait for the disk."""
 
-        def in_transaction(ledger: QueueIndex) -> T:
-            with ledger.transaction():
-                return operation(ledger, *args, **kwargs)
+        def in_transaction(index: QueueIndex) -> T:
+            with index.transaction():
+                return operation(index, *args, **kwargs)
 
-        return self._use(in_transaction)
+        return self._with_index(in_transaction)
 
     def sync(self) -> None:
         """Returns once all that has been committed is on the disk."""
         try:
             self._commits.sync()
         except OSError as error:
-            raise QueueError(f"The ledger in {self.folder} did not reach the disk: {error}.") from error
+            raise QueueError(f"The index in {self.folder} did not reach the disk: {error}.") from error
 
     def changes(self) -> int:
-        return self._use(QueueIndex.changes)
+        """Returns the index's change counter."""
+        return self._with_index(QueueIndex.changes)
 
     def wait(self, changes: int, seconds: float) -> None:
         deadline = clock.monotonic() + seconds
         while self.changes() == changes and (left := deadline - clock.monotonic()) > 0:
-            clock.sleep(min(_LOOK_SECONDS, left))
+            clock.sleep(min(_POLL_SECONDS, left))
 
     def close(self, delete: bool) -> None:
-        """Deletes only what the queue made."""
         if delete:
             self.run(partitions.mark_deleted)
         with self._lock:
             self._is_closed = True
-            if self._ledger:
-                self._ledger.close()
+            if self._index:
+                self._index.close()
         if delete:
-            for suffix in ("", "-wal", "-shm", "-spare"):
-                (self.folder / (_LEDGER + suffix)).unlink(missing_ok=True)
-            with contextlib.suppress(OSError):
-                (self.folder / PAYLOADS).rmdir()
-                self.folder.rmdir()
+            self._remove_files()
 
     def _create(self) -> None:
         disk.check_local(self.folder)
-        made = [folder for folder in (self.folder, *self.folder.parents) if not folder.exists()]
+        new_folders = [folder for folder in (self.folder, *self.folder.parents) if not folder.exists()]
         try:
-            (self.folder / PAYLOADS).mkdir(parents=True, exist_ok=True)
-            self._use(QueueIndex.changes, create=True)
-            for folder in (self.folder, *(each.parent for each in made)):
+            (self.folder / PAYLOADS_FOLDER).mkdir(parents=True, exist_ok=True)
+            self._with_index(QueueIndex.changes, create=True)
+            for folder in (self.folder, *(each.parent for each in new_folders)):
                 sync_folder(folder)
         except OSError as error:
             raise QueueError(f"{self.folder} cannot hold a queue: {error.strerror}.") from error
 
-    def _use(self, work: Callable[[QueueIndex], T], create: bool = False) -> T:
-        """Tries again while the ledger is locked, and while room can be made for it on a full disk."""
-        began, to_release = clock.monotonic(), 0
+    def _remove_files(self) -> None:
+        """Removes only what the queue made, so a folder that has other files stays."""
+        for suffix in ("", "-wal", "-shm", "-spare"):
+            (self.folder / (_INDEX_FILE + suffix)).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            (self.folder / PAYLOADS_FOLDER).rmdir()
+            self.folder.rmdir()
+
+    def _with_index(self, work: Callable[[QueueIndex], T], create: bool = False) -> T:
+        """Calls `work`, and retries while the index is locked or room can be made for it on a full disk."""
+        began = clock.monotonic()
+        bytes_to_release = 0
         while True:
             try:
                 with self._lock:
-                    if to_release and self._ledger:
-                        self._ledger.checkpoint()
-                    return work(self._open_ledger(create))
-            except LedgerFull:
-                # A checkpoint alone is tried first, and then small steps, as others take what is left over.
-                if to_release and not self._spare.release(to_release):
+                    if bytes_to_release and self._index:
+                        self._index.checkpoint()
+                    return work(self._open_index(create))
+            except IndexFull:
+                # The first retry only checkpoints. Later ones release spare space, and in small steps, since
+                # other programs take whatever the index leaves.
+                if bytes_to_release and not self._spare.release(bytes_to_release):
                     raise
-                to_release = 2 * to_release or _PAGE_BYTES
-            except LedgerBusy:
-                self._check_wait(began)
-                clock.sleep(min(_LOOK_SECONDS, clock.monotonic() - began))
+                bytes_to_release = max(2 * bytes_to_release, _PAGE_BYTES)
+            except IndexBusy:
+                self._check_lock_wait(began)
+                clock.sleep(min(_POLL_SECONDS, clock.monotonic() - began))
 
-    def _check_wait(self, began: float) -> None:
+    def _check_lock_wait(self, began: float) -> None:
         now = clock.monotonic()
-        cause = f"Another process keeps the ledger in {self.folder} locked. Was it stopped?"
-        if now > max(_deadline.get(), began + _LEAST_LOCK_SECONDS):
+        cause = f"Another process keeps the index in {self.folder} locked. Was it stopped?"
+        if now > max(_deadline.get(), began + _MIN_LOCK_SECONDS):
             raise TimeoutError(cause)
-        if now > began + _MOST_LOCK_SECONDS:
-            raise LedgerBusy(cause)
+        if now > began + _MAX_LOCK_SECONDS:
+            raise IndexBusy(cause)
 
-    def _open_ledger(self, create: bool) -> QueueIndex:
+    def _open_index(self, create: bool) -> QueueIndex:
         if self._is_closed:
             raise QueueError("The queue is closed.")
-        if not self._ledger:
+        if not self._index:
             disk.check_local(self.folder)
-            self._ledger = QueueIndex(self.folder / _LEDGER, create, self._spare)
-        return self._ledger
+            self._index = QueueIndex(self.folder / _INDEX_FILE, create, self._spare)
+        return self._index

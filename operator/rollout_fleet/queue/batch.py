@@ -1,4 +1,4 @@
-"""`Batch`: some rows' values, and the lease on those rows."""
+"""`Batch`: the values of some rows, and the lease on those rows."""
 
 import contextlib
 import math
@@ -6,10 +6,10 @@ from collections.abc import Iterator, KeysView, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from rollout_fleet.queue import arguments, group_rows
-from rollout_fleet.queue.connection import Connection, Hold
+from rollout_fleet.queue.connection import Connection, HeldLease
 from rollout_fleet.queue.errors import QueueError
 from rollout_fleet.queue.index import leases
-from rollout_fleet.queue.messages import Grant, Write
+from rollout_fleet.queue.messages import Grant, WriteRequest
 from rollout_fleet.queue.storage.tensor_dicts import to_tensordict
 from rollout_fleet.trajectories.trajectory import Group
 
@@ -18,16 +18,24 @@ if TYPE_CHECKING:
 
 
 class Batch:
-    """Made by `TrajectoryQueue.get`. `with` acknowledges it, or releases it if the block raises."""
+    """The rows that `TrajectoryQueue.get` has leased, as a column for each field.
 
-    def __init__(self, connection: Connection, hold: Hold, grant: Grant, fields: dict[str, Any]) -> None:
+    `with batch` acknowledges the rows if the block succeeds, and releases them if it raises.
+    """
+
+    def __init__(
+        self, connection: Connection, lease: HeldLease, grant: Grant, fields: dict[str, Any]
+    ) -> None:
         self.ids = list(grant.keys)
         self.group_ids = grant.groups
         self.versions = grant.versions
         """For each row, the number of the oldest version in its group."""
-        self._connection, self._hold, self._keys = connection, hold, grant.keys
+        self._connection = connection
+        self._lease = lease
+        self._keys = grant.keys
+        """The ids again, since the user may change the public list."""
         self._fields = fields
-        self._ending: str | None = None
+        self._outcome: str | None = None
 
     def __getitem__(self, field: str) -> Any:
         if field not in self._fields:
@@ -44,11 +52,12 @@ class Batch:
         return len(self._keys)
 
     def __bool__(self) -> bool:
-        """True even with no rows, since a rank's empty share is not the end of its reading."""
+        """A batch is true even with no rows, since a rank's empty share is not the end of its reading."""
         return True
 
     def __repr__(self) -> str:
-        return f"<Batch of {len(self)} rows for task {self._hold.ask.task!r}: {', '.join(self._fields)}>"
+        task = self._lease.request.task
+        return f"<Batch of {len(self)} rows for task {task!r}: {', '.join(self._fields)}>"
 
     def write(self, fields: Mapping[str, Any]) -> None:
         """Gives the batch's rows more fields. It never waits for room."""
@@ -56,35 +65,41 @@ class Batch:
         encoded, rows = arguments.encode_fields(fields)
         if rows != len(self):
             raise ValueError(f"The batch has {len(self)} rows, but these fields have {rows}.")
-        ask = self._hold.ask
-        self._connection.write(Write(ask.partition, self._keys, token=ask.token), encoded, math.inf)
+        write = WriteRequest(self._lease.request.partition, self._keys, token=self._lease.token)
+        self._connection.write(write, encoded, math.inf)
 
     def ack(self) -> None:
-        """The task never gets these rows again. Raises `LeaseLost` if they were put back meanwhile."""
-        if self._ending != "acknowledged":
-            self._check_open("acknowledged")
-            try:
-                garbage = self._connection.backend.run(leases.acknowledge, self._hold.ask.token)
-            finally:
-                self._connection.drop(self._hold)
-            self._ending = "acknowledged"
-            self._connection.sweeper.add(garbage)
+        """Marks the rows as done for the task. Raises `LeaseLost` if they were put back meanwhile."""
+        if self._outcome == "acknowledged":
+            return
+        self._check_open("acknowledged")
+        try:
+            garbage = self._connection.backend.run(leases.acknowledge, self._lease.token)
+        finally:
+            self._connection.stop_renewing(self._lease)
+        self._outcome = "acknowledged"
+        self._connection.sweeper.add(garbage)
 
     def release(self) -> None:
         """Puts the rows back for the task's next read."""
-        if not self._ending:
-            self._ending = "released"
-            self._connection.drop(self._hold)
-            self._connection.backend.run(leases.release, [self._hold.ask.token])
+        if self._outcome:
+            return
+        self._outcome = "released"
+        self._connection.stop_renewing(self._lease)
+        self._connection.backend.run(leases.release, [self._lease.token])
 
     def to_tensordict(self) -> "TensorDict":
+        """Returns the columns as a TensorDict, in which numbers and arrays have become tensors."""
         return to_tensordict(self._fields, len(self))
 
     def to_groups(self, reward: str = "reward") -> list[Group]:
-        """For rows from a stream or `put_groups`, read with `TRAJECTORY_FIELDS`. `reward` names a field."""
-        stamp = self._hold.ask.version
+        """Returns the groups that a stream or `put_groups` wrote, with their rewards from the field `reward`.
+
+        The batch must have been read with `TRAJECTORY_FIELDS`.
+        """
         fields = self._fields if reward == "reward" else self._fields | {"reward": self[reward]}
-        return group_rows.to_groups(fields, self.group_ids, self.versions, stamp[1] if stamp else None)
+        _, readers_version = self._lease.request.version or (None, None)
+        return group_rows.to_groups(fields, self.group_ids, self.versions, readers_version)
 
     def __enter__(self) -> Self:
         return self
@@ -93,9 +108,9 @@ class Batch:
         if kind:
             with contextlib.suppress(QueueError):  # the lease then runs out, and the block's own error shows
                 self.release()
-        elif not self._ending:
+        elif not self._outcome:
             self.ack()
 
     def _check_open(self, action: str) -> None:
-        if self._ending:
-            raise QueueError(f"This batch was {self._ending}, so it cannot be {action}.")
+        if self._outcome:
+            raise QueueError(f"This batch was {self._outcome}, so it cannot be {action}.")

@@ -1,6 +1,8 @@
-"""The errors that a user of a queue may want to tell apart."""
+"""The errors that a queue raises."""
 
+import errno
 from collections.abc import Sequence
+from pathlib import Path
 
 
 class QueueError(Exception):
@@ -23,13 +25,23 @@ class DiskFull(QueueError):
     """A write was refused, since the queue's disk has no room for it."""
 
 
-class LedgerBusy(QueueError):
-    """Another thread or process has the ledger locked."""
+class IndexBusy(QueueError):
+    """Another thread or process has the index locked."""
 
 
-class LedgerFull(QueueError):
-    """The disk has no room for the ledger's own records."""
+class IndexFull(QueueError):
+    """The disk has no room for the index's own records."""
 
 
 class StreamStopped(QueueError):
-    """A stream that writes to the partition has raised an error, and stands still."""
+    """A stream that writes to the partition has stopped on an error."""
+
+
+def as_write_error(error: OSError, folder: Path) -> Exception:
+    """Returns `DiskFull` if a write to the queue in `folder` failed for lack of room, or else the error."""
+    if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        return error
+    return DiskFull(
+        f"The disk of {folder} is full, so nothing was written. The queue can still be read, cleared and "
+        "deleted. Set max_bytes to keep it within the disk."
+    )

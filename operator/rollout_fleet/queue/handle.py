@@ -1,4 +1,4 @@
-"""`TrajectoryQueue`, the same class whether its ledger is in this process or in a Ray actor."""
+"""`TrajectoryQueue`, which is the same class whether its index is in this process or in a Ray actor."""
 
 import contextlib
 import copy
@@ -14,7 +14,7 @@ from rollout_fleet.queue.batch import Batch
 from rollout_fleet.queue.connection import LEASE_SECONDS, Connection
 from rollout_fleet.queue.errors import QueueError
 from rollout_fleet.queue.index import freeing, partitions
-from rollout_fleet.queue.messages import Ask, Key, QueueStats
+from rollout_fleet.queue.messages import Key, QueueStats, ReadRequest
 from rollout_fleet.queue.samplers import Sampler
 from rollout_fleet.queue.storage.stores import Store
 from rollout_fleet.runtime import randomness
@@ -24,15 +24,16 @@ DEFAULT_PARTITION = "default"
 
 
 class TrajectoryQueue:
-    """Rows that gain fields over time, and that each named task reads once. Safe across threads.
+    """A queue of rows that gain fields over time, and that each named task reads once.
 
-    Its methods work on one partition. It can be pickled, to give another process the same queue.
+    A handle works on one partition, and is safe across threads. It can be pickled, to give another process
+    the same queue.
     """
 
     TRAJECTORY_FIELDS = group_rows.FIELDS
 
     _batches: weakref.WeakSet[Batch] | None = None
-    """Only in a handle from `partition`, which borrows its connection: all that is its own to close."""
+    """Set only in a handle from `partition`. That borrows its connection, so it closes just these batches."""
 
     def __init__(
         self,
@@ -56,22 +57,23 @@ class TrajectoryQueue:
             raise
 
     @classmethod
-    def _over(cls, connection: Connection, partition: str = DEFAULT_PARTITION) -> Self:
+    def _from_connection(cls, connection: Connection, partition: str = DEFAULT_PARTITION) -> Self:
         queue = cls.__new__(cls)
-        queue._connection, queue._partition = connection, partition
+        queue._connection = connection
+        queue._partition = partition
         return queue
 
     def __reduce__(self) -> tuple[object, ...]:
-        return self._over, (copy.copy(self._connection), self._partition)
+        return self._from_connection, (copy.copy(self._connection), self._partition)
 
     def partition(self, name: str) -> Self:
-        """The same queue, working on another partition. Closing it only releases the batches that it gave."""
-        view = self._over(self._connection, arguments.name("A partition's name", name))
+        """Returns a handle on another partition. Closing it only releases the batches that it gave."""
+        view = self._from_connection(self._connection, arguments.name("A partition's name", name))
         view._batches = weakref.WeakSet()
         return view
 
     def partitions(self) -> list[str]:
-        """Those that have been written to since they were last cleared."""
+        """Returns the partitions that have been written to since they were last cleared."""
         return self._connection.backend.run(partitions.names)
 
     def put(
@@ -88,8 +90,11 @@ class TrajectoryQueue:
 
         Each field is a column with an item for each row. A row's field cannot get another value later.
         """
-        seconds, (encoded, rows) = arguments.seconds("timeout", timeout), arguments.encode_fields(fields)
-        write = arguments.build_write(self._partition, rows, ids, groups, group_size, versions)
+        seconds = arguments.timeout(timeout)
+        encoded, rows = arguments.encode_fields(fields)
+        write = arguments.build_write(
+            self._partition, rows, ids=ids, groups=groups, group_size=group_size, versions=versions
+        )
         self._connection.write(write, encoded, seconds)
         return write.keys
 
@@ -101,11 +106,12 @@ class TrajectoryQueue:
         with_rewards: bool | None = None,
         timeout: float | None = None,
     ) -> list[Key]:
-        """Makes a row of each trajectory, with `TRAJECTORY_FIELDS`. `ids` and the result are the groups'."""
-        seconds, listed = arguments.seconds("timeout", timeout), list(groups)
+        """Makes a row of each trajectory, with `TRAJECTORY_FIELDS`. Takes and returns the groups' ids."""
+        seconds = arguments.timeout(timeout)
+        listed = list(groups)
         if not all(isinstance(group, Group) for group in listed):
             raise TypeError("Give a list of groups, as generate() and a stream's batches() return.")
-        keys = arguments.build_write(self._partition, len(listed), ids, None, None, None).keys
+        keys = arguments.unique_ids(ids, len(listed))
         for write, fields in group_rows.from_groups(self._partition, listed, keys, with_rewards):
             self._connection.write(write, fields, seconds)
         return keys
@@ -128,26 +134,40 @@ class TrajectoryQueue:
         Returns None once the partition is finished and the task has had all of it, but for the batches
         that the caller is `holding`. By default, those are the ones that this thread took.
         """
-        seconds = arguments.seconds("timeout", timeout)
-        ask = self._build_ask(task, fields, size, min_size, sampler, version, max_staleness, holding)
-        batch = reader.read(self._connection, ask, sampler if callable(sampler) else None, seconds)
+        seconds = arguments.timeout(timeout)
+        request = self._build_read(
+            task,
+            fields,
+            size,
+            min_size=min_size,
+            sampler=sampler,
+            version=version,
+            max_staleness=max_staleness,
+            holding=holding,
+        )
+        batch = reader.read(self._connection, request, sampler if callable(sampler) else None, seconds)
         if batch and self._batches is not None:
             self._batches.add(batch)
         return batch
 
     def finish(self) -> None:
-        """No new rows will come, so readers get what is left, and then None. Rows can still gain fields."""
+        """Says that no new rows will come, so readers get what is left, and then None.
+
+        Rows can still gain fields.
+        """
         self._connection.backend.run(partitions.finish, self._partition)
 
     def stats(self) -> QueueStats:
+        """Returns how many rows the partition holds, and how far each task has come with them."""
         return self._connection.backend.run(partitions.stats, self._partition)
 
     def clear(self) -> None:
         """Deletes the partition's rows and values, and all memory of them. It can then be used anew."""
-        self._connection.sweeper.add(self._connection.backend.run(freeing.clear, self._partition))
+        garbage = self._connection.backend.run(freeing.clear, self._partition)
+        self._connection.sweeper.add(garbage)
 
     def close(self, *, delete: bool = False) -> None:
-        """Releases this handle's batches, thread and files. `delete` also ends the queue itself, for all."""
+        """Releases this handle's batches, thread and files. `delete` also deletes the queue for everyone."""
         if delete or self._batches is None:
             self._connection.close(delete)
             return
@@ -161,23 +181,25 @@ class TrajectoryQueue:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _build_ask(
+    def _build_read(
         self,
         task: str,
         fields: str | Iterable[str],
         size: int,
-        min_size: int | None,
+        *,
+        min_size: int | None = None,
         sampler: Sampler | None,
         version: Version | None,
-        max_staleness: int | None,
+        max_staleness: int | None = None,
         holding: Iterable[Batch] | None,
-    ) -> Ask:
-        if not (wanted := arguments.names("A field's name", fields)):
+    ) -> ReadRequest:
+        wanted = arguments.names("A field's name", fields)
+        if not wanted:
             raise ValueError("Name one or more fields to read.")
         if max_staleness is not None and version is None:
             raise ValueError("max_staleness needs version: the last one that the trainer has published.")
-        in_groups, seat = samplers.describe(sampler, wanted)
-        return Ask(
+        in_groups, balanced = samplers.describe(sampler, wanted)
+        return ReadRequest(
             self._partition,
             arguments.name("A task's name", task),
             wanted,
@@ -186,18 +208,16 @@ class TrajectoryQueue:
             token=randomness.token_hex(16),
             lease_seconds=self._connection.lease_seconds,
             version=None if version is None else arguments.stamp(version),
-            max_staleness=None
-            if max_staleness is None
-            else arguments.count("max_staleness", max_staleness, 0),
+            max_staleness=arguments.max_staleness(max_staleness),
             in_groups=in_groups,
-            seat=seat,
+            balanced=balanced,
             holding=self._held_tokens(task, holding),
         )
 
     def _held_tokens(self, task: str, holding: Iterable[Batch] | None) -> list[str]:
         if holding is None:
-            return self._connection.held_by_caller(self._partition, task)
+            return self._connection.tokens_held_by_caller(self._partition, task)
         batches = list(holding)
         if not all(isinstance(batch, Batch) for batch in batches):
             raise TypeError(f"holding must be a list of batches, but it is {holding!r:.80}.")
-        return [batch._hold.ask.token for batch in batches if not batch._ending]
+        return [batch._lease.token for batch in batches if not batch._outcome]

@@ -5,14 +5,14 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from rollout_fleet.queue.messages import ReadyRow, Seat
+from rollout_fleet.queue.messages import BalancedRank, ReadyRow
 
 MAX_RANKS = 16_384
 
 
 @dataclass(frozen=True)
 class WholeGroups:
-    """A group comes when all of its rows are ready, and the batch's size counts groups."""
+    """Reads only groups whose rows are all ready. The batch's size then counts groups."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Balanced:
     world_size: int
     _: KW_ONLY
     by: str = "token_ids"
-    """The field whose lengths count."""
+    """The field whose lengths are evened out."""
     groups: bool = False
 
     def __post_init__(self) -> None:
@@ -34,38 +34,40 @@ class Balanced:
             )
 
 
-OwnSampler = Callable[[list[ReadyRow], int], Iterable[ReadyRow] | None]
-"""Is given the oldest ready rows and the size. Returns the batch's rows, or none to wait for more."""
+SamplerFunction = Callable[[list[ReadyRow], int], Iterable[ReadyRow] | None]
+"""A user's sampler takes the oldest ready rows and the size. It returns the batch, or nothing to wait."""
 
-Sampler = WholeGroups | Balanced | OwnSampler
+Sampler = WholeGroups | Balanced | SamplerFunction
 
 
-def describe(sampler: Sampler | None, fields: list[str]) -> tuple[bool, Seat | None]:
-    """For the ledger: whether to choose whole groups, and for which rank to deal."""
+def describe(sampler: Sampler | None, fields: list[str]) -> tuple[bool, BalancedRank | None]:
+    """Returns what the index must know: whether to choose whole groups, and for which rank to deal."""
     if isinstance(sampler, Balanced):
         if sampler.by not in fields:
             raise ValueError(
                 f"Balanced goes by {sampler.by!r}. Ask for that field, or set `by` to one of {fields}."
             )
-        return bool(sampler.groups), Seat(int(sampler.rank), int(sampler.world_size), sampler.by)
+        return bool(sampler.groups), BalancedRank(int(sampler.rank), int(sampler.world_size), sampler.by)
     if isinstance(sampler, type) or not (callable(sampler) or isinstance(sampler, WholeGroups | None)):
         raise TypeError(f"sampler must be WholeGroups(), Balanced(...) or a function, not {sampler!r:.80}.")
     return isinstance(sampler, WholeGroups), None
 
 
 def balance(lengths: Sequence[int], ranks: int) -> list[list[int]]:
-    """Each rank's places in `lengths`. Their counts differ by one at most.
+    """Returns each rank's share, as positions in `lengths`. The shares' counts differ by one at most.
 
-    The longest item that is left goes to the lightest share that has room.
+    The longest item that is left always goes to the lightest share that has room.
     """
-    fewest, spare = divmod(len(lengths), ranks)
+    base_count, extra_items = divmod(len(lengths), ranks)
     shares: list[list[int]] = [[] for _ in range(ranks)]
     lightest = [(0, rank) for rank in range(ranks)]
-    for place in sorted(range(len(lengths)), key=lambda place: -lengths[place]):
+    for position in sorted(range(len(lengths)), key=lambda position: -lengths[position]):
+        max_count = base_count + 1 if extra_items else base_count
         total, rank = heapq.heappop(lightest)
-        while len(shares[rank]) >= fewest + bool(spare):
+        while len(shares[rank]) >= max_count:
             total, rank = heapq.heappop(lightest)
-        spare -= len(shares[rank]) == fewest
-        shares[rank].append(place)
-        heapq.heappush(lightest, (total + lengths[place], rank))
+        if len(shares[rank]) == base_count:
+            extra_items -= 1
+        shares[rank].append(position)
+        heapq.heappush(lightest, (total + lengths[position], rank))
     return shares

@@ -14,10 +14,10 @@ from rollout_fleet import FleetError, Trajectory, Unavailable, WeightVersion
 from rollout_fleet.api.rollout_replica import FleetState
 from rollout_fleet.client.sampling.continuation import Continuation
 from rollout_fleet.protocol.engine import RequestDefaults
+from tests.support.models.toy_serving import model
 from tests.support.models.toy_weights import LAYOUT
 from tests.support.simulated_engine import cold_tokens, text_of
 from tests.support.waiting import soon
-from tests.unit.agent.test_probe import model
 
 BASE = WeightVersion(0, 0)
 
@@ -55,7 +55,7 @@ async def test_an_episodes_turn_is_continued_before_it_is_scored(rig, replica, f
         await episode.append("ok")
         await episode.generate(max_tokens=2)
 
-    run = await rig.begin(fleet, model(0))
+    run = await fleet.begin(model(0))
     stream = run.rollouts([[1]], episode=two_turns, reward=lambda each: len(each.sampled_ids))
     running = await decoding(replica, anext(stream))
     await fleet.abort()
@@ -66,7 +66,7 @@ async def test_an_episodes_turn_is_continued_before_it_is_scored(rig, replica, f
 
 
 async def test_a_text_prompt_waits_for_a_paused_fleet(rig, replica, fleet):
-    run = await rig.begin(fleet, model(0))
+    run = await fleet.begin(model(0))
     await replica.direct(state=FleetState.PAUSED)
     with pytest.raises(Unavailable, match="paused"):
         await fleet.generate("Hi")

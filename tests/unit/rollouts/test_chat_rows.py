@@ -1,4 +1,4 @@
-"""The images and tools of a dataset's row. tests/engine/requests/test_prompts.py holds the tokens to Transformers'."""
+"""The images and tools of a dataset's row. The engine tier compares their tokens with Transformers'."""
 
 import base64
 

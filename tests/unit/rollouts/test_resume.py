@@ -1,6 +1,7 @@
 """A stream's saved state, through restarts and changes in the number of ranks."""
 
 import json
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -8,8 +9,8 @@ from hypothesis import strategies as st
 
 from rollout_fleet.client.rollouts.cursor import Cursor
 from rollout_fleet.client.rollouts.source import PromptSource
-from tests.unit.test_stored_formats import SAMPLES
 
+SAMPLES = Path(__file__).parents[1] / "samples"
 PROMPTS = 30
 
 
@@ -73,7 +74,7 @@ def test_a_state_that_does_not_fit_is_refused(state, cause):
         Cursor(0, 1).load(state)
 
 
-async def test_a_state_of_format_1():
+async def test_a_saved_state_of_format_1_resumes_where_it_was():
     prompts = ["a", [1, 2], [{"role": "user", "content": "é"}], "d"]
     state = json.loads((SAMPLES / "stream-state-format-1.json").read_text())
 

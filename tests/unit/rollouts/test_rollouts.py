@@ -13,10 +13,9 @@ import torch
 
 from rollout_fleet import Fenced, Fleet, FleetError, SyncFailed, WeightVersion
 from rollout_fleet.api.rollout_replica import FleetState
+from tests.support.models.toy_serving import assert_true_labels, model
 from tests.support.simulated_engine import text_of
 from tests.support.waiting import soon
-from tests.unit.agent.test_agent import assert_true_labels
-from tests.unit.agent.test_probe import model
 
 SLOTS = 8
 
@@ -28,7 +27,7 @@ async def replica(rig):
 
 @pytest.fixture
 async def run(rig, fleet):
-    return await rig.begin(fleet, model(0))
+    return await fleet.begin(model(0))
 
 
 def rows(*lengths):
@@ -65,7 +64,7 @@ async def test_prompts_of_every_kind_come_out_as_whole_groups(run):
 async def test_fewer_prompts_than_replicas_or_none(rig, count):
     for _ in range(8):
         await rig.add_replica()
-    run = await rig.begin(await rig.add_gateway(), model(0))
+    run = await (await rig.add_gateway()).begin(model(0))
 
     async def prompts():
         for _ in range(count):
@@ -294,7 +293,7 @@ async def test_ranks_get_their_own_shares_of_the_prompts(run):
 async def test_an_episode_carries_token_ids_masks_its_tools_and_stays_on_one_replica(rig):
     for _ in range(3):
         await rig.add_replica()
-    run = await rig.begin(await rig.add_gateway(), model(0))
+    run = await (await rig.add_gateway()).begin(model(0))
 
     async def use_tools(episode):
         first = await episode.generate(max_tokens=2)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rollout_fleet.client.sampling.parameters import check_sampling, fields_of, overridden
-from tests.unit.agent.test_probe import model
+from tests.support.models.toy_serving import model
 
 PLACES = [lambda name, value: {name: value}, lambda name, value: {"extra_body": {name: value}}]
 anywhere = pytest.mark.parametrize("given", PLACES, ids=["by name", "in extra_body"])
@@ -37,7 +37,7 @@ async def test_each_turn_of_each_episode_has_a_seed_of_its_own(rig, fleet, repli
         await episode.generate()
         await episode.generate(extra_body={"priority": 0})
 
-    run = await rig.begin(fleet, model(0))
+    run = await fleet.begin(model(0))
     take_seeds(replica)
     stream = run.rollouts([[1]] * 2, group_size=3, episode=two_turns, max_tokens=1, **given("seed", 3))
 

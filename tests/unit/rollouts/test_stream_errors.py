@@ -10,9 +10,9 @@ import threading
 import pytest
 
 from rollout_fleet import Fenced
+from tests.support.models.toy_serving import model
 from tests.support.rig import TOKEN
 from tests.support.waiting import soon
-from tests.unit.agent.test_probe import model
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ async def replica(rig):
 
 @pytest.fixture
 async def run(rig, fleet):
-    return await rig.begin(fleet, model(0))
+    return await fleet.begin(model(0))
 
 
 @pytest.fixture
@@ -144,7 +144,7 @@ import queue, signal, sys, threading
 from rollout_fleet import Fleet
 from rollout_fleet.client.blocking import Rollouts
 from rollout_fleet.client.loop_thread import run_blocking
-from rollout_fleet.client.rollouts.groups import Recipe
+from rollout_fleet.client.rollouts.groups import GroupSpec
 from rollout_fleet.client.rollouts.pacing import Pacing
 from rollout_fleet.client.rollouts.stream import AsyncRollouts
 
@@ -157,9 +157,9 @@ def reward(_):
     threading.Event().wait()
 
 async def open_stream(sampler):
-    recipe = Recipe(1, {"max_tokens": 1}, reward, None, None, None)
+    spec = GroupSpec(1, {"max_tokens": 1}, reward, None, None, None)
     source = iter(prompts.get, None)
-    return AsyncRollouts(source, recipe, Pacing(1, 0, 0), sampler, epoch=1, rank=0, world_size=1)
+    return AsyncRollouts(source, spec, Pacing(1, 0, 0), sampler, epoch=1, rank=0, world_size=1)
 
 with Fleet.connect(url=sys.argv[1], token=sys.argv[2]) as fleet:
     next(Rollouts(run_blocking(open_stream(fleet._inner._sampler))))

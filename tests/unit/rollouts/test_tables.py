@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollout_fleet.client.sampling.tables import rows_of
-from tests.unit.agent.test_probe import model
+from tests.support.models.toy_serving import model
 
 ROWS = [
     {"prompt": [{"role": "user", "content": "Hi"}], "answer": "a", "extra info": {"tests": [1, 2]}},
@@ -69,7 +69,7 @@ def test_a_source_that_does_not_iterate_over_prompts_is_refused(file, make, cure
 
 @pytest.mark.parametrize("kind", ["pandas", "datasets, streamed as Arrow"])
 async def test_a_stream_samples_a_tables_rows(rig, fleet, file, kind):
-    run = await rig.begin(fleet, model(0))
+    run = await fleet.begin(model(0))
     groups = [group async for group in run.rollouts(TABLES[kind](file), max_tokens=1)]
 
     assert {group.index: {"prompt": group.prompt, **group.metadata} for group in groups} == dict(

@@ -29,7 +29,7 @@ def listed(tensors):
     return {name: tensor.tolist() for name, tensor in tensors.items()}
 
 
-def test_padded():
+def test_a_batch_is_padded_on_the_right():
     assert listed(GROUP.to_tensors(pad_id=9)) == {
         "input_ids": [[1, 2, 3], [1, 4, 9]],
         "attention_mask": [[True, True, True], [True, True, False]],
@@ -43,7 +43,7 @@ def test_padded():
     }
 
 
-def test_packed():
+def test_a_packed_batch_is_one_row_whose_positions_restart():
     packed = listed(to_tensors([GROUP, trajectory([5])], packed=True))
 
     assert (packed["input_ids"], packed["position_ids"]) == ([[1, 2, 3, 1, 4, 5]], [[0, 1, 2, 0, 1, 0]])
@@ -64,6 +64,6 @@ def test_transformers_reads_each_sample_of_a_batch_as_if_it_were_alone(packed):
     )
 
 
-def test_one_trajectory_or_none():
+def test_a_batch_may_have_one_trajectory_or_none():
     assert GROUP[1].to_tensors()["input_ids"].tolist() == [[1, 4]]
     assert to_tensors([])["input_ids"].shape == (0, 0)

@@ -1,10 +1,9 @@
 """One trajectory in the making: a prompt, and then turns of the policy and of its tools."""
 
-import math
 import operator
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 from rollout_fleet.client.sampling.chats import TEMPLATE_FIELDS
 from rollout_fleet.client.sampling.parameters import Sampling, check_sampling, fields_of, overridden
@@ -12,11 +11,21 @@ from rollout_fleet.client.sampling.sampler import Sampler
 from rollout_fleet.trajectories.trajectory import Prompt, Trajectory
 
 TakeTurn = Callable[[Prompt, int, Sampling], Awaitable[Trajectory]]
-"""Samples once. It is told how many turns came before."""
+"""Samples one turn, given the episode so far and the number of turns before it."""
+
+
+class _Turn(NamedTuple):
+    start: int
+    """The position of its first token in the episode."""
+    sample: Trajectory
+    """Its sampled tokens alone."""
 
 
 class Episode:
-    """What an `episode=` function is given. Token ids go from turn to turn, and are never encoded again."""
+    """The sequence that an `episode=` function builds, with `generate` and `append`.
+
+    Token ids go from turn to turn and are never encoded again, so the trainer sees what the policy saw.
+    """
 
     def __init__(
         self,
@@ -34,18 +43,19 @@ class Episode:
         self._sampler = sampler
         self._take_turn = take_turn
         self._unencoded = None if isinstance(encoded[0], int) else encoded
+        """The prompt, if it cannot be sent as token ids. The episode then has a single turn."""
         self._tokens: list[int] = [] if self._unencoded else list(encoded)  # type: ignore[arg-type]
-        self._turns: list[tuple[int, Trajectory]] = []
-        """Each one's sampled tokens alone, with the place where they begin."""
+        self._turns: list[_Turn] = []
         self._text = ""
         self._is_busy = False
 
     @property
     def token_ids(self) -> list[int]:
+        """A copy of all the tokens so far."""
         return list(self._tokens)
 
     async def generate(self, **sampling: Unpack[Sampling]) -> Trajectory:
-        """Returns this turn's tokens alone. A full context gives none, with the reason `length`."""
+        """Samples a turn, and returns its tokens alone. A full context gives none, and `length`."""
         check_sampling(sampling)
         if not self._unencoded and (late := fields_of(sampling).keys() & TEMPLATE_FIELDS):
             raise ValueError(f"The prompt is token ids by now, so give {min(late)} to the stream or the row.")
@@ -53,20 +63,15 @@ class Episode:
         self._check_turn(needs_tokens=bool(self._turns))
         self._is_busy = True
         try:
-            room = math.inf if self._unencoded else await self._sampler.room_after(self._tokens)
-            if 0 < room < (sampling.get("max_tokens") or 0):
-                sampling["max_tokens"] = int(room)
-                sampling["min_tokens"] = min(int(room), sampling.get("min_tokens") or 0)
-            if self._turns and room <= 0:  # a prompt that is too long by itself is an error
-                whole = _unsampled(self._tokens, "length")
-            else:
-                whole = await self._take_turn(self._unencoded or self._tokens, len(self._turns), sampling)
+            whole = await self._sample_turn(sampling)
         finally:
             self._is_busy = False
         start = len(whole.token_ids) - sum(whole.loss_mask)
-        self._tokens, self._text = whole.token_ids, self._text + whole.text
-        self._turns.append((start, turn := whole.since(start)))
-        return turn
+        turn = _Turn(start, whole.since(start))
+        self._turns.append(turn)
+        self._tokens = whole.token_ids
+        self._text += whole.text
+        return turn.sample
 
     async def append(self, addition: str | Iterable[int], *, parse_special: bool = False) -> None:
         """Adds tokens that the policy did not sample, and so are masked.
@@ -84,6 +89,18 @@ class Episode:
             tokens = list(map(operator.index, addition))
         self._tokens = self._tokens + tokens
 
+    async def _sample_turn(self, sampling: Sampling) -> Trajectory:
+        """Returns the episode with one more turn, which is cut short where the model's context ends."""
+        if self._unencoded:
+            return await self._take_turn(self._unencoded, len(self._turns), sampling)
+        room = await self._sampler.room_after(self._tokens)
+        if self._turns and room <= 0:  # a prompt that is too long by itself is an error instead
+            return _unsampled(self._tokens, "length")
+        if 0 < room < (sampling.get("max_tokens") or 0):
+            sampling["max_tokens"] = room
+            sampling["min_tokens"] = min(room, sampling.get("min_tokens") or 0)
+        return await self._take_turn(self._tokens, len(self._turns), sampling)
+
     def _check_turn(self, *, needs_tokens: bool) -> None:
         if self._is_busy:
             raise ValueError("An episode is one sequence, so await each of its calls before the next.")
@@ -94,6 +111,7 @@ class Episode:
             )
 
     def _trajectory(self) -> Trajectory:
+        """Returns the whole episode as one trajectory."""
         whole = _unsampled(self._tokens, "stop")
         for start, turn in self._turns:
             end = start + len(turn.token_ids)
@@ -101,22 +119,27 @@ class Episode:
             whole.logprobs[start:end] = turn.logprobs
             whole.versions[start:end] = turn.versions
         turns = [turn for _, turn in self._turns]
-        cached = sum(turn.metadata.get("cached_tokens", 0) for turn in turns)
-        # What the last turn's metadata says of its prompt covers all the turns before it.
-        metadata = (turns[-1].metadata if turns else {}) | {"cached_tokens": cached, "turns": len(turns)}
-        if any("top_logprobs" in turn.metadata for turn in turns):
-            metadata["top_logprobs"] = [place for turn in turns for place in _top_logprobs(turn)]
         return replace(
             whole,
             text=self._text,
             finish_reason=turns[-1].finish_reason if turns else "stop",
-            metadata=metadata | self.metadata,
+            metadata=_join_metadata(turns) | self.metadata,
             oldest_version=min(filter(None, (turn.oldest_version for turn in turns)), default=None),
         )
 
 
+def _join_metadata(turns: list[Trajectory]) -> dict[str, Any]:
+    # What the last turn's metadata says of its prompt covers all the turns before it.
+    metadata = dict(turns[-1].metadata) if turns else {}
+    metadata["cached_tokens"] = sum(turn.metadata.get("cached_tokens", 0) for turn in turns)
+    metadata["turns"] = len(turns)
+    if any("top_logprobs" in turn.metadata for turn in turns):
+        metadata["top_logprobs"] = [candidates for turn in turns for candidates in _top_logprobs(turn)]
+    return metadata
+
+
 def _top_logprobs(turn: Trajectory) -> list[dict[int, float]]:
-    """A turn that did not ask for them has an empty dict for each token, so that the others line up."""
+    """Returns each token's candidates. They are empty if the turn asked for none, so the rest line up."""
     return list(turn.metadata.get("top_logprobs") or [{} for _ in turn.token_ids])
 
 

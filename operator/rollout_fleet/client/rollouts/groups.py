@@ -1,11 +1,11 @@
-"""Makes one group: its episodes, their rewards, and the verdict on whether to keep it."""
+"""Samples one group: it plays its episodes, scores them, and asks the user's filter whether to keep it."""
 
 import asyncio
 import contextlib
 import copy
 import inspect
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, TypeVar, get_args
@@ -13,14 +13,16 @@ from typing import Any, Literal, TypeVar, get_args
 import numpy as np
 
 from rollout_fleet.api.version import WeightVersion
+from rollout_fleet.client.rollouts.daemon_threads import DaemonThreads
 from rollout_fleet.client.rollouts.episode import Episode
 from rollout_fleet.client.rollouts.source import Row
-from rollout_fleet.client.rollouts.threads import DaemonThreads
+from rollout_fleet.client.rollouts.timeouts import SampleTimeouts, SampleTimer
 from rollout_fleet.client.sampling.chats import apply_row
 from rollout_fleet.client.sampling.limiter import ConcurrencyLimiter
 from rollout_fleet.client.sampling.parameters import Sampling, check_sampling, checked_prompt, seeded
 from rollout_fleet.client.sampling.sampler import Sampler, new_session
 from rollout_fleet.protocol.version_constraint import VersionConstraint
+from rollout_fleet.runtime.tasks import task_group
 from rollout_fleet.trajectories.trajectory import Group, Prompt, Trajectory
 
 T = TypeVar("T")
@@ -31,15 +33,14 @@ EpisodeFunction = Callable[[Episode], Awaitable[float | None]]
 OnError = Literal["raise", "skip"]
 
 SAMPLE_SECONDS = 3600
+"""The default of a stream's `timeout`."""
 _CALLBACK_THREADS = 32
-
-
-class SampleTimeout(TimeoutError):
-    """A sample, its reward or its group's `keep` passed the stream's `timeout`."""
 
 
 @dataclass(frozen=True)
 class GroupSpec:
+    """The arguments of `Run.rollouts` that say how each group is made."""
+
     group_size: int
     sampling: Sampling
     reward: Reward | None
@@ -50,157 +51,138 @@ class GroupSpec:
 
     def __post_init__(self) -> None:
         check_sampling(self.sampling, self.group_size)
-        for name in ("reward", "keep", "episode"):
-            if not (getattr(self, name) is None or callable(getattr(self, name))):
-                raise TypeError(f"{name} must be a function, not a {type(getattr(self, name)).__name__}.")
+        for name, function in {"reward": self.reward, "keep": self.keep, "episode": self.episode}.items():
+            if function is not None and not callable(function):
+                raise TypeError(f"{name} must be a function, not a {type(function).__name__}.")
         if self.timeout is not None and not self.timeout > 0:
             raise ValueError(f"timeout must be above 0, or None, but it is {self.timeout}.")
         if self.on_error not in get_args(OnError):
             raise ValueError(f"on_error must be 'raise' or 'skip', but it is {self.on_error!r:.80}.")
 
 
-@dataclass(eq=False)
-class _Clock:
-    """A sample's time, which does not run while it waits for a slot, its version or the end of a pause."""
+@dataclass(frozen=True)
+class _PreparedPrompt:
+    """What the samples of one group share."""
 
-    lowest: int
-    seconds: float = 0
-    is_in_line: bool = False
-    was_running: bool = False
+    row: Row
+    encoded: Prompt
+    sampling: Sampling
+    headers: dict[str, str]
+    min_version: int
 
 
-class GroupMaker:
-    def __init__(self, recipe: GroupSpec, sampler: Sampler, limiter: ConcurrencyLimiter) -> None:
-        self._recipe = recipe
+class GroupSampler:
+    """Samples the groups of one stream."""
+
+    def __init__(self, spec: GroupSpec, sampler: Sampler, limiter: ConcurrencyLimiter) -> None:
+        self.timeouts = SampleTimeouts(spec.timeout)
+        self.unfinished_samples = 0
+        """The number of samples that have begun and have no reward yet."""
+        self._spec = spec
         self._sampler = sampler
         self._limiter = limiter
         self._threads = DaemonThreads("rollout-fleet-reward")
-        self._thread_turns = asyncio.Semaphore(_CALLBACK_THREADS)
-        self._clocks: dict[_Clock, asyncio.Timeout] = {}
-        self.under_way = 0
-        """Samples that have begun and have no reward yet."""
+        self._free_threads = asyncio.Semaphore(_CALLBACK_THREADS)
 
-    async def make(
-        self, row: Row, lowest: WeightVersion, on_change: Callable[[], None]
+    async def sample(
+        self, row: Row, min_version: WeightVersion, on_progress: Callable[[], None]
     ) -> tuple[Group, bool]:
-        """Returns whether to keep it. `on_change` is called once it has started, and as each sample ends."""
-        row = replace(row, prompt=checked_prompt(row.prompt, row.index))
-        headers = new_session() | VersionConstraint(lowest).headers()
-        prompt, sampling = await apply_row(row.prompt, row.metadata, self._recipe.sampling)
-        encoded = await self._sampler.encode(prompt, sampling)
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                samples = [
-                    tasks.create_task(self._sample(row, encoded, sample, sampling, headers, lowest.version))
-                    for sample in range(self._recipe.group_size)
-                ]
-                self.under_way += len(samples)
-                for task in samples:
-                    task.add_done_callback(partial(self._note_done, on_change))
-                asyncio.get_running_loop().call_soon(on_change)
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from errors.exceptions[0].__cause__
-        trajectories = [sample.result() for sample in samples]
-        group = Group(
-            prompt=row.prompt,
-            trajectories=trajectories,
-            index=row.index,
-            metadata=_unshared(dict(row.metadata)),
-        )
-        keep = self._recipe.keep
-        return group, keep is None or bool(await self._call("The keep function", keep, group, spent=0))
+        """Returns the row's group, and whether to keep it.
 
-    def age(self, seconds: float, served: int | None) -> None:
-        """Ends the samples whose time is up. `served` is None while the fleet makes no tokens."""
-        for clock, deadline in list(self._clocks.items()):
-            is_running = served is not None and clock.lowest <= served and not clock.is_in_line
-            clock.seconds += seconds * (is_running and clock.was_running)
-            clock.was_running = is_running
-            if self._recipe.timeout and clock.seconds >= self._recipe.timeout:
-                del self._clocks[clock]
-                deadline.reschedule(0)
+        `on_progress` is called once the samples have started, and as each of them ends.
+        """
+        prompt = await self._prepare(row, min_version)
+
+        def on_sample_done(_: object) -> None:
+            self.unfinished_samples -= 1
+            on_progress()
+
+        async with task_group() as tasks:
+            samples = [tasks.create_task(self._sample_one(prompt, n)) for n in range(self._spec.group_size)]
+            self.unfinished_samples += len(samples)
+            for sample in samples:
+                sample.add_done_callback(on_sample_done)
+            asyncio.get_running_loop().call_soon(on_progress)  # after each sample's first step
+        group = Group(
+            prompt=prompt.row.prompt,
+            trajectories=[sample.result() for sample in samples],
+            index=row.index,
+            metadata=_copy_containers(dict(row.metadata)),
+        )
+        if self._spec.keep is None:
+            return group, True
+        return group, bool(await self._call("The keep function", self._spec.keep, group, spent=0))
 
     def close(self) -> None:
         self._threads.close()
 
-    def _note_done(self, on_change: Callable[[], None], _: object) -> None:
-        self.under_way -= 1
-        on_change()
+    async def _prepare(self, row: Row, min_version: WeightVersion) -> _PreparedPrompt:
+        row = replace(row, prompt=checked_prompt(row.prompt, row.index))
+        headers = new_session() | VersionConstraint(min_version).headers()
+        prompt, sampling = await apply_row(row.prompt, row.metadata, self._spec.sampling)
+        encoded = await self._sampler.encode(prompt, sampling)
+        return _PreparedPrompt(row, encoded, sampling, headers, min_version.version)
 
-    async def _sample(
-        self, row: Row, encoded: Prompt, sample: int, sampling: Sampling, headers: dict[str, str], lowest: int
-    ) -> Trajectory:
-        recipe, clock = self._recipe, _Clock(lowest)
+    async def _sample_one(self, prompt: _PreparedPrompt, number: int) -> Trajectory:
+        """Returns the group's trajectory of that number, with its reward."""
+        timer = SampleTimer(prompt.min_version)
 
-        async def take_turn(prompt: Prompt, turn: int, sampling: Sampling) -> Trajectory:
-            clock.is_in_line = True
-            async with self._limiter.turn():
-                clock.is_in_line = False
-                return await self._sampler.sample_to_end(
-                    prompt, seeded(sampling, row.index, sample, turn), headers
-                )
+        async def take_turn(so_far: Prompt, turn: int, sampling: Sampling) -> Trajectory:
+            timer.is_queued = True
+            async with self._limiter.admitted():
+                timer.is_queued = False
+                sampling = seeded(sampling, prompt.row.index, number, turn)
+                return await self._sampler.sample_to_end(so_far, sampling, prompt.headers)
 
-        prompt, metadata = _unshared(row.prompt), _unshared(dict(row.metadata))
-        episode = Episode(prompt, encoded, metadata, sampling, self._sampler, take_turn)
-        async with self._deadline("A sample", None) as deadline:
-            self._clocks[clock] = deadline
-            try:
-                reward = await _play(recipe.episode, episode)
-            finally:
-                self._clocks.pop(clock, None)
+        episode = Episode(
+            prompt=_copy_containers(prompt.row.prompt),
+            encoded=prompt.encoded,
+            metadata=_copy_containers(dict(prompt.row.metadata)),
+            sampling=prompt.sampling,
+            sampler=self._sampler,
+            take_turn=take_turn,
+        )
+        async with self.timeouts.timed_by(timer):
+            reward = await _play(self._spec.episode, episode)
         trajectory = replace(episode._trajectory(), reward=None if reward is None else _as_reward(reward))
-        if not recipe.reward:
+        if not self._spec.reward:
             return trajectory
         if trajectory.reward is not None:
             trajectory.metadata["episode_reward"] = trajectory.reward
-        reward = await self._call("A sample's reward", recipe.reward, trajectory, spent=clock.seconds)
+        reward = await self._call("A sample's reward", self._spec.reward, trajectory, spent=timer.seconds)
         return replace(trajectory, reward=_as_reward(reward))
 
     async def _call(self, what: str, function: Callable[[T], Any], argument: T, spent: float) -> Any:
         """Calls a reward or keep function, with what is left of the timeout after `spent` seconds.
 
-        A plain function runs on a thread, so that it holds up no request. Its wait for one does not count,
-        or rewards that hang would cost the groups behind them too.
+        A plain function runs on a thread, so that it holds up no request. Its wait for a thread does not
+        count, or rewards that hang would cost the groups behind them too.
         """
-        seconds = self._recipe.timeout and self._recipe.timeout - spent
+        seconds = self.timeouts.remaining(spent)
         if inspect.iscoroutinefunction(function):
-            async with self._deadline(what, seconds):
-                return await _guarded(function(argument))
-        async with contextlib.AsyncExitStack() as turn:
-            await turn.enter_async_context(self._thread_turns)
-            async with self._deadline(what, seconds):
+            async with self.timeouts.within(seconds, what):
+                return await _await_user_code(function(argument))
+        async with contextlib.AsyncExitStack() as thread:
+            await thread.enter_async_context(self._free_threads)
+            async with self.timeouts.within(seconds, what):
                 result = await self._threads.run(partial(function, argument), interrupt_after=seconds)
-                await turn.aclose()
-                return await _guarded(result) if inspect.isawaitable(result) else result
-
-    @contextlib.asynccontextmanager
-    async def _deadline(self, what: str, seconds: float | None) -> AsyncIterator[asyncio.Timeout]:
-        """Raises `SampleTimeout` when the time is up, even if the block catches its cancellation."""
-        try:
-            async with asyncio.timeout(seconds) as deadline:
-                yield deadline
-        except TimeoutError:
-            if not deadline.expired():
-                raise
-        if deadline.expired():
-            raise SampleTimeout(
-                f"{what} did not finish within the timeout of {self._recipe.timeout:g} s. Raise timeout, or "
-                "give on_error='skip' to go on without such groups."
-            )
+                await thread.aclose()  # an awaitable that the function returned needs no thread
+                return await _await_user_code(result) if inspect.isawaitable(result) else result
 
 
 async def _play(function: EpisodeFunction | None, episode: Episode) -> float | None:
+    """Runs the user's episode function, or else a single turn, and returns its reward if it gives one."""
     if function is None:
         await episode.generate()
         return None
     playing = function(episode)
     if not inspect.isawaitable(playing):
         raise TypeError("episode must be an async function.")
-    return await _guarded(playing)
+    return await _await_user_code(playing)
 
 
-async def _guarded(call: Awaitable[T]) -> T:
-    """A cancellation that is not this task's own would otherwise drop the group unseen."""
+async def _await_user_code(call: Awaitable[T]) -> T:
+    """Awaits the call, and turns a stray cancellation or exit into an error, or the group would vanish."""
     try:
         return await call
     except (asyncio.CancelledError, SystemExit) as error:
@@ -209,14 +191,14 @@ async def _guarded(call: Awaitable[T]) -> T:
         raise RuntimeError(f"A reward, keep or episode function raised {error!r}.") from error
 
 
-def _unshared(value: T) -> T:
+def _copy_containers(value: T) -> T:
     """Returns a copy of nested dicts, lists, sets and arrays. Other objects, like a client, are shared."""
     if isinstance(value, dict):
         copied = copy.copy(value)
-        copied.update({name: _unshared(each) for name, each in value.items()})
+        copied.update({name: _copy_containers(each) for name, each in value.items()})
         return copied
     if type(value) in (list, tuple):
-        return type(value)(map(_unshared, value))  # type: ignore[call-arg, call-overload]
+        return type(value)(map(_copy_containers, value))  # type: ignore[call-arg, call-overload]
     return copy.copy(value) if isinstance(value, set | np.ndarray) else value
 
 

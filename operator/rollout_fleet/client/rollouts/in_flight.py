@@ -1,13 +1,15 @@
-"""A stream's groups, from waiting to running to ready, and back if they go stale. Nothing here awaits.
+"""Keeps track of a stream's groups, from their prompt until the trainer has had them. Nothing here awaits.
 
-In a stream with a queue, a ready group goes on to queued, and stays there until the trainer has had it.
+A group is waiting, then running, then ready, and is then delivered. In a stream with a queue it is queued
+after it is ready. From any of these, a group that goes stale goes back to waiting.
 """
 
 import asyncio
 from collections import deque
 from dataclasses import dataclass, replace
 
-from rollout_fleet.client.errors import Fenced
+from rollout_fleet.api.version import WeightVersion
+from rollout_fleet.client.connection.fencing import superseded_by
 from rollout_fleet.client.rollouts.cursor import Cursor
 from rollout_fleet.client.rollouts.pacing import Pacing
 from rollout_fleet.client.rollouts.source import Row
@@ -17,68 +19,78 @@ from rollout_fleet.trajectories.trajectory import Group
 
 @dataclass
 class RolloutStats:
-    """Counts of groups, but for the last three."""
+    """What has become of a stream's groups so far."""
 
     delivered: int = 0
     filtered: int = 0
+    """The groups that `keep` refused."""
     stale: int = 0
-    """Thrown away, and their prompts sampled again."""
+    """The groups that were thrown away as too old, and whose prompts were sampled again."""
     skipped: int = 0
-    """Left out after an error, under `on_error="skip"`."""
+    """The groups that were left out after an error, under `on_error="skip"`."""
     timed_out_samples: int = 0
-    """The first to time out ends its group, so a group counts once."""
+    """The first sample to time out ends its group, so a group counts once."""
     delivered_tokens: int = 0
     wasted_tokens: int = 0
-    """Of groups that were filtered, or that finished and then were stale."""
+    """The sampled tokens of groups that were filtered, or that finished and then were stale."""
 
 
 @dataclass(eq=False)
 class InFlightGroup:
+    """One attempt at a prompt's group."""
+
     row: Row
     oldest: int
     """The oldest version that it may run under, and once it has finished, the oldest that it did."""
-    newest_start: int
+    published_at_start: int
+    """The newest version that it can have begun under. Once that is stale, the group is sure to be."""
     task: "asyncio.Task[None] | None" = None
     group: Group | None = None
-    """Only while it is ready."""
+    """The result, while it is ready."""
     tokens: int = 0
-    """How many were sampled, once it has finished."""
+    """How many tokens were sampled, once it has finished."""
 
 
 class InFlightGroups:
+    """The groups of one stream, by state. It keeps the cursor, the pacing and the statistics in step."""
+
     def __init__(self, pacing: Pacing, cursor: Cursor, epoch: int) -> None:
+        self.waiting: deque[Row] = deque()
+        self.running: set[InFlightGroup] = set()
+        self.starting: set[InFlightGroup] = set()
+        """The running groups whose requests have not reached the limiter yet."""
+        self.ready: list[InFlightGroup] = []
+        self.queued: dict[int, InFlightGroup] = {}
+        """The groups that are in the queue, by their prompt's index."""
+        self.inherited: dict[int, Stage] = {}
+        """The prompts whose groups a resumed stream left in the queue, until this stream has read them."""
+        self.is_source_exhausted = False
+        self.newest_finished_version = 0
+        """The latest version that a whole group has run under."""
+        self.stats = RolloutStats()
         self._pacing = pacing
         self._cursor = cursor
         self._epoch = epoch
-        self.waiting: deque[Row] = deque()
-        self.starting: set[InFlightGroup] = set()
-        """Those of `running` whose requests are not in line yet."""
-        self.running: set[InFlightGroup] = set()
-        self.ready: list[InFlightGroup] = []
-        self.queued: dict[int, InFlightGroup] = {}
-        """By their prompts' indices."""
-        self._seated: set[int] = set()
-        """Those of `queued` that the trainer has not taken yet."""
+        self._untaken: set[int] = set()
+        """The queued groups that the trainer has not taken yet."""
         self._presumed: dict[int, InFlightGroup] = {}
-        """Those that count as trained on, but are queued again if another task proves to be the trainer."""
-        self.inherited: dict[int, Stage] = {}
-        """Prompts that a resumed stream left in the queue, and that this one has not read yet."""
-        self.is_source_exhausted = False
-        self.stats = RolloutStats()
-        self.newest_landed = 0
-        """The latest version that a whole group has run under."""
+        """The groups that count as trained on, but are queued again if another task is the trainer."""
 
     @property
     def outstanding(self) -> int:
-        """The groups that have started and that the trainer has not taken."""
-        return len(self.running) + len(self.ready) + len(self._seated)
+        """The number of groups that have started and that the trainer has not taken."""
+        return len(self.running) + len(self.ready) + len(self._untaken)
+
+    @property
+    def is_all_sampled(self) -> bool:
+        return self.is_source_exhausted and not (self.waiting or self.running)
 
     @property
     def is_drained(self) -> bool:
-        return self.is_source_exhausted and not (self.waiting or self.running or self.ready)
+        return self.is_all_sampled and not self.ready
 
-    def admit(self, row: Row) -> None:
-        """Takes the source's next prompt."""
+    def add(self, row: Row) -> None:
+        """Takes the source's next prompt, which waits to be sampled unless the queue has its group."""
         stage = self.inherited.pop(row.index, Stage.RETURNED)
         if stage is Stage.RETURNED:
             self.waiting.append(row)
@@ -86,125 +98,169 @@ class InFlightGroups:
             self._cursor.finish(row.index)
         else:
             self._add_queued(InFlightGroup(row, self._pacing.published, self._pacing.published))
-            self._move(row.index, stage)
+            self._set_stage(row.index, stage)
 
-    def choose(self, size: int) -> list[InFlightGroup] | None:
-        """In the order that they finished, but a group that is about to go stale keeps its seat."""
+    def retry(self, row: Row) -> None:
+        """Has the prompt sampled again, before any other."""
+        self.waiting.appendleft(row)
+
+    def start_next(self, min_version: int) -> InFlightGroup:
+        """Counts the first waiting prompt as running, and returns its entry for the caller to sample."""
+        entry = InFlightGroup(self.waiting.popleft(), min_version, self._pacing.published)
+        self.running.add(entry)
+        self.starting.add(entry)
+        return entry
+
+    def finish(self, entry: InFlightGroup, group: Group, is_kept: bool) -> None:
+        """Takes a sampled group, which becomes ready unless it was filtered or is stale already."""
+        versions = _versions_in(group)
+        latest_epoch = max((version.epoch for version in versions), default=0)
+        if latest_epoch > self._epoch:
+            raise superseded_by(self._epoch, latest_epoch)
+        entry.tokens = sum(sum(trajectory.loss_mask) for trajectory in group)
+        if versions:
+            entry.oldest = min(versions).version
+            self.newest_finished_version = max(self.newest_finished_version, entry.oldest)
+        else:
+            entry.oldest = self._pacing.published
+
+        if not is_kept:
+            self._cursor.finish(entry.row.index)
+            self.stats.filtered += 1
+            self.stats.wasted_tokens += entry.tokens
+        elif self._pacing.is_stale(entry.oldest):
+            self._discard_stale(entry)
+        else:
+            entry.group = group
+            self.ready.append(entry)
+
+    def restart(self, entry: InFlightGroup) -> None:
+        """Cancels a running group that cannot be delivered, and has its prompt sampled again."""
+        assert entry.task
+        entry.task.cancel()
+        self.running.discard(entry)
+        self.starting.discard(entry)
+        self._discard_stale(entry)
+
+    def note_publish(self, version: int) -> None:
+        """Discards the running and the ready groups that the new version makes stale."""
+        self._pacing.publish(version)
+        for entry in [each for each in self.running if self._pacing.is_stale(each.published_at_start)]:
+            self.restart(entry)
+        for entry in [each for each in self.ready if self._pacing.is_stale(each.oldest)]:
+            self.ready.remove(entry)
+            self._discard_stale(entry)
+
+    def choose_batch(self, size: int) -> list[InFlightGroup] | None:
+        """Returns the next batch, or None if the trainer should wait.
+
+        Groups go in the order that they finished. But a part of the quota is kept for those that the next
+        publish would make stale, even if they still run, or the stream would be biased against long samples.
+        """
         if len(self.ready) < size:
             return None
-        pacing, left = self._pacing, self._pacing.seats_left
-        due = sum(pacing.is_due(flight.oldest) for flight in (*self.ready, *self.running))
-        spare, chosen = size if left is None else left - due, []
-        for flight in self.ready:
-            if pacing.is_due(flight.oldest) or (spare := spare - 1) >= 0:
-                chosen.append(flight)
+        is_due = self._pacing.is_due
+        quota_left = self._pacing.quota_left
+        if quota_left is None:
+            unreserved = size
+        else:
+            unreserved = quota_left - sum(is_due(each.oldest) for each in (*self.ready, *self.running))
+        chosen = []
+        for entry in self.ready:
+            if is_due(entry.oldest):
+                chosen.append(entry)
+            elif unreserved > 0:
+                chosen.append(entry)
+                unreserved -= 1
         return chosen[:size] if len(chosen) >= size else None
 
-    def hand_over(self, flights: list[InFlightGroup]) -> list[Group]:
-        self.ready = [flight for flight in self.ready if flight not in flights]
+    def deliver(self, batch: list[InFlightGroup]) -> list[Group]:
+        """Returns the groups of these ready entries, and counts their prompts as consumed."""
+        self.ready = [entry for entry in self.ready if entry not in batch]
         groups = []
-        for flight in flights:
-            assert flight.group
-            self._cursor.finish(flight.row.index)
-            groups.append(replace(flight.group, staleness=max(0, self._pacing.published - flight.oldest)))
+        for entry in batch:
+            assert entry.group
+            self._cursor.finish(entry.row.index)
+            groups.append(replace(entry.group, staleness=max(0, self._pacing.published - entry.oldest)))
         self._pacing.taken += len(groups)
         self.stats.delivered += len(groups)
-        self.stats.delivered_tokens += sum(flight.tokens for flight in flights)
+        self.stats.delivered_tokens += sum(entry.tokens for entry in batch)
         return groups
 
     def next_to_queue(self) -> InFlightGroup | None:
-        """A queue hands groups over in order, so a group that is about to go stale keeps its seat here."""
-        pacing, left = self._pacing, self._pacing.seats_left
-        if not (self.ready and pacing.is_paced):
-            return next(iter(self.ready), None)
-        if due := next((flight for flight in self.ready if pacing.is_due(flight.oldest)), None):
-            return due
-        kept = sum(pacing.is_due(flight.oldest) for flight in self.running)
-        return self.ready[0] if left is None or not kept or len(self._seated) + kept < left else None
+        """Returns the ready group to write into the queue now, if there is one.
 
-    def enqueue(self, flight: InFlightGroup) -> Group:
-        """Returns the ready flight's group, which the caller writes into the queue."""
-        group, flight.group = flight.group, None
+        A queue hands groups over in order, so the quota is kept here just as `choose_batch` keeps it.
+        """
+        if not self.ready:
+            return None
+        if not self._pacing.is_paced:
+            return self.ready[0]
+        is_due = self._pacing.is_due
+        if due := next((entry for entry in self.ready if is_due(entry.oldest)), None):
+            return due
+        reserved = sum(is_due(entry.oldest) for entry in self.running)
+        quota_left = self._pacing.quota_left
+        has_room = quota_left is None or not reserved or len(self._untaken) + reserved < quota_left
+        return self.ready[0] if has_room else None
+
+    def enqueue(self, entry: InFlightGroup) -> Group:
+        """Counts a ready group as queued, and returns it for the caller to write."""
+        group, entry.group = entry.group, None
         assert group
-        self.ready.remove(flight)
-        self._add_queued(flight)
+        self.ready.remove(entry)
+        self._add_queued(entry)
         return group
 
-    def withdraw(self, flight: InFlightGroup) -> None:
-        """Takes back a group that was to be delivered through the queue."""
-        if self.queued.pop(flight.row.index, None):
-            self._seated.discard(flight.row.index)
+    def unqueue(self, entry: InFlightGroup) -> None:
+        """Undoes `enqueue`, for a group that will not reach the trainer after all."""
+        if self.queued.pop(entry.row.index, None):
+            self._untaken.discard(entry.row.index)
             self.stats.delivered -= 1
-            self.stats.delivered_tokens -= flight.tokens
+            self.stats.delivered_tokens -= entry.tokens
 
-    def note_stage(self, index: int, stage: Stage, *, may_repeat: bool) -> None:
-        """Follows a group in the queue. A prompt that may not be repeated stays unfinished in the state."""
+    def note_stage(self, index: int, stage: Stage, *, may_retry: bool) -> None:
+        """Follows a group in the queue. If a returned one may not be retried, its prompt stays unfinished."""
         if presumed := self._presumed.pop(index, None):
             self.queued[index] = presumed
             self._cursor.reopen(index)
-        if (flight := self.queued.get(index)) is None:
+        entry = self.queued.get(index)
+        if entry is None:
             if index in self.inherited:
                 self.inherited[index] = stage
         elif stage is Stage.RETURNED:
-            self.withdraw(flight)
-            self._discard(flight, may_repeat)
+            self.unqueue(entry)
+            self._discard_stale(entry, may_retry)
         else:
-            seated = len(self._seated)
-            self._move(index, stage)
-            self._pacing.taken = max(0, self._pacing.taken + seated - len(self._seated))
+            untaken_before = len(self._untaken)
+            self._set_stage(index, stage)
+            newly_taken = untaken_before - len(self._untaken)  # negative if the group is waiting again
+            self._pacing.taken = max(0, self._pacing.taken + newly_taken)
 
-    def _move(self, index: int, stage: Stage) -> None:
+    def _add_queued(self, entry: InFlightGroup) -> None:
+        self.queued[entry.row.index] = entry
+        self._untaken.add(entry.row.index)
+        self.stats.delivered += 1
+        self.stats.delivered_tokens += entry.tokens
+
+    def _set_stage(self, index: int, stage: Stage) -> None:
         if stage is Stage.WAITING:
-            self._seated.add(index)
+            self._untaken.add(index)
         else:
-            self._seated.discard(index)
+            self._untaken.discard(index)
         if stage is Stage.PRESUMED:
             self._presumed[index] = self.queued[index]
         if stage in (Stage.PRESUMED, Stage.TRAINED):
             del self.queued[index]
             self._cursor.finish(index)
 
-    def _add_queued(self, flight: InFlightGroup) -> None:
-        self.queued[flight.row.index] = flight
-        self._seated.add(flight.row.index)
-        self.stats.delivered += 1
-        self.stats.delivered_tokens += flight.tokens
-
-    def land(self, flight: InFlightGroup, group: Group, is_kept: bool) -> None:
-        versions = [
-            version for each in group for version in (each.oldest_version, *{*each.versions}) if version
-        ]
-        if (latest := max((version.epoch for version in versions), default=0)) > self._epoch:
-            raise Fenced(f"This run has epoch {self._epoch}, but the fleet has moved on to epoch {latest}.")
-        flight.oldest = min(versions).version if versions else self._pacing.published
-        flight.tokens = sum(sum(trajectory.loss_mask) for trajectory in group)
-        self.newest_landed = max(self.newest_landed, flight.oldest if versions else 0)
-        if not is_kept:
-            self._cursor.finish(flight.row.index)
-            self.stats.filtered += 1
-            self.stats.wasted_tokens += flight.tokens
-        elif self._pacing.is_stale(flight.oldest):
-            self._discard(flight)
-        else:
-            self.ready.append(flight)
-
-    def note_publish(self, number: int) -> None:
-        self._pacing.publish(number)
-        for flight in [flight for flight in self.running if self._pacing.is_stale(flight.newest_start)]:
-            self.recall(flight)
-        for flight in [flight for flight in self.ready if self._pacing.is_stale(flight.oldest)]:
-            self.ready.remove(flight)
-            self._discard(flight)
-
-    def _discard(self, flight: InFlightGroup, may_repeat: bool = True) -> None:
+    def _discard_stale(self, entry: InFlightGroup, may_retry: bool = True) -> None:
         self.stats.stale += 1
-        self.stats.wasted_tokens += flight.tokens
-        if may_repeat:
-            self.waiting.appendleft(flight.row)
+        self.stats.wasted_tokens += entry.tokens
+        if may_retry:
+            self.retry(entry.row)
 
-    def recall(self, flight: InFlightGroup) -> None:
-        assert flight.task
-        flight.task.cancel()
-        self.running.discard(flight)
-        self.starting.discard(flight)
-        self._discard(flight)
+
+def _versions_in(group: Group) -> set[WeightVersion]:
+    """Returns every version that the group ran under."""
+    return {version for each in group for version in {each.oldest_version, *each.versions} if version}

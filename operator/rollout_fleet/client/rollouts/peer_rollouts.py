@@ -1,7 +1,6 @@
 """One stream for the ranks that train on the same batch, as those of a tensor-parallel group do."""
 
 import asyncio
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import asdict, replace
@@ -11,6 +10,7 @@ from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.client.rollouts.in_flight import RolloutStats
 from rollout_fleet.client.rollouts.stream import AsyncRollouts
 from rollout_fleet.queue.storage import values
+from rollout_fleet.runtime import threads
 from rollout_fleet.trajectories.trajectory import Group, Trajectory
 from rollout_fleet.weights.store.process_group import ProcessGroup
 
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class PeerRollouts(AsyncRollouts):
-    """The first of the peers samples, and hands each batch or error to the others as they all read.
+    """A stream that only the first of the peers samples. It broadcasts each batch or error as they all read.
 
     The same prompts would not be enough: samples differ from request to request, and finish in any order.
     """
@@ -27,35 +27,34 @@ class PeerRollouts(AsyncRollouts):
         super().__init__(*args, **kwargs)
         self._peers = peers
         self._reading = asyncio.Lock()
-        self._handing: asyncio.Future[list[Group]] | None = None
-        """Outlasts a read that is cancelled, since the other ranks go on with theirs."""
-        self._shared: dict[str, Any] | None = None
-        """On the other ranks, the first one's state and counts as of the last batch."""
+        self._broadcast: asyncio.Future[list[Group]] | None = None
+        """It outlasts a read that is cancelled, since the other ranks go on with theirs."""
+        self._progress: dict[str, Any] | None = None
+        """On the other ranks, the first one's state and statistics as of the last batch."""
 
     @property
     def stats(self) -> RolloutStats:
-        return RolloutStats(**self._shared["stats"]) if self._shared else super().stats
+        return RolloutStats(**self._progress["stats"]) if self._progress else super().stats
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data, which says which prompts have been handed over. Save it after training on them."""
-        return dict(self._shared["state"]) if self._shared else super().state_dict()
+        return dict(self._progress["state"]) if self._progress else super().state_dict()
 
     async def _take(self, size: int) -> list[Group]:
         async with self._reading:
-            if self._handing is None:
+            if self._broadcast is None:
                 if self._is_closed:
                     return []
-                self._handing = _on_own_thread(
-                    await self._lead(size) if self._peers.rank == 0 else self._follow
-                )
-            await asyncio.wait([self._handing])
-            handed, self._handing = self._handing, None
-            if not handed.result():
+                exchange = await self._take_to_send(size) if self._peers.rank == 0 else self._receive
+                self._broadcast = _on_daemon_thread(exchange)
+            await asyncio.wait([self._broadcast])
+            broadcast, self._broadcast = self._broadcast, None
+            groups = broadcast.result()
+            if not groups:
                 await self.close()
-            return handed.result()
+            return groups
 
-    async def _lead(self, size: int) -> Callable[[], list[Group]]:
-        """Takes a batch, and returns the blocking call that hands it, or the error instead, to the others."""
+    async def _take_to_send(self, size: int) -> Callable[[], list[Group]]:
+        """Takes a batch, and returns the blocking call that sends it, or the error instead, to the others."""
         taken: Future[list[Group]] = Future()
         try:
             taken.set_result(await super()._take(size))
@@ -69,13 +68,13 @@ class PeerRollouts(AsyncRollouts):
 
         return send
 
-    def _follow(self) -> list[Group]:
-        self._shared, groups = values.decode(self._peers.on_rank_zero(bytes, bytes))
+    def _receive(self) -> list[Group]:
+        self._progress, groups = values.decode(self._peers.on_rank_zero(bytes, bytes))
         return [_read_group(each) for each in groups]
 
 
-def _on_own_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
-    """A pool's thread that waits for another rank would keep Ctrl-C from ending the program."""
+def _on_daemon_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
+    """Starts the work. On a pool's thread, a wait for another rank would outlast Ctrl-C."""
     result: Future[T] = Future()
 
     def run() -> None:
@@ -84,31 +83,35 @@ def _on_own_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
         except Exception as error:
             result.set_exception(error)
 
-    threading.Thread(target=run, name="rollout-fleet-peers", daemon=True).start()
+    threads.start(run, "rollout-fleet-peers", daemon=True)
     return asyncio.wrap_future(result)
 
 
 def _encode(groups: list[Group], progress: dict[str, Any]) -> bytes:
-    def plain(trajectory: Trajectory) -> dict[str, Any]:
-        versions = (trajectory.oldest_version, *trajectory.versions)
-        epochs, numbers = (
-            [each and getattr(each, part) for each in versions] for part in ("epoch", "version")
-        )
-        return vars(trajectory) | {"versions": [epochs, numbers], "oldest_version": None}
-
     try:
-        return values.encode(
-            [progress, [vars(each) | {"trajectories": [*map(plain, each)]} for each in groups]]
-        )
+        return values.encode([progress, [_plain_group(group) for group in groups]])
     except (TypeError, ValueError) as error:
         raise TypeError(f"A batch cannot be sent to the other ranks that train on it: {error}.") from error
 
 
-def _read_group(fields: dict[str, Any]) -> Group:
-    def read(fields: dict[str, Any]) -> Trajectory:
-        pairs = list(zip(*fields["versions"], strict=True))
-        named = {pair: None if pair[0] is None else WeightVersion(*pair) for pair in set(pairs)}
-        oldest, *versions = (named[pair] for pair in pairs)
-        return replace(Trajectory(**fields), versions=versions, oldest_version=oldest)
+def _plain_group(group: Group) -> dict[str, Any]:
+    return vars(group) | {"trajectories": [_plain_trajectory(each) for each in group]}
 
-    return replace(Group(**fields), trajectories=[*map(read, fields["trajectories"])])
+
+def _plain_trajectory(trajectory: Trajectory) -> dict[str, Any]:
+    """Returns the trajectory's fields. Its versions, led by the oldest, become two flat lists of integers."""
+    versions = (trajectory.oldest_version, *trajectory.versions)
+    epochs = [each.epoch if each else None for each in versions]
+    numbers = [each.version if each else None for each in versions]
+    return vars(trajectory) | {"versions": [epochs, numbers], "oldest_version": None}
+
+
+def _read_group(fields: dict[str, Any]) -> Group:
+    return replace(Group(**fields), trajectories=[_read_trajectory(each) for each in fields["trajectories"]])
+
+
+def _read_trajectory(fields: dict[str, Any]) -> Trajectory:
+    pairs = list(zip(*fields["versions"], strict=True))
+    shared = {pair: None if pair[0] is None else WeightVersion(*pair) for pair in set(pairs)}
+    oldest, *versions = (shared[pair] for pair in pairs)
+    return replace(Trajectory(**fields), versions=versions, oldest_version=oldest)

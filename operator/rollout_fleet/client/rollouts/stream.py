@@ -1,48 +1,38 @@
-"""`AsyncRollouts`: starts groups as slots and staleness allow, and hands them over as they finish."""
+"""`AsyncRollouts`: the side of a stream that the trainer reads, and that its run tells about versions."""
 
 import asyncio
-import math
-import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
-from rollout_fleet.api.version import WeightVersion
-from rollout_fleet.client.errors import Fenced, FleetError
+from rollout_fleet.client.errors import Fenced
 from rollout_fleet.client.publish.publication import AsyncPublication
 from rollout_fleet.client.rollouts.cursor import Cursor
-from rollout_fleet.client.rollouts.failures import Failures
-from rollout_fleet.client.rollouts.groups import GroupMaker, GroupSpec
-from rollout_fleet.client.rollouts.in_flight import InFlightGroup, InFlightGroups, RolloutStats
+from rollout_fleet.client.rollouts.groups import GroupSpec
+from rollout_fleet.client.rollouts.in_flight import RolloutStats
 from rollout_fleet.client.rollouts.pacing import Pacing
-from rollout_fleet.client.rollouts.sink import QueueSink, Upstream
-from rollout_fleet.client.rollouts.source import Prompts, PromptSource
-from rollout_fleet.client.sampling.limiter import ConcurrencyLimiter
+from rollout_fleet.client.rollouts.scheduler import Scheduler
+from rollout_fleet.client.rollouts.sink import QueueSink
+from rollout_fleet.client.rollouts.source import Prompts
 from rollout_fleet.client.sampling.sampler import Sampler
-from rollout_fleet.protocol.http import Withheld, backlog_for
 from rollout_fleet.queue.handle import TrajectoryQueue
-from rollout_fleet.runtime.signal import Signal
 from rollout_fleet.trajectories.trajectory import Group
 
-READY_BATCHES = 4
-"""Generation stops when this many batches are waiting for the trainer."""
-LOOK_SECONDS = 5
-_SAMPLES_PER_SLOT = 4
-"""Samples that wait for a tool or a reward hold no slot, so more than one for each slot may be under way."""
-_STARTING = 16
-"""Groups whose prompts are being encoded at once."""
-
 State = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+"""What one rank's `state_dict` returned, or a list of what all ranks' did."""
 
 
 class AsyncRollouts:
-    """Made by `AsyncRun.rollouts`. It starts when it is first read, or at once if it has a queue."""
+    """A stream of groups, as `AsyncRun.rollouts` returns it.
+
+    It starts sampling when it is first read, or at once if it writes into a queue.
+    """
 
     def __init__(
         self,
         prompts: Prompts,
-        recipe: GroupSpec,
+        spec: GroupSpec,
         pacing: Pacing,
         sampler: Sampler,
         *,
@@ -53,80 +43,67 @@ class AsyncRollouts:
         queue: TrajectoryQueue | None = None,
         with_rewards: bool | None = None,
     ) -> None:
-        self._recipe, self._pacing, self._sampler = recipe, pacing, sampler
-        self._epoch, self._world_size = epoch, world_size
         self._cursor = Cursor(rank, world_size)
-        self._source = PromptSource(prompts, self._cursor)
-        self._name = uuid.uuid4().hex[:12]
-        self._changes = Signal()
-        self._limiter = ConcurrencyLimiter(self._changes.notify)
-        self._maker = GroupMaker(recipe, sampler, self._limiter)
-        self._tasks: list[asyncio.Task[None]] = []
+        self._scheduler = Scheduler(prompts, spec, pacing, sampler, self._cursor, epoch)
+        self._pacing = pacing
+        self._in_flight = self._scheduler.in_flight
+        self._failures = self._scheduler.failures
+        self._changes = self._scheduler.changes
         self._taking = asyncio.Lock()
         self._is_closed = False
-        self._flights = InFlightGroups(pacing, self._cursor, epoch)
-        self._failures = Failures(self._flights, recipe.on_error)
         if state is not None:
             self._cursor.load(state)
         self._sink: QueueSink | None = None
         if queue is not None:
-            upstream = Upstream(
-                self._flights, self._failures, pacing, self._cursor, self._changes, recipe.group_size
-            )
-            self._sink = QueueSink(queue, upstream, epoch=epoch, with_rewards=with_rewards)
-            self._start()
+            self._sink = QueueSink(queue, self._scheduler, with_rewards)
+            self._scheduler.start()
 
     @property
     def stats(self) -> RolloutStats:
-        return replace(self._flights.stats)
+        """A copy of the counts of what has become of the groups."""
+        return replace(self._in_flight.stats)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Group:
-        return (await anext(self.batches(1)))[0]
+        (group,) = await anext(self.batches(1))
+        return group
 
     def batches(self, size: int) -> AsyncIterator[list[Group]]:
-        """Lists of `size` groups. The last may be shorter."""
+        """Returns an iterator over lists of `size` groups. The last list may be shorter."""
         return _Batches(partial(self._take, size))
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data, which says which prompts the trainer has had. Save it after training on them."""
+        """Returns plain data that says which prompts the trainer has had. Save it after training on them."""
         if self._sink:
-            self._sink.catch_up()
+            self._sink.poll_now()
         return self._cursor.state_dict()
 
     def load_state_dict(self, state: State) -> None:
-        """Takes this rank's state, or a list of all ranks' if their number has changed."""
+        """Resumes from this rank's state, or from a list of all ranks' if their number has changed."""
         if self._sink:
             raise ValueError(
                 "A stream with a queue starts at once, so give the state to rollouts(state=...)."
             )
-        if self._tasks:
+        if self._scheduler.has_started:
             raise ValueError("Load the state before the first group is asked for.")
         self._cursor.load(state)
 
     async def wait(self, timeout: float | None = None) -> bool:
-        """Returns whether it ended in time. If an error has stopped it, that is raised, and it goes on."""
+        """Waits for a stream with a queue to end, and returns whether it did in time.
+
+        If an error has stopped the stream, this raises it, and the stream then goes on.
+        """
         if not self._sink:
             raise ValueError("Only a stream with a queue can be waited for. Iterate over this one.")
         return await self._sink.wait(timeout)
 
     async def close(self) -> None:
-        """Ends its requests. The state stays as it is, so their prompts are not lost."""
+        """Ends the stream's requests. Its state stays as it is, so their prompts are not lost."""
         await self._stop()
         if self._sink:
             await self._sink.close()
-
-    async def _stop(self) -> None:
-        self._is_closed = True
-        tasks = [*self._tasks, *(flight.task for flight in self._flights.running if flight.task)]
-        for task in tasks:
-            task.cancel()
-        self._changes.notify()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        self._source.close()
-        self._maker.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -134,164 +111,89 @@ class AsyncRollouts:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    async def _stop(self) -> None:
+        self._is_closed = True
+        await self._scheduler.stop()
+
     async def _take(self, size: int) -> list[Group]:
-        """Nothing leaves the stream until the whole batch does, so an error or a cancellation loses none."""
+        """Returns the next batch, or no groups at the end.
+
+        Nothing leaves the stream until the whole batch does, so an error or a cancellation loses no group.
+        """
         if self._sink:
             raise ValueError("This stream writes into a queue. Read its groups from there.")
         if size < 1:
             raise ValueError(f"A batch has 1 or more groups, but the size is {size}.")
+        in_flight = self._in_flight
+
+        def can_return() -> object:
+            return (
+                self._failures or self._is_closed or in_flight.is_all_sampled or in_flight.choose_batch(size)
+            )
+
         async with self._taking:
-            self._pacing.wanted, self._pacing.batch = size, max(size, self._pacing.batch)
-            self._start()
-            self._failures.drop_seen()
+            self._pacing.wanted = size
+            self._pacing.batch_size = max(size, self._pacing.batch_size)
+            if not self._is_closed:
+                self._scheduler.start()
+            self._failures.drop_raised_elsewhere()
             self._changes.notify()
             try:
-                await self._changes.until(
-                    lambda: self._failures or self._is_over or self._flights.choose(size)
-                )
+                await self._changes.until(can_return)
+                batch = in_flight.choose_batch(size) or in_flight.ready[:size]
             finally:
-                chosen, self._pacing.wanted = self._flights.choose(size), 0
+                self._pacing.wanted = 0
             self._failures.raise_next()
-            groups = [] if self._is_closed else self._flights.hand_over(chosen or self._flights.ready[:size])
+            groups = [] if self._is_closed else in_flight.deliver(batch)
             self._changes.notify()
             if not groups:
                 await self._stop()
             return groups
 
-    def _start(self) -> None:
-        if not self._tasks and not self._is_closed:
-            self._tasks = [asyncio.create_task(self._feed()), asyncio.create_task(self._watch_fleet())]
-
-    @property
-    def _is_over(self) -> bool:
-        flights = self._flights
-        return self._is_closed or (
-            flights.is_source_exhausted and not flights.running and not flights.waiting
-        )
-
-    async def _feed(self) -> None:
-        """Stays one prompt ahead, so that the end of the source is known without waiting for a seat."""
-        reading = asyncio.create_task(self._read())
-        try:
-            while True:
-                await self._changes.until(lambda: self._flights.waiting and self._may_start() is not None)
-                version = self._may_start()
-                assert version is not None
-                flight = InFlightGroup(self._flights.waiting.popleft(), version, self._pacing.published)
-                flight.task = asyncio.create_task(self._fly(flight))
-                self._flights.running.add(flight)
-                self._flights.starting.add(flight)
-                self._changes.notify()
-        finally:
-            reading.cancel()
-
-    async def _read(self) -> None:
-        try:
-            while row := await self._source.next_row():
-                self._flights.admit(row)
-                self._changes.notify()
-                await self._changes.until(lambda: not self._flights.waiting)
-        except Exception as error:
-            self._failures.note_source(error)
-        self._flights.is_source_exhausted = True
-        self._changes.notify()
-
-    def _may_start(self) -> int | None:
-        """The oldest version that one more group may run under, if there is room for one."""
-        flights, size, group_size = self._flights, self._limiter.size, self._recipe.group_size
-        filling, samples = (
-            math.ceil(size / group_size),
-            self._maker.under_way + len(flights.starting) * group_size,
-        )
-        is_busy = self._limiter.has_queue or len(flights.starting) >= min(_STARTING, filling)
-        if self._failures or is_busy or samples >= _SAMPLES_PER_SLOT * max(size, group_size):
-            return None
-        if len(flights.ready) >= max(filling, READY_BATCHES * self._pacing.batch):
-            return None
-        return self._pacing.start_under(flights.outstanding, _SAMPLES_PER_SLOT * filling)
-
-    async def _fly(self, flight: InFlightGroup) -> None:
-        def started() -> None:
-            self._flights.starting.discard(flight)
-            self._changes.notify()
-
-        try:
-            flight.group, is_kept = await self._maker.make(
-                flight.row, WeightVersion(self._epoch, flight.oldest), started
-            )
-            self._flights.land(flight, flight.group, is_kept)
-            self._failures.note_verdict(is_kept)
-        except Exception as error:
-            self._failures.note_group(flight.row, error)
-        finally:
-            self._flights.running.discard(flight)
-            started()
+    # The stream's run calls the methods below. They are private only to keep them from users.
 
     def _note_fence(self, error: Fenced) -> None:
         """Ends the stream's requests, and makes every later read raise the error."""
         if self._failures.fence or self._is_closed:
             return
         self._failures.fence = error
-        for flight in self._flights.running:
-            if flight.task:
-                flight.task.cancel()
+        self._scheduler.cancel_running_groups()
         self._changes.notify()
 
     def _note_publish(self, publication: AsyncPublication) -> None:
+        """Takes a version that the trainer has begun to publish. Staleness counts from it at once."""
         self._advance(publication.version.version)
 
     def _note_version(self, published: int) -> None:
-        """For a stream in another process than its run, which hears of no publication."""
-        self._pacing.served = max(self._pacing.served, self._flights.newest_landed)
+        """Takes the trainer's last version, in a process that hears of no publication."""
+        self._pacing.served = max(self._pacing.served, self._in_flight.newest_finished_version)
         if published > self._pacing.published:
             self._advance(published)
 
+    def _note_ending(self, publication: AsyncPublication, error: BaseException | None, served: int) -> None:
+        """Takes the outcome of a publication, and the version that the fleet serves after it."""
+        pacing = self._pacing
+        pacing.served = served
+        if error and not self._is_closed:
+            self._failures.add_publish_error(publication, error, was_reading=pacing.wanted > 0)
+        if error and publication.version.version == pacing.published:
+            # The groups that wait for this version would wait for ever.
+            pacing.published = served
+            for entry in [each for each in self._in_flight.running if each.oldest > served]:
+                self._in_flight.restart(entry)
+        self._changes.notify()
+
     def _advance(self, published: int) -> None:
         if self._sink and not self._is_closed:
-            self._sink.catch_up()  # what the trainer took before this version counts for the last one
-        self._flights.note_publish(published)
+            self._sink.poll_now()  # what the trainer took before this version counts for the last one
+        self._in_flight.note_publish(published)
         if self._sink:
             self._sink.note_publish()
         self._changes.notify()
 
-    def _note_ending(self, publication: AsyncPublication, error: BaseException | None, served: int) -> None:
-        pacing, number = self._pacing, publication.version.version
-        pacing.served = served
-        if error and not self._is_closed:
-            self._failures.note_publish(publication, error, was_waiting=pacing.wanted > 0)
-        if error and number == pacing.published:
-            pacing.published = served
-            for flight in [flight for flight in self._flights.running if flight.oldest > served]:
-                self._flights.recall(flight)
-        self._changes.notify()
-
-    def _withheld(self) -> Withheld:
-        flights, size = self._flights, self._recipe.group_size
-        outstanding, most = flights.outstanding, READY_BATCHES * self._pacing.batch
-        allowed, stale = self._pacing.withheld(outstanding, most) if flights.waiting else (0, 0)
-        return Withheld(self._name, self._limiter.queued + allowed * size, stale * size)
-
-    async def _watch_fleet(self) -> None:
-        """While no replica is in rotation the last size holds, and the gateway holds the requests."""
-        loop, pause = asyncio.get_running_loop(), min(LOOK_SECONDS, (self._recipe.timeout or math.inf) / 8)
-        while True:
-            looked = loop.time()
-            await asyncio.sleep(pause if self._limiter.size else 0)
-            try:
-                capacity = await self._sampler.gateway.capacity(self._withheld())
-            except FleetError as error:
-                self._failures.note_fleet(error)
-                self._changes.notify()
-                await asyncio.sleep(pause)
-                continue
-            slots = math.ceil(capacity.slots / self._world_size)
-            self._limiter.resize(slots + backlog_for(slots) if slots else self._limiter.size or 1)
-            is_serving = slots and not capacity.paused
-            self._maker.age(min(loop.time() - looked, 2 * pause), self._pacing.served if is_serving else None)
-
 
 class _Batches:
-    """Unlike a generator, it can be read on after an error."""
+    """An iterator over batches. Unlike a generator, it can be read on after it has raised an error."""
 
     def __init__(self, take: Callable[[], Awaitable[list[Group]]]) -> None:
         self._take = take

@@ -1,1 +1,4 @@
-"""What one sample takes: its prompt as tokens, its request, its reply, and its continuation."""
+"""Single samples: a prompt becomes tokens and a request, and vLLM's reply becomes a trajectory.
+
+`Sampler` is the entry point. `Fleet.generate` uses it directly, and the rollout stream is built on it.
+"""

@@ -1,4 +1,4 @@
-"""Rewrites chats, as Transformers, OpenAI and datasets hold them, into the one form that vLLM takes.
+"""Rewrites chats, as Transformers, OpenAI and datasets hold them, into the one format that vLLM takes.
 
 The aim is the prompt that `apply_chat_template` would give. vLLM's routes differ from it in what they accept,
 and from each other in what they drop without a word.
@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rollout_fleet.client.sampling.images import image_part
-from rollout_fleet.client.sampling.parameters import Fields, Sampling, lift, overridden, to_json_types
+from rollout_fleet.client.sampling.parameters import Fields, Sampling, normalized, overridden, to_json_types
 from rollout_fleet.runtime import threads
 from rollout_fleet.trajectories.trajectory import Prompt
 
@@ -28,7 +28,8 @@ _IMAGE_TAG = "<image>"
 async def apply_row(prompt: Prompt, row: Mapping[str, Any], sampling: Sampling) -> tuple[Prompt, Sampling]:
     """Returns the prompt with the images of its row, and the parameters with the row's template arguments."""
     arguments = _given(row.get("chat_template_kwargs"))
-    tools, images = _read_tools(row.get("tools")), _read_images(row)
+    tools = _read_tools(row.get("tools"))
+    images = _read_images(row)
     messages = messages_of(prompt)
     if not messages and (tools or images):
         field = "images" if images else "tools"
@@ -41,13 +42,13 @@ async def apply_row(prompt: Prompt, row: Mapping[str, Any], sampling: Sampling) 
     if images:
         prompt = await threads.run(_with_images, messages, images)
     if arguments:
-        shared = lift(sampling).get("chat_template_kwargs") or {}
+        shared = normalized(sampling).get("chat_template_kwargs") or {}
         sampling = overridden(sampling, {"chat_template_kwargs": {**shared, **arguments}})
     return prompt, sampling
 
 
 def messages_of(prompt: Prompt) -> list[Mapping[str, Any]]:
-    """Returns no messages for text or token ids."""
+    """Returns a chat's messages, or an empty list for text or token ids."""
     return list(prompt) if isinstance(prompt[0], Mapping) else []  # type: ignore[arg-type]
 
 
@@ -57,7 +58,7 @@ def is_text(messages: Sequence[Mapping[str, Any]]) -> bool:
 
 
 def to_vllm_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
-    """Returns the chat in OpenAI's form. This blocks while it reads and encodes any images."""
+    """Returns the chat in OpenAI's format. This blocks while it reads and encodes any images."""
     return [to_json_types(_to_vllm_message(message), "A chat message") for message in messages]
 
 
@@ -67,12 +68,8 @@ def template_fields(fields: Fields) -> Fields:
     # As fields of the request, /tokenize would drop the documents and rewrite the tools' schemas.
     arguments = _given({name: fields.get(name) for name in ("tools", "documents")}) | arguments
     # These two have defaults as fields of the request, which would override the template's arguments.
-    flags = _given(
-        {
-            name: arguments.pop(name, fields.get(name))
-            for name in ("add_generation_prompt", "continue_final_message")
-        }
-    )
+    flag_names = ("add_generation_prompt", "continue_final_message")
+    flags = _given({name: arguments.pop(name, fields.get(name)) for name in flag_names})
     if flags.get("continue_final_message"):
         flags.setdefault("add_generation_prompt", False)
     others = _given({name: fields.get(name) for name in ("chat_template", "add_special_tokens")})
@@ -81,7 +78,8 @@ def template_fields(fields: Fields) -> Fields:
 
 def tools_of(fields: Fields) -> list[Any]:
     """Returns the tools that the chat template is given."""
-    return list((fields.get("chat_template_kwargs") or {}).get("tools") or fields.get("tools") or ())
+    arguments = fields.get("chat_template_kwargs") or {}
+    return list(arguments.get("tools") or fields.get("tools") or ())
 
 
 def _to_vllm_message(given: Mapping[str, Any]) -> Message:
@@ -96,7 +94,7 @@ def _to_vllm_message(given: Mapping[str, Any]) -> Message:
 
 
 def _to_vllm_call(given: object) -> dict[str, Any]:
-    """vLLM wants an id, and arguments as JSON text, which it parses again for the template."""
+    """Returns a tool call as vLLM takes it: with an id, and with its arguments as JSON text."""
     call = _given(to_json_types(given, "A tool call"))
     function = call.get("function", call)
     arguments = function.get("arguments") or {}
@@ -119,13 +117,14 @@ def _to_vllm_call(given: object) -> dict[str, Any]:
 def _to_vllm_part(part: dict[str, Any]) -> dict[str, Any]:
     if part.get("type") != "image":
         return part
-    if (image := _image_in(part)) is None:
+    image = _image_in(part)
+    if image is None:
         raise ValueError("The chat has a place for an image, but neither it nor its row gives one.")
     return image_part(image)
 
 
 def _with_images(messages: Sequence[Mapping[str, Any]], images: Sequence[object]) -> list[Message]:
-    """Puts the images in the chat's places for them, or else at the start of its first user message."""
+    """Returns the chat with the images in its placeholders, or else before its first user message's text."""
     chat = [dict(message) for message in messages]
     for message in chat:
         if isinstance(text := message.get("content"), str) and _IMAGE_TAG in text:
@@ -133,18 +132,27 @@ def _with_images(messages: Sequence[Mapping[str, Any]], images: Sequence[object]
         elif parts := _parts(message):
             message["content"] = parts
     parts = [part for message in chat if _parts(message) for part in message["content"]]
-    places = [part for part in parts if part.get("type") == "image" and _image_in(part) is None]
-    if not places and sum(part.get("type") in ("image", "image_url") for part in parts) == len(images):
-        return chat  # the row repeats the images that its messages hold
-    if not places:
-        first = next((message for message in chat if message["role"] == "user"), chat[0])
-        places = [{"type": "image"} for _ in images]
-        first["content"] = [*places, *(_parts(first) or [{"type": "text", "text": first.get("content")}])]
-    if len(places) != len(images):
-        raise ValueError(f"The row has {len(images)} images, but its chat has places for {len(places)}.")
-    for place, image in zip(places, images, strict=True):
-        place.update(image_part(image))
+    placeholders = [part for part in parts if part.get("type") == "image" and _image_in(part) is None]
+    if not placeholders:
+        if sum(part.get("type") in ("image", "image_url") for part in parts) == len(images):
+            return chat  # the row repeats the images that its messages hold
+        placeholders = _add_placeholders(chat, len(images))
+    if len(placeholders) != len(images):
+        raise ValueError(
+            f"The row has {len(images)} images, but its chat has places for {len(placeholders)}."
+        )
+    for placeholder, image in zip(placeholders, images, strict=True):
+        placeholder.update(image_part(image))
     return chat
+
+
+def _add_placeholders(chat: list[Message], count: int) -> list[dict[str, Any]]:
+    """Puts so many empty image parts at the start of the first user message, and returns them."""
+    first = next((message for message in chat if message["role"] == "user"), chat[0])
+    placeholders = [{"type": "image"} for _ in range(count)]
+    content = _parts(first) or [{"type": "text", "text": first.get("content")}]
+    first["content"] = [*placeholders, *content]
+    return placeholders
 
 
 def _split_at_tags(text: str) -> Iterator[dict[str, Any]]:
@@ -168,19 +176,19 @@ def _image_in(part: Mapping[str, Any]) -> object:
 
 
 def _read_tools(tools: Any) -> list[Any]:
-    """Datasets often hold the schemas as JSON text, since Arrow wants one type for the whole column."""
+    """Returns a row's tool schemas. Datasets often hold them as JSON text, as Arrow wants a single type."""
     try:
         schemas = to_json_types(json.loads(tools or "[]") if isinstance(tools, str) else tools, "tools")
     except ValueError:
         schemas = tools
-    if schemas is not None and not (
-        isinstance(schemas, list | tuple) and all(isinstance(each, dict) for each in schemas)
-    ):
+    if schemas is None:
+        return []
+    if not isinstance(schemas, list | tuple) or not all(isinstance(each, dict) for each in schemas):
         raise ValueError(
             f"A row's tools must be a list of JSON schemas, but they are {tools!r:.80}. "
             "Rename that field if it is not meant for the model."
         )
-    return list(schemas or ())
+    return list(schemas)
 
 
 def _read_images(row: Mapping[str, Any]) -> list[object]:
@@ -193,5 +201,5 @@ def _read_images(row: Mapping[str, Any]) -> list[object]:
 
 
 def _given(fields: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Drops the keys whose value is None. Arrow gives every row each key that any row has."""
+    """Returns the fields that are not None, since Arrow gives every row each key that any row has."""
     return {name: value for name, value in (fields or {}).items() if value is not None}

@@ -21,11 +21,11 @@ _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 """What the first bytes of a character decode to. vLLM holds them back until the rest has been sampled."""
 
 Request = Callable[[list[int], Sampling, WeightVersion], Awaitable[Trajectory]]
-"""Samples after those tokens, from that version or a later one."""
+"""Samples what follows the given tokens, from the given version or a later one."""
 
 
 class Continuation:
-    """`max_tokens` is for the whole sample, with the tokens that it has already."""
+    """Finishes one aborted sample. `max_tokens` counts the tokens that it has already."""
 
     def __init__(self, sampling: Sampling, max_tokens: int, request: Request, decode: Decode) -> None:
         self._sampling = sampling
@@ -51,6 +51,7 @@ class Continuation:
         return sample
 
     async def _add_one_token(self, sample: Trajectory, is_inside_character: bool) -> Trajectory:
+        """Returns the sample with one more token. It counts as aborted again, unless that token ends it."""
         step = await self._sample_after(sample, {"max_tokens": 1, "stop": []})
         if is_inside_character:
             added = [] if step.finish_reason == "stop" else step.sampled_ids
@@ -65,12 +66,14 @@ class Continuation:
         return replace(longer, finish_reason=ABORT)
 
     async def _sample_after(self, sample: Trajectory, changes: Sampling) -> Trajectory:
+        """Makes one request whose prompt is the whole sample so far."""
         count = len(sample.sampled_ids)
         sampling = seeded(self._sampling, count) | changes
         sampling["min_tokens"] = min(max(0, self._min_tokens - count), changes["max_tokens"] or 0)
         # The prompt's logprobs came with the first part.
         sampling["extra_body"] = {**sampling.get("extra_body", {}), "prompt_logprobs": None}
-        return await self._request(sample.token_ids, sampling, max(filter(None, sample.versions)))
+        newest_version = max(filter(None, sample.versions))
+        return await self._request(sample.token_ids, sampling, newest_version)
 
     async def _text_completed_by(self, sampled: Sequence[int], added: Sequence[int]) -> str:
         """Returns the text that was held back, with that of the added token, if they end on a character."""
@@ -85,7 +88,7 @@ class Continuation:
         return any(text.endswith(stop[:end]) for stop in self._stops for end in range(1, len(stop)))
 
     def _cut_at_stop(self, text: str, searched: int) -> str | None:
-        """Returns None unless a stop string ends after the first `searched` characters."""
+        """Returns the text up to a stop string that ends after the first `searched` characters, or None."""
         starts = {stop: text.find(stop, max(0, searched - len(stop) + 1)) for stop in self._stops}
         found = [(start + len(stop), start) for stop, start in starts.items() if start >= 0]
         if not found:
@@ -96,7 +99,7 @@ class Continuation:
 
 
 def _join(first: Trajectory, rest: Trajectory) -> Trajectory:
-    """`rest` is a sample whose prompt is all of `first`."""
+    """Returns `first` followed by what was sampled in `rest`, whose prompt is all of `first`."""
     added = rest.since(len(first.token_ids))
     return Trajectory(
         token_ids=first.token_ids + added.token_ids,

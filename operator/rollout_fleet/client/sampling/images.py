@@ -12,7 +12,7 @@ _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
 
 
 def image_part(image: Any) -> dict[str, Any]:
-    """Takes a PIL image, an image file's bytes or path, a URL, or a dict with one of those."""
+    """Returns the part for a PIL image, a file's bytes or path, a URL, or a dict with one of those."""
     return {"type": "image_url", "image_url": {"url": _url_of(image)}}
 
 
@@ -36,7 +36,8 @@ def _bytes_of(image: Any) -> bytes:
             raise ValueError(f"The image {str(image)!r:.200} cannot be read: {error.strerror}.") from None
     if hasattr(image, "save") and hasattr(image, "mode"):
         lossless = image if image.mode in _PNG_MODES else image.convert("RGB")
-        lossless.save(file := io.BytesIO(), "PNG", compress_level=1)
+        file = io.BytesIO()
+        lossless.save(file, "PNG", compress_level=1)
         return file.getvalue()
     raise ValueError(
         f"An image must be a PIL image, a file's bytes or path, or a URL, not a {type(image).__name__}."

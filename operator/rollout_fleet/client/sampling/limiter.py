@@ -1,49 +1,61 @@
-"""Limits the requests that are out to what the fleet's slots can use."""
+"""Limits a caller's requests in flight to what the fleet's slots can use.
+
+More would only wait in the gateway, ahead of other callers' requests.
+"""
 
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
+from rollout_fleet.protocol.http import backlog_for
+
 
 class ConcurrencyLimiter:
-    """A semaphore whose size can change. Turns are given in the order that they were asked for."""
+    """A semaphore whose limit follows the fleet's size. It admits requests in the order that they came."""
 
-    def __init__(self, on_room: Callable[[], None]) -> None:
-        self.size = 0
-        self._out = 0
-        self._waiting: deque[asyncio.Future[None]] = deque()
-        self._on_room = on_room
-
-    @property
-    def has_queue(self) -> bool:
-        return bool(self._waiting)
+    def __init__(self, limit: int = 0, on_queue_empty: Callable[[], None] = lambda: None) -> None:
+        self.limit = limit
+        self._in_flight = 0
+        self._queue: deque[asyncio.Future[None]] = deque()
+        self._on_queue_empty = on_queue_empty
 
     @property
     def queued(self) -> int:
-        return len(self._waiting)
+        """The number of requests that wait to be admitted."""
+        return len(self._queue)
 
-    def resize(self, size: int) -> None:
-        self.size = size
-        self._let_in()
+    def fit_to(self, slots: int) -> None:
+        """Sets the limit that keeps so many slots full.
+
+        While the fleet has no slots the limit stays, and the gateway holds the requests that it admits.
+        """
+        self.limit = slots + backlog_for(slots) if slots else max(1, self.limit)
+        self._admit_from_queue()
 
     @asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
-        called: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._waiting.append(called)
-        self._let_in()
+    async def admitted(self) -> AsyncIterator[None]:
+        """Waits until there is room for one more request, and counts the block as that request."""
+        admission: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._queue.append(admission)
+        self._admit_from_queue()
         try:
-            await called
+            await admission
             yield
         finally:
-            self._out -= called.done() and not called.cancelled()
-            called.cancel()
-            self._let_in()
+            # A caller may be cancelled after its admission and before it has woken up.
+            if admission.done() and not admission.cancelled():
+                self._in_flight -= 1
+            admission.cancel()
+            self._admit_from_queue()
 
-    def _let_in(self) -> None:
-        while self._waiting and (self._out < self.size or self._waiting[0].done()):
-            if not (called := self._waiting.popleft()).done():
-                self._out += 1
-                called.set_result(None)
-        if not self._waiting:
-            self._on_room()
+    def _admit_from_queue(self) -> None:
+        while self._queue:
+            if self._queue[0].cancelled():
+                self._queue.popleft()
+            elif self._in_flight < self.limit:
+                self._in_flight += 1
+                self._queue.popleft().set_result(None)
+            else:
+                return
+        self._on_queue_empty()

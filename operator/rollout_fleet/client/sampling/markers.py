@@ -34,5 +34,5 @@ def _has_shape_of_marker(name: str) -> bool:
 
 
 def _is_bracket(character: str) -> bool:
-    """Any punctuation or symbol counts. The vowel signs of scripts such as Devanagari and Thai do not."""
+    """Returns whether it is punctuation or a symbol. The vowel signs of Devanagari or Thai are neither."""
     return unicodedata.category(character)[0] in "PS"

@@ -13,7 +13,7 @@ from rollout_fleet.trajectories.trajectory import Prompt
 
 
 class Sampling(TypedDict, total=False):
-    """vLLM's sampling parameters. It ignores names that it does not know, so they are checked here."""
+    """vLLM's sampling parameters. vLLM ignores names that it does not know, so they are checked here."""
 
     max_tokens: int | None
     min_tokens: int
@@ -49,6 +49,7 @@ _TYPES: dict[str, tuple[Any, str]] = {
     "logprobs": (int | bool, "a whole number"),
     "chat_template_kwargs": (dict[str, Any], "a dict"),
 }
+"""The type of each field, and how an error names that type."""
 _FIXED_FIELDS = {
     "n": (1, "Use group_size."),
     "stream": (False, "To stream tokens, use an OpenAI client on fleet.url."),
@@ -62,10 +63,14 @@ _NO_SEED = -1
 
 
 def as_prompts(prompts: Prompt | Iterable[Prompt]) -> list[Prompt]:
-    """One prompt stands for a list of one. Tensors and arrays of token ids become lists."""
-    items: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(rows_of(_plain(prompts)))
-    if items and not isinstance(prompts, Mapping) and isinstance(items[0], Integral | Mapping):
-        items = [items]
+    """Returns one prompt or many as a checked list. Tensors and arrays of token ids become lists."""
+    items: list[Any]
+    if isinstance(prompts, str | Mapping):
+        items = [prompts]
+    else:
+        items = list(rows_of(_plain(prompts)))
+        if items and isinstance(items[0], Integral | Mapping):  # these are one prompt's tokens or messages
+            items = [items]
     return [checked_prompt(_plain(item), index) for index, item in enumerate(items)]
 
 
@@ -74,6 +79,7 @@ def _plain(value: Any) -> Any:
 
 
 def checked_prompt(prompt: object, index: int) -> Prompt:
+    """Returns the prompt in plain types, or raises ValueError with its index."""
     if isinstance(prompt, str) and prompt:
         return prompt
     if isinstance(prompt, list | tuple) and prompt:
@@ -95,7 +101,8 @@ def check_sampling(sampling: Sampling, group_size: int = 1) -> None:
     if unknown := sampling.keys() - Sampling.__optional_keys__:
         advice = "Use group_size." if "n" in unknown else "Pass other fields of vLLM's request in extra_body."
         raise TypeError(f"There is no sampling parameter {min(unknown)!r}. {advice}")
-    if not isinstance(extra_body := sampling.get("extra_body") or {}, Mapping):
+    extra_body = sampling.get("extra_body") or {}
+    if not isinstance(extra_body, Mapping):
         raise TypeError(f"extra_body must be a dict, but it is {extra_body!r:.80}.")
     for name, value in fields_of(sampling).items():
         if value is not None:
@@ -104,44 +111,48 @@ def check_sampling(sampling: Sampling, group_size: int = 1) -> None:
 
 def fields_of(sampling: Sampling) -> Fields:
     """Returns the parameters as fields of a request, in JSON's types."""
-    lifted: Fields = dict(lift(sampling))
-    extra_body = lifted.pop("extra_body", {})
-    return {name: to_json_types(value, name) for name, value in (lifted | extra_body).items()}
+    result: Fields = dict(normalized(sampling))
+    extra_body = result.pop("extra_body", {})
+    return {name: to_json_types(value, name) for name, value in (result | extra_body).items()}
 
 
-def lift(sampling: Sampling) -> Sampling:
-    """Moves the fields of `extra_body` that are sampling parameters to their own names, where they win."""
-    lifted: Fields = dict(sampling)
-    extra_body = dict(lifted.pop("extra_body", None) or {})
+def normalized(sampling: Sampling) -> Sampling:
+    """Returns the parameters with those that were given in `extra_body` moved out of it. Those win."""
+    result: Fields = dict(sampling)
+    extra_body = dict(result.pop("extra_body", None) or {})
     if "max_completion_tokens" in extra_body:
         extra_body["max_tokens"] = extra_body.pop("max_completion_tokens")
-    outer, inner = lifted.get("chat_template_kwargs"), extra_body.get("chat_template_kwargs")
+    outer = result.get("chat_template_kwargs")
+    inner = extra_body.get("chat_template_kwargs")
     if isinstance(outer, Mapping) and isinstance(inner, Mapping):
         extra_body["chat_template_kwargs"] = {**outer, **inner}
     for name in extra_body.keys() & Sampling.__optional_keys__ - {"extra_body"}:
-        lifted[name] = extra_body.pop(name)
-    return cast(Sampling, lifted | ({"extra_body": extra_body} if extra_body else {}))
+        result[name] = extra_body.pop(name)
+    if extra_body:
+        result["extra_body"] = extra_body
+    return cast(Sampling, result)
 
 
 def overridden(sampling: Sampling, changes: Sampling) -> Sampling:
     """Returns the parameters with the changes, which win even over a field of `extra_body`."""
-    sampling, changes = lift(sampling), lift(changes)
+    sampling, changes = normalized(sampling), normalized(changes)
     merged = sampling | changes
     merged["extra_body"] = {**sampling.get("extra_body", {}), **changes.get("extra_body", {})}
     return merged
 
 
-def seeded(sampling: Sampling, *place: int) -> Sampling:
-    """Returns the parameters with a seed for the request at `place`, if they have a seed at all.
+def seeded(sampling: Sampling, *coordinates: int) -> Sampling:
+    """Returns the parameters with a seed for the request at these coordinates, if they have a seed.
 
     Two requests with one seed draw the same noise, so on one prompt they give the same sample. The new seed
     is a hash, because with sums the seeds of one step would come again at the next.
     """
-    sampling = lift(sampling)
-    if (seed := sampling.get("seed")) is None or seed == _NO_SEED:
+    sampling = normalized(sampling)
+    seed = sampling.get("seed")
+    if seed is None or seed == _NO_SEED:
         return sampling
-    digest = hashlib.blake2b(str([int(seed), *map(int, place)]).encode(), digest_size=8).digest()
-    return sampling | {"seed": int.from_bytes(digest) >> 1}
+    digest = hashlib.blake2b(str([int(seed), *map(int, coordinates)]).encode(), digest_size=8).digest()
+    return sampling | {"seed": int.from_bytes(digest) >> 1}  # vLLM's seeds are signed 64-bit integers
 
 
 def to_json_types(value: object, name: str) -> Any:
@@ -168,8 +179,10 @@ def _check_field(name: str, value: Any) -> None:
             msgspec.convert(value, kind)
         except msgspec.ValidationError:
             raise TypeError(f"{name} must be {in_words}, but it is {value!r:.80}.") from None
-    if name in _FIXED_FIELDS and value != _FIXED_FIELDS[name][0]:
-        raise ValueError(f"extra_body cannot set {name}. {_FIXED_FIELDS[name][1]}")
+    if name in _FIXED_FIELDS:
+        only_value, advice = _FIXED_FIELDS[name]
+        if value != only_value:
+            raise ValueError(f"extra_body cannot set {name}. {advice}")
     # JSON has no NaN or infinity. They would be sent as null, which vLLM reads as the default.
     if not all(map(math.isfinite, _floats_in(value))):
         raise ValueError(f"{name} must be finite, but it is {value!r:.80}.")

@@ -65,6 +65,8 @@ _PromptLogprobs = list[dict[int, _ChatLogprob] | None]
 
 
 class _Reply(msgspec.Struct):
+    """The parts of a completion or of a chat completion that every trajectory needs."""
+
     choices: tuple[_Choice]
     usage: _Usage
     prompt_token_ids: list[int] | None = None
@@ -96,22 +98,52 @@ class _ScoredReply(msgspec.Struct):
     prompt_logprobs: _PromptLogprobs | None = None
 
 
-async def read_trajectory(answer: bytes, fields: Fields, decode: Decode) -> Trajectory:
-    """Reads the answer to a request with these fields. `decode` is called only if vLLM parsed the text."""
-    reply = _read(answer, _Reply)
+async def read_trajectory(body: bytes, fields: Fields, decode: Decode) -> Trajectory:
+    """Returns the sample in the reply to a request with these fields.
+
+    `decode` is called only if one of vLLM's parsers has taken the text apart.
+    """
+    reply = _read(body, _Reply)
     (choice,) = reply.choices
-    prompt, sampled = choice.prompt_token_ids or reply.prompt_token_ids or [], choice.token_ids or []
-    given = choice.logprobs or _Logprobs()
-    logprobs = [token.logprob for token in given.content] if given.content else given.token_logprobs
-    versions: list[WeightVersion | None] = []
+    prompt = choice.prompt_token_ids or reply.prompt_token_ids or []
+    sampled = choice.token_ids or []
+    logprobs = _sampled_logprobs(choice)
     spans = [(WeightVersion(span.epoch, int(span.version)), span) for span in choice.weight_versions or ()]
+    versions: list[WeightVersion | None] = []
     for version, span in spans:
         versions += [version] * (span.end - span.start)
     if not len(sampled) == len(logprobs) == len(versions):
         raise FleetError(
             f"The answer has {len(sampled)} tokens, {len(logprobs)} logprobs and {len(versions)} versions."
         )
+    return Trajectory(
+        token_ids=prompt + sampled,
+        loss_mask=[False] * len(prompt) + [True] * len(sampled),
+        logprobs=[0.0] * len(prompt) + logprobs,
+        versions=[None] * len(prompt) + versions,
+        metadata=_read_metadata(reply, body, fields),
+        text=await _read_text(choice, fields, decode),
+        finish_reason="stop" if choice.finish_reason == "tool_calls" else choice.finish_reason,
+        oldest_version=min((version for version, _ in spans), default=None),
+    )
 
+
+def read_scores(body: bytes, tokens: Sequence[Any]) -> list[float]:
+    """Returns the logprob of each of the prompt's tokens, and 0 for the first."""
+    try:
+        pairs = zip(_read_prompt_logprobs(body), tokens, strict=True)
+        return [candidates[token] if candidates else 0.0 for candidates, token in pairs]
+    except (ValueError, KeyError) as error:
+        raise FleetError(f"The answer lacks the logprobs of the prompt's tokens: {error}.") from error
+
+
+def _sampled_logprobs(choice: _Choice) -> list[float]:
+    logprobs = choice.logprobs or _Logprobs()
+    return [token.logprob for token in logprobs.content] if logprobs.content else logprobs.token_logprobs
+
+
+def _read_metadata(reply: _Reply, body: bytes, fields: Fields) -> dict[str, Any]:
+    (choice,) = reply.choices
     details = reply.usage.prompt_tokens_details or _Details()
     metadata: dict[str, Any] = {"cached_tokens": details.cached_tokens or 0}
     if choice.routed_experts:
@@ -119,37 +151,20 @@ async def read_trajectory(answer: bytes, fields: Fields, decode: Decode) -> Traj
     if choice.message and choice.message.tool_calls:
         metadata["tool_calls"] = choice.message.tool_calls
     if wants_top_logprobs(fields):
-        metadata["top_logprobs"] = _read_top_logprobs(answer)
+        metadata["top_logprobs"] = _read_top_logprobs(body)
     if fields.get("prompt_logprobs") is not None:
-        metadata["prompt_logprobs"] = _read_prompt_logprobs(answer)
-    return Trajectory(
-        token_ids=prompt + sampled,
-        loss_mask=[False] * len(prompt) + [True] * len(sampled),
-        logprobs=[0.0] * len(prompt) + logprobs,
-        versions=[None] * len(prompt) + versions,
-        text=await _read_text(choice, fields, decode),
-        finish_reason="stop" if choice.finish_reason == "tool_calls" else choice.finish_reason,
-        metadata=metadata,
-        oldest_version=min((version for version, _ in spans), default=None),
-    )
-
-
-def read_scores(answer: bytes, tokens: Sequence[Any]) -> list[float]:
-    """Returns the logprob of each of the prompt's tokens, and 0 for the first."""
-    try:
-        places = zip(_read_prompt_logprobs(answer), tokens, strict=True)
-        return [top[token] if top else 0.0 for top, token in places]
-    except (ValueError, KeyError) as error:
-        raise FleetError(f"The answer lacks the logprobs of the prompt's tokens: {error}.") from error
+        metadata["prompt_logprobs"] = _read_prompt_logprobs(body)
+    return metadata
 
 
 async def _read_text(choice: _Choice, fields: Fields, decode: Decode) -> str:
-    """A tool or reasoning parser takes its part out of a chat's text, so that text is decoded again."""
+    """Returns all the sampled text. If a tool or reasoning parser took a part out, it is decoded again."""
     if choice.message is None:
         return choice.text
     if not (choice.message.tool_calls or choice.message.reasoning):
         return choice.message.content or ""
-    tokens, has_stopped = choice.token_ids or [], choice.finish_reason in ("stop", "tool_calls")
+    tokens = choice.token_ids or []
+    has_stopped = choice.finish_reason in ("stop", "tool_calls")
     shows_stop = fields.get("include_stop_str_in_output")
     if isinstance(stop := choice.stop_reason, str):
         text = (await decode(tokens)).rpartition(stop)[0]
@@ -157,23 +172,23 @@ async def _read_text(choice: _Choice, fields: Fields, decode: Decode) -> str:
     return await decode(tokens[:-1] if has_stopped and not shows_stop else tokens)
 
 
-def _read_top_logprobs(answer: bytes) -> list[dict[int, float]]:
-    given = _read(answer, _ScoredReply).choices[0].logprobs or _Candidates()
-    of_chat = [{each.token: each.logprob for each in place.top_logprobs} for place in given.content or ()]
+def _read_top_logprobs(body: bytes) -> list[dict[int, float]]:
+    given = _read(body, _ScoredReply).choices[0].logprobs or _Candidates()
+    of_chat = [{each.token: each.logprob for each in token.top_logprobs} for token in given.content or ()]
     return [
-        {int(token.removeprefix("token_id:")): logprob for token, logprob in place.items()}
-        for place in of_chat or given.top_logprobs
+        {int(token.removeprefix("token_id:")): logprob for token, logprob in candidates.items()}
+        for candidates in of_chat or given.top_logprobs
     ]
 
 
-def _read_prompt_logprobs(answer: bytes) -> list[dict[int, float]]:
-    reply = _read(answer, _ScoredReply)
-    places = reply.prompt_logprobs or reply.choices[0].prompt_logprobs or ()
-    return [{token: each.logprob for token, each in (place or {}).items()} for place in places]
+def _read_prompt_logprobs(body: bytes) -> list[dict[int, float]]:
+    reply = _read(body, _ScoredReply)
+    by_position = reply.prompt_logprobs or reply.choices[0].prompt_logprobs or ()
+    return [{token: each.logprob for token, each in (top or {}).items()} for top in by_position]
 
 
-def _read(answer: bytes, kind: type[T]) -> T:
+def _read(body: bytes, kind: type[T]) -> T:
     try:
-        return msgspec.json.decode(answer, type=kind)
+        return msgspec.json.decode(body, type=kind)
     except msgspec.DecodeError as error:
         raise FleetError(f"The answer is not that of a Rollout Fleet gateway: {error}.") from error

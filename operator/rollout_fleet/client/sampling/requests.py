@@ -13,15 +13,17 @@ _FOR_ANY_PROMPT = Sampling.__optional_keys__ | {
     *("return_token_ids", "return_tokens_as_token_ids", "return_weight_versions"),
 }
 """These mean the same whether the prompt is text, a chat or token ids. A field not named here may not."""
-_COUNT_SAMPLED_TOKENS = ("presence_penalty", "frequency_penalty")
+_PENALTIES_ON_SAMPLED_TOKENS = ("presence_penalty", "frequency_penalty")
 """vLLM applies these to the tokens that the request has sampled, and not to those of its prompt."""
 
 
 def build_request(prompt: Prompt, fields: Fields) -> tuple[str, Fields]:
-    """Returns the path and the body. A chat must be in vLLM's form already."""
+    """Returns the path and the body. A chat must be in vLLM's format already."""
     body = {name: value for name, value in fields.items() if value is not None}
     body |= {"n": 1, "stream": False, "echo": False, "return_token_ids": True}
-    logprobs, top_logprobs = body.pop("logprobs", 0), body.pop("top_logprobs", 0)
+    # The user may give the number of candidates as a chat does, or as a completion does.
+    logprobs = body.pop("logprobs", 0)
+    top_logprobs = body.pop("top_logprobs", 0)
     candidates = top_logprobs or (0 if isinstance(logprobs, bool) else logprobs)
     if wants_top_logprobs(fields):
         body["return_tokens_as_token_ids"] = True
@@ -42,7 +44,7 @@ def wants_top_logprobs(fields: Fields) -> bool:
 
 
 def fields_that_need_the_prompt(fields: Fields) -> list[str]:
-    """Returns those that might be lost or misread if the prompt went as token ids."""
+    """Returns the fields that might be lost or misread if the prompt went as token ids."""
     harmless = _FOR_ANY_PROMPT | TEMPLATE_FIELDS
     if fields.get("tool_choice") in ("auto", "none"):  # the others constrain what is sampled
         harmless |= {"tool_choice"}
@@ -50,10 +52,9 @@ def fields_that_need_the_prompt(fields: Fields) -> list[str]:
 
 
 def fields_that_bar_continuing(fields: Fields, defaults: RequestDefaults) -> list[str]:
-    """Returns those that would act differently if a sample's first tokens became part of its prompt."""
-    penalties = [
-        name
-        for name in _COUNT_SAMPLED_TOKENS
-        if (name in defaults.penalties if fields.get(name) is None else fields[name])
-    ]
-    return fields_that_need_the_prompt(fields) + penalties
+    """Returns the fields that would act differently if a sample's first tokens became part of its prompt."""
+
+    def is_in_effect(penalty: str) -> bool:
+        return penalty in defaults.penalties if fields.get(penalty) is None else bool(fields[penalty])
+
+    return [*fields_that_need_the_prompt(fields), *filter(is_in_effect, _PENALTIES_ON_SAMPLED_TOKENS)]

@@ -9,12 +9,13 @@ from rollout_fleet.client.connection.gateway import GatewayClient
 from rollout_fleet.client.errors import FleetError, Paused
 from rollout_fleet.client.sampling.chats import is_text, messages_of, to_vllm_messages
 from rollout_fleet.client.sampling.continuation import ABORT, Continuation
+from rollout_fleet.client.sampling.limiter import ConcurrencyLimiter
 from rollout_fleet.client.sampling.parameters import (
     Sampling,
     as_prompts,
     check_sampling,
     fields_of,
-    lift,
+    normalized,
     seeded,
 )
 from rollout_fleet.client.sampling.replies import read_scores, read_trajectory
@@ -25,14 +26,17 @@ from rollout_fleet.client.sampling.requests import (
 )
 from rollout_fleet.client.sampling.tokenizer import Tokenizer
 from rollout_fleet.protocol import http
+from rollout_fleet.protocol.engine import RequestDefaults
 from rollout_fleet.protocol.version_constraint import VersionConstraint
 from rollout_fleet.runtime import randomness, threads
+from rollout_fleet.runtime.tasks import task_group
 from rollout_fleet.trajectories.trajectory import Group, Prompt, Trajectory
 
 T = TypeVar("T")
 
-_FEW_SAMPLES = 8
-_PAUSED_SECONDS = 0.25
+_FEW_REQUESTS = 8
+"""A call with no more requests than this sends them all at once, and saves asking for the fleet's size."""
+_PAUSED_RETRY_SECONDS = 0.25
 
 
 class Sampler:
@@ -55,22 +59,24 @@ class Sampler:
         listed = as_prompts(prompts)
 
         async def sample(prompt: Prompt, index: int, number: int, headers: Mapping[str, str]) -> Trajectory:
-            async with turns:
+            async with limiter.admitted():
                 return await self._sample(prompt, seeded(sampling, index, number), headers)
 
         async def sample_group(index: int, prompt: Prompt) -> Group:
             encoded = await self.encode(prompt, sampling) if messages_of(prompt) else prompt
-            headers = VersionConstraint(min_version).headers() | (new_session() if group_size > 1 else {})
-            samples = [tasks.create_task(sample(encoded, index, i, headers)) for i in range(group_size)]
+            headers = VersionConstraint(min_version).headers()
+            if group_size > 1:
+                headers |= new_session()
+            samples = [tasks.create_task(sample(encoded, index, each, headers)) for each in range(group_size)]
             return Group(prompt=prompt, trajectories=await asyncio.gather(*samples), index=index)
 
         try:
-            async with asyncio.timeout(timeout), asyncio.TaskGroup() as tasks:
-                turns = asyncio.Semaphore(await self._share(len(listed) * group_size))
-                groups = [tasks.create_task(sample_group(*each)) for each in enumerate(listed)]
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from errors.exceptions[0].__cause__
+            async with asyncio.timeout(timeout) as deadline, task_group() as tasks:
+                limiter = await self._limiter_for(len(listed) * group_size)
+                groups = [tasks.create_task(sample_group(index, each)) for index, each in enumerate(listed)]
         except TimeoutError:
+            if not deadline.expired():
+                raise
             raise TimeoutError(f"Generation did not finish in {timeout:g} s.") from None
         return [group.result() for group in groups]
 
@@ -88,39 +94,44 @@ class Sampler:
         sampling: Sampling,
         min_version: WeightVersion = BASE_VERSION,
     ) -> list[Trajectory]:
-        """Returns one finished sample of each prompt. A seed gives each its own, by `call` and its place."""
+        """Returns one finished sample of each prompt. Seeds differ by the prompt and by `call`."""
+        headers = VersionConstraint(min_version).headers()
 
-        async def sample_one(place: int, prompt: Prompt) -> Trajectory:
-            own, headers = seeded(sampling, call, place), VersionConstraint(min_version).headers()
-            return await self._finish(await self._sample(prompt, own, headers), prompt, own, headers)
+        async def sample_one(index: int, prompt: Prompt) -> Trajectory:
+            own_sampling = seeded(sampling, call, index)
+            sample = await self._sample(prompt, own_sampling, headers)
+            return await self._finish(sample, prompt, own_sampling, headers)
 
         return await self._for_each(prompts, sample_one)
 
     async def score(
         self, sequences: Sequence[Sequence[int]], min_version: WeightVersion = BASE_VERSION
     ) -> list[list[float]]:
-        """The model's logprob of each token, given those before it. A sequence's first token has 0."""
+        """Returns the model's logprob of each token, given those before it. A first token has 0."""
+        headers = VersionConstraint(min_version).headers()
 
         async def score_one(_: int, tokens: Prompt) -> list[float]:
             body = {"prompt": tokens, "max_tokens": 1, "prompt_logprobs": 0}
-            answer = await self.gateway.generate(
-                http.COMPLETIONS_PATH, body, VersionConstraint(min_version).headers()
-            )
-            return read_scores(answer, tokens)
+            reply = await self.gateway.generate(http.COMPLETIONS_PATH, body, headers)
+            return read_scores(reply, tokens)
 
         return await self._for_each(sequences, score_one)
 
     async def encode(self, prompt: Prompt, sampling: Sampling) -> Prompt:
-        """Returns the prompt as token ids, from which a sample can be continued, unless it needs more."""
-        fields, messages = fields_of(sampling), messages_of(prompt)
-        is_enough = not fields_that_need_the_prompt(fields)
-        if not messages:
-            is_wanted = isinstance(prompt, str) and is_enough
-            return await self.tokenizer.encode_prompt(str(prompt), fields) if is_wanted else prompt
-        if not is_text(messages):
-            return await threads.run(to_vllm_messages, messages)
-        chat = to_vllm_messages(messages)
-        return await self.tokenizer.encode_chat(chat, fields) if is_enough else chat
+        """Returns the prompt as token ids, since a sample can be continued only from those.
+
+        A prompt with images, or one whose parameters need more than its tokens, stays a chat or a text.
+        """
+        fields = fields_of(sampling)
+        are_tokens_enough = not fields_that_need_the_prompt(fields)
+        if messages := messages_of(prompt):
+            if not is_text(messages):
+                return await threads.run(to_vllm_messages, messages)
+            chat = to_vllm_messages(messages)
+            return await self.tokenizer.encode_chat(chat, fields) if are_tokens_enough else chat
+        if isinstance(prompt, str) and are_tokens_enough:
+            return await self.tokenizer.encode_prompt(prompt, fields)
+        return prompt
 
     async def room_after(self, tokens: Sized) -> int:
         """Returns how many more tokens the model's context takes."""
@@ -133,31 +144,26 @@ class Sampler:
             # With no cap, a completion would stop at 16 tokens.
             tokens = await self.tokenizer.encode_prompt(prompt, fields) if isinstance(prompt, str) else prompt
             fields["max_tokens"] = max(1, await self.room_after(tokens))
-        answer = await self.gateway.generate(*build_request(prompt, fields), headers)
-        return await read_trajectory(answer, fields, self.tokenizer.decode)
+        path, body = build_request(prompt, fields)
+        reply = await self.gateway.generate(path, body, headers)
+        return await read_trajectory(reply, fields, self.tokenizer.decode)
 
     async def _finish(
         self, sample: Trajectory, prompt: Prompt, sampling: Sampling, headers: Mapping[str, str]
     ) -> Trajectory:
-        """Returns the sample as it is, unless it was aborted."""
+        """Returns the sample as it is, or continued to its end if it was aborted."""
         while sample.finish_reason == ABORT and not sample.sampled_ids:
             sample = await self._sample_when_serving(prompt, sampling, headers)
         if sample.finish_reason != ABORT:
             return sample
-        sampling, defaults = lift(sampling), (await self.gateway.capacity()).request_defaults
-        obstacles = fields_that_bar_continuing(fields_of(sampling), defaults)
-        if obstacles or not is_text(messages_of(prompt)):
-            obstacle = obstacles[0] if obstacles else "images or audio"
-            raise FleetError(
-                f"The fleet aborted a sample, and one with {obstacle} cannot be continued from its tokens. "
-                "Pause and sync with a policy other than Abort."
-            )
+        sampling = normalized(sampling)
+        defaults = (await self.gateway.capacity()).request_defaults
+        _check_can_continue(prompt, sampling, defaults)
 
         async def request(tokens: list[int], sampling: Sampling, version: WeightVersion) -> Trajectory:
             # The last token's version met any minimum in `headers`, and a sample's versions never go back.
-            return await self._sample_when_serving(
-                tokens, sampling, {**headers, **VersionConstraint(version).headers()}
-            )
+            no_older = {**headers, **VersionConstraint(version).headers()}
+            return await self._sample_when_serving(tokens, sampling, no_older)
 
         room = await self.room_after(sample.token_ids) + len(sample.sampled_ids)
         caps = (sampling.get("max_tokens"), defaults.max_tokens if defaults.is_cap else None)
@@ -171,27 +177,40 @@ class Sampler:
             try:
                 return await self._sample(prompt, sampling, headers)
             except Paused:
-                await asyncio.sleep(_PAUSED_SECONDS)
+                await asyncio.sleep(_PAUSED_RETRY_SECONDS)
 
     async def _for_each(
         self, prompts: Sequence[Prompt], request: Callable[[int, Prompt], Awaitable[T]]
     ) -> list[T]:
-        async def in_turn(place: int, prompt: Prompt) -> T:
-            async with turns:
-                return await request(place, prompt)
+        """Returns the result of `request` for each prompt and its index."""
+        listed = as_prompts(prompts)
+        limiter = await self._limiter_for(len(prompts))
 
-        listed, turns = as_prompts(prompts), asyncio.Semaphore(await self._share(len(prompts)))
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                results = [tasks.create_task(in_turn(*each)) for each in enumerate(listed)]
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from errors.exceptions[0].__cause__
+        async def when_admitted(index: int, prompt: Prompt) -> T:
+            async with limiter.admitted():
+                return await request(index, prompt)
+
+        async with task_group() as tasks:
+            results = [tasks.create_task(when_admitted(index, each)) for index, each in enumerate(listed)]
         return [each.result() for each in results]
 
-    async def _share(self, samples: int) -> int:
-        """One call keeps the fleet full and no more, so that no other caller queues behind it."""
-        slots = (await self.gateway.capacity()).slots if samples > _FEW_SAMPLES else 0
-        return slots + http.backlog_for(slots) if slots else max(1, samples)
+    async def _limiter_for(self, requests: int) -> ConcurrencyLimiter:
+        """Returns a limiter with which one call of so many requests keeps the fleet full and no more."""
+        limiter = ConcurrencyLimiter(limit=max(1, requests))
+        if requests > _FEW_REQUESTS:
+            limiter.fit_to((await self.gateway.capacity()).slots)
+        return limiter
+
+
+def _check_can_continue(prompt: Prompt, sampling: Sampling, defaults: RequestDefaults) -> None:
+    obstacles = fields_that_bar_continuing(fields_of(sampling), defaults)
+    if not is_text(messages_of(prompt)):
+        obstacles.append("images or audio")
+    if obstacles:
+        raise FleetError(
+            f"The fleet aborted a sample, and one with {obstacles[0]} cannot be continued from its tokens. "
+            "Pause and sync with a policy other than Abort."
+        )
 
 
 def new_session() -> dict[str, str]:

@@ -4,6 +4,7 @@ A table does not iterate over its rows: pandas gives the names of its columns, a
 columns. Each kind is known by its methods, so none of those libraries is imported.
 """
 
+import math
 from collections.abc import Iterable, Mapping, Set
 from io import TextIOBase
 from os import PathLike
@@ -12,14 +13,16 @@ from typing import Any
 import numpy as np
 
 _ARROW_BATCH_ROWS = 1024
+_DATA_FILE_SUFFIXES = (".jsonl", ".json", ".csv")
 
 
 def rows_of(source: Any) -> Iterable[Any]:
     """Returns the rows of a table as dicts, the values of a column, and any other iterable as it is.
 
-    Raises TypeError for a source that iterates over something else than prompts.
+    Raises TypeError for a source that iterates over something other than prompts.
     """
-    _check_source(source)
+    if advice := _advice_for(source):
+        raise TypeError(f"Give an iterable of prompts, not a {type(source).__name__}. {advice}")
     if hasattr(source, "itertuples"):  # a pandas DataFrame
         names = list(source.columns)
         return (_from_pandas(dict(zip(names, row, strict=True))) for row in source.itertuples(False, None))
@@ -41,30 +44,25 @@ def rows_of(source: Any) -> Iterable[Any]:
     return source  # type: ignore[no-any-return]
 
 
-def _check_source(source: Any) -> None:
+def _advice_for(source: Any) -> str | None:
+    """Returns what to do instead, if iterating over the source would not give prompts."""
     if isinstance(source, Mapping):
-        advice = "Put one prompt in a list, choose a dataset's split, or make a dict of each row."
-    elif isinstance(source, str | bytes | PathLike):
-        advice = "Put one prompt in a list, or read the file first."
-    elif isinstance(source, Set):
-        advice = "Its order changes from one process to the next, so sort it."
-    elif isinstance(source, TextIOBase) and str(getattr(source, "name", "")).endswith(
-        (".jsonl", ".json", ".csv")
-    ):
-        advice = "Its lines would be sampled as text, so parse them first."
-    elif hasattr(source, "collect_schema") and hasattr(source, "collect"):  # a polars LazyFrame
-        advice = "Call its collect()."
-    elif not (
-        isinstance(source, Iterable) or hasattr(source, "__getitem__") or hasattr(source, "to_batches")
-    ):
-        advice = "Give a list, a table, a dataset or a generator."
-    else:
-        return
-    raise TypeError(f"Give an iterable of prompts, not a {type(source).__name__}. {advice}")
+        return "Put one prompt in a list, choose a dataset's split, or make a dict of each row."
+    if isinstance(source, str | bytes | PathLike):
+        return "Put one prompt in a list, or read the file first."
+    if isinstance(source, Set):
+        return "Its order changes from one process to the next, so sort it."
+    if isinstance(source, TextIOBase) and str(getattr(source, "name", "")).endswith(_DATA_FILE_SUFFIXES):
+        return "Its lines would be sampled as text, so parse them first."
+    if hasattr(source, "collect_schema") and hasattr(source, "collect"):  # a polars LazyFrame
+        return "Call its collect()."
+    if isinstance(source, Iterable) or hasattr(source, "__getitem__") or hasattr(source, "to_batches"):
+        return None
+    return "Give a list, a table, a dataset or a generator."
 
 
 def _is_formatted_as_a_table(dataset: Any) -> bool:
-    """Under these formats, each item of a dataset is a table of one row."""
+    """Returns whether the dataset has a format under which each of its items is a table of one row."""
     formatting = getattr(dataset, "_formatting", None)  # where an IterableDataset keeps it
     name = formatting.format_type if formatting else getattr(dataset, "format", {}).get("type")
     return name in ("pandas", "arrow", "polars")
@@ -78,7 +76,5 @@ def _from_pandas(value: Any) -> Any:
         return [_from_pandas(each) for each in value]
     if isinstance(value, dict):
         return {name: _from_pandas(each) for name, each in value.items()}
-    is_missing = type(value).__name__ in ("NAType", "NaTType") or (
-        isinstance(value, float) and value != value
-    )
-    return None if is_missing else value
+    is_nan = isinstance(value, float) and math.isnan(value)
+    return None if is_nan or type(value).__name__ in ("NAType", "NaTType") else value

@@ -27,10 +27,12 @@ class _Detokenized(msgspec.Struct):
 
 
 class Tokenizer:
+    """Encodes and decodes text with the routes /tokenize and /detokenize."""
+
     def __init__(self, gateway: GatewayClient) -> None:
         self._gateway = gateway
         self._max_model_len: int | None = None
-        self._has_told_of_markers = False
+        self._has_warned_of_markers = False
 
     async def encode_prompt(self, text: str, fields: Fields) -> list[int]:
         """Returns the tokens that a request with these fields would make of the text."""
@@ -53,13 +55,15 @@ class Tokenizer:
         """Returns the tokens of a piece of a prompt, of which none is a control token."""
         whole = await self._tokenize_piece(text)
         names = whole.token_strs or ()
-        if not (markers := markers_among(names, text)):
+        markers = markers_among(names, text)
+        if not markers:
             # A tokenizer that normalizes its input also reads look-alikes, such as full-width brackets.
             text = unicodedata.normalize("NFKC", text)
-            if not (markers := markers_among(names, text)):
-                return whole.tokens
-        if not self._has_told_of_markers:
-            self._has_told_of_markers = True
+            markers = markers_among(names, text)
+        if not markers:
+            return whole.tokens
+        if not self._has_warned_of_markers:
+            self._has_warned_of_markers = True
             log.warning(
                 "Episode.append spelled out %s as text. For a control token, pass parse_special=True.",
                 markers[0],
@@ -70,8 +74,8 @@ class Tokenizer:
         """Returns the text of the tokens, the special ones included."""
         if not tokens:
             return ""
-        answer = await self._gateway.generate(http.DETOKENIZE_PATH, {"tokens": tokens})
-        return msgspec.json.decode(answer, type=_Detokenized).prompt
+        reply = await self._gateway.generate(http.DETOKENIZE_PATH, {"tokens": tokens})
+        return msgspec.json.decode(reply, type=_Detokenized).prompt
 
     async def max_model_len(self) -> int:
         """Returns the length of the model's context."""
@@ -80,10 +84,11 @@ class Tokenizer:
         return self._max_model_len or 0
 
     async def _spell_out(self, text: str, markers: Sequence[str]) -> list[int]:
-        """Cuts the text after the first character of each marker, so that no piece holds a whole one."""
+        """Encodes the text in pieces, cut after the first character of each marker so that none is whole."""
         cuts = "|".join(f"(?<={re.escape(marker[0])})(?={re.escape(marker[1:])})" for marker in markers)
         first, *others = re.split(cuts, text)
-        # Some tokenizers put a space before whatever they are given. Here it goes before the line break.
+        # Some tokenizers put a space before whatever they are given. So each later piece is encoded behind
+        # a line break, and that is dropped again together with the space.
         line_break = await self.encode_markup("\n")
         encoded = {piece: await self.encode_text("\n" + piece) for piece in dict.fromkeys(others)}
         tokens = await self.encode_text(first)
@@ -93,6 +98,7 @@ class Tokenizer:
         return await self._tokenize({"prompt": text, "add_special_tokens": False, "return_token_strs": True})
 
     async def _tokenize(self, body: Mapping[str, object]) -> _Tokenized:
-        answer = msgspec.json.decode(await self._gateway.generate(http.TOKENIZE_PATH, body), type=_Tokenized)
-        self._max_model_len = answer.max_model_len
-        return answer
+        reply = await self._gateway.generate(http.TOKENIZE_PATH, body)
+        tokenized = msgspec.json.decode(reply, type=_Tokenized)
+        self._max_model_len = tokenized.max_model_len
+        return tokenized

@@ -20,4 +20,5 @@ __all__ = ["SharedRollouts", "shared_queue", "shared_rollouts"]
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{'queue' if name == 'shared_queue' else 'rollouts'}"), name)
+    module = "queue" if name == "shared_queue" else "rollouts"
+    return getattr(import_module(f"{__name__}.{module}"), name)

@@ -1,4 +1,4 @@
-"""Finds or starts the actor of a name, and reaches its ledger and its folder."""
+"""Reaches a queue's index and folder through the named Ray actor that has them open."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +10,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rollout_fleet.queue.backend import PAYLOADS
+from rollout_fleet.queue.backend import PAYLOADS_FOLDER
 from rollout_fleet.queue.errors import QueueError
 from rollout_fleet.queue.index.sqlite.database import QueueIndex
 from rollout_fleet.queue.storage.arrays import Buffer
@@ -21,44 +21,34 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 NAMESPACE = "rollout-fleet"
-MAX_CALLS = 100_000
-"""That an actor has under way at once, waiting ones included."""
-_END_SECONDS = 30
+_MAX_CONCURRENT_CALLS = 100_000
+"""The most calls that an actor has under way at once. Every reader that waits is one."""
+_DELETE_SECONDS = 30
+_POLL_SECONDS = 0.01
 
 
 class ActorBackend:
+    """The `QueueBackend` whose operations run in a `QueueActor`."""
+
     def __init__(self, name: str, actor: Any) -> None:
-        self._name, self._actor = name, actor
-        self._node, self._folder = self.call("place")
+        self._name = name
+        self._actor = actor
+        self._node, self._folder = self.call("location")
 
     @classmethod
     def find(
-        cls, name: str, kind: type, folder: str | os.PathLike[str] | None, *more: object
+        cls, name: str, actor_class: type, folder: str | os.PathLike[str] | None, *arguments: object
     ) -> "ActorBackend":
-        """Ray's registry of names settles a race, so all who ask at once get the one actor."""
+        """Returns the backend for the actor of that name. Given a folder, it starts one if there is none."""
         if not ray.is_initialized():
             raise QueueError(f"Call ray.init() before asking for {name}.")
         if folder is None:
-            if not (actor := _look_up(name)):
+            actor = _look_up(name)
+            if not actor:
                 raise QueueError(f"This Ray cluster has no {name}. To start it, give its folder too.")
             return cls(name, actor)
         path = str(Path(folder).resolve())
-        # Another machine would have an empty folder at that path, so the actor stays on this one.
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        remote: Any = ray.remote(kind)
-        actor = remote.options(
-            name=name,
-            namespace=NAMESPACE,
-            get_if_exists=True,
-            lifetime="detached",
-            max_restarts=-1,
-            max_task_retries=-1,
-            max_concurrency=MAX_CALLS,
-            num_cpus=0,
-            enable_task_events=False,
-            scheduling_strategy=here,
-        ).remote(path, *more)
-        backend = cls(name, actor)
+        backend = cls(name, _get_or_start(name, actor_class, path, *arguments))
         if backend._folder != path:
             raise ValueError(
                 f"{name} has the folder {backend._folder}, not {path}. Choose another name, or open it by "
@@ -68,13 +58,13 @@ class ActorBackend:
 
     @property
     def store(self) -> Store:
-        """On the actor's own node, values need not pass through it."""
-        folder = Path(self._folder) / PAYLOADS
-        is_near = ray.is_initialized() and ray.get_runtime_context().get_node_id() == self._node
-        return FolderStore(folder) if is_near and os.access(folder, os.W_OK) else ActorStore(self)
+        """The actor's folder. On the actor's own node it is opened directly, so no value passes through."""
+        folder = Path(self._folder) / PAYLOADS_FOLDER
+        is_same_node = ray.is_initialized() and ray.get_runtime_context().get_node_id() == self._node
+        return FolderStore(folder) if is_same_node and os.access(folder, os.W_OK) else ActorStore(self)
 
     def call(self, method: str, *args: object) -> Any:
-        """Ray sends a call again if the actor dies under it, and holds it while the actor restarts."""
+        """Calls the actor's method. If the actor dies, Ray sends the call again once it has restarted."""
         if not ray.is_initialized():
             raise QueueError(f"This process has left the Ray cluster of {self._name}.")
         try:
@@ -91,17 +81,17 @@ class ActorBackend:
         self.call("wait", changes, seconds)
 
     def close(self, delete: bool) -> None:
-        """Deleting returns once the name is free."""
+        """With `delete`, it ends the actor and returns once the name is free."""
         if delete:
-            self.call("end")
+            self.call("delete_queue")
             ray.kill(self._actor, no_restart=True)
-            deadline = clock.monotonic() + _END_SECONDS
+            deadline = clock.monotonic() + _DELETE_SECONDS
             while _look_up(self._name) == self._actor and clock.monotonic() < deadline:
-                clock.sleep(0.01)
+                clock.sleep(_POLL_SECONDS)
 
 
 class ActorStore:
-    """The actor's folder, from any machine."""
+    """The store in the actor's folder, for a process on another machine."""
 
     kind = FolderStore.kind
     chunk_bytes = FolderStore.chunk_bytes
@@ -117,6 +107,25 @@ class ActorStore:
 
     def delete(self, chunks: Sequence[str]) -> None:
         self._backend.call("delete", chunks)
+
+
+def _get_or_start(name: str, actor_class: type, *arguments: object) -> Any:
+    """Returns the named actor. Ray's registry of names settles a race, so all callers get the same one."""
+    # Another machine would have an empty folder at that path, so the actor stays on this one.
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    remote: Any = ray.remote(actor_class)
+    return remote.options(
+        name=name,
+        namespace=NAMESPACE,
+        get_if_exists=True,
+        lifetime="detached",
+        max_restarts=-1,
+        max_task_retries=-1,
+        max_concurrency=_MAX_CONCURRENT_CALLS,
+        num_cpus=0,
+        enable_task_events=False,
+        scheduling_strategy=here,
+    ).remote(*arguments)
 
 
 def _look_up(name: str) -> Any:

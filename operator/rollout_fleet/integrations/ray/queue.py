@@ -1,4 +1,4 @@
-"""`shared_queue`: a `TrajectoryQueue` whose ledger is in a Ray actor."""
+"""`shared_queue`: a `TrajectoryQueue` whose index is in a Ray actor."""
 
 import os
 from collections.abc import Iterable
@@ -22,9 +22,9 @@ def shared_queue(
     lease_seconds: float = LEASE_SECONDS,
     payloads: Store | None = None,
 ) -> TrajectoryQueue:
-    """The cluster's queue of that name. If there is none, it starts on this machine, over `folder`."""
+    """Returns the cluster's queue of that name. If there is none, it starts one here, in `folder`."""
     settings = arguments.build_settings(payloads, max_rows, max_bytes, free_after)
     lease_seconds = arguments.lease_seconds(lease_seconds)
     backend = ActorBackend.find("queue/" + arguments.name("A queue's name", name), QueueActor, folder)
     backend.run(partitions.configure, settings)
-    return TrajectoryQueue._over(Connection(backend, payloads, lease_seconds))
+    return TrajectoryQueue._from_connection(Connection(backend, payloads, lease_seconds))

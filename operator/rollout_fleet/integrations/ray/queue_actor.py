@@ -1,4 +1,4 @@
-"""The actor that has a shared queue's folder open. All that it knows is in that folder."""
+"""The actor that has a shared queue's folder open. All its state is there, so a restart loses nothing."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,7 +19,10 @@ Bytes = NDArray[np.uint8]
 
 
 class QueueActor:
-    """The ledger's operations run on the event loop, files on threads, and a wait costs one sleeping task."""
+    """Serves the calls of `ActorBackend` and `ActorStore`.
+
+    The index's operations run on the event loop and the disk's on threads. A wait costs one sleeping task.
+    """
 
     def __init__(self, folder: str) -> None:
         is_restart = ray.get_runtime_context().was_current_actor_reconstructed
@@ -28,8 +31,8 @@ class QueueActor:
         self._changes = self._backend.changes()
         self._signal = Signal()
 
-    async def place(self) -> tuple[str, str]:
-        """Its node and its folder."""
+    async def location(self) -> tuple[str, str]:
+        """Returns the actor's node and its folder."""
         return ray.get_runtime_context().get_node_id(), str(self._backend.folder)
 
     async def run(self, operation: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -53,7 +56,7 @@ class QueueActor:
     async def delete(self, chunks: Sequence[str]) -> None:
         await threads.run(self._backend.store.delete, chunks)
 
-    async def end(self) -> None:
+    async def delete_queue(self) -> None:
         self._backend.close(delete=True)
 
     def _wake_waiters(self) -> None:

@@ -17,7 +17,7 @@ from rollout_fleet.client.rollouts.source import Prompts
 from rollout_fleet.client.rollouts.stream import State
 from rollout_fleet.client.sampling.parameters import Sampling
 from rollout_fleet.integrations.ray.actor_backend import ActorBackend
-from rollout_fleet.integrations.ray.stream_actor import Plan, StreamActor
+from rollout_fleet.integrations.ray.stream_actor import StreamActor, StreamSpec
 from rollout_fleet.queue import arguments, reader
 from rollout_fleet.queue.batch import Batch
 from rollout_fleet.queue.connection import LEASE_SECONDS, Connection
@@ -30,16 +30,18 @@ from rollout_fleet.runtime import clock
 
 TASK = "train"
 _FIELDS = (*TrajectoryQueue.TRAJECTORY_FIELDS, "reward")
-_SUPPLY_SECONDS = 1
-"""A rank that waits for the stream calls its actor this often, which may have restarted without it."""
+_CHECK_ACTOR_SECONDS = 1
+"""A rank that waits for the stream calls the actor this often, since a restarted actor has no stream yet."""
 
 
 class SharedRollouts:
-    """Made by `shared_rollouts`. It can be pickled, to give another process the same stream."""
+    """One rank's handle on a shared stream. It can be pickled, to give another process the same stream."""
 
     def __init__(self, backend: ActorBackend, lease_seconds: float, state: State | None) -> None:
-        self._backend, self._state = backend, state
-        self._queue = TrajectoryQueue._over(Connection(backend, None, lease_seconds))
+        self._backend = backend
+        self._state = state
+        """The state to resume from, until the actor has been given it."""
+        self._queue = TrajectoryQueue._from_connection(Connection(backend, None, lease_seconds))
 
     def get(
         self,
@@ -62,31 +64,31 @@ class SharedRollouts:
             raise ValueError(
                 "A stream hands over whole groups, so give Balanced(..., groups=True) or no sampler."
             )
-        connection = self._queue._connection
-        deadline = clock.monotonic() + arguments.seconds("timeout", timeout)
-        ask = self._queue._build_ask(
-            TASK, _FIELDS, size, None, sampler or WholeGroups(), version, None, holding
+        deadline = clock.monotonic() + arguments.timeout(timeout)
+        request = self._queue._build_read(
+            TASK, _FIELDS, size, sampler=sampler or WholeGroups(), version=version, holding=holding
         )
         while True:
-            self._backend.call("supply", version, self._state)
-            self._state, left = None, max(0, deadline - clock.monotonic())
+            self._keep_running(version)
+            left = max(0, deadline - clock.monotonic())
             try:
-                if batch := reader.read(connection, ask, None, min(_SUPPLY_SECONDS, left)):
-                    return batch
+                batch = reader.read(self._queue._connection, request, None, min(_CHECK_ACTOR_SECONDS, left))
             except StreamStopped:
-                continue  # the actor has the error itself
+                continue  # the actor raises the error itself
             except TimeoutError:
-                if left > _SUPPLY_SECONDS:
+                if left > _CHECK_ACTOR_SECONDS:
                     continue
                 raise TimeoutError(f"The stream had no batch of {size} groups in {timeout:g} s.") from None
-            self._backend.call("supply", version, None)  # a stream that a later run has ended raises Fenced
-            return None
+            if batch is None:
+                self._keep_running(version)  # raises Fenced if it was a later run that ended the stream
+            return batch
 
     def state_dict(self) -> dict[str, Any]:
         """Returns plain data that says which prompts the ranks have acknowledged, for `state=`."""
         return dict(self._backend.call("state_dict"))
 
     def stats(self) -> QueueStats:
+        """Returns the counts of the queue that the stream writes into."""
         return self._queue.stats()
 
     def close(self, *, delete: bool = False) -> None:
@@ -98,6 +100,10 @@ class SharedRollouts:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _keep_running(self, version: WeightVersion) -> None:
+        self._backend.call("keep_running", version, self._state)
+        self._state = None
 
 
 def shared_rollouts(
@@ -117,7 +123,7 @@ def shared_rollouts(
     lease_seconds: float = LEASE_SECONDS,
     **sampling: Unpack[Sampling],
 ) -> SharedRollouts:
-    """The cluster's stream of that name. If there is none, it starts on this machine, over `folder`.
+    """Returns the cluster's stream of that name. If there is none, it starts one here, in `folder`.
 
     `fleet` is a fleet's name, or the arguments of `Fleet.connect`. The rest are those of `Run.rollouts`.
     """
@@ -133,12 +139,13 @@ def shared_rollouts(
         raise TypeError(
             "The actor reads the prompts again if it restarts. Give a list, or a function that makes them."
         )
-    plan = Plan(
-        {"name": fleet} if isinstance(fleet, str) else dict(fleet),
-        prompts,
-        GroupSpec(group_size, sampling, reward, keep, episode, timeout, on_error),
-        None if max_staleness is None else arguments.count("max_staleness", max_staleness, 0),
+    spec = StreamSpec(
+        fleet={"name": fleet} if isinstance(fleet, str) else dict(fleet),
+        prompts=prompts,
+        groups=GroupSpec(group_size, sampling, reward, keep, episode, timeout, on_error),
+        max_staleness=arguments.max_staleness(max_staleness),
     )
-    backend = ActorBackend.find(name, StreamActor, folder, plan)
-    backend.run(partitions.configure, arguments.build_settings(None, None, None, TASK))
+    backend = ActorBackend.find(name, StreamActor, folder, spec)
+    settings = arguments.build_settings(payloads=None, max_rows=None, max_bytes=None, free_after=TASK)
+    backend.run(partitions.configure, settings)
     return SharedRollouts(backend, lease_seconds, state)

@@ -10,7 +10,7 @@ from torchrl.data.llm import History
 from torchrl.modules.llm.policies.common import ChatHistory, LogProbs, Masks, Text, Tokens
 
 from rollout_fleet.integrations.torchrl.inputs import Input
-from rollout_fleet.trajectories.trajectory import Trajectory
+from rollout_fleet.trajectories.trajectory import NOT_SAMPLED, Trajectory, version_numbers
 
 
 class Widths(NamedTuple):
@@ -22,31 +22,34 @@ class Widths(NamedTuple):
 
 
 def generated(given: Input, sample: Trajectory, tokenizer: Any, widths: Widths | None) -> Any:
-    start, count = len(sample.token_ids) - len(sample.sampled_ids), len(sample.sampled_ids)
-    margins = (widths.prompt - start, widths.response - count) if widths else (0, 0)
-    cut, is_padded = margins[0] + start, widths is not None
+    """Returns the output row for a prompt and its sample."""
+    response_length = len(sample.sampled_ids)
+    prompt_length = len(sample.token_ids) - response_length
+    is_padded = widths is not None
+    widths = widths or Widths(prompt_length, response_length, pad_id=0)
+    margins = (widths.prompt - prompt_length, widths.response - response_length)
 
-    def whole(values: Sequence[float], dtype: torch.dtype, padding: float = 0) -> torch.Tensor:
+    def padded(values: Sequence[float], dtype: torch.dtype, padding: float = 0) -> torch.Tensor:
         return pad(torch.tensor(values, dtype=dtype), margins, value=padding)
 
-    tokens = whole(sample.token_ids, torch.int64, widths.pad_id if widths else 0)
-    logprobs = whole(sample.logprobs, torch.float32)
-    versions = [each.version if each else -1 for each in sample.versions]
+    tokens = padded(sample.token_ids, torch.int64, widths.pad_id)
+    logprobs = padded(sample.logprobs, torch.float32)
+    start = widths.prompt
     row = TensorDict(
-        tokens=Tokens(prompt=tokens[:cut], response=tokens[cut:], full=tokens, padded=is_padded),
-        log_probs=LogProbs(response=logprobs[cut:], full=logprobs, padded=is_padded),
+        tokens=Tokens(prompt=tokens[:start], response=tokens[start:], full=tokens, padded=is_padded),
+        log_probs=LogProbs(response=logprobs[start:], full=logprobs, padded=is_padded),
         masks=Masks(
-            all_attention_mask=whole([True] * (start + count), torch.bool),
-            all_assistant_mask=whole(sample.loss_mask, torch.bool),
+            all_attention_mask=padded([True] * len(sample.token_ids), torch.bool),
+            all_assistant_mask=padded(sample.loss_mask, torch.bool),
             padded=is_padded,
         ),
-        weight_versions={"full": whole(versions, torch.int64, -1)},
+        weight_versions={"full": padded(version_numbers(sample), torch.int64, NOT_SAMPLED)},
     )
     if given.text is not None:
         response = tokenizer.decode(sample.sampled_ids, skip_special_tokens=False)
         row["text"] = Text(prompt=given.text, response=response, full=given.text + response)
     if given.history is not None:
-        # Without the end-of-turn token, which the chat template writes again.
+        # The content lacks the end-of-turn token, which the chat template writes again.
         answer = History(role="assistant", content=sample.text)
         full = lazy_stack([*given.history.unbind(0), answer])
         row["history"] = ChatHistory(prompt=given.history, response=lazy_stack([answer]), full=full)
@@ -54,18 +57,18 @@ def generated(given: Input, sample: Trajectory, tokenizer: Any, widths: Widths |
 
 
 def scored(given: Input, scores: Sequence[float], widths: Widths | None) -> Any:
-    """Each logprob stands where its token stood in the input."""
-    margins, is_padded = (widths.prompt - len(given.tokens) if widths else 0, 0), widths is not None
+    """Returns the output row for a scored sequence. Each logprob stands where its token did in the input."""
+    is_padded = widths is not None
+    widths = widths or Widths(len(given.tokens), response=0, pad_id=0)
+    margins = (widths.prompt - len(given.tokens), 0)
     logprobs = torch.zeros(len(given.tokens), dtype=torch.float32)
-    logprobs[given.attended] = torch.tensor(scores, dtype=torch.float32)
+    logprobs[given.attention_mask] = torch.tensor(scores, dtype=torch.float32)
     row = TensorDict(
-        tokens=Tokens(
-            full=pad(given.tokens, margins, value=widths.pad_id if widths else 0), padded=is_padded
-        ),
+        tokens=Tokens(full=pad(given.tokens, margins, value=widths.pad_id), padded=is_padded),
         log_probs=LogProbs(full=pad(logprobs, margins), padded=is_padded),
         masks=Masks(
-            all_attention_mask=pad(given.attended, margins),
-            all_assistant_mask=None if given.assistant is None else pad(given.assistant, margins),
+            all_attention_mask=pad(given.attention_mask, margins),
+            all_assistant_mask=None if given.assistant_mask is None else pad(given.assistant_mask, margins),
             padded=is_padded,
         ),
     )

@@ -1,4 +1,4 @@
-"""TorchRL's names for generation settings, as the fleet's sampling parameters."""
+"""Translates TorchRL's generation settings into the fleet's sampling parameters."""
 
 from collections.abc import Mapping
 from typing import Any, cast
@@ -10,7 +10,7 @@ _ALWAYS_ON = ("logprobs",)
 
 
 def to_sampling(generate_kwargs: Mapping[str, Any], num_samples: int | None) -> tuple[Sampling, int | None]:
-    """Also returns the number of samples, which may be given in either place."""
+    """Returns the sampling parameters, and the number of samples if either argument gives one."""
     given = {
         _RENAMED.get(name, name): value for name, value in generate_kwargs.items() if name not in _ALWAYS_ON
     }
@@ -23,6 +23,7 @@ def to_sampling(generate_kwargs: Mapping[str, Any], num_samples: int | None) -> 
         raise ValueError(
             f"num_samples and generate_kwargs ask for different numbers of samples: {sorted(counts)}."
         )
-    sampling, count = cast(Sampling, given), next(iter(counts), None)
+    sampling = cast(Sampling, given)
+    count = next(iter(counts), None)
     check_sampling(sampling, 1 if count is None else count)
     return sampling, count

@@ -14,11 +14,15 @@ from rollout_fleet.integrations.torchrl.inputs import Input, Padding
 from rollout_fleet.integrations.torchrl.outputs import Widths
 from rollout_fleet.integrations.torchrl.settings import to_sampling
 
-_ALSO_WRITES = {"history": ["text", "history"], "text": ["text"], "tokens": []}
+_EXTRA_OUT_KEYS = {"history": ["text", "history"], "text": ["text"], "tokens": []}
+"""What each input mode writes besides the tokens, their masks and their logprobs."""
 
 
 class FleetWrapper(LLMWrapperBase):  # type: ignore[misc]
-    """Generates from `(input_mode, "prompt")`, or with `generate=False` scores `(input_mode, "full")`."""
+    """A TorchRL policy that samples from a fleet.
+
+    It generates from `(input_mode, "prompt")`, or with `generate=False` scores `(input_mode, "full")`.
+    """
 
     def __init__(
         self,
@@ -38,7 +42,7 @@ class FleetWrapper(LLMWrapperBase):  # type: ignore[misc]
         super().__init__()
         if not isinstance(fleet, Fleet):
             raise TypeError(f"Give a Fleet, as from Fleet.connect(), not a {type(fleet).__name__}.")
-        if input_mode not in _ALSO_WRITES:
+        if input_mode not in _EXTRA_OUT_KEYS:
             raise ValueError(f"input_mode must be 'history', 'text' or 'tokens', but it is {input_mode!r}.")
         if isinstance(tokenizer, str) or (tokenizer is None and (input_mode != "tokens" or pad_output)):
             raise ValueError("Give the model's tokenizer, as an object. Only unpadded tokens need none.")
@@ -60,30 +64,28 @@ class FleetWrapper(LLMWrapperBase):  # type: ignore[misc]
             **self._template,
         }
         self._calls = 0
-        self.model, self.tokenizer = fleet, tokenizer
-        self.input_mode, self.generate, self.pad_output = input_mode, generate, pad_output
         has_padded_input = pad_output and input_mode == "tokens"
-        self._padding = Padding.of(tokenizer, self._pad_id or 0, generate) if has_padded_input else None
+
+        # TorchRL reads the public attributes below.
+        self.model = fleet
+        self.tokenizer = tokenizer
+        self.input_mode = input_mode
+        self.generate = generate
+        self.pad_output = pad_output
+        self._padding = Padding.of(tokenizer, self._pad_id, is_prompt=generate) if has_padded_input else None
         self.inplace = not self.num_samples if inplace is None else inplace
-        self.text_key, self.tokens_key, self.masks_key, self.log_probs_key = (
-            "text",
-            "tokens",
-            "masks",
-            "log_probs",
-        )
+        self.text_key = "text"
+        self.tokens_key = "tokens"
+        self.masks_key = "masks"
+        self.log_probs_key = "log_probs"
         self.input_key = input_key or (input_mode, "prompt" if generate else "full")
         self.in_keys = [self.input_key]
-        self.out_keys = [
-            "tokens",
-            "masks",
-            "log_probs",
-            *_ALSO_WRITES[input_mode],
-            *["weight_versions"] * generate,
-        ]
+        version_keys = ["weight_versions"] if generate else []
+        self.out_keys = ["tokens", "masks", "log_probs", *_EXTRA_OUT_KEYS[input_mode], *version_keys]
         self._min_batch_size = self._max_batch_size = None  # the engines batch by themselves
 
     def get_new_version(self, **changes: Any) -> Self:
-        """The same, but for these arguments. `generate=False` gives one that scores."""
+        """Returns a wrapper with these arguments changed. `generate=False` gives one that scores."""
         return type(self)(**self._arguments | changes)
 
     def forward(self, tensordict: Any, *, tensordict_out: Any = None, logits_only: bool = False) -> Any:
@@ -93,7 +95,10 @@ class FleetWrapper(LLMWrapperBase):  # type: ignore[misc]
             raise ValueError("The batch has no rows.")
         given = [self._read(row) for row in _flatten(tensordict)]
         rows = self._generate(given) if self.generate else self._score(given)
-        result = _stack(rows, [*tensordict.batch_size, *filter(None, [self.num_samples])])
+        shape = list(tensordict.batch_size)
+        if self.num_samples:
+            shape.append(self.num_samples)
+        result = _stack(rows, shape)
         if tensordict.device is not None:
             result = result.to(tensordict.device)
         target = tensordict if tensordict_out is None and self.inplace else tensordict_out
@@ -110,46 +115,49 @@ class FleetWrapper(LLMWrapperBase):  # type: ignore[misc]
             return inputs.from_history(value, self.tokenizer, self._template, self.generate)
         if self.input_mode == "text":
             return inputs.from_text(value, self.tokenizer)
-        masks = (row.get(("masks", name), None) for name in ("all_attention_mask", "all_assistant_mask"))
-        return inputs.from_tokens(value, next(masks), next(masks), self._padding)
+        attention_mask = row.get(("masks", "all_attention_mask"), None)
+        assistant_mask = row.get(("masks", "all_assistant_mask"), None)
+        return inputs.from_tokens(value, attention_mask, assistant_mask, self._padding)
 
     def _generate(self, given: list[Input]) -> list[Any]:
-        """With a seed, each sample of each call has one of its own, so repeated prompts differ."""
-        prompts, sampling = [each.ids for each in given for _ in range(self.num_samples or 1)], self._sampling
+        """Returns a row for each sample. Under a seed, every sample of every call still gets its own."""
+        repeated = [each for each in given for _ in range(self.num_samples or 1)]
+        prompts = [each.ids for each in repeated]
         self._calls += 1
         fleet = self.model._inner
-        samples = run_blocking(
-            fleet._sample(partial(fleet._sampler.sample_each, prompts, self._calls, sampling))
-        )
+        sample_each = partial(fleet._sampler.sample_each, prompts, self._calls, self._sampling)
+        samples = run_blocking(fleet._sample(sample_each))
         widths = self._widths(max(map(len, prompts)), max(len(each.sampled_ids) for each in samples))
         return [
-            outputs.generated(given[place // (self.num_samples or 1)], sample, self.tokenizer, widths)
-            for place, sample in enumerate(samples)
+            outputs.generated(prompt, sample, self.tokenizer, widths)
+            for prompt, sample in zip(repeated, samples, strict=True)
         ]
 
     def _score(self, given: list[Input]) -> list[Any]:
         fleet = self.model._inner
-        scores = run_blocking(fleet._sample(partial(fleet._sampler.score, [each.ids for each in given])))
-        widths = self._widths(max(len(each.tokens) for each in given), 0)
-        return [outputs.scored(*each, widths) for each in zip(given, scores, strict=True)]
+        score = partial(fleet._sampler.score, [each.ids for each in given])
+        scores = run_blocking(fleet._sample(score))
+        widths = self._widths(max(len(each.tokens) for each in given), response=0)
+        return [outputs.scored(each, logprobs, widths) for each, logprobs in zip(given, scores, strict=True)]
 
     @property
-    def _pad_id(self) -> int | None:
+    def _pad_id(self) -> int:
         ids = (getattr(self.tokenizer, name, None) for name in ("pad_token_id", "eos_token_id"))
-        return next((each for each in ids if each is not None), None)
+        return next((each for each in ids if each is not None), 0)
 
     def _widths(self, prompt: int, response: int) -> Widths | None:
-        return Widths(prompt, response, self._pad_id or 0) if self.pad_output else None
+        return Widths(prompt, response, self._pad_id) if self.pad_output else None
 
 
 def _flatten(tensordict: Any) -> list[Any]:
-    return (
-        [row for part in tensordict.unbind(0) for row in _flatten(part)] if tensordict.ndim else [tensordict]
-    )
+    """Returns the rows of a batch of any shape."""
+    if not tensordict.ndim:
+        return [tensordict]
+    return [row for part in tensordict.unbind(0) for row in _flatten(part)]
 
 
 def _stack(rows: list[Any], shape: list[int]) -> Any:
-    """Lazily, so that rows may differ in length."""
+    """Returns the rows as a batch of that shape. The stack is lazy, so that rows may differ in length."""
     if not shape:
         return rows[0]
     step = len(rows) // shape[0]

@@ -1,213 +1,187 @@
-"""Chooses a batch from the rows that are ready, and leases it. The work grows with the batch alone."""
+"""Chooses a batch from the rows that are ready, and leases it. The work grows with the batch alone.
+
+`take` serves the built-in samplers in one transaction. A user's function cannot run inside a transaction, so
+it is served by `offer`, and then by `claim` or `decline`.
+"""
 
 import json
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from itertools import chain, islice
 
-from rollout_fleet.queue.index import backpressure as backpressure
-from rollout_fleet.queue.index import leases, partitions, prompts, row_ranges, tasks
-from rollout_fleet.queue.index.sqlite.database import EACH, QueueIndex, unsynced
+from rollout_fleet.queue.index import backpressure, endings, leases, partitions, prompts, row_ranges, tasks
+from rollout_fleet.queue.index.sqlite.database import LIST, QueueIndex, unsynced
 from rollout_fleet.queue.index.tasks import Task
-from rollout_fleet.queue.messages import Ask, Grant, Key, NotYet, ReadyRow, Seat
+from rollout_fleet.queue.messages import BalancedRank, Grant, Key, NotYet, ReadRequest, ReadyRow
 from rollout_fleet.queue.samplers import balance
+from rollout_fleet.runtime import clock
 
 OFFERED_ROWS = 4096
-_READY = "WHERE task = ? AND missing = 0 AND lease IS NULL"
+"""A user's sampler sees so many rows at most, unless its batch is larger."""
+_IS_READY = "task = ? AND missing = 0 AND lease IS NULL"
 
 Unit = Sequence[int]
-"""The seqs of one row, or of one group."""
+"""What a batch's size counts: the seq of one row, or the seqs of one whole group."""
 
 
 @unsynced
-def take(ledger: QueueIndex, ask: Ask) -> Grant | NotYet:
-    task = tasks.prepare(ledger, ask)
-    lease = ledger.value("SELECT id FROM leases WHERE token = ?", ask.token)
-    if lease is None and ask.seat:
-        lease = _waiting_share(ledger, task, ask.seat)
-    if lease is None:
-        ranks = ask.seat.ranks if ask.seat else 1
-        units = _ready_units(ledger, task, ask.size * ranks, ask.in_groups)
-        wanted = ask.min_size * ranks
-        if not units or (len(units) < wanted and _may_grow(ledger, task, ask)):
-            _check_room(ledger, ask, wanted)
-            backpressure.note_wait(ledger, task.id, wanted, ask.in_groups, ask.holding)
-            return _not_yet(ledger, task, ask)
-        lease = _deal(ledger, task, ask.seat, units) if ask.seat else _lease(ledger, task, units)
-    return _grant(ledger, task, ask, lease)
+def take(index: QueueIndex, request: ReadRequest) -> Grant | NotYet:
+    """Leases the oldest ready rows or groups, if there are enough or no more will come."""
+    task = tasks.prepare(index, request)
+    lease = leases.find(index, request.token)
+    if lease is None and request.balanced:
+        lease = _waiting_share(index, task, request.balanced.rank)
+    if lease is not None:
+        return _grant(index, task, request, lease)
+
+    units = _ready_units(index, task, request.size * request.ranks, request.in_groups)
+    wanted = request.min_size * request.ranks
+    if not units or (len(units) < wanted and endings.may_grow(index, task, request)):
+        _check_batch_can_fit(index, request.partition, wanted)
+        backpressure.note_wait(index, task.id, wanted, in_groups=request.in_groups, holding=request.holding)
+        return endings.not_yet(index, task, request)
+    lease = _deal(index, task, request.balanced, units) if request.balanced else _lease(index, task, units)
+    return _grant(index, task, request, lease)
 
 
 @unsynced
-def offer(ledger: QueueIndex, ask: Ask) -> tuple[list[ReadyRow], NotYet]:
-    """The oldest ready rows, for a user's sampler, and how things stand if it takes none."""
-    task = tasks.prepare(ledger, ask)
-    count = max(OFFERED_ROWS, ask.size)
-    found = row_ranges.load(ledger, task.part, [unit[0] for unit in _ready_runs(ledger, task, count)])
-    lengths = {field: _lengths(ledger, task, field, [run.seq for run in found]) for field in ask.fields}
+def offer(index: QueueIndex, request: ReadRequest) -> tuple[list[ReadyRow], NotYet]:
+    """Returns the oldest ready rows for a user's sampler, and the answer to give if it takes none."""
+    task = tasks.prepare(index, request)
+    count = max(OFFERED_ROWS, request.size)
+    firsts = [seqs.start for seqs in _ready_ranges(index, task, count)]
+    lengths = {field: _lengths(index, task, field, firsts) for field in request.fields}
     rows = [
         ReadyRow(
-            key, run.group_key, run.group_size, run.version, {name: lengths[name][seq] for name in lengths}
+            id=key,
+            group=row_range.group_key,
+            group_size=row_range.group_size,
+            version=row_range.version,
+            lengths={field: lengths[field][seq] for field in lengths},
         )
-        for run in found
-        for seq, key in enumerate(run.keys, run.seq)
+        for row_range in row_ranges.load(index, task.part, firsts)
+        for seq, key in enumerate(row_range.keys, row_range.seq)
     ]
-    return rows[:count], _not_yet(ledger, task, ask)
+    return rows[:count], endings.not_yet(index, task, request)
 
 
 @unsynced
-def decline(ledger: QueueIndex, ask: Ask, offered: int) -> None:
-    """A user's sampler took none of that many rows, so it wants more, if more can be offered."""
-    wanted = min(offered + 1, max(OFFERED_ROWS, ask.size))
-    backpressure.note_wait(ledger, tasks.prepare(ledger, ask).id, wanted, False, ask.holding)
+def decline(index: QueueIndex, request: ReadRequest, offered: int) -> None:
+    """Records that a user's sampler took none of so many rows, and so waits for at least one more."""
+    task = tasks.prepare(index, request)
+    wanted = min(offered + 1, max(OFFERED_ROWS, request.size))
+    backpressure.note_wait(index, task.id, wanted, in_groups=False, holding=request.holding)
 
 
 @unsynced
-def claim(ledger: QueueIndex, ask: Ask, keys: list[Key]) -> Grant | None:
-    """Takes the rows that a user's sampler chose, in its order, unless one of them is no longer there."""
-    task = tasks.prepare(ledger, ask)
-    if len(known := row_ranges.find_keys(ledger, task.part, keys)) < len(keys):
+def claim(index: QueueIndex, request: ReadRequest, keys: list[Key]) -> Grant | None:
+    """Leases the rows that a user's sampler chose, in its order. Returns None if one is no longer ready."""
+    task = tasks.prepare(index, request)
+    known = row_ranges.find_keys(index, task.part, keys)
+    if len(known) < len(keys):
         return None
-    order = [run.seq for run in row_ranges.isolate(ledger, task.part, [known[key] for key in keys])]
-    if (lease := ledger.value("SELECT id FROM leases WHERE token = ?", ask.token)) is None:
-        if ledger.value(f"SELECT count(*) FROM todo {_READY} AND seq IN {EACH}", task.id, order) < len(order):
+    order = [each.seq for each in row_ranges.isolate(index, task.part, [known[key] for key in keys])]
+    lease = leases.find(index, request.token)
+    if lease is None:
+        ready = index.value(f"SELECT count(*) FROM todo WHERE {_IS_READY} AND seq IN {LIST}", task.id, order)
+        if ready < len(order):
             return None
-        lease = leases.create(ledger, task.id, order)
-    return _grant(ledger, task, ask, lease, order)
+        lease = leases.create(index, task.id, order)
+    return _grant(index, task, request, lease, order)
 
 
 @unsynced
-def explain(ledger: QueueIndex, ask: Ask) -> str:
-    """Why a reader has no batch."""
-    task = tasks.prepare(ledger, ask)
-    ready = len(_ready_units(ledger, task, OFFERED_ROWS + ask.size, ask.in_groups))
-    text = f"{'Whole groups' if ask.in_groups else 'Rows'} that are ready: {ready}."
-    if (seq := ledger.value("SELECT seq FROM todo WHERE task = ? AND missing LIMIT 1", task.id)) is not None:
-        key = row_ranges.load(ledger, task.part, [seq])[0].keys[0]
-        present = ledger.column("SELECT field FROM pieces WHERE part = ? AND seq = ?", task.part, seq)
-        text += f" Row {key!r} lacks {sorted(set(ask.fields) - set(present))}, and has {present}."
-    if out := ledger.value("SELECT count(*) FROM leases WHERE task = ?", task.id):
-        text += f" Batches that are out: {out}."
+def explain(index: QueueIndex, request: ReadRequest) -> str:
+    """Returns sentences that tell a user why the read found no batch."""
+    task = tasks.prepare(index, request)
+    ready = len(_ready_units(index, task, OFFERED_ROWS + request.size, request.in_groups))
+    text = f"{'Whole groups' if request.in_groups else 'Rows'} that are ready: {ready}."
+    incomplete = index.value("SELECT seq FROM todo WHERE task = ? AND missing LIMIT 1", task.id)
+    if incomplete is not None:
+        key = row_ranges.load(index, task.part, [incomplete])[0].keys[0]
+        present = index.column("SELECT field FROM pieces WHERE part = ? AND seq = ?", task.part, incomplete)
+        text += f" Row {key!r} lacks {sorted(set(request.fields) - set(present))}, and has {present}."
+    if leased := index.value("SELECT count(*) FROM leases WHERE task = ?", task.id):
+        text += f" Batches that are out: {leased}."
     return text
 
 
-def _check_room(ledger: QueueIndex, ask: Ask, wanted: int) -> None:
-    """A group to come may have a single row."""
-    max_rows = ledger.value("SELECT max_rows FROM queue")
-    if wanted > max_rows and not partitions.ending(ledger, ask.partition).is_finished:
+def _check_batch_can_fit(index: QueueIndex, partition: str, wanted: int) -> None:
+    """Raises if the batch is over `max_rows`. A group counts as one row, since it may have no more."""
+    max_rows = index.value("SELECT max_rows FROM queue")
+    if wanted > max_rows and not partitions.status(index, partition).is_finished:
         raise ValueError(f"This batch needs room for {wanted} rows, and the queue's max_rows is {max_rows}.")
 
 
-def _ready_runs(ledger: QueueIndex, task: Task, rows: int) -> list[range]:
-    """The oldest, until they have that many rows."""
+def _ready_ranges(index: QueueIndex, task: Task, rows: int) -> list[range]:
+    """Returns the seqs of the oldest ready ranges, as many as it takes to have that many rows."""
     found = []
-    oldest = f"SELECT seq, rows FROM todo INDEXED BY todo_ready {_READY} ORDER BY seq"
-    with closing(ledger.run(oldest, task.id)) as ready:
-        while rows > 0 and (run := ready.fetchone()):
-            found.append(range(run[0], run[0] + run[1]))
-            rows -= run[1]
+    oldest_first = f"SELECT seq, rows FROM todo INDEXED BY todo_ready WHERE {_IS_READY} ORDER BY seq"
+    with closing(index.execute(oldest_first, task.id)) as ready:
+        while rows > 0 and (record := ready.fetchone()):
+            seq, count = record
+            found.append(range(seq, seq + count))
+            rows -= count
     return found
 
 
-def _ready_units(ledger: QueueIndex, task: Task, count: int, in_groups: bool) -> list[Unit]:
-    """The oldest rows, or the oldest whole groups. A row with no group is a group by itself."""
+def _ready_units(index: QueueIndex, task: Task, count: int, in_groups: bool) -> list[Unit]:
+    """Returns the oldest ready rows, or the oldest whole groups. A row with no group is a group of one."""
     if not in_groups:
-        return [(seq,) for seq in islice(chain.from_iterable(_ready_runs(ledger, task, count)), count)]
-    units: list[Unit] = []
-    oldest = (
-        "SELECT group_size, (SELECT json_group_array(json_array(seq, seq + rows)) FROM todo "
-        "INDEXED BY todo_ready_groups "
-        "WHERE task = ?1 AND lead = whole.lead AND missing = 0 AND lease IS NULL) "
-        "FROM ready_groups AS whole INDEXED BY whole_groups "
+        return [(seq,) for seq in islice(chain.from_iterable(_ready_ranges(index, task, count)), count)]
+    spans_of_group = (
+        "SELECT json_group_array(json_array(seq, seq + rows)) FROM todo INDEXED BY todo_ready_groups "
+        "WHERE task = ?1 AND lead = whole.lead AND missing = 0 AND lease IS NULL"
+    )
+    oldest_first = (
+        f"SELECT group_size, ({spans_of_group}) FROM ready_groups AS whole INDEXED BY whole_groups "
         "WHERE task = ?1 AND rows >= group_size ORDER BY lead"
     )
-    with closing(ledger.run(oldest, task.id)) as ready:
-        while len(units) < count and (group := ready.fetchone()):
-            seqs = sorted(seq for span in json.loads(group[1]) for seq in range(*span))
-            units += [(seq,) for seq in seqs] if group[0] == 1 else [seqs]
+    units: list[Unit] = []
+    with closing(index.execute(oldest_first, task.id)) as ready:
+        while len(units) < count and (record := ready.fetchone()):
+            group_size, spans = record
+            seqs = sorted(seq for start, end in json.loads(spans) for seq in range(start, end))
+            units += [(seq,) for seq in seqs] if group_size == 1 else [seqs]
     return units[:count]
 
 
-def _lease(ledger: QueueIndex, task: Task, units: Iterable[Unit]) -> int:
-    chosen = row_ranges.isolate(ledger, task.part, sorted(chain.from_iterable(units)))
-    return leases.create(ledger, task.id, [run.seq for run in chosen])
+def _lease(index: QueueIndex, task: Task, units: Iterable[Unit]) -> int:
+    chosen = row_ranges.isolate(index, task.part, sorted(chain.from_iterable(units)))
+    return leases.create(index, task.id, [each.seq for each in chosen])
 
 
-def _may_grow(ledger: QueueIndex, task: Task, ask: Ask) -> bool:
-    """Whether more rows may become ready. A group that lacks rows when its partition ends never will."""
-    if not partitions.ending(ledger, ask.partition).is_finished:
-        return True
-    members = (
-        "SELECT sum(rows) FROM runs INDEXED BY runs_by_group WHERE part = ?2 AND group_key = own.group_key"
+def _waiting_share(index: QueueIndex, task: Task, rank: int) -> int | None:
+    """Returns the oldest lease that was dealt to this rank and that it does not hold yet."""
+    lease: int | None = index.value(
+        "SELECT min(id) FROM leases WHERE task = ? AND rank = ? AND token IS NULL", task.id, rank
     )
-    return bool(
-        ledger.value(
-            "SELECT 1 FROM todo CROSS JOIN runs AS own ON own.part = ?2 AND own.seq = todo.seq "
-            "WHERE task = ?1 AND missing AND lease IS NULL "
-            f"AND (NOT ?3 OR own.group_size IN (1, ({members}))) LIMIT 1",
-            *(task.id, task.part, ask.in_groups),
-        )
-    )
+    return lease
 
 
-def _not_yet(ledger: QueueIndex, task: Task, ask: Ask) -> NotYet:
-    """A reader outlasts the leases whose rows would come to it if their holder died.
+def _deal(index: QueueIndex, task: Task, balanced: BalancedRank, units: list[Unit]) -> int:
+    """Makes a lease for every rank's share, even an empty one. Returns that of the rank that asked."""
+    lengths = _lengths(index, task, balanced.by, list(chain.from_iterable(units)))
+    shares = balance([sum(lengths[seq] for seq in unit) for unit in units], balanced.ranks)
+    rank_of = {
+        seq: rank for rank, share in enumerate(shares) for position in share for seq in units[position]
+    }
 
-    Those that it holds are excepted, and then the parked ones too, since their holders may be waiting for it.
-    """
-    may_return = ledger.value(
-        "SELECT 1 FROM leases WHERE task = ?1 AND ifnull(rank = ?2 OR ranks != ?3, 1) AND (token IS NULL "
-        "OR NOT (token IN (SELECT value FROM json_each(?4)) OR (is_parked AND ?5))) LIMIT 1",
-        *(task.id, *(ask.seat[:2] if ask.seat else (None, 0)), ask.holding, bool(ask.holding)),
-    )
-    may_grow, failure = _may_grow(ledger, task, ask), partitions.ending(ledger, ask.partition).failure
-    is_over = not (may_return or may_grow or _may_be_sampled_again(ledger, task, ask))
-    if is_over and not task.is_trainer:
-        # A worker that has ended gives no fields to a group that comes later, so none may come.
-        ledger.run(
-            "UPDATE writers SET is_open = 0 WHERE part_name = ? AND is_open "
-            "AND (SELECT has_workers FROM partitions WHERE id = ?)",
-            *(ask.partition, task.part),
-        )
-    return NotYet(ledger.changes(), is_over, failure, may_grow)
+    cuts = [seq for seq, rank in rank_of.items() if rank_of.get(seq - 1) != rank]
+    ranges_by_rank: list[list[int]] = [[] for _ in shares]
+    for row_range in row_ranges.isolate(index, task.part, sorted(rank_of), cuts):
+        ranges_by_rank[rank_of[row_range.seq]].append(row_range.seq)
 
-
-def _may_be_sampled_again(ledger: QueueIndex, task: Task, ask: Ask) -> bool:
-    """Whether the trainer may yet find a group stale. Other tasks stay until then, for its successor."""
-    return not task.is_trainer and bool(
-        ledger.value(
-            "SELECT 1 FROM writers, tasks WHERE part_name = ? AND is_open AND is_read "
-            f"AND id IN {EACH} "
-            "AND ifnull(min_version, json_extract(last_ask, '$.max_staleness')) NOTNULL "
-            "AND EXISTS (SELECT 1 FROM todo WHERE task = id)",
-            *(ask.partition, list(task.trainers)),
-        )
-    )
-
-
-def _waiting_share(ledger: QueueIndex, task: Task, seat: Seat) -> int | None:
-    oldest = "SELECT min(id) FROM leases WHERE task = ? AND rank = ? AND token IS NULL"
-    share: int | None = ledger.value(oldest, task.id, seat.rank)
-    return share
-
-
-def _deal(ledger: QueueIndex, task: Task, seat: Seat, units: list[Unit]) -> int:
-    """Every rank gets a share, even if it is empty. Returns that of the rank that asked."""
-    lengths = _lengths(ledger, task, seat.by, list(chain.from_iterable(units)))
-    shares = balance([sum(lengths[seq] for seq in unit) for unit in units], seat.ranks)
-    owners = {seq: rank for rank, share in enumerate(shares) for place in share for seq in units[place]}
-    cuts = [seq for seq, rank in owners.items() if owners.get(seq - 1) != rank]
-    dealt: list[list[int]] = [[] for _ in shares]
-    for run in row_ranges.isolate(ledger, task.part, sorted(owners), cuts):
-        dealt[owners[run.seq]].append(run.seq)
-    ledger.note_change()
-    return [leases.create(ledger, task.id, seqs, rank, seat.ranks) for rank, seqs in enumerate(dealt)][
-        seat.rank
+    dealt = [
+        leases.create(index, task.id, seqs, rank, balanced.ranks) for rank, seqs in enumerate(ranges_by_rank)
     ]
+    index.note_change()
+    return dealt[balanced.rank]
 
 
-def _lengths(ledger: QueueIndex, task: Task, field: str, seqs: list[int]) -> dict[int, int]:
-    """Of each row of the runs that begin at any of these."""
-    pieces = row_ranges.load_pieces(ledger, task.part, field, seqs)
+def _lengths(index: QueueIndex, task: Task, field: str, seqs: list[int]) -> dict[int, int]:
+    """Returns the field's length in each row, by seq, of the ranges that begin at any of `seqs`."""
+    pieces = row_ranges.load_pieces(index, task.part, field, seqs)
     return {
         seq: length
         for first, piece in pieces.items()
@@ -215,26 +189,44 @@ def _lengths(ledger: QueueIndex, task: Task, field: str, seqs: list[int]) -> dic
     }
 
 
-def _grant(ledger: QueueIndex, task: Task, ask: Ask, lease: int, order: list[int] | None = None) -> Grant:
-    ledger.run(
+def _grant(
+    index: QueueIndex, task: Task, request: ReadRequest, lease: int, order: Sequence[int] = ()
+) -> Grant:
+    """Gives the lease to the reader, and returns its rows. `order` is that of a user's sampler."""
+    index.execute(
         "UPDATE leases SET token = ?, seconds = ?, deadline = ? WHERE id = ?",
-        *(ask.token, ask.lease_seconds, ledger.now() + ask.lease_seconds, lease),
+        request.token,
+        request.lease_seconds,
+        clock.time() + request.lease_seconds,
+        lease,
     )
-    backpressure.end_wait(ledger, task.id, [ask.token, *ask.holding])
-    # A share may have been dealt to a reader that asked for other fields.
-    ledger.run("UPDATE todo SET lease = NULL WHERE lease = ? AND missing", lease)
-    if task.trainers[:1] == (task.id,):
-        prompts.note_grant(
-            ledger, task.part, [ask.token, *ask.holding], ask.version[1] if ask.version else None
-        )
-    seqs = ledger.column("SELECT seq FROM todo WHERE lease = ?", lease)
-    places = {seq: place for place, seq in enumerate(order or ())}
-    held = row_ranges.load(ledger, task.part, seqs)
-    held.sort(key=lambda run: run.lead if ask.in_groups else places.get(run.seq, 0))
-    pieces = {field: row_ranges.load_pieces(ledger, task.part, field, seqs) for field in ask.fields}
-    grant = Grant([], [], [], {field: [each[run.seq] for run in held] for field, each in pieces.items()})
-    for run in held:
-        grant.keys.extend(run.keys)
-        grant.groups.extend([run.group_key] * run.rows)
-        grant.versions.extend([run.version] * run.rows)
+    readers_tokens = [request.token, *request.holding]
+    backpressure.end_wait(index, task.id, readers_tokens)
+    # A share may have been dealt when the task asked for other fields, so not all of it need be ready.
+    index.execute("UPDATE todo SET lease = NULL WHERE lease = ? AND missing", lease)
+    if task.sets_pace:
+        _, version = request.version or (None, None)
+        prompts.note_grant(index, task.part, readers_tokens, version)
+    return _describe_lease(index, task, request, lease, order)
+
+
+def _describe_lease(
+    index: QueueIndex, task: Task, request: ReadRequest, lease: int, order: Sequence[int]
+) -> Grant:
+    seqs = index.column("SELECT seq FROM todo WHERE lease = ?", lease)
+    ranges = row_ranges.load(index, task.part, seqs)
+    if request.in_groups:
+        ranges.sort(key=lambda each: each.lead)
+    elif order:
+        positions = {seq: position for position, seq in enumerate(order)}
+        ranges.sort(key=lambda each: positions.get(each.seq, 0))
+
+    grant = Grant(keys=[], groups=[], versions=[], pieces={})
+    for row_range in ranges:
+        grant.keys.extend(row_range.keys)
+        grant.groups.extend([row_range.group_key] * row_range.rows)
+        grant.versions.extend([row_range.version] * row_range.rows)
+    for field in request.fields:
+        pieces = row_ranges.load_pieces(index, task.part, field, seqs)
+        grant.pieces[field] = [pieces[each.seq] for each in ranges]
     return grant

@@ -1,124 +1,154 @@
-"""The operations of a rollout stream that writes into a partition: joining it, following it, and leaving."""
+"""The operations of a rollout stream that writes into a partition: joining it, polling it, and leaving."""
 
 import math
 
 import msgspec
 
-from rollout_fleet.queue.index import backpressure as backpressure
-from rollout_fleet.queue.index import freeing, partitions, prompts, trainers
-from rollout_fleet.queue.index.sqlite.database import EACH, QueueIndex, unsynced
+from rollout_fleet.queue.index import backpressure, freeing, partitions, prompts, trainers
+from rollout_fleet.queue.index.sqlite.database import LIST, QueueIndex, unsynced
 from rollout_fleet.queue.index.sqlite.schema import FREED
-from rollout_fleet.queue.messages import LastAsk, Progress, Stage, TrainerDemand, Writer
+from rollout_fleet.queue.messages import LastRead, Stage, StageEvent, StreamUpdate, TrainerDemand, Writer
 
 
 def join(
-    ledger: QueueIndex, partition: str, writer: Writer, resumes: list[str], min_version: int | None
+    index: QueueIndex, partition: str, writer: Writer, resumes: list[str], min_version: int | None
 ) -> dict[int, Stage]:
     """Adds the writer. Returns the stage of each prompt whose group it takes over from a stream it resumes.
 
     The groups that an earlier run's trainer left behind are removed, unless nothing would replace them
     and no limit makes them stale.
     """
-    part = partitions.find(ledger, partition)
-    earlier = (
-        "SELECT 1 FROM writers WHERE part_name = ? AND epoch != ? AND is_read AND (? OR min_version NOTNULL)"
+    part = partitions.ensure(index, partition)
+    has_outdated_groups = index.value(
+        "SELECT 1 FROM writers WHERE part_name = ? AND epoch != ? AND is_read AND (? OR min_version NOTNULL)",
+        partition,
+        writer.epoch,
+        bool(resumes),
     )
-    if ledger.value(earlier, partition, writer.epoch, bool(resumes)) and trainers.find(ledger, part):
-        _withdraw_all(ledger, part)
-    partitions.add_writer(ledger, partition, writer, resumes)
-    _hold_to(ledger, writer.name, min_version)
-    inherited = ledger.run(
-        f"UPDATE prompts SET writer = ? WHERE part = ? AND {prompts.IN_QUEUE} AND stream IN {EACH} "
+    if has_outdated_groups and trainers.find(index, part):
+        _remove_untrained_groups(index, part)
+    partitions.add_writer(index, partition, writer, resumes)
+    _set_min_version(index, writer.name, min_version)
+    inherited = index.execute(
+        f"UPDATE prompts SET writer = ? WHERE part = ? AND {prompts.IN_QUEUE} AND stream IN {LIST} "
         "AND prompt % ? = ? RETURNING prompt, stage",
-        *(writer.name, part, resumes, writer.ranks, writer.rank),
+        writer.name,
+        part,
+        resumes,
+        writer.ranks,
+        writer.rank,
     ).fetchall()
     return {prompt: Stage(stage) for prompt, stage in inherited}
 
 
 @unsynced
-def note_publish(ledger: QueueIndex, partition: str, writer: str, min_version: int | None) -> None:
-    """The writer's run has published a version, so its trainer is among the tasks that have read by now."""
-    part = partitions.find(ledger, partition)
-    with prompts.following_trainer(ledger, part):
-        ledger.run("UPDATE tasks SET read_before_publish = 1 WHERE part = ? AND last_ask NOTNULL", part)
-    prompts.confirm(ledger, part)
-    _hold_to(ledger, writer, min_version)
-
-
-def _hold_to(ledger: QueueIndex, writer: str, min_version: int | None) -> None:
-    """From now on the trainer gets none of this writer's groups that are older."""
-    ledger.run("UPDATE writers SET min_version = ? WHERE name = ?", min_version, writer)
+def note_publish(index: QueueIndex, partition: str, writer: str, min_version: int | None) -> None:
+    """Records that the writer's run has published, so its trainer is among the tasks that have read."""
+    part = partitions.ensure(index, partition)
+    with prompts.following_trainer(index, part):
+        index.execute("UPDATE tasks SET read_before_publish = 1 WHERE part = ? AND last_ask NOTNULL", part)
+    prompts.confirm_presumed(index, part)
+    _set_min_version(index, writer, min_version)
 
 
 @unsynced
-def follow(ledger: QueueIndex, partition: str, writer: Writer, heard: int, group_size: int) -> Progress:
-    """Returns the writer's news after the one numbered `heard`, and what the trainer asks of it."""
-    ledger.run("DELETE FROM news WHERE writer = ? AND id <= ?", writer.name, heard)
-    news = ledger.run("SELECT id, prompt, stage FROM news WHERE writer = ? ORDER BY id", writer.name)
-    listed = [(number, prompt, Stage(stage)) for number, prompt, stage in news]
-    found = ledger.run("SELECT is_open, is_read FROM writers WHERE name = ?", writer.name).fetchone()
+def poll(index: QueueIndex, partition: str, writer: Writer, last_event: int, group_size: int) -> StreamUpdate:
+    """Returns the writer's events after the one numbered `last_event`, and what the trainer asks of it."""
+    index.execute("DELETE FROM news WHERE writer = ? AND id <= ?", writer.name, last_event)
+    unseen = index.execute("SELECT id, prompt, stage FROM news WHERE writer = ? ORDER BY id", writer.name)
+    events = [StageEvent(number, prompt, Stage(stage)) for number, prompt, stage in unseen]
+    found = index.execute("SELECT is_open, is_read FROM writers WHERE name = ?", writer.name).fetchone()
     is_open, is_read = found or (False, False)
-    demand = _demand(ledger, partition, writer, group_size) if is_read else None
-    return Progress(ledger.changes(), listed, bool(is_open), demand)
+    demand = _trainer_demand(index, partition, writer, group_size) if is_read else None
+    return StreamUpdate(index.changes(), events, bool(is_open), demand)
 
 
-def rest(ledger: QueueIndex, writer: str, heard: int) -> bool:
-    """Notes that the writer is done, unless a group has gone back to it that it has not heard of."""
-    returned = "SELECT 1 FROM news WHERE writer = ? AND id > ? AND stage = ?"
-    if ledger.value(returned, writer, heard, Stage.RETURNED):
+def mark_done(index: QueueIndex, writer: str, last_event: int) -> bool:
+    """Records that the writer has written everything. Returns False if a group has since gone back to it."""
+    unseen_return = "SELECT 1 FROM news WHERE writer = ? AND id > ? AND stage = ?"
+    if index.value(unseen_return, writer, last_event, Stage.RETURNED):
         return False
-    partitions.note_writer(ledger, writer, True, None)
+    partitions.set_writer_state(index, writer, is_done=True, failure=None)
     return True
 
 
-def leave(ledger: QueueIndex, writer: str, failure: str | None) -> None:
-    ledger.run("UPDATE writers SET is_open = 0, has_left = 1 WHERE name = ?", writer)
-    partitions.note_writer(ledger, writer, True, failure)
+def leave(index: QueueIndex, writer: str, failure: str | None) -> None:
+    """Records that the writer was closed, so that no group goes back to it any more."""
+    index.execute("UPDATE writers SET is_open = 0, has_left = 1 WHERE name = ?", writer)
+    partitions.set_writer_state(index, writer, is_done=True, failure=failure)
 
 
 @unsynced
-def trained(ledger: QueueIndex, partition: str) -> dict[int, int | None]:
+def trained(index: QueueIndex, partition: str) -> dict[int, int | None]:
     """Returns each prompt that the trainer has had, with the last version that it had published by then."""
-    part = partitions.find(ledger, partition)
+    part = partitions.ensure(index, partition)
     return dict(
-        ledger.run("SELECT prompt, version FROM prompts WHERE part = ? AND stage = ?", part, Stage.TRAINED)
+        index.execute("SELECT prompt, version FROM prompts WHERE part = ? AND stage = ?", part, Stage.TRAINED)
     )
 
 
-def rewind(ledger: QueueIndex, partition: str, untrained: list[int]) -> None:
+def rewind(index: QueueIndex, partition: str, untrained: list[int]) -> None:
     """Forgets that the trainer has had these prompts, and removes the groups that it has not had."""
-    part = partitions.find(ledger, partition)
-    _withdraw_all(ledger, part)
-    ledger.run(f"DELETE FROM prompts WHERE part = ? AND prompt IN {EACH}", part, untrained)
+    part = partitions.ensure(index, partition)
+    _remove_untrained_groups(index, part)
+    index.execute(f"DELETE FROM prompts WHERE part = ? AND prompt IN {LIST}", part, untrained)
 
 
-def _withdraw_all(ledger: QueueIndex, part: int) -> None:
-    leads = prompts.in_queue(ledger, part)
-    freeing.remove_runs(ledger, part, prompts.live_runs(ledger, part, leads), FREED)
-    ledger.run(f"DELETE FROM prompts WHERE part = ? AND {prompts.IN_QUEUE}", part)
-    ledger.note_change()
+def _set_min_version(index: QueueIndex, writer: str, min_version: int | None) -> None:
+    """Keeps this writer's older groups from the trainer."""
+    index.execute("UPDATE writers SET min_version = ? WHERE name = ?", min_version, writer)
 
 
-def _demand(ledger: QueueIndex, partition: str, writer: Writer, group_size: int) -> TrainerDemand | None:
-    """The ranks of a stream that are still writing share the trainer's demand evenly."""
-    part = partitions.find(ledger, partition)
-    if not (tasks := trainers.find(ledger, part)):
+def _remove_untrained_groups(index: QueueIndex, part: int) -> None:
+    leads = prompts.in_queue(index, part)
+    freeing.remove_ranges(index, part, prompts.live_ranges(index, part, leads), FREED)
+    index.execute(f"DELETE FROM prompts WHERE part = ? AND {prompts.IN_QUEUE}", part)
+    index.note_change()
+
+
+def _trainer_demand(
+    index: QueueIndex, partition: str, writer: Writer, group_size: int
+) -> TrainerDemand | None:
+    """Returns the writer's share of what the trainer asks for, or None if the trainer is not known."""
+    part = partitions.ensure(index, partition)
+    tasks = trainers.find(index, part)
+    if not tasks:
         return None
-    ranks_done: int = ledger.value(
-        "SELECT count(*) FROM (SELECT 1 FROM writers WHERE part_name = ? AND ranks = ? AND rank != ? "
-        "GROUP BY rank HAVING min(is_done))",
-        *(partition, writer.ranks, writer.rank),
-    )
+    stored = index.value("SELECT last_ask FROM tasks WHERE id = ?", tasks[0])
+    last_read = msgspec.json.decode(stored, type=LastRead)
+    field_counts = index.column(f"SELECT json_array_length(fields) FROM tasks WHERE id IN {LIST}", tasks)
+    if not last_read.version and field_counts.count(max(field_counts)) > 1:
+        return None  # following the wrong one of two alike could keep the trainer waiting for ever
+
+    ranks = _ranks_still_writing(index, partition, writer)
 
     def share(size: int, in_groups: bool) -> int:
-        return math.ceil(size / (1 if in_groups else group_size) / (writer.ranks - ranks_done))
+        groups = size if in_groups else size / group_size
+        return math.ceil(groups / ranks)
 
-    ask = msgspec.json.decode(ledger.value("SELECT last_ask FROM tasks WHERE id = ?", tasks[0]), type=LastAsk)
-    field_counts = ledger.column(f"SELECT json_array_length(fields) FROM tasks WHERE id IN {EACH}", tasks)
-    if not ask.version and field_counts.count(max(field_counts)) > 1:
-        return None  # following the wrong one of two alike could keep the trainer waiting for ever
-    wanted = sum(share(each.wanted, each.in_groups) for each in backpressure.unmet_demands(ledger, part, tasks[0]))
-    min_version = None
-    if ask.version and ask.max_staleness is not None and ask.version[0] in (None, writer.epoch):
-        min_version = ask.version[1] - ask.max_staleness
-    return TrainerDemand(share(ask.size, ask.in_groups), wanted, ask.max_staleness, min_version)
+    wanted_batches = backpressure.batches_holding_up(index, part, tasks[0])
+    return TrainerDemand(
+        batch_size=share(last_read.size, last_read.in_groups),
+        wanted=sum(share(batch.size, batch.in_groups) for batch in wanted_batches),
+        max_staleness=last_read.max_staleness,
+        min_version=_oldest_admitted(last_read, writer.epoch),
+    )
+
+
+def _ranks_still_writing(index: QueueIndex, partition: str, writer: Writer) -> int:
+    others_done: int = index.value(
+        "SELECT count(*) FROM (SELECT 1 FROM writers WHERE part_name = ? AND ranks = ? AND rank != ? "
+        "GROUP BY rank HAVING min(is_done))",
+        partition,
+        writer.ranks,
+        writer.rank,
+    )
+    return writer.ranks - others_done
+
+
+def _oldest_admitted(read: LastRead, epoch: int) -> int | None:
+    """Returns the oldest version of this epoch that the read's own staleness limit admits, if it has one."""
+    if not read.version or read.max_staleness is None:
+        return None
+    readers_epoch, version = read.version
+    return version - read.max_staleness if readers_epoch in (None, epoch) else None

@@ -1,4 +1,7 @@
-"""Tensors and arrays as raw bytes and a short description. torch is loaded only to make a tensor."""
+"""Turns tensors and NumPy arrays into raw bytes and a short description, and back.
+
+torch is imported only where a tensor is read or made, so a queue of arrays works without it.
+"""
 
 import ast
 import contextlib
@@ -22,31 +25,32 @@ def is_array(value: object) -> bool:
 
 
 def describe(array: Any, skip: int = 0) -> str:
-    """As in `torch.float32 8,1024` or `<i8 17`, without the first `skip` dimensions."""
-    dtype = _name(array.dtype) if isinstance(array, np.ndarray) else str(array.dtype)
+    """Returns the dtype and shape, as in `torch.float32 8,1024`, without the first `skip` dimensions."""
+    dtype = _dtype_name(array.dtype) if isinstance(array, np.ndarray) else str(array.dtype)
     return f"{dtype} {','.join(map(str, array.shape[skip:]))}"
 
 
 def to_bytes(array: Any) -> memoryview:
-    """Without a copy, where it is contiguous and on the host."""
+    """Returns the array's bytes. They are not copied if the array is contiguous and in host memory."""
     if isinstance(array, np.ndarray):
         if array.dtype.hasobject or isinstance(array, np.ma.MaskedArray):
             raise TypeError(f"it is a masked, StringDType or object array ({array.dtype}). Use a list")
-        return (
-            np.ascontiguousarray(array).reshape(-1).view(np.uint8).data if array.nbytes else memoryview(b"")
-        )
+        if not array.nbytes:
+            return memoryview(b"")
+        return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
     import torch
 
     if array.layout != torch.strided or array.is_nested or array.is_quantized or array.is_meta:
         raise TypeError("it is a sparse, quantized, nested or meta tensor. Use plain tensors")
     if not array.numel():
         return memoryview(b"")
-    flat = array.detach().cpu().resolve_conj().resolve_neg().contiguous().as_strided((array.numel(),), (1,))
+    plain = array.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    flat = plain.as_strided((array.numel(),), (1,))
     return memoryview(flat.view(torch.uint8).numpy())
 
 
 def from_bytes(description: str, data: bytearray, rows: int | None = None) -> Any:
-    """The result shares `data`. With `rows`, that is so many of the described array, stacked."""
+    """Returns the described array, or `rows` of them stacked. It shares its memory with `data`."""
     dtype, shape = _parse(description)
     shape = shape if rows is None else (rows, *shape)
     if isinstance(dtype, np.dtype):
@@ -57,16 +61,16 @@ def from_bytes(description: str, data: bytearray, rows: int | None = None) -> An
 
 
 @lru_cache(4096)
-def _name(dtype: np.dtype[Any]) -> str:
-    """A dtype that another package adds to NumPy has a name that means something else, or nothing."""
+def _dtype_name(dtype: np.dtype[Any]) -> str:
+    """Returns a name from which the dtype can be made again. Those that other packages add have none."""
     with contextlib.suppress(TypeError, ValueError):
         name = dtype.str if dtype.names is None else ascii(dtype.descr)
-        if _dtype(name) == dtype:
+        if _parse_dtype(name) == dtype:
             return name
     raise TypeError(f"its dtype, {dtype}, cannot be made again from its name. Use a tensor or another dtype")
 
 
-def _dtype(name: str) -> np.dtype[Any]:
+def _parse_dtype(name: str) -> np.dtype[Any]:
     return descr_to_dtype(ast.literal_eval(name)) if name.startswith("[") else np.dtype(name)
 
 
@@ -75,7 +79,8 @@ def _parse(description: str) -> tuple[Any, tuple[int, ...]]:
     name, _, sizes = description.rpartition(" ")
     shape = tuple(int(size) for size in sizes.split(",") if size)
     if not name.startswith("torch."):
-        if (dtype := _dtype(name)).hasobject:
+        dtype = _parse_dtype(name)
+        if dtype.hasobject:
             raise ValueError("Stored arrays hold no objects.")
         return dtype, shape
     import torch

@@ -1,7 +1,8 @@
-"""A field's values for many rows, to bytes for each row and back.
+"""Turns a column, which is one field's values for many rows, into bytes for each row and back.
 
-A row's form says how to read its bytes: nothing for MessagePack, or else a letter and an array's description.
-The letter remembers what the column was, so that it returns as it went in.
+Each row has an encoding that says how to read its bytes. It is empty for MessagePack, and otherwise a letter
+followed by an array's description. The letter says what kind of column the array came in, so that the column
+returns as it went in.
 """
 
 from collections.abc import Sequence
@@ -11,19 +12,25 @@ from typing import Any, NamedTuple
 from rollout_fleet.queue.storage import arrays, values
 
 MAX_VALUE_BYTES = 256 * 2**20
-_DENSE, _LISTED, _JAGGED, _STRIDED = "DLJS"
+
+_DENSE = "D"
+_LISTED = "L"
+_JAGGED = "J"
+_STRIDED = "S"
 
 
 class Encoded(NamedTuple):
-    """`data` has the rows' bytes end to end, and each list has an item for each row."""
+    """A column as bytes. `data` has the rows' bytes end to end, and each list has an item for each row."""
 
     data: memoryview
     sizes: list[int]
-    tensor_specs: list[str]
+    encodings: list[str]
     lengths: list[int]
+    """What a sampler sees as the length of each value."""
 
 
 def encode(field: str, column: Any) -> Encoded:
+    """Returns the column as bytes, or raises TypeError or ValueError with the field's name."""
     try:
         encoded = _encode(column)
         if (largest := max(encoded.sizes, default=0)) > MAX_VALUE_BYTES:
@@ -37,7 +44,8 @@ def encode(field: str, column: Any) -> Encoded:
 def _encode(column: Any) -> Encoded:
     letter = _LISTED
     if arrays.is_tensor(column) and column.is_nested:
-        letter, column = _JAGGED if str(column.layout) == "torch.jagged" else _STRIDED, column.unbind()
+        letter = _JAGGED if str(column.layout) == "torch.jagged" else _STRIDED
+        column = column.unbind()
     elif arrays.is_array(column) and column.ndim and column.dtype != object:
         return _encode_dense(column)
     elif hasattr(column, "tolist"):  # an object array, or what a TensorDict keeps other values in
@@ -46,42 +54,41 @@ def _encode(column: Any) -> Encoded:
         raise TypeError(f"give a list or a tensor with an item for each row, not a {type(column).__name__}")
 
     parts: list[arrays.Buffer] = []
-    tensor_specs, lengths = [], []
+    encodings, lengths = [], []
     value: Any
     for value in column:
         if arrays.is_array(value):
             parts.append(arrays.to_bytes(value))
-            tensor_specs.append(letter + arrays.describe(value))
+            encodings.append(letter + arrays.describe(value))
             lengths.append(min(value.shape[0], MAX_VALUE_BYTES) if value.ndim else 1)
         else:
             parts.append(values.encode(value))
-            tensor_specs.append("")
+            encodings.append("")
             lengths.append(len(value) if isinstance(value, str | bytes | list | tuple) else 1)
-    return Encoded(memoryview(b"".join(parts)), list(map(len, parts)), tensor_specs, lengths)
+    return Encoded(memoryview(b"".join(parts)), list(map(len, parts)), encodings, lengths)
 
 
 def _encode_dense(column: Any) -> Encoded:
-    data, rows = arrays.to_bytes(column), len(column)
+    data = arrays.to_bytes(column)
+    rows = len(column)
     size = len(data) // max(rows, 1)
-    return Encoded(
-        data,
-        [size] * rows,
-        [_DENSE + arrays.describe(column, skip=1)] * rows,
-        [min(column.shape[1], MAX_VALUE_BYTES) if column.ndim > 1 else 1] * rows,
-    )
+    encoding = _DENSE + arrays.describe(column, skip=1)
+    length = min(column.shape[1], MAX_VALUE_BYTES) if column.ndim > 1 else 1
+    return Encoded(data, [size] * rows, [encoding] * rows, [length] * rows)
 
 
-def decode(data: bytearray, sizes: Sequence[int], tensor_specs: Sequence[str]) -> Any:
-    """`data` has the rows' bytes end to end. Rows that do not fit into one tensor come as a list."""
-    kinds = set(tensor_specs)
-    if len(kinds) == 1 and tensor_specs[0].startswith(_DENSE):
-        return arrays.from_bytes(tensor_specs[0][1:], data, len(tensor_specs))
+def decode(data: bytearray, sizes: Sequence[int], encodings: Sequence[str]) -> Any:
+    """Returns the column whose rows' bytes are end to end in `data`. Unlike rows come as a list."""
+    distinct = set(encodings)
+    if len(distinct) == 1 and encodings[0].startswith(_DENSE):
+        return arrays.from_bytes(encodings[0][1:], data, len(encodings))
     view = memoryview(data)
+    spans = pairwise(accumulate(sizes, initial=0))
     items = [
-        arrays.from_bytes(form[1:], data[start:end]) if form else values.decode(view[start:end])
-        for form, (start, end) in zip(tensor_specs, pairwise(accumulate(sizes, initial=0)), strict=True)
+        arrays.from_bytes(encoding[1:], data[start:end]) if encoding else values.decode(view[start:end])
+        for encoding, (start, end) in zip(encodings, spans, strict=True)
     ]
-    letters = {form[:1] for form in kinds}
+    letters = {encoding[:1] for encoding in distinct}
     if letters == {_JAGGED} and is_jagged(items):
         import torch
 
@@ -94,6 +101,6 @@ def decode(data: bytearray, sizes: Sequence[int], tensor_specs: Sequence[str]) -
 
 
 def is_jagged(items: Sequence[Any]) -> bool:
-    """Whether they are tensors that differ in nothing but their first dimension."""
+    """Returns whether the items are tensors that differ in nothing but their first dimension."""
     are_tensors = all(arrays.is_tensor(item) and item.ndim for item in items)
     return are_tensors and len({(item.dtype, item.shape[1:]) for item in items}) == 1

@@ -1,4 +1,7 @@
-"""Where one field of some consecutive rows lies. The ledger keeps pieces, so its cost is not for each row."""
+"""`Piece`: where the values of one field are, for some consecutive rows.
+
+The index keeps a record for each piece and not for each value, so its work does not grow with each row.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -8,24 +11,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 ENTRY = np.dtype([("size", "<u4"), ("length", "<u4"), ("checksum", "<u8")])
-"""What is kept of each value."""
+"""What a piece keeps of each value: its size in bytes, its length as samplers see it, and its checksum."""
 
 
 class Piece(NamedTuple):
+    """Values that lie end to end in a chunk, from the byte `start` on."""
+
     chunk: str
     start: int
     entries: bytes
-    tensor_specs: str
-    """A line for each row, or one for all."""
+    """An `ENTRY` for each row."""
+    encodings: str
+    """A line for each row that says how to decode its value, or one line if they are all the same."""
 
     @classmethod
-    def build(cls, chunk: str, start: int, entries: NDArray[np.void], tensor_specs: Sequence[str]) -> Self:
-        return cls(
-            chunk,
-            start,
-            entries.tobytes(),
-            tensor_specs[0] if len(set(tensor_specs)) == 1 else "\n".join(tensor_specs),
-        )
+    def build(cls, chunk: str, start: int, entries: NDArray[np.void], encodings: Sequence[str]) -> Self:
+        joined = encodings[0] if len(set(encodings)) == 1 else "\n".join(encodings)
+        return cls(chunk, start, entries.tobytes(), joined)
 
     @property
     def rows(self) -> int:
@@ -33,30 +35,33 @@ class Piece(NamedTuple):
 
     @property
     def table(self) -> NDArray[np.void]:
+        """The entries as an array."""
         return np.frombuffer(self.entries, ENTRY)
 
     @property
     def size(self) -> int:
+        """The bytes that all the values take."""
         return int(self.table["size"].sum())
 
-    def list_tensor_specs(self) -> list[str]:
-        return self.tensor_specs.split("\n") if "\n" in self.tensor_specs else [self.tensor_specs] * self.rows
+    def row_encodings(self) -> list[str]:
+        return self.encodings.split("\n") if "\n" in self.encodings else [self.encodings] * self.rows
 
     def first_difference(self, other: "Piece") -> int | None:
-        """Returns the first row whose value is another. A form's letter only names the kind of column."""
-        mine, theirs = (
-            zip(each.table.tolist(), each.list_tensor_specs(), strict=True) for each in (self, other)
-        )
-        for place, ((entry, form), (other_entry, other_form)) in enumerate(zip(mine, theirs, strict=True)):
-            if (entry, form[1:]) != (other_entry, other_form[1:]):
-                return place
-        return None
+        """Returns the position of the first row whose value differs in the other piece, if there is one."""
+        pairs = zip(self._fingerprints(), other._fingerprints(), strict=True)
+        return next((position for position, (own, others) in enumerate(pairs) if own != others), None)
 
     def cut(self, bounds: Sequence[int]) -> list[Self]:
-        """The rows between each two neighbouring bounds."""
-        table, tensor_specs = self.table, self.list_tensor_specs()
-        starts = [0, *table["size"].cumsum().tolist()]
+        """Returns a piece for the rows between each two neighbouring bounds."""
+        table = self.table
+        encodings = self.row_encodings()
+        offsets = [0, *table["size"].cumsum().tolist()]
         return [
-            self.build(self.chunk, self.start + starts[first], table[first:end], tensor_specs[first:end])
+            self.build(self.chunk, self.start + offsets[first], table[first:end], encodings[first:end])
             for first, end in pairwise(bounds)
         ]
+
+    def _fingerprints(self) -> list[object]:
+        # An encoding's first letter only names the kind of column that the value came in.
+        descriptions = [encoding[1:] for encoding in self.row_encodings()]
+        return list(zip(self.table.tolist(), descriptions, strict=True))

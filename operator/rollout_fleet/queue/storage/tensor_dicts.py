@@ -1,4 +1,4 @@
-"""A batch's columns as a TensorDict."""
+"""Converts a batch's columns to a TensorDict."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def to_tensordict(fields: Mapping[str, Any], rows: int) -> "TensorDict":
-    """Numbers become tensors, ragged tensors become jagged ones, and the rest is kept as non-tensor data."""
+    """Returns numbers as tensors, ragged tensors as jagged ones, and the rest as non-tensor data."""
     try:
         from tensordict import TensorDict
     except ModuleNotFoundError as error:
@@ -24,23 +24,28 @@ def _convert(column: Any) -> Any:
     import torch
     from tensordict import NonTensorData, NonTensorStack
 
-    if arrays.is_tensor(column := _as_tensor(column)):
+    column = _as_tensor(column)
+    if arrays.is_tensor(column):
         return column
     if not len(column):
         return torch.empty(0)
     items = [_as_tensor(item) for item in column]
     if columns.is_jagged(items):
         return torch.nested.as_nested_tensor(items, layout=torch.jagged)
-    if all(arrays.is_tensor(item) and not item.ndim and item.dtype == items[0].dtype for item in items):
+    if all(_is_scalar_tensor(item) and item.dtype == items[0].dtype for item in items):
         return torch.stack(items)
-    numbers = [item.item() if arrays.is_tensor(item) and not item.ndim else item for item in items]
+    numbers = [item.item() if _is_scalar_tensor(item) else item for item in items]
     if (dtype := _exact_dtype(numbers)) is not None:
         return torch.tensor(numbers, dtype=dtype)
     return NonTensorStack(*(NonTensorData(item) for item in column))
 
 
+def _is_scalar_tensor(value: Any) -> bool:
+    return arrays.is_tensor(value) and not value.ndim
+
+
 def _exact_dtype(items: list[Any]) -> Any:
-    """One that holds them all unchanged, if they are numbers and there is one."""
+    """Returns a dtype that holds all the items unchanged, or None if there is none."""
     import torch
 
     kinds = set(map(type, items))

@@ -1,4 +1,8 @@
-"""One value as MessagePack, with extension types for what that would change or refuse. Nothing is pickled."""
+"""Encodes one Python value as MessagePack, so that it returns exactly as it went in.
+
+What MessagePack would change or refuse gets an extension type. Nothing is pickled, so reading a queue never
+runs code from it.
+"""
 
 from collections.abc import Mapping
 from enum import IntEnum
@@ -14,21 +18,24 @@ _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 
 
 class _Kind(IntEnum):
+    """The codes of the extension types. They are part of the stored format."""
+
     ARRAY = 1
     SCALAR = 2
     TUPLE = 3
     LONG_INTEGER = 4
     BROKEN_TEXT = 5
-    """Has lone surrogates, which UTF-8 refuses."""
+    """Text with lone surrogates, which UTF-8 refuses."""
     PAIRS = 6
     """A dict with a key that needs one of these types."""
 
 
 def encode(value: object) -> bytes:
-    """Raises TypeError or ValueError with a phrase that says what is wrong with the value."""
+    """Returns the value's bytes, or raises TypeError or ValueError with a phrase that says what is wrong."""
     try:
         return msgpack.encode(_prepare(value, 0, _PLAIN))
     except (OverflowError, UnicodeEncodeError):
+        # Huge integers and broken text are rare, so only this second pass looks for them.
         return msgpack.encode(_prepare(value, 0, _PLAIN - {int, str}))
 
 
@@ -37,7 +44,7 @@ def decode(data: arrays.Buffer) -> Any:
 
 
 def _prepare(value: Any, depth: int, plain: frozenset[type]) -> object:
-    """Values of a type in `plain` are passed without a look."""
+    """Returns the value in types that MessagePack keeps. The types in `plain` are passed on unchecked."""
     kind = type(value)
     if kind in plain:
         return value

@@ -1,0 +1,1 @@
+"""The SQLite database under the index: its tables, its connections, and what it needs from the disk."""

@@ -20,6 +20,7 @@ _inherited: set[_File] = set()
 
 
 def connect(path: Path, create: bool) -> sqlite3.Connection:
+    """Opens the database. Raises `QueueError` if it is absent, or was open when this process was forked."""
     if not path.exists():
         if not create:
             raise QueueError(
@@ -38,6 +39,7 @@ def connect(path: Path, create: bool) -> sqlite3.Connection:
 
 
 def close(connection: sqlite3.Connection) -> None:
+    """Closes the connection, unless it was inherited or is closed already."""
     if connection in _open:
         connection.close()
         del _open[connection]
@@ -48,11 +50,11 @@ def _identify(path: Path) -> _File:
     return status.st_dev, status.st_ino
 
 
-def _disown() -> None:
+def _disown_after_fork() -> None:
     for connection, file in _open.items():
         _inherited.add(file)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(connection))  # or the interpreter's exit would close it
     _open.clear()
 
 
-os.register_at_fork(after_in_child=_disown)
+os.register_at_fork(after_in_child=_disown_after_fork)

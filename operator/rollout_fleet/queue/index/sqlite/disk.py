@@ -1,14 +1,14 @@
-"""What the ledger needs from its disk: a local file system, writes that last, and room when it is full."""
+"""What the index needs from its disk: a local file system, writes that last, and room when it is full."""
 
 import contextlib
-import errno
 import os
 import threading
 from pathlib import Path
 
 import psutil
 
-from rollout_fleet.queue.errors import DiskFull, QueueError
+from rollout_fleet.queue.errors import QueueError, as_write_error
+from rollout_fleet.runtime import randomness
 from rollout_fleet.runtime.durable import sync_file
 
 _NETWORK_FILE_SYSTEMS = frozenset(
@@ -18,10 +18,11 @@ _NETWORK_FILE_SYSTEMS = frozenset(
 """`fuse` stands for sshfs, gcsfuse, s3fs, JuiceFS and the like, whose type is `fuse` or `fuse.NAME`."""
 _LOCAL_FUSE = frozenset({"fuse.fuse-overlayfs", "fuse.fuse2fs"})
 
-_SPARE_BYTES = 2**20
-_ROW_BYTES, _MOST_ROWS = 512, 16_384
-"""The ledger grows by less than this with each batch read. Room is kept for so many, of one row each."""
-_STEP_BYTES = 2**17
+_MIN_SPARE_BYTES = 2**20
+_BYTES_PER_READ = 512
+"""The index grows by less than this with each batch that is read, and a batch may be a single row."""
+_MAX_SPARE_READS = 16_384
+_BLOCK_BYTES = 2**17
 
 
 def check_local(folder: Path) -> None:
@@ -29,38 +30,34 @@ def check_local(folder: Path) -> None:
     mounts = [each for each in psutil.disk_partitions(all=True) if folder.is_relative_to(each.mountpoint)]
     # Of two mounts at one path, the later hides the earlier.
     mount = max(reversed(mounts), key=lambda each: len(each.mountpoint), default=None)
-    if mount and mount.fstype.partition(".")[0] in _NETWORK_FILE_SYSTEMS and mount.fstype not in _LOCAL_FUSE:
+    if mount and _is_remote(mount.fstype):
         raise QueueError(
             f"{folder} is on a network file system ({mount.fstype}, mounted at {mount.mountpoint}), where "
-            "the queue's ledger can be corrupted. Choose a folder on a local disk. Other machines can reach "
+            "the queue's index can be corrupted. Choose a folder on a local disk. Other machines can reach "
             "it through shared_queue()."
         )
 
 
-def is_full(error: OSError) -> bool:
-    return error.errno in (errno.ENOSPC, errno.EDQUOT)
-
-
-def refuse_write(folder: Path) -> DiskFull:
-    return DiskFull(
-        f"The disk of {folder} is full, so nothing was written. The queue can still be read, cleared and "
-        "deleted. Set max_bytes to keep it within the disk."
-    )
+def _is_remote(file_system: str) -> bool:
+    family = file_system.partition(".")[0]
+    return family in _NETWORK_FILE_SYSTEMS and file_system not in _LOCAL_FUSE
 
 
 class GroupCommit:
     """Puts committed transactions on the disk, by syncing SQLite's write-ahead log.
 
-    SQLite's own `synchronous = FULL` would wait for the disk once for each transaction, with the ledger
+    SQLite's own `synchronous = FULL` would wait for the disk once for each transaction, with the index
     locked. Here the lock is free by then, and one sync serves all who committed before it began.
     """
 
     def __init__(self, log: Path) -> None:
         self._log = log
         self._lock = threading.Lock()
-        self._begun = self._finished = 0
+        self._begun = 0
+        self._finished = 0
 
     def sync(self) -> None:
+        """Returns once a sync that began after this call has finished, whichever thread made it."""
         needed = self._begun + 1
         with self._lock:
             if self._finished < needed:
@@ -72,23 +69,25 @@ class GroupCommit:
 
 
 class SpareSpace:
-    """A file that holds disk space for the ledger, since even reading and clearing a queue write to it."""
+    """A file that holds disk space for the index, since even reading and clearing a queue write to it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def keep(self, ledger_bytes: int, rows: int) -> None:
-        """Grows to hold the ledger twice: once to copy its log into it, and once to log its clearing."""
-        lacking = _SPARE_BYTES + 2 * ledger_bytes + _ROW_BYTES * min(rows, _MOST_ROWS) - self._size()
+    def keep(self, index_bytes: int, rows: int) -> None:
+        """Grows to hold the index twice: once to copy its log into it, and once to log its clearing."""
+        needed = _MIN_SPARE_BYTES + 2 * index_bytes + _BYTES_PER_READ * min(rows, _MAX_SPARE_READS)
+        lacking = needed - self._size()
         if lacking <= 0:
             return
-        block = os.urandom(_STEP_BYTES)  # zeros would take no room on a disk that compresses
+        # Zeros would take no room on a disk that compresses.
+        block = randomness.source().randbytes(_BLOCK_BYTES)
         try:
             with self.path.open("ab") as file:
-                for _ in range(0, lacking, _STEP_BYTES):
+                for _ in range(0, lacking, _BLOCK_BYTES):
                     file.write(block)
         except OSError as error:
-            raise refuse_write(self.path.parent) if is_full(error) else error from None
+            raise as_write_error(error, self.path.parent) from None
 
     def release(self, count: int) -> bool:
         """Frees that many bytes. Returns False if none were left."""

@@ -1,4 +1,8 @@
-"""The ledger's tables. Keys have no declared type, so that the id 1 and the id "1" stay apart."""
+"""The index's tables, as a script for each stored format.
+
+Keys have no declared type, so that the id 1 and the id "1" stay apart. Times are Unix times, since a deadline
+must outlast the process that set it. In a query, `+lease` keeps SQLite from using the index on that column.
+"""
 
 APPLICATION_ID = int.from_bytes(b"RFTQ")
 
@@ -6,9 +10,12 @@ LIVE, FREED, LOST = range(3)
 """A row's states. One that has left keeps its id, so that a repeated write cannot bring it back."""
 
 _FORMAT_1 = """
+-- One record, with the settings and the change counter.
 CREATE TABLE queue (
     payloads TEXT, max_rows INTEGER, max_bytes INTEGER, free_after TEXT, changes INTEGER, is_deleted INTEGER
 );
+
+-- `written` counts all the rows that it has had, and so is the seq of the next.
 CREATE TABLE partitions (
     id INTEGER PRIMARY KEY, name TEXT UNIQUE,
     written INTEGER DEFAULT 0, rows INTEGER DEFAULT 0, bytes INTEGER DEFAULT 0, lost INTEGER DEFAULT 0
@@ -21,16 +28,17 @@ CREATE TABLE writers (
 );
 CREATE INDEX writers_by_partition ON writers (part_name);
 
--- `seq` is a row's place in its partition.
+-- The seq of each row's id, also after the row has left.
 CREATE TABLE keys (part INTEGER, key, seq INTEGER, PRIMARY KEY (part, key)) WITHOUT ROWID;
 
--- `lead` is the seq of the group's first row. The epoch and the version are the oldest in the group.
+-- The row ranges. `lead` is the seq of the group's first row. The version is the oldest in the group.
 CREATE TABLE runs (
     part INTEGER, seq INTEGER, rows INTEGER, group_key, lead INTEGER, group_size INTEGER,
     epoch INTEGER, version INTEGER, state INTEGER, keys BLOB, PRIMARY KEY (part, seq)
 );
 CREATE INDEX runs_by_group ON runs (part, group_key) WHERE group_key IS NOT NULL;
 
+-- Where one field of one range is stored. `forms` has the values' encodings.
 CREATE TABLE pieces (
     part INTEGER, seq INTEGER, field TEXT, chunk INTEGER, rows INTEGER, size INTEGER,
     start INTEGER, entries BLOB, forms TEXT, PRIMARY KEY (part, seq, field)
@@ -49,7 +57,7 @@ CREATE TABLE tasks (
     wanted INTEGER DEFAULT 0, in_groups INTEGER DEFAULT 0, UNIQUE (part, name)
 );
 
--- The runs that a task has yet to finish. `missing` counts the fields that it still waits for.
+-- The ranges that a task has yet to finish. `missing` counts the fields that it still waits for.
 CREATE TABLE todo (
     task INTEGER, seq INTEGER, rows INTEGER, lead INTEGER, group_size INTEGER, epoch INTEGER, version INTEGER,
     missing INTEGER, lease INTEGER, PRIMARY KEY (task, seq)
@@ -60,8 +68,8 @@ CREATE INDEX todo_leased ON todo (lease) WHERE lease IS NOT NULL;
 CREATE INDEX todo_by_version ON todo (task, version) WHERE version IS NOT NULL;
 CREATE INDEX todo_by_epoch ON todo (task, epoch) WHERE epoch IS NOT NULL;
 
--- A lease with no token is a share that was dealt to a rank, and waits for that rank. One `is_parked`
--- if its holder asked for another batch in vain, and so may not end it before that comes.
+-- A lease with no token is a share that was dealt to a rank, and waits for that rank. A lease is parked
+-- while its holder waits for another batch, and so may not end it before that one comes.
 CREATE TABLE leases (
     id INTEGER PRIMARY KEY AUTOINCREMENT, task INTEGER, rank INTEGER, ranks INTEGER,
     token TEXT UNIQUE, seconds REAL, deadline REAL, is_parked INTEGER DEFAULT 0
@@ -101,7 +109,8 @@ CREATE TRIGGER group_emptied AFTER UPDATE ON ready_groups WHEN new.rows = 0 BEGI
 ALTER TABLE chunks ADD COLUMN token TEXT;
 ALTER TABLE chunks ADD COLUMN task INTEGER;
 
--- These tell which task is the trainer's. `writes` says that it has given rows more fields.
+-- These tell which task is the trainer's. `last_ask` is a `LastRead` as JSON, and `writes` says that the
+-- task has given rows more fields.
 ALTER TABLE tasks ADD COLUMN last_ask TEXT;
 ALTER TABLE tasks ADD COLUMN writes INTEGER DEFAULT 0;
 ALTER TABLE tasks ADD COLUMN read_before_publish INTEGER DEFAULT 0;
@@ -124,7 +133,7 @@ CREATE TABLE prompts (
 CREATE INDEX prompts_by_lead ON prompts (part, lead);
 CREATE INDEX prompts_presumed ON prompts (part) WHERE stage = 5;
 
--- The stages that groups have reached, until their writer has heard of them.
+-- The `StageEvent`s that their writer has yet to see.
 CREATE TABLE news (id INTEGER PRIMARY KEY AUTOINCREMENT, writer TEXT, prompt INTEGER, stage INTEGER);
 CREATE INDEX news_by_writer ON news (writer, id);
 """

@@ -16,7 +16,7 @@ from rollout_fleet import Group, QueueError, Trajectory, TrajectoryQueue, Weight
 from rollout_fleet.queue.samplers import balance
 from rollout_fleet.queue.storage import columns
 
-SAMPLE = Path(__file__).parent / "samples/queue-format-1"
+SAMPLE = Path(__file__).parents[1] / "samples/queue-format-1"
 DTYPES = [
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint16, torch.uint64),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128),
@@ -68,8 +68,8 @@ def plain(value):
 
 
 def round_trip(column):
-    data, sizes, tensor_specs, _ = columns.encode("x", column)
-    return columns.decode(bytearray(data), sizes, tensor_specs)
+    data, sizes, encodings, _ = columns.encode("x", column)
+    return columns.decode(bytearray(data), sizes, encodings)
 
 
 @given(st.lists(values, max_size=3))
@@ -130,10 +130,10 @@ SAMPLE_GROUP = Group(
 )
 
 
-@pytest.mark.parametrize("stamp", [1, 2])
-def test_a_queue_of_each_format_is_read(tmp_path, stamp):
+@pytest.mark.parametrize("stored_format", [1, 2])
+def test_a_queue_of_each_format_is_read(tmp_path, stored_format):
     with TrajectoryQueue(
-        shutil.copytree(SAMPLE.with_name(f"queue-format-{stamp}"), tmp_path / "queue")
+        shutil.copytree(SAMPLE.with_name(f"queue-format-{stored_format}"), tmp_path / "queue")
     ) as queue:
         batch = queue.get("train", list(SAMPLE_FIELDS), 1, sampler=WholeGroups(), timeout=0)
         rollouts = queue.partition("rollouts").get(
@@ -150,12 +150,12 @@ def test_a_queue_of_each_format_is_read(tmp_path, stamp):
     ("change", "complaint"),
     [("user_version = 3", "needs a newer"), ("application_id = 5", "another program's")],
 )
-def test_a_ledger_that_it_does_not_know_is_left_alone(tmp_path, change, complaint):
-    ledger = shutil.copytree(SAMPLE, tmp_path / "queue") / "ledger.sqlite"
-    with closing(sqlite3.connect(ledger)) as database:
+def test_an_index_that_it_does_not_know_is_left_alone(tmp_path, change, complaint):
+    index = shutil.copytree(SAMPLE, tmp_path / "queue") / "ledger.sqlite"
+    with closing(sqlite3.connect(index)) as database:
         database.execute(f"PRAGMA {change}")
-    before = ledger.read_bytes()
+    before = index.read_bytes()
 
     with pytest.raises(QueueError, match=complaint):
-        TrajectoryQueue(ledger.parent)
-    assert ledger.read_bytes() == before
+        TrajectoryQueue(index.parent)
+    assert index.read_bytes() == before

@@ -7,16 +7,10 @@ import pytest
 
 from rollout_fleet import QueueError, TrajectoryQueue, WeightVersion, WholeGroups
 from rollout_fleet.queue.index import partitions, writing
-from rollout_fleet.queue.messages import Write, Writer
+from rollout_fleet.queue.messages import Writer, WriteRequest
 from tests.support.waiting import soon
-from tests.unit.agent.test_probe import model
 
 FIELDS = TrajectoryQueue.TRAJECTORY_FIELDS
-
-
-@pytest.fixture
-async def run(rig, simulated_fleet):
-    return await rig.begin(simulated_fleet, model(0))
 
 
 async def read_all(queue, fields=FIELDS, **more):
@@ -109,13 +103,13 @@ async def test_the_ranks_of_an_earlier_run_neither_end_a_partition_nor_keep_it_o
         backend.run(
             partitions.add_writer, "default", Writer(f"old {rank}", "old", run.epoch - 1, rank, 2), []
         )
-        backend.run(partitions.note_writer, f"old {rank}", rank != dead_rank, None)
+        backend.run(partitions.set_writer_state, f"old {rank}", rank != dead_rank, None)
 
     for rank in range(2):
         await run.rollouts(["a", "b"], max_tokens=1, rank=rank, world_size=2, queue=queue).wait()
-        assert backend.run(partitions.ending, "default").is_finished == (rank == 1)
+        assert backend.run(partitions.status, "default").is_finished == (rank == 1)
     with pytest.raises(QueueError, match="has taken over"):
-        backend.run(writing.commit, Write("default", [], epoch=run.epoch - 1))
+        backend.run(writing.commit, WriteRequest("default", [], epoch=run.epoch - 1))
 
 
 async def test_a_stream_replaces_one_that_was_closed_after_an_error(run, queue):

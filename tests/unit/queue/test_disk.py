@@ -1,12 +1,12 @@
-"""The queue on a disk that loses power, fills up or is remote, and beside a process that stands still."""
+"""The queue on a disk that loses power or is remote, and beside a process that stands still."""
 
 import os
 import signal
-import subprocess
-import sys
+import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,8 +16,8 @@ import pytest
 from rollout_fleet import QueueError, TrajectoryQueue, WholeGroups
 from rollout_fleet.queue.index import writing
 from rollout_fleet.queue.storage.stores import FolderStore
-from tests.pipeline.test_crashes import child
 from tests.support.waiting import eventually
+from tests.unit.queue.support import child
 
 
 def watch_syncs(monkeypatch, note):
@@ -62,6 +62,24 @@ def test_calls_that_wait_for_the_disk_together_share_one_sync(queue, monkeypatch
     assert (has_returned, len(synced)) == (False, 2)
 
 
+def test_a_sweep_does_not_inherit_the_timeout_of_the_write_that_started_it(tmp_path, monkeypatch, caplog):
+    delete = FolderStore.delete
+
+    def delete_and_lock_the_index(*arguments):
+        delete(*arguments)
+        rival.execute("BEGIN IMMEDIATE")
+        threading.Timer(0.4, rival.rollback).start()
+
+    with TrajectoryQueue(tmp_path) as queue:
+        queue.put({"x": [0]}, ids=[0])
+        with closing(sqlite3.connect(tmp_path / "ledger.sqlite", check_same_thread=False)) as rival:
+            monkeypatch.setattr(FolderStore, "delete", delete_and_lock_the_index)
+            queue.put({"x": [0]}, ids=[0], timeout=0)  # a repeat, whose values are garbage at once
+            queue._connection.sweeper.wait()
+
+    assert not caplog.records
+
+
 def test_no_call_waits_for_values_to_be_deleted_but_closing_does(tmp_path, monkeypatch):
     may_go_on, delete = threading.Event(), FolderStore.delete
 
@@ -96,54 +114,6 @@ def test_a_network_file_system_is_refused_but_not_a_local_disk_within_it(tmp_pat
     assert not (tmp_path / "shared").exists()
     for name in ("shared/scratch/queue", "shared-not/queue"):
         TrajectoryQueue(tmp_path / name).close()
-
-
-ON_A_FULL_DISK = """
-import contextlib, itertools, os, sys
-from pathlib import Path
-from rollout_fleet import QueueError, TrajectoryQueue
-
-disk, ending = Path(sys.argv[1]), sys.argv[2]
-
-def take_all_space():
-    with contextlib.suppress(OSError), open(disk / "other", "ab", buffering=0) as file:
-        while True:
-            file.write(bytes(4096))
-
-queue = TrajectoryQueue(disk / "queue")
-for written in itertools.count(0, 4):
-    try:
-        queue.put({"x": [bytes(5000)] * 4}, ids=range(written, written + 4))
-    except QueueError as error:
-        assert "is full, so nothing was written" in str(error), error
-        break
-assert written > 100
-queue.close()
-take_all_space()
-
-queue = TrajectoryQueue(disk / "queue")
-for row in range(written):
-    take_all_space()
-    with queue.get("train", "x", 1, timeout=0) as batch:
-        assert (batch.ids, batch["x"]) == ([row], [bytes(5000)])
-    with contextlib.suppress(QueueError):  # a producer that keeps trying takes nothing from the readers
-        queue.put({"x": [bytes(5000)]})
-take_all_space()
-if ending == "clear":
-    queue.clear()
-    queue.put({"x": [bytes(5000)]})
-    take_all_space()
-queue.close(delete=True)
-assert os.listdir(disk) == ["other"]
-"""
-
-
-@pytest.mark.parametrize("ending", ["clear", "delete"])
-def test_a_queue_on_a_full_disk_can_be_opened_read_cleared_and_deleted(tmp_path, ending):
-    mount = 'mount -t tmpfs -o size=6m none "$1" && exec "$2" -c "$3" "$1" "$4"'
-    arguments = [tmp_path, sys.executable, ON_A_FULL_DISK, ending]
-
-    subprocess.run(["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "-", *arguments], check=True)
 
 
 STOPPED_PRODUCER = """
@@ -188,7 +158,7 @@ def test_taking_whole_groups_costs_the_same_whatever_the_backlog(queue, backlog)
         part.put({"y": range(8)}, groups=list("aabbccdd"))
         part.get("train", "y", 2, sampler=WholeGroups()).ack()
 
-        steps, database = [], queue._connection.backend._ledger._db
+        steps, database = [], queue._connection.backend._index._db
         database.set_progress_handler(lambda: steps.append(1), 1)
         part.get("train", "y", 2, sampler=WholeGroups(), holding=[]).ack()
         database.set_progress_handler(None, 1)

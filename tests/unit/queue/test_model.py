@@ -1,7 +1,7 @@
 """The queue against a model of plain dicts, through crashed writers and readers, repeats and restarts."""
 
 import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from unittest.mock import patch
@@ -13,13 +13,14 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from rollout_fleet import LeaseLost, QueueError, TrajectoryQueue, WholeGroups
 from rollout_fleet.queue.index import writing
-from rollout_fleet.queue.index.sqlite.database import QueueIndex
 from rollout_fleet.queue.messages import NotYet
+from rollout_fleet.runtime.world import World
+from tests.unit.queue.support import SkippingClock
 
 GROUP_SIZE, MAX_ROWS, LEASE_SECONDS = 2, 8, 10_000
 FIELDS = {"reward": ["text"], "train": ["text", "reward"]}
 row_ids = st.lists(st.integers(0, 11), min_size=1, max_size=6, unique=True)
-runs_of_ids = st.integers(0, 8).map(lambda first: list(range(first, first + 4)))
+consecutive_ids = st.integers(0, 8).map(lambda first: list(range(first, first + 4)))
 
 
 def group_of(row):
@@ -53,9 +54,12 @@ class Lease:
 class QueueMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.folder, self.now, self.written = tempfile.TemporaryDirectory(), 1.0, 0
-        self.clock = patch.object(QueueIndex, "now", staticmethod(lambda: self.now))
-        self.clock.start()
+        self.folder = tempfile.TemporaryDirectory()
+        self.written = 0
+        self.clock = SkippingClock()
+        self.surroundings = ExitStack()
+        self.surroundings.enter_context(World(clock=self.clock).entered())
+        self.surroundings.enter_context(patch("os.fsync"))  # nothing here loses power
         self.rows, self.leases, self.handles = {}, [], []
         self.trainer_waits = False
         self.open()
@@ -71,7 +75,7 @@ class QueueMachine(RuleBasedStateMachine):
         for handle in self.handles[:-1]:
             handle.close()
         self.queue.close(delete=True)
-        self.clock.stop()
+        self.surroundings.close()
         assert not Path(self.folder.name).exists()
         self.folder.cleanup()
 
@@ -101,7 +105,7 @@ class QueueMachine(RuleBasedStateMachine):
             self.rows[row].values.setdefault(name, value)
 
     @rule(
-        ids=row_ids | runs_of_ids,
+        ids=row_ids | consecutive_ids,
         name=st.sampled_from(["text", "text", "reward"]),
         version=st.integers(0, 3),
         fate=st.sampled_from(["returns", "returns", "returns", "dies before", "dies after"]),
@@ -204,7 +208,7 @@ class QueueMachine(RuleBasedStateMachine):
     @rule()
     def everything_stands_still_and_a_new_process_starts(self):
         """The old readers may be dead, or may wake up later."""
-        self.now += LEASE_SECONDS + 1
+        self.clock.skip(LEASE_SECONDS + 1)
         for lease in self.leases:
             lease.is_late = True
         self.open()

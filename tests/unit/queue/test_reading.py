@@ -9,8 +9,8 @@ import torch
 from tensordict import TensorDict
 
 from rollout_fleet import Balanced, QueueError, RowsLost, TrajectoryQueue, WeightVersion, WholeGroups
-from tests.pipeline.waiters import watch_waiters
 from tests.support.waiting import eventually
+from tests.unit.queue.support import watch_waiters
 
 
 def numbered(queue, *ids, **more):

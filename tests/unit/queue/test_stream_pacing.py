@@ -6,15 +6,10 @@ import json
 import pytest
 
 from rollout_fleet import Balanced, QueueError, RowsLost, TrajectoryQueue, WeightVersion, WholeGroups
+from tests.support.models.toy_serving import model
 from tests.support.waiting import soon
-from tests.unit.agent.test_probe import model
 
 FIELDS = TrajectoryQueue.TRAJECTORY_FIELDS
-
-
-@pytest.fixture
-async def run(rig, simulated_fleet):
-    return await rig.begin(simulated_fleet, model(0))
 
 
 def prompts(count):
@@ -211,7 +206,7 @@ async def test_ranks_of_a_stream_share_the_demand_of_the_trainers_ranks(run, que
 @pytest.mark.parametrize("max_staleness", [1, None])
 @pytest.mark.parametrize("keeps_queue", [True, False])
 async def test_a_resume_delivers_once_each_prompt_that_the_checkpoint_has_not_had(
-    simulated_fleet, run, queue, max_staleness, keeps_queue
+    fleet, run, queue, max_staleness, keeps_queue
 ):
     options = {"group_size": 2, "max_tokens": 1, "max_staleness": max_staleness}
     stream, first = run.rollouts(prompts(40), queue=queue, **options), Trainer(run, queue)
@@ -222,7 +217,7 @@ async def test_a_resume_delivers_once_each_prompt_that_the_checkpoint_has_not_ha
     held = await asyncio.to_thread(queue.get, "train", FIELDS, 1, sampler=WholeGroups(), timeout=30)
     await stream._stop()
 
-    resumed = await simulated_fleet.begin(model(3), version=3)
+    resumed = await fleet.begin(model(3), version=3)
     queue = queue if keeps_queue else queue.partition("new")
     resumed.rollouts(prompts(40), queue=queue, state=json.loads(saved), **options)
     held.release()

@@ -2,32 +2,17 @@
 
 import gc
 import pickle
-import subprocess
 import sys
 import threading
-import time
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
-from rollout_fleet import LeaseLost, QueueError, TrajectoryQueue
+from rollout_fleet import Balanced, LeaseLost, QueueError, TrajectoryQueue
+from rollout_fleet.queue.index import leases, reading, writing
 from rollout_fleet.queue.index.sqlite.database import QueueIndex
 from tests.support.waiting import eventually
-
-
-@contextmanager
-def child(script, *arguments):
-    """It is killed with SIGKILL at the end of the block."""
-    preamble = "import sys; from rollout_fleet import TrajectoryQueue\n"
-    with subprocess.Popen(
-        [sys.executable, "-uc", preamble + script, *arguments], stdout=subprocess.PIPE
-    ) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
+from tests.unit.queue.support import child
 
 WRITER = """
 queue = TrajectoryQueue(sys.argv[1])
@@ -70,30 +55,27 @@ def test_a_killed_consumers_batch_is_handed_out_again(queue, tmp_path):
     assert queue.get("train", "x", 2, timeout=60).ids == ["a", "b"]
 
 
-def test_a_lease_is_renewed_while_its_batch_is_held_and_not_once_it_is_forgotten(tmp_path, monkeypatch):
-    clock = [time.time()]
-    monkeypatch.setattr(QueueIndex, "now", staticmethod(lambda: clock[0]))
+def test_a_lease_is_renewed_while_its_batch_is_held_and_not_once_it_is_forgotten(tmp_path, wall_clock):
     with TrajectoryQueue(tmp_path, lease_seconds=0.05) as queue:
         queue.put({"x": [0]})
         batch = queue.get("train", "x", 1)
-        clock[0] += 100
-        eventually(
-            lambda: queue._connection.backend.run(QueueIndex.value, "SELECT deadline FROM leases") > clock[0]
-        )
+        wall_clock.skip(100)
+        backend = queue._connection.backend
+        eventually(lambda: backend.run(QueueIndex.value, "SELECT deadline FROM leases") > wall_clock.time())
         with pytest.raises(TimeoutError):
             queue.get("train", "x", 1, timeout=0)
 
         del batch
         gc.collect()
         eventually(lambda: queue._connection._renewer is None)
-        clock[0] += 100
+        wall_clock.skip(100)
         assert queue.get("train", "x", 1, timeout=0)["x"] == [0]
 
 
-def test_a_reader_that_lost_its_lease_can_neither_write_nor_acknowledge(queue, monkeypatch):
+def test_a_reader_that_lost_its_lease_can_neither_write_nor_acknowledge(queue, wall_clock):
     queue.put({"x": [0]})
     late = queue.get("reward", "x", 1)
-    monkeypatch.setattr(QueueIndex, "now", staticmethod(lambda: time.time() + 100))
+    wall_clock.skip(100)
     again = queue.get("reward", "x", 1, timeout=0)
 
     for call in (lambda: late.write({"reward": [-1]}), late.ack):
@@ -103,7 +85,9 @@ def test_a_reader_that_lost_its_lease_can_neither_write_nor_acknowledge(queue, m
     assert queue.get("train", "reward", 1)["reward"] == [1]
 
 
-def test_the_values_of_a_write_that_broke_off_are_deleted_an_hour_later(queue, tmp_path, monkeypatch):
+def test_the_values_of_a_write_that_broke_off_are_deleted_an_hour_later(
+    queue, tmp_path, monkeypatch, wall_clock
+):
     store, files = queue._connection.store, tmp_path / "queue/payloads"
     write = store.write
     with monkeypatch.context() as patched, pytest.raises(SystemExit):
@@ -113,10 +97,27 @@ def test_the_values_of_a_write_that_broke_off_are_deleted_an_hour_later(queue, t
     queue.put({"x": [1]})
     assert orphan.exists()
 
-    monkeypatch.setattr(QueueIndex, "now", staticmethod(lambda: time.time() + 3601))
+    wall_clock.skip(3601)
     queue.put({"x": [2]})
     eventually(lambda: not orphan.exists())
     assert queue.get("train", "x", 2)["x"] == [1, 2]
+
+
+def test_a_call_that_is_sent_twice_counts_once(queue, monkeypatch):
+    """Ray sends a call again if the actor died before it answered."""
+    run = queue._connection.backend.run
+
+    def twice(operation, *arguments):
+        if operation in (writing.commit, reading.take, reading.claim, leases.acknowledge):
+            run(operation, *arguments)
+        return run(operation, *arguments)
+
+    monkeypatch.setattr(queue._connection.backend, "run", twice)
+    queue.put({"x": [0, 1, 2]})
+    for sampler, expected in ((None, [0]), (lambda rows, _: rows[-1:], [2]), (Balanced(0, 1, by="x"), [1])):
+        with queue.get("train", "x", 1, sampler=sampler, timeout=0) as batch:
+            assert batch["x"] == expected
+    assert (queue.stats().rows, queue.stats().tasks["train"].done) == (3, 3)
 
 
 def test_an_error_in_the_block_puts_the_batch_back(queue):

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rollout_fleet import Balanced, QueueError, TrajectoryQueue, WholeGroups
-from tests.pipeline.waiters import watch_waiters
 from tests.support.waiting import eventually
+from tests.unit.queue.support import watch_waiters
 
 
 def only_full_batches(rows, size):

@@ -1,0 +1,72 @@
+"""The stream's `timeout`, which is meant for a sample that hangs and not for one that waits its turn."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+
+class SampleTimeout(TimeoutError):
+    """A sample, its reward or its group's `keep` passed the stream's `timeout`."""
+
+
+@dataclass(eq=False)
+class SampleTimer:
+    """The time that a sample has run. It stands still while the sample waits for the fleet."""
+
+    min_version: int
+    seconds: float = 0
+    is_queued: bool = False
+    """Whether its request waits in the concurrency limiter."""
+    was_running: bool = False
+    """Whether it was running at the last tick. Only an interval that it ran through counts."""
+
+
+class SampleTimeouts:
+    """Ends the samples and callbacks of one stream that take too long."""
+
+    def __init__(self, timeout: float | None) -> None:
+        self._timeout = timeout
+        self._deadlines: dict[SampleTimer, asyncio.Timeout] = {}
+
+    def remaining(self, spent: float) -> float | None:
+        return None if self._timeout is None else self._timeout - spent
+
+    def tick(self, seconds: float, served: int | None) -> None:
+        """Adds the seconds to each running sample's timer, and ends the samples whose time is up.
+
+        `served` is the version that the fleet serves, or None while it makes no tokens.
+        """
+        for timer, deadline in list(self._deadlines.items()):
+            is_running = served is not None and timer.min_version <= served and not timer.is_queued
+            if is_running and timer.was_running:
+                timer.seconds += seconds
+            timer.was_running = is_running
+            if self._timeout and timer.seconds >= self._timeout:
+                del self._deadlines[timer]
+                deadline.reschedule(0)
+
+    @asynccontextmanager
+    async def timed_by(self, timer: SampleTimer) -> AsyncIterator[None]:
+        """Raises `SampleTimeout` in the block's place once the ticks have used up the timer."""
+        async with self.within(None, "A sample") as deadline:
+            self._deadlines[timer] = deadline
+            try:
+                yield
+            finally:
+                self._deadlines.pop(timer, None)
+
+    @asynccontextmanager
+    async def within(self, seconds: float | None, what: str) -> AsyncIterator[asyncio.Timeout]:
+        """Raises `SampleTimeout` when the time is up, even if the block catches its cancellation."""
+        try:
+            async with asyncio.timeout(seconds) as deadline:
+                yield deadline
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+        if deadline.expired():
+            raise SampleTimeout(
+                f"{what} did not finish within the timeout of {self._timeout:g} s. Raise timeout, or "
+                "give on_error='skip' to go on without such groups."
+            )
