@@ -4,7 +4,7 @@ from rollout_fleet.agent.engine.abilities import require
 from rollout_fleet.agent.engine.interface import Engine
 from rollout_fleet.agent.proxy.gate import Gate
 from rollout_fleet.agent.replica import Replica
-from rollout_fleet.agent.state import CacheWoke
+from rollout_fleet.agent.state import CacheWoke, ReplicaState
 from rollout_fleet.api.rollout_replica import KV_CACHE, PausePolicy
 from rollout_fleet.runtime import clock
 
@@ -25,7 +25,7 @@ async def apply_pause_policy(
     policy = state.agent_spec.pause_policy_in_force
     if policy is PausePolicy.ABORT:
         await abort_running(engine, replica.gate)
-    if state.stays_asleep:
+    if state.stays_asleep or _must_wake_in_a_swap(state):
         return policy
     if not is_resumed and (state.asleep or policy is not PausePolicy.KEEP):
         await resume(replica, engine)
@@ -60,3 +60,13 @@ async def let_requests_decode(engine: Engine, gate: Gate) -> None:
     while not await gate.wait_until_idle(_DECODE_POLL_SECONDS) and clock.monotonic() < deadline:
         if (await engine.stats()).tokens_generated > before:
             return
+
+
+def _must_wake_in_a_swap(state: ReplicaState) -> bool:
+    """Returns whether the KV cache must sleep on, because nothing has checked what the weights compute.
+
+    The swap to the goal that follows does that. The base model needs no check. A replica whose goal has
+    failed admits no request, and lets those that it has finish.
+    """
+    is_trained = state.proven is not None and state.proven.uri is not None
+    return bool(state.asleep) and is_trained and state.goal.id not in state.failures
