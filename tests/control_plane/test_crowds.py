@@ -9,10 +9,10 @@ from rollout_fleet.agent.engine.vllm.api import VllmApi
 from rollout_fleet.protocol.http import COMPLETIONS_PATH, bearer
 from rollout_fleet.runtime.open_files import allow_open_files
 from tests.support.contracts.engine_contract import sample
+from tests.support.models.toy_serving import assert_true_labels
 from tests.support.models.toy_weights import save_toy
 from tests.support.rig import TOKEN, Rig
 from tests.support.waiting import soon
-from tests.unit.agent.test_agent import assert_true_labels
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Cases of docs/failures.md that span the agent, the gateway and the pod. The engines are simulated."""
+"""Failures that span the agent, the gateway and the pod. The engines are simulated."""
 
 import asyncio
 import json
@@ -6,32 +6,33 @@ from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
+from safetensors.numpy import save_file
 
 from rollout_fleet import WeightVersion
-from rollout_fleet.agent.staging import fetcher
 from rollout_fleet.plugin import launch
 from rollout_fleet.protocol.http import bearer
 from rollout_fleet.protocol.pod_group import NodeRank
 from rollout_fleet.protocol.replica import DRAIN_PATH, READY_PATH
-from tests.support.contracts.engine_contract import chunks_of, sample
+from tests.support.generating import chunks_of, sample
+from tests.support.models.toy_serving import assert_serves, has_made, hold_at
+from tests.support.models.toy_weights import toy_tensors
 from tests.support.processes import free_port
 from tests.support.rig import TOKEN
 from tests.support.simulated_engine import cold_tokens
 from tests.support.waiting import soon
-from tests.unit.agent.test_agent import assert_serves
-from tests.unit.controller import test_pods
-from tests.unit.gateway.test_continuation import post
-from tests.unit.weights.test_checkpoints import CLEAN, sharded
+from tests.unit.agent.pods import pod_spec
+from tests.unit.gateway.calls import post
+
+pytestmark = pytest.mark.virtual_time
 
 
-def hold_at(engine, length):
-    """Its sequences make no more than `length` tokens, until the test sets `engine.most` higher."""
-    decode, engine.most = engine._decode, length
-    engine._decode = lambda sequence: len(sequence.tokens) < engine.most and decode(sequence)
-
-
-def has_made(engine, length):
-    return engine.sequences and all(len(each.tokens) == length for each in engine.sequences)
+def save_shards(folder, tensors):
+    """Writes an index and one file for each tensor, and returns those files."""
+    files = {name: f"model-{n:05}-of-{len(tensors):05}.safetensors" for n, name in enumerate(tensors, 1)}
+    for name, file in files.items():
+        save_file({name: tensors[name]}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    return [folder / file for file in files.values()]
 
 
 async def probe(rig, replica, path):
@@ -39,17 +40,12 @@ async def probe(rig, replica, path):
         return response.status
 
 
-async def test_a_shard_that_comes_after_its_index_is_waited_for_while_serving(
-    rig, replica, fleet, monkeypatch
-):
-    monkeypatch.setattr(fetcher, "_POLL_SECONDS", 0.02)
-    monkeypatch.setattr(fetcher, "GRACE_SECONDS", 60)
+async def test_a_shard_that_comes_after_its_index_is_waited_for_while_serving(rig, replica, fleet):
     (folder := rig.store / "1").mkdir()
-    sharded(folder)
-    shard = folder / f"model-00002-of-{len(CLEAN):05}.safetensors"
+    shard = save_shards(folder, toy_tensors(1))[1]
     late = shard.rename(rig.store / "late")
     swap = asyncio.create_task(replica.swap(rig.update(1)))
-    await replica.until(lambda agent_status: f"{shard.name} is missing" in agent_status.activity)
+    await replica.until(lambda status: f"{shard.name} is missing" in status.activity)
     await assert_serves(fleet, 0)
     late.rename(shard)
     await swap
@@ -135,7 +131,7 @@ async def test_a_late_reply_has_the_spans_of_the_versions_that_sampled_it(rig, r
 
 async def test_with_no_seed_each_replica_samples_with_its_own(replica, fleet):
     await fleet.generate([1], group_size=4, max_tokens=1)
-    container = test_pods.engine()
+    container = pod_spec()["containers"][0]
     (index,) = [each for each in container["env"] if each["name"] == "REPLICA_INDEX"]
     across_nodes = [launch.build_flags(NodeRank.of(f"policy-{pod}", 2), "")[3] for pod in range(8)]
 
@@ -144,8 +140,8 @@ async def test_with_no_seed_each_replica_samples_with_its_own(replica, fleet):
     assert across_nodes == [f"--seed={pod // 2}" for pod in range(8)]
 
 
-async def test_no_probe_kills_an_engine_however_long_its_model_loads(rig, monkeypatch):
-    loop, looks = asyncio.get_running_loop(), []
+async def test_no_probe_kills_an_engine_however_long_its_model_loads(rig, world):
+    looks = []
 
     async def still_loading(_):
         looks.append(None)
@@ -155,11 +151,10 @@ async def test_no_probe_kills_an_engine_however_long_its_model_loads(rig, monkey
     replica = await rig.add_replica((await rig.serve(app)).url, serve=False)
     await replica.direct()
     await soon(lambda: looks)
-    time = loop.time
-    monkeypatch.setattr(loop, "time", lambda: time() + 3600)
+    world.clock.advance(3600)
     seen = len(looks)
     await soon(lambda: len(looks) > seen + 1)
-    spec = test_pods.pod()["spec"]
+    spec = pod_spec()
     deadly = [
         container[kind]["httpGet"]["path"]
         for container in spec["initContainers"] + spec["containers"]
@@ -178,7 +173,7 @@ async def test_the_streams_of_a_deleted_pod_all_end_whole(rig, replica, fleet, e
     await soon(lambda: has_made(engine, 5))
     other = await rig.add_replica()
     pre_stop = asyncio.ensure_future(rig.session.post(replica.server.url + DRAIN_PATH, headers=bearer(TOKEN)))
-    await replica.until(lambda agent_status: not agent_status.in_rotation)
+    await replica.until(lambda status: not status.in_rotation)
     assert not pre_stop.done()
     if ends_in_time:
         engine.most = 10
@@ -196,7 +191,6 @@ async def test_the_streams_of_a_deleted_pod_all_end_whole(rig, replica, fleet, e
 
 async def test_while_a_pod_is_pending_the_others_restart_once_and_then_wait(monkeypatch, capsys):
     """The kubelet starts a launcher again, after its back-off, each time that it ends."""
-    monkeypatch.setattr(launch, "BEAT_SECONDS", 0.02)
     starts, port, printed = [], free_port(), []
 
     async def start_engine(*command):

@@ -1,7 +1,15 @@
 """A replica's life as a pure state machine: its phases, its state, the events, and `step`.
 
-`_next_phase` lists every edge. Nothing here does I/O or reads the time. `plan.py` derives from a state what
-the agent does next, and `status.py` derives what it tells others.
+The usual ways through the phases are these, and `_next_phase` lists every edge:
+
+    start    STARTING -> UNPROVEN -> swap
+    swap     SWAPPING -> CHECKING -> RESUMING -> SERVING, PAUSED or WEIGHTS_AWAKE
+    revert   SWAPPING or CHECKING -> REVERTING -> RESUMING, or else REJECTED
+    sleep    PAUSED -> FALLING_ASLEEP -> ASLEEP -> WAKING -> swap
+    crash    any phase -> RESTARTING -> STARTING
+
+Nothing here does I/O or reads the time. `plan.py` derives from a state what the agent does next, and
+`status.py` derives what it tells others.
 """
 
 from collections.abc import Mapping, Set
@@ -51,10 +59,12 @@ class Phase(Enum):
 
 
 AWAKE = (Phase.SERVING, Phase.PAUSED)
+"""The phases in which the engine rests on a proven version, with all its memory."""
 SETTLED = (*AWAKE, Phase.WEIGHTS_AWAKE)
 """The phases in which the engine rests on a proven version."""
 _WITHOUT_VERSION = (Phase.STARTING, Phase.UNPROVEN, Phase.REJECTED, Phase.RESTARTING)
-_WEIGHTS_WRITABLE = (*SETTLED, Phase.UNPROVEN, Phase.REJECTED, Phase.WAKING)
+_AT_REST = (*SETTLED, Phase.UNPROVEN, Phase.REJECTED, Phase.WAKING)
+"""The phases in which the weights have their memory, and a swap or a sleep may begin."""
 _IN_SWAP = (Phase.SWAPPING, Phase.CHECKING, Phase.REVERTING, Phase.RESUMING)
 
 
@@ -217,6 +227,8 @@ class EngineDescribed(Event):
 
 @dataclass(frozen=True)
 class PreparedChanged(Event):
+    """A comparison with the weights of `digest` has ended. With None, one has begun and voids the last."""
+
     digest: str | None
 
 
@@ -235,6 +247,7 @@ class SleepStarted(Event):
 @dataclass(frozen=True)
 class FellAsleep(Event):
     digest: str | None
+    """The digest of the weights that will come back, or None if the engine has discarded them."""
 
 
 class WeightsWoke(Event):
@@ -250,7 +263,7 @@ class EngineEnded(Event):
     """The lost engine's process is gone."""
 
 
-# These come from the swap, in this order.
+# These come from a swap, which ends with `Settled`, `RevertAbandoned` or `EngineLost`.
 
 
 @dataclass(frozen=True)
@@ -320,10 +333,10 @@ def _next_phase(state: ReplicaState, event: Event) -> Phase:
         case EngineDescribed() if phase is Phase.STARTING:
             # Sleeping and waking are safe to repeat, so a restarted agent need not know how far they came.
             return Phase.FALLING_ASLEEP if WEIGHTS in state.agent_spec.asleep else Phase.ASLEEP
-        case PreparedChanged() if phase in _WEIGHTS_WRITABLE:
+        case PreparedChanged() if phase in _AT_REST:
             return phase
 
-        case SwapStarted() if phase in _WEIGHTS_WRITABLE:
+        case SwapStarted() if phase in _AT_REST:
             return Phase.SWAPPING
         case WriteStarted() | WeightsProven() if phase in (Phase.SWAPPING, Phase.REVERTING):
             return phase
@@ -345,7 +358,7 @@ def _next_phase(state: ReplicaState, event: Event) -> Phase:
         case Settled(pause_policy) if phase in (*AWAKE, Phase.RESUMING):
             return Phase.PAUSED if pause_policy else Phase.SERVING
 
-        case SleepStarted() if phase in _WEIGHTS_WRITABLE:
+        case SleepStarted() if phase in _AT_REST:
             return Phase.FALLING_ASLEEP
         case FellAsleep() if phase is Phase.FALLING_ASLEEP:
             return Phase.ASLEEP

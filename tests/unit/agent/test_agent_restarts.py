@@ -7,7 +7,9 @@ import pytest
 from rollout_fleet import WeightVersion
 from rollout_fleet.api.rollout_replica import FleetState
 from rollout_fleet.protocol.replica import WeightUpdate
-from tests.unit.agent.test_agent import assert_serves
+from tests.support.models.toy_serving import assert_serves
+
+pytestmark = pytest.mark.virtual_time
 
 
 async def test_an_engine_that_restarts_unnoticed_never_answers_with_the_base_model(
@@ -49,6 +51,7 @@ LATE = WeightUpdate("late", WeightVersion(1, 9), "file:///nowhere", None)
 @pytest.mark.parametrize(
     "changes",
     [
+        [{"candidate": LATE}],
         [{"candidate": LATE, "may_swap_to": "late"}],
         [{"candidate": LATE, "may_swap_to": "late"}, {"may_swap_to": None}],
         [{"candidate": LATE, "may_swap_to": "late"}, {"candidate": None}],
@@ -58,7 +61,7 @@ LATE = WeightUpdate("late", WeightVersion(1, 9), "file:///nowhere", None)
         [{"peers": ()}, {"candidate": LATE, "min_version": WeightVersion(1, 1)}],
     ],
 )
-async def test_permits_floors_and_states_outlast_a_restart(rig, replica, save_weights, changes):
+async def test_every_pushed_spec_outlasts_a_restart(rig, replica, save_weights, changes):
     await replica.swap(save_weights(1))
     for change in ({"peers": ((await rig.add_replica()).server.url,)}, *changes):
         await replica.direct(**change)

@@ -30,20 +30,21 @@ def test_the_commit_is_the_one_that_vllm_resolved(model, revision, commit, monke
 
 
 @pytest.mark.parametrize("chosen", [None, OTHER])
+@pytest.mark.virtual_time
 async def test_an_engine_neither_serves_nor_proves_until_its_commit_is_the_fleets(rig, save_weights, chosen):
     replica = await rig.add_replica(serve=False, layout=replace(LAYOUT, model_revision=COMMIT))
     update = save_weights(1)
     await replica.direct(model_revision=chosen, candidate=update, may_swap_to=update.id)
-    await replica.until(lambda agent_status: agent_status.proven and update.id in agent_status.staged)
+    await replica.until(lambda status: status.proven and update.id in status.staged)
     await asyncio.sleep(0.1)
-    agent_status = await replica.agent_status()
+    status = await replica.agent_status()
 
-    assert (agent_status.model_revision, agent_status.in_rotation, replica.simulated.loads) == (
+    assert (status.model_revision, status.in_rotation, replica.simulated.loads) == (
         COMMIT,
         False,
         0,
     )
-    assert agent_status.manifest_formats == (1,)
-    assert f"loaded commit {COMMIT}" in agent_status.activity
+    assert status.manifest_formats == (1,)
+    assert f"loaded commit {COMMIT}" in status.activity
     await replica.direct(model_revision=COMMIT)
-    await replica.until(lambda agent_status: agent_status.serving == update.version)
+    await replica.until(lambda status: status.serving == update.version)

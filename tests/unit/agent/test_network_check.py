@@ -9,13 +9,11 @@ from rollout_fleet.protocol.network_check import CLOSED_PORT, NETWORK_CHECK_PATH
 from rollout_fleet.runtime.http.server import build_server
 from tests.support.processes import free_port, loopback_address
 from tests.support.rig import TOKEN
-from tests.unit.controller.test_pods import pod
+from tests.unit.agent.pods import pod_spec
 
 
 @pytest.fixture
 def check(rig, monkeypatch):
-    for name, seconds in {"_ENFORCEMENT": 0.2, "_GATEWAY": 1, "_RETRY": 0.02}.items():
-        monkeypatch.setattr(f"rollout_fleet.agent.network_check.{name}_SECONDS", seconds)
     pod_ip, port, connects = loopback_address(), free_port(), network_check._connects
 
     async def discover():
@@ -34,20 +32,24 @@ def check(rig, monkeypatch):
     return check
 
 
+@pytest.mark.virtual_time
 async def test_a_pod_whose_closed_port_can_be_reached_does_not_start(check):
     assert "requireNetworkPolicy" in await check(lambda _: False)
 
 
+@pytest.mark.virtual_time
 async def test_a_pod_starts_under_a_policy_that_takes_effect_a_moment_late(check):
     tries = iter([False, False])
 
     assert await check(lambda port: port == CLOSED_PORT and next(tries, True)) is None
 
 
+@pytest.mark.virtual_time
 async def test_a_pod_that_cannot_be_reached_at_all_is_not_taken_to_be_protected(check):
     assert "cannot be checked" in await check(lambda _: True)
 
 
+@pytest.mark.virtual_time
 async def test_a_gateway_dials_only_the_fleets_own_pods(rig, fleet):
     url, body = rig.gateway.url + NETWORK_CHECK_PATH, {"pod_ip": loopback_address()}
     async with rig.session.post(url, json=body, headers=http.bearer(TOKEN)) as response:
@@ -63,4 +65,4 @@ async def test_a_gateway_dials_only_the_fleets_own_pods(rig, fleet):
     ],
 )
 def test_only_a_replica_of_several_pods_is_checked(parallelism, steps):
-    assert [each["name"] for each in pod(parallelism=parallelism)["spec"]["initContainers"]] == steps
+    assert [each["name"] for each in pod_spec(parallelism=parallelism)["initContainers"]] == steps

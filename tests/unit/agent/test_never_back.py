@@ -9,8 +9,10 @@ import pytest
 from rollout_fleet import WeightVersion
 from rollout_fleet.agent import state_file
 from rollout_fleet.agent.state_file import StateFile
-from tests.support.contracts.engine_contract import start_generating
-from tests.unit.agent.test_agent import assert_serves
+from tests.support.generating import start_generating
+from tests.support.models.toy_serving import assert_serves
+
+pytestmark = pytest.mark.virtual_time
 
 
 @pytest.fixture
@@ -28,10 +30,10 @@ async def test_a_candidate_that_cannot_be_saved_is_never_served(replica, fleet, 
     await replica.offer(update := save_weights(2))
     running = await start_generating(fleet, replica, max_tokens=100)
     fill_volume()
-    agent_status = await replica.swap(update)
-    failure = agent_status.failures[update.id]
+    status = await replica.swap(update)
+    failure = status.failures[update.id]
 
-    assert (failure.reason, failure.local, agent_status.serving) == (
+    assert (failure.reason, failure.local, status.serving) == (
         "StateNotSaved",
         True,
         WeightVersion(1, 1),
@@ -45,15 +47,13 @@ async def test_a_version_that_the_operator_never_heard_of_outlasts_a_full_volume
 ):
     update = save_weights(1)
     await replica.direct(candidate=update, may_swap_to=update.id)
-    await replica.until(
-        lambda agent_status: agent_status.serving == update.version and not agent_status.swapping
-    )
+    await replica.until(lambda status: status.serving == update.version and not status.swapping)
     fill_volume()
     await replica.direct(candidate=None, may_swap_to=None)
     await replica.restart_agent()
-    agent_status = await replica.agent_status()
+    status = await replica.agent_status()
 
-    assert (agent_status.push, agent_status.proven.version) == (None, update.version)
+    assert (status.push, status.proven.version) == (None, update.version)
     await replica.direct()  # whose target is still the base model
     await assert_serves(fleet, 1)
 
@@ -63,10 +63,10 @@ async def test_the_target_is_served_from_a_full_volume(replica, fleet, save_weig
     fill_volume()
     await replica.direct(target=update, candidate=None, may_swap_to=update.id)
 
-    await replica.until(lambda agent_status: agent_status.serving == update.version)
+    await replica.until(lambda status: status.serving == update.version)
 
 
-async def test_a_withdrawn_permit_is_reported_only_once_no_restart_can_bring_it_back(
+async def test_a_withdrawn_leave_to_swap_is_reported_only_once_no_restart_can_bring_it_back(
     rig, replica, monkeypatch
 ):
     update, write, may_write = rig.update(1), StateFile.write, threading.Event()
@@ -77,7 +77,7 @@ async def test_a_withdrawn_permit_is_reported_only_once_no_restart_can_bring_it_
     assert (await replica.agent_status()).agent_spec.may_swap_to == update.id
 
     may_write.set()
-    await replica.until(lambda agent_status: agent_status.agent_spec.may_swap_to is None)
+    await replica.until(lambda status: status.agent_spec.may_swap_to is None)
     await withdrawal
     await replica.restart_agent()
     assert (await replica.agent_status()).agent_spec == replica.agent_spec
@@ -86,7 +86,7 @@ async def test_a_withdrawn_permit_is_reported_only_once_no_restart_can_bring_it_
 @pytest.mark.parametrize("turns", range(3, 10))
 async def test_an_agent_stops_even_if_its_engine_ends_at_the_same_moment(replica, turns):
     replica.simulated.withholds_answers = "/health"
-    await asyncio.sleep(0.12)  # until a health check is waiting
+    await asyncio.sleep(0.6)  # until a health check is waiting
     replica.simulated.restart()
     for _ in range(turns):
         await asyncio.sleep(0)

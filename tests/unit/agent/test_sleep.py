@@ -6,9 +6,11 @@ import pytest
 
 from rollout_fleet import Probe, WeightVersion
 from rollout_fleet.api.rollout_replica import FleetState, PausePolicy
-from tests.support.contracts.engine_contract import sample, start_generating
+from tests.support.generating import sample, start_generating
 from tests.support.models.toy_weights import save_toy, toy_tensors
 from tests.support.simulated_engine import cold_tokens, fingerprint, prompt_logprobs
+
+pytestmark = pytest.mark.virtual_time
 
 
 @pytest.mark.parametrize(("policy", "ending"), [("Abort", "abort"), ("Drain", "length"), ("Keep", "length")])
@@ -30,7 +32,7 @@ async def test_an_agent_that_restarts_meanwhile_neither_wakes_nor_forgets(
     await replica.swap(save_weights(5))
     await replica.sleep(level)
     await replica.restart_agent()
-    assert (await replica.until(lambda agent_status: agent_status.state is FleetState.ASLEEP)).in_rotation
+    assert (await replica.until(lambda status: status.state is FleetState.ASLEEP)).in_rotation
     assert replica.simulated.asleep == {"weights", "kv_cache"}
     await replica.wake()
 
@@ -42,9 +44,7 @@ async def test_an_engine_that_restarts_meanwhile_goes_back_to_sleep(replica, fle
     await replica.swap(save_weights(5))
     await replica.sleep()
     replica.simulated.restart()
-    await replica.until(
-        lambda agent_status: agent_status.state is FleetState.ASLEEP and replica.simulated.asleep
-    )
+    await replica.until(lambda status: status.state is FleetState.ASLEEP and replica.simulated.asleep)
     await replica.wake()
 
     assert (await sample(fleet)).sampled_ids == cold_tokens(5, 8)
@@ -95,7 +95,7 @@ async def test_a_probe_that_a_new_sleep_cuts_off_runs_at_the_next_waking(rig, re
     await replica.offer(update := await rig.write(save_toy(tmp_path / "6", 6), 6, probe=probe))
     replica.simulated.may_load.clear()
     await replica.direct(state=FleetState.SERVING, asleep=(), may_swap_to=update.id)
-    await replica.until(lambda agent_status: agent_status.swapping)
+    await replica.until(lambda status: status.swapping)
     await replica.direct(state=FleetState.ASLEEP, asleep=("weights", "kv_cache"))
     replica.simulated.may_load.set()
     await replica.sleep()
@@ -108,6 +108,6 @@ async def test_an_agent_that_died_as_it_put_the_engine_to_sleep_finishes_that(re
     await replica.server.stop()
     replica.simulated.asleep.clear()
     await replica.start_agent(replica.server.port)
-    await replica.until(lambda agent_status: agent_status.state is FleetState.ASLEEP)
+    await replica.until(lambda status: status.state is FleetState.ASLEEP)
 
     assert replica.simulated.asleep == {"weights", "kv_cache"}

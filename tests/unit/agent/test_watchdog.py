@@ -1,3 +1,5 @@
+"""An engine that stalls is restarted, and one that only seems to is left alone."""
+
 import asyncio
 
 import pytest
@@ -7,12 +9,15 @@ from rollout_fleet.api.rollout_replica import FleetState, PausePolicy
 from tests.support.models.toy_weights import save_toy
 from tests.support.waiting import soon
 
+pytestmark = pytest.mark.virtual_time
+
 CHECK_SECONDS = 0.01
 TWICE_THE_PATIENCE = 2 * CHECK_SECONDS * watchdog.CHECKS_BEFORE_RESTART
 
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
+    """Minutes of decoding steps would be slow even on virtual time."""
     monkeypatch.setattr(watchdog, "CHECK_SECONDS", CHECK_SECONDS)
 
 
@@ -41,12 +46,12 @@ async def test_a_slow_load_and_a_pause_are_left_alone(impatient, rig, fleet, rep
 
 
 async def test_a_request_whose_tokens_are_all_made_is_no_stall(impatient, fleet, replica):
-    def canaries():
+    def own_requests():
         return sum(body["prompt"] == [0] for body in replica.simulated.requests)
 
     replica.simulated.withholds_answers = "/v1/completions"
     running = asyncio.create_task(fleet.generate([[1]], max_tokens=1))
-    await soon(canaries)
+    await soon(own_requests)
     await asyncio.sleep(TWICE_THE_PATIENCE)
 
     assert (replica.simulated.starts, running.done()) == (1, False)

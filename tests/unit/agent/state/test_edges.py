@@ -51,14 +51,14 @@ from tests.support.replica_states import (
 
 FAILURE = Failure("ProofFailed", "It differs.")
 
-WRITABLE = "UNPROVEN SERVING PAUSED REJECTED WAKING WEIGHTS_AWAKE"
+AT_REST = "UNPROVEN SERVING PAUSED REJECTED WAKING WEIGHTS_AWAKE"
 ALL_BUT_RESTARTING = " ".join(phase.name for phase in Phase if phase is not Phase.RESTARTING)
 SAME = None
 EDGES = [
     ("STARTING", EngineDescribed(FRESH_ENGINE), "UNPROVEN"),
     ("STARTING", EngineDescribed(SLEEPING_ENGINE), "ASLEEP"),
-    (WRITABLE, PreparedChanged(V2.digest), SAME),
-    (WRITABLE, SwapStarted(V2), "SWAPPING"),
+    (AT_REST, PreparedChanged(V2.digest), SAME),
+    (AT_REST, SwapStarted(V2), "SWAPPING"),
     ("SWAPPING REVERTING", WriteStarted(), SAME),
     ("SWAPPING REVERTING", WeightsProven(V2), SAME),
     ("SWAPPING RESUMING", CacheWoke(), SAME),
@@ -69,7 +69,7 @@ EDGES = [
     ("RESUMING SERVING PAUSED", Settled(None), "SERVING"),
     ("RESUMING SERVING PAUSED", Settled(PausePolicy.KEEP), "PAUSED"),
     ("WAKING WEIGHTS_AWAKE", Settled(PausePolicy.KEEP), SAME),
-    (WRITABLE, SleepStarted(), "FALLING_ASLEEP"),
+    (AT_REST, SleepStarted(), "FALLING_ASLEEP"),
     ("FALLING_ASLEEP", FellAsleep(None), "ASLEEP"),
     ("ASLEEP", WeightsWoke(), "WAKING"),
     (ALL_BUT_RESTARTING, EngineLost("It crashed."), "RESTARTING"),

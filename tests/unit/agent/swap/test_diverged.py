@@ -5,11 +5,14 @@ import asyncio
 import pytest
 
 from rollout_fleet import WeightVersion
+from rollout_fleet.agent.replica import Replica
 from rollout_fleet.api.rollout_replica import KV_CACHE, WEIGHTS, FleetState, PausePolicy
-from tests.support.contracts.engine_contract import sample, start_generating
+from tests.support.generating import sample, start_generating
+from tests.support.models.toy_serving import assert_serves, assert_true_labels
 from tests.support.models.toy_weights import toy_tensors
 from tests.support.simulated_engine import fingerprint
-from tests.unit.agent.test_agent import assert_serves, assert_true_labels
+
+pytestmark = pytest.mark.virtual_time
 
 BASE = WeightVersion(0, 0)
 
@@ -23,10 +26,10 @@ async def test_the_canary_refuses_a_diverged_step_and_no_caller_sees_it(replica,
     diverge(replica, 1)
     running = await start_generating(fleet, replica, group_size=4, max_tokens=100)
     update = save_weights(1, policy)
-    agent_status = await replica.swap(update)
-    failure = agent_status.failures[update.id]
+    status = await replica.swap(update)
+    failure = status.failures[update.id]
 
-    assert (failure.reason, failure.local, agent_status.serving) == ("Diverged", False, BASE)
+    assert (failure.reason, failure.local, status.serving) == ("Diverged", False, BASE)
     for trajectory in await running:
         assert set(trajectory.versions) == {None, BASE}
         assert_true_labels(trajectory)
@@ -72,9 +75,9 @@ async def test_the_engine_decodes_and_admits_during_the_check_but_no_answer_leav
 async def test_a_paused_fleet_refuses_it_too(replica, fleet, save_weights, pause_policy):
     diverge(replica, 1)
     await replica.direct(state=FleetState.PAUSED, pause_policy=pause_policy)
-    agent_status = await replica.swap(save_weights(1))
+    status = await replica.swap(save_weights(1))
 
-    assert (agent_status.failures["release-1"].reason, agent_status.state) == ("Diverged", FleetState.PAUSED)
+    assert (status.failures["release-1"].reason, status.state) == ("Diverged", FleetState.PAUSED)
     await replica.direct(state=FleetState.SERVING)
     await assert_serves(fleet, 0)
 
@@ -89,12 +92,10 @@ async def test_a_step_that_lands_while_the_cache_sleeps_is_checked_at_waking(
     if has_successor:
         await replica.offer(save_weights(2))
     await replica.direct(state=FleetState.SERVING, asleep=(), may_swap_to="release-2")
-    agent_status = await replica.until(
-        lambda agent_status: "release-1" in agent_status.failures and not agent_status.swapping
-    )
+    status = await replica.until(lambda status: "release-1" in status.failures and not status.swapping)
 
-    assert (agent_status.failures["release-1"].reason, agent_status.in_rotation) == ("Diverged", False)
-    assert agent_status.state is FleetState.SERVING
+    assert (status.failures["release-1"].reason, status.in_rotation) == ("Diverged", False)
+    assert status.state is FleetState.SERVING
     await replica.swap(save_weights(3))
     await assert_serves(fleet, 3)
     assert replica.simulated.starts == 1
@@ -103,7 +104,7 @@ async def test_a_step_that_lands_while_the_cache_sleeps_is_checked_at_waking(
 async def test_a_frozen_fleet_lets_no_token_out_after_the_check(replica, fleet, save_weights):
     running = await start_generating(fleet, replica, max_tokens=100)
     await replica.direct(state=FleetState.PAUSED, pause_policy=PausePolicy.KEEP)
-    await replica.until(lambda agent_status: agent_status.state is FleetState.PAUSED)
+    await replica.until(lambda status: status.state is FleetState.PAUSED)
     replica.simulated.withholds_answers = "/resume"  # so the request ends within the check
     swap = asyncio.create_task(replica.swap(save_weights(1)))
     await replica.until(lambda _: not replica.simulated.sequences)
@@ -137,9 +138,31 @@ async def test_a_waking_replica_stays_in_rotation_during_the_check(replica, save
 
     engine.on_call, before = delay_the_verdict, engine.generated
     await replica.direct(state=FleetState.SERVING, asleep=())
-    agent_status = await replica.until(
-        lambda agent_status: engine.generated > before and not agent_status.asleep
-    )
+    status = await replica.until(lambda status: engine.generated > before and not status.asleep)
     engine.withholds_answers = False
 
-    assert agent_status.swapping and agent_status.in_rotation
+    assert status.swapping and status.in_rotation
+
+
+@pytest.mark.parametrize("detour", ["a candidate fails its proof", "the fleet wakes as the swap ends"])
+async def test_no_way_of_waking_skips_the_check(replica, save_weights, monkeypatch, detour):
+    diverge(replica, 1)
+    await replica.sleep(asleep=(KV_CACHE,))
+    if detour == "a candidate fails its proof":
+        await replica.swap(save_weights(1))
+        await replica.offer(update := save_weights(2))
+        replica.simulated.load_fault = "mismatch"
+        await replica.direct(state=FleetState.SERVING, asleep=(), may_swap_to=update.id)
+    else:
+        save = Replica.save
+
+        async def wake_and_save(agent, proven=None):
+            if proven:
+                await replica.direct(state=FleetState.SERVING, asleep=())
+            await save(agent, proven)
+
+        monkeypatch.setattr(Replica, "save", wake_and_save)
+        await replica.direct(candidate=(update := save_weights(1)), may_swap_to=update.id)
+    status = await replica.until(lambda status: "release-1" in status.failures)
+
+    assert (status.failures["release-1"].reason, status.in_rotation) == ("Diverged", False)

@@ -6,23 +6,12 @@ import pytest
 import torch
 
 from rollout_fleet import Probe, WeightVersion
-from tests.support.contracts.engine_contract import start_generating
-from tests.support.models.toy_weights import toy_tensors
-from tests.support.simulated_engine import fingerprint, prompt_logprobs
-from tests.unit.agent.test_agent import assert_serves, assert_true_labels
-
-TOKENS = list(range(3, 20))
-
-
-def probe_for(seed):
-    return Probe(TOKENS, prompt_logprobs(fingerprint(toy_tensors(seed)), TOKENS))
-
-
-def model(seed):
-    return {name: torch.from_numpy(array) for name, array in toy_tensors(seed).items()}
+from tests.support.generating import start_generating
+from tests.support.models.toy_serving import assert_serves, assert_true_labels, model, probe_for
 
 
 @pytest.mark.parametrize("policy", ["Recompute", "Keep"])
+@pytest.mark.virtual_time
 async def test_no_caller_sees_weights_that_fail_their_probe(rig, replica, fleet, policy):
     assert "probe" in (await rig.publish(replica, model(1), 1, probe=probe_for(1))).step_seconds
     running = await asyncio.gather(*(start_generating(fleet, replica, max_tokens=100 + n) for n in range(8)))
@@ -37,16 +26,15 @@ async def test_no_caller_sees_weights_that_fail_their_probe(rig, replica, fleet,
     await assert_serves(fleet, 3)
 
 
-async def test_a_probe_reaches_a_prover_that_copies_from_a_peer_and_only_a_prover_runs_it(rig, replica):
+@pytest.mark.virtual_time
+async def test_a_probe_reaches_a_canary_that_copies_from_a_peer_and_only_a_canary_runs_it(rig, replica):
     child = await rig.add_replica()
     await child.direct(peers=(replica.server.url,))
     update = await rig.write(model(1), 1, probe=probe_for(1))
     await replica.offer(update)
     proof = await child.swap(update)
     await replica.direct(target=proof.proven, candidate=None, may_swap_to=update.id)
-    follower = await replica.until(
-        lambda agent_status: agent_status.serving == update.version and not agent_status.swapping
-    )
+    follower = await replica.until(lambda status: status.serving == update.version and not status.swapping)
 
     assert (proof.last_swap.bytes, "probe" in proof.last_swap.step_seconds) == (0, True)
     assert "probe" not in follower.last_swap.step_seconds
@@ -69,6 +57,7 @@ def test_a_bad_probe_is_refused_at_once(arguments, cause):
         Probe(*arguments)
 
 
+@pytest.mark.virtual_time
 async def test_a_probe_does_not_wait_for_a_slot_of_a_full_engine(rig):
     replica = await rig.add_replica(slots=2)
     running = await start_generating(await rig.add_gateway(), replica, group_size=2, max_tokens=50_000)
