@@ -1,10 +1,8 @@
 """vLLM's control routes on the gateway, through the real bridge. Calls take turns at two gateways."""
 
 import itertools
-import sys
 import time
 from datetime import datetime
-from pathlib import Path
 
 import pytest
 import requests
@@ -12,18 +10,12 @@ import torch
 from msgspec.structs import replace
 
 from rollout_fleet import WeightVersion
-from rollout_fleet.cli.looking import on_resources
-from rollout_fleet.client.runs.outside_run import issue_run_key
+from tests.control_plane.client.steps import command
 from tests.control_plane.controller.test_shapes import served
 from tests.support.models.skyrl_deltas import save_delta
 from tests.support.models.toy_weights import LAYOUT, save_toy, toy_tensors
 from tests.support.simulated_engine import cold_tokens
 from tests.support.waiting import eventually
-
-
-def cli(kubectl, *words):
-    command = [Path(sys.executable).with_name("rollout-fleet"), *words, "-n", kubectl.namespace]
-    return kubectl.run(*command).stdout.removesuffix("\n")
 
 
 def caller(simulated, key):
@@ -39,7 +31,7 @@ def caller(simulated, key):
 
 
 def new_run_key(kubectl):
-    return on_resources(issue_run_key, "policy", kubectl.namespace, None)[0]
+    return command(kubectl, "run-key", "policy").removesuffix("\n")
 
 
 @pytest.fixture
@@ -191,7 +183,7 @@ def test_after_a_rollback_the_old_trainer_can_change_nothing(kubectl, simulated,
     assert served(fleet) == (WeightVersion(2, 1), cold_tokens(1, 3))
     assert kubectl.get("rr", "policy")["metadata"]["generation"] == generation
 
-    key = cli(kubectl, "run-key", "policy")
+    key = new_run_key(kubectl)
     headers, body = {"Authorization": f"Bearer {key}"}, {"weight_dir": folder(4)}
     assert requests.post(f"{simulated.url}/update_weights", json=body, headers=headers).json()["epoch"] == 3
     old("/update_weights", 403, weight_dir=folder(5))
@@ -234,12 +226,12 @@ def test_the_bridge_takes_a_token_only_for_its_own_fleet(kubectl, simulated, sta
     start(with_token=True)
     kubectl("create", "secret", "generic", "other-token", "--from-literal=token=another")
 
-    def order(fleet, token):
+    def resume(fleet, token):
         url = f"{installation.bridge_url}/fleets/{kubectl.namespace}/{fleet}"
         return requests.post(url, json={"type": "Resume"}, auth=("token", token), timeout=30).status_code
 
-    assert [order("policy", "another"), order("other", simulated.token), order("absent", "")] == [401] * 3
-    assert (order("policy", simulated.token), requests.post(simulated.url + "/pause").status_code) == (
+    assert [resume("policy", "another"), resume("other", simulated.token), resume("absent", "")] == [401] * 3
+    assert (resume("policy", simulated.token), requests.post(simulated.url + "/pause").status_code) == (
         200,
         401,
     )

@@ -27,14 +27,14 @@ _FLEET_ADVICE = {
     "ScaledToZero": "`kubectl -n {namespace} scale rr/{name} --replicas=1` starts it.",
 }
 _FILES = "Nothing paused. Mend the files, and post the sync again."
-_ORDER = "`rollout-fleet publish` and `rollback` start a new epoch, in which any version is allowed."
+_NEW_EPOCH = "`rollout-fleet publish` and `rollback` start a new epoch, in which any version is allowed."
 _SYNC_ADVICE = {
     "MissingWeights": _FILES,
     "BadWeights": _FILES,
     "OutsideStore": "Put the files inside spec.weightStore.uri.",
     "NoStore": "Set it, or send the files with `rollout-fleet publish`.",
-    "Stale": _ORDER,
-    "Fenced": _ORDER,
+    "Stale": _NEW_EPOCH,
+    "Fenced": _NEW_EPOCH,
     "StagingFailed": "Check the store's credentials, and the room in spec.hostCopy.",
     "ProbeFailed": "The engine's logprobs are not the trainer's. Check that both run the same model.",
     "Diverged": "The weights give NaN logits. Resume the training from an earlier checkpoint.",
@@ -44,15 +44,17 @@ _SYNC_ADVICE = {
 _ORDINARY_SECONDS = 5
 """A sync that is younger than this is not stuck."""
 _OVERDUE_SECONDS = 60
+"""A sync that is open this long past its timeout shows that the operator is not at work."""
 
 
 def diagnose(fleet: RolloutReplica, syncs: Sequence[WeightSync], now: datetime) -> list[str]:
-    """One finding for each thing that holds the fleet up. There is none if all is well."""
+    """Returns one finding for each thing that holds the fleet up, and none if all is well."""
     findings = [*_readiness(fleet), *_state(fleet)]
     for sync in syncs:
         if not sync.finished:
             age = (now - sync.metadata.creation_timestamp).total_seconds()
-            findings += [_open_sync(fleet, sync, age, now)] if age > _ORDINARY_SECONDS else []
+            if age > _ORDINARY_SECONDS:
+                findings.append(_open_sync(fleet, sync, age, now))
         elif sync.status.phase is SyncPhase.FAILED and not _is_overtaken(fleet, sync, syncs):
             finished = sync.status.condition("Finished")
             advice = _SYNC_ADVICE.get(finished.reason if finished else "", "")
@@ -61,7 +63,7 @@ def diagnose(fleet: RolloutReplica, syncs: Sequence[WeightSync], now: datetime) 
 
 
 def describe_age(seconds: float) -> str:
-    """As kubectl does: two minutes are still given in seconds."""
+    """Returns an age as kubectl shows it, in the largest unit of which there are at least two."""
     for unit, size in (("d", 86_400), ("h", 3600), ("m", 60)):
         if seconds >= 2 * size:
             return f"{seconds // size:.0f}{unit}"
@@ -116,14 +118,18 @@ def _open_sync(fleet: RolloutReplica, sync: WeightSync, age: float, now: datetim
     if fleet.spec.asleep:
         return _join(opening, sync.message)
     slept = fleet.status.condition("Asleep")
-    left = timeout - (min(age, (now - slept.last_transition_time).total_seconds()) if slept else age)
+    awake_for = (now - slept.last_transition_time).total_seconds() if slept else age
+    left = timeout - min(age, awake_for)  # a sync's time does not run while the fleet sleeps
     if left < -_OVERDUE_SECONDS:
         return _join(opening, sync.message, "It is past its timeout.", _OPERATOR)
     return _join(opening, sync.message, f"It fails in {describe_age(left)} unless a replica proves it.")
 
 
 def _is_overtaken(fleet: RolloutReplica, failed: WeightSync, syncs: Sequence[WeightSync]) -> bool:
-    """A failure no longer holds anything up once a sync that came after it has landed."""
+    """Returns whether a later sync has landed, so that the failure no longer holds anything up.
+
+    Creation times have whole seconds, so the fleet's target settles a tie.
+    """
     target, created = fleet.status.target, failed.metadata.creation_timestamp
     landed = (sync for sync in syncs if sync.status.phase is SyncPhase.COMPLETE)
     is_passed = target is not None and target >= failed.version
@@ -135,5 +141,6 @@ def _is_overtaken(fleet: RolloutReplica, failed: WeightSync, syncs: Sequence[Wei
 
 
 def _join(*sentences: str) -> str:
+    """Returns the sentences as one text, and gives a full stop to each that lacks one."""
     parts = (each.strip() for each in sentences if each.strip())
     return " ".join(each if each.endswith((".", ")", "?")) else f"{each}." for each in parts)

@@ -1,74 +1,135 @@
-"""The arguments that the commands share. They follow kubectl's."""
+"""The flags and arguments that the commands share. They follow kubectl's."""
 
 import os
 import re
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from rollout_fleet.api.rollout_replica import PausePolicy
 from rollout_fleet.cli.output import Format
 
-_KIND = re.compile(r"\A(rr|rolloutreplicas?(\.rolloutfleet\.dev)?)/", re.IGNORECASE)
+_KIND_PREFIX = re.compile(r"\A(rr|rolloutreplicas?(\.rolloutfleet\.dev)?)/", re.IGNORECASE)
 _NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
 _DURATION = re.compile(r"(?:(\d{1,6})h)?(?:(\d{1,6})m)?(?:(\d{1,9}(?:\.\d+)?)(s|ms)?)?", re.ASCII)
 
 
-def _check_name(name: str | None) -> str | None:
-    if name is not None and not _NAME.fullmatch(name):
+@dataclass
+class GlobalFlags:
+    """The flags that may stand before or after the verb. If one is given twice, the later one counts."""
+
+    namespace: str | None = None
+    context: str | None = None
+    output: Format = Format.TEXT
+
+
+def global_flags(ctx: typer.Context) -> GlobalFlags:
+    return ctx.find_root().ensure_object(GlobalFlags)
+
+
+class Program(TyperGroup):
+    """The program's group of commands. It lends its global flags to each command that acts on a fleet."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        shared = [flag for flag in self.params if not flag.expose_value and not flag.is_eager]
+        for command in self.commands.values():
+            if not isinstance(command, TyperGroup):
+                command.params += shared
+
+
+def _set_namespace(ctx: typer.Context, value: str | None) -> None:
+    if value is not None:
+        name = _short_flag_value(value)
+        global_flags(ctx).namespace = _check_name(name) if name else None  # empty means the context's
+
+
+def _set_context(ctx: typer.Context, value: str | None) -> None:
+    if value is not None:
+        global_flags(ctx).context = value
+
+
+def _set_output(ctx: typer.Context, value: str | None) -> None:
+    if value is not None:
+        try:
+            global_flags(ctx).output = Format(_short_flag_value(value))
+        except ValueError:
+            raise typer.BadParameter(f"{value!r} is not one of {', '.join(Format)}.") from None
+
+
+def _set_kubeconfig(path: Path | None) -> None:
+    if path:
+        os.environ["KUBECONFIG"] = str(path)  # where credential plugins look for it too
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"rollout-fleet {version('rollout-fleet')}")
+        raise typer.Exit
+
+
+def _global(*names: str, **settings: Any) -> Any:
+    """Returns a flag that its callback alone takes note of, so that no command needs a parameter for it."""
+    return typer.Option(*names, expose_value=False, **settings)
+
+
+def program_flags(
+    namespace: Annotated[
+        str | None,
+        _global("--namespace", "-n", callback=_set_namespace, help="The default is the context's."),
+    ] = None,
+    context: Annotated[str | None, _global(callback=_set_context, help="The kubeconfig context.")] = None,
+    kubeconfig: Annotated[
+        Path | None,
+        _global(callback=_set_kubeconfig, exists=True, dir_okay=False, help="In place of $KUBECONFIG."),
+    ] = None,
+    output: Annotated[
+        str | None, _global("--output", "-o", callback=_set_output, help="The format: text, json or yaml.")
+    ] = None,
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the release.")
+    ] = False,
+) -> None:
+    """Declares the program's own flags, whose callbacks do all the work."""
+
+
+def parse_duration(text: str | float) -> float:
+    """Returns the seconds of a time that is written as for kubectl, or as a bare number of seconds."""
+    if parts := _DURATION.fullmatch(str(text)):
+        hours, minutes, seconds = (float(part or 0) for part in parts.groups()[:3])
+        if parts[4] == "ms":
+            seconds /= 1000
+        if total := hours * 3600 + minutes * 60 + seconds:
+            return total
+    raise typer.BadParameter(f"{text!r} is no time above zero. Write it as 500ms, 30s, 5m or 1h30m.")
+
+
+def _short_flag_value(value: str) -> str:
+    """Returns the value without the sign of `-n=team`, which kubectl accepts and the parser leaves in."""
+    return value.removeprefix("=")
+
+
+def _check_name(name: str) -> str:
+    if not _NAME.fullmatch(name):
         raise typer.BadParameter(f"{name!r} is no Kubernetes name. Use lower-case letters, digits and '-'.")
     return name
 
 
-def _fleet_name(name: str) -> str | None:
-    return _check_name(_KIND.sub("", name))
-
-
-def _namespace(name: str | None) -> str | None:
-    """As in kubectl, an empty one is the context's."""
-    return _check_name(name or None)
-
-
-def parse_duration(text: str | float) -> float:
-    if parts := _DURATION.fullmatch(str(text)):
-        hours, minutes, rest = (float(part or 0) for part in parts.groups()[:3])
-        if seconds := hours * 3600 + minutes * 60 + rest / (1000 if parts[4] == "ms" else 1):
-            return seconds
-    raise typer.BadParameter(f"{text!r} is no time above zero. Write it as 500ms, 30s, 5m or 1h30m.")
+def _fleet_name(name: str) -> str:
+    return _check_name(_KIND_PREFIX.sub("", name))
 
 
 Name = Annotated[str, typer.Argument(callback=_fleet_name, help="The fleet, as NAME or rr/NAME.")]
-Namespace = Annotated[
-    str | None, typer.Option("--namespace", "-n", callback=_namespace, help="The default is the context's.")
-]
-Context = Annotated[str | None, typer.Option(help="The kubeconfig context.")]
-Output = Annotated[Format, typer.Option("--output", "-o", help="The format.")]
 Policy = Annotated[PausePolicy | None, typer.Option(case_sensitive=False, help="For running requests.")]
 Epoch = Annotated[int | None, typer.Option(min=0, help="The default is the latest that had it.")]
 Url = Annotated[str | None, typer.Option(help="The gateway's address, if not its Service.")]
 Timeout = Annotated[
     float,
     typer.Option(
-        parser=parse_duration, metavar="TIME", help="How long to wait, such as 30s. The order stands."
+        parser=parse_duration, metavar="TIME", help="How long to wait, such as 30s. The change is not undone."
     ),
 ]
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"rollout-fleet {version('rollout-fleet')}")
-        raise typer.Exit
-
-
-def global_flags(
-    kubeconfig: Annotated[
-        Path | None, typer.Option(exists=True, dir_okay=False, help="In place of $KUBECONFIG.")
-    ] = None,
-    _: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the release.")
-    ] = False,
-) -> None:
-    if kubeconfig:
-        os.environ["KUBECONFIG"] = str(kubeconfig)  # where credential plugins look for it too

@@ -1,4 +1,4 @@
-"""One look at a fleet: what Kubernetes says of it, and what its gateway says of each replica."""
+"""Takes snapshots of a fleet: what the control plane says of it, and its gateway of each replica."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -20,12 +20,14 @@ from rollout_fleet.runtime import clock
 
 _RECENT_SYNCS = 10
 _GATEWAY_SECONDS = 15
-_KUBERNETES_SECONDS = 10
-_SHARED_SECONDS = 60
-"""A clock that has gone back further than this is that of another node."""
+_API_SECONDS = 10
+_MAX_CACHE_AGE = 60
+"""How old a gateway's cached load may be. A clock that has gone back further is that of another node."""
 
 
 class ReplicaRow(Model):
+    """One replica, as `watch` shows it."""
+
     name: str
     state: str
     version: WeightVersion | None = None
@@ -34,28 +36,32 @@ class ReplicaRow(Model):
     held: int | None = None
     cache_usage: float | None = None
     tokens_per_second: float | None = None
-    """Since the look before."""
+    """The rate since the previous snapshot."""
 
 
 class Snapshot(Model):
+    """A fleet at one moment. This is what `watch -o json` prints."""
+
     time: datetime
     fleet: RolloutReplica
     syncs: list[WeightSync]
-    """The latest, and any that are still open. The oldest is first."""
+    """The latest syncs and any that are still open, with the oldest first."""
     diagnosis: list[str]
     replicas: Sequence[ReplicaRow] = ()
 
 
 async def read_snapshot(api: FleetApi) -> Snapshot:
+    """Returns a snapshot without replicas, which needs only the control plane."""
     fleet = await api.read()
     syncs = sorted(await api.syncs(), key=lambda sync: sync.metadata.creation_timestamp)
     older, latest = syncs[:-_RECENT_SYNCS], syncs[-_RECENT_SYNCS:]
-    shown, now = [*(sync for sync in older if not sync.finished), *latest], clock.now()
+    shown = [sync for sync in older if not sync.finished] + latest
+    now = clock.now()
     return Snapshot(time=now, fleet=fleet, syncs=shown, diagnosis=diagnose(fleet, shown, now))
 
 
 class Watcher:
-    """After its first look it outlasts an outage of the API server or the gateway, and says so."""
+    """Takes one snapshot after another. After the first, an outage becomes a note in the diagnosis."""
 
     def __init__(self, api: FleetApi, gateway: GatewayClient) -> None:
         self._api = api
@@ -63,8 +69,8 @@ class Watcher:
         self._last: Snapshot | None = None
         self._rates = TokenRates()
 
-    async def look(self) -> Snapshot:
-        snapshot = await self._read_kubernetes()
+    async def take_snapshot(self) -> Snapshot:
+        snapshot = await self._read_control_plane()
         try:
             async with asyncio.timeout(_GATEWAY_SECONDS):
                 answer = await self._gateway.call("GET", REPLICA_STATS_PATH)
@@ -76,9 +82,9 @@ class Watcher:
         rows = {each.name: _build_row(each, rates.get(each.name)) for each in replica_stats}
         return snapshot.model_copy(update={"replicas": _with_absent(snapshot.fleet, rows)})
 
-    async def _read_kubernetes(self) -> Snapshot:
+    async def _read_control_plane(self) -> Snapshot:
         try:
-            async with asyncio.timeout(_KUBERNETES_SECONDS if self._last else None):
+            async with asyncio.timeout(_API_SECONDS if self._last else None):
                 self._last = await read_snapshot(self._api)
         except (Unavailable, TimeoutError) as error:
             if self._last is None:
@@ -90,22 +96,25 @@ class Watcher:
 
 
 class TokenRates:
+    """Works out each replica's tokens per second from its successive counts."""
+
     def __init__(self) -> None:
         self._loads: dict[str, Load] = {}
         self._rates: dict[str, float] = {}
 
     def update(self, loads: Mapping[str, Load]) -> dict[str, float]:
-        """A replica has no rate at first, nor just after its engine has restarted."""
+        """Returns the rates by replica. One has none at first, nor just after its engine has restarted."""
         kept = dict(loads)
         rates: dict[str, float] = {}
         for name, now in loads.items():
             before = self._loads.get(name)
             if before is None or before.tokens is None or now.tokens is None:
                 continue
-            if before.clock - _SHARED_SECONDS < now.clock <= before.clock:
-                # A gateway shares one look for a while, and another gateway may have an older one.
+            if before.clock - _MAX_CACHE_AGE < now.clock <= before.clock:
+                # A gateway caches the load for a while, and another gateway may have an older one.
                 kept[name] = before
-                rates |= {name: self._rates[name]} if name in self._rates else {}
+                if name in self._rates:
+                    rates[name] = self._rates[name]
             elif now.clock > before.clock and now.tokens >= before.tokens:
                 rates[name] = (now.tokens - before.tokens) / (now.clock - before.clock)
         self._loads, self._rates = kept, rates
@@ -127,8 +136,8 @@ def _build_row(replica_stats: ReplicaStats, rate: float | None) -> ReplicaRow:
 
 
 def _with_absent(fleet: RolloutReplica, rows: Mapping[str, ReplicaRow]) -> list[ReplicaRow]:
-    """A replica whose pod has not started, or whose agent is lost, is unknown to the gateway."""
+    """Returns the rows in order, with one for each replica that the gateway does not know of."""
     leaders = range(0, fleet.spec.pods, fleet.spec.parallelism.nodes)
-    names = [name for index in leaders if (name := f"{fleet.metadata.name}-{index}") not in rows]
-    absent = [ReplicaRow(name=name, state="Unreachable") for name in names]
+    names = [f"{fleet.metadata.name}-{index}" for index in leaders]
+    absent = [ReplicaRow(name=name, state="Unreachable") for name in names if name not in rows]
     return sorted([*rows.values(), *absent], key=lambda row: (len(row.name), row.name))

@@ -45,10 +45,12 @@ def render_health(fleet: RolloutReplica) -> Text:
 def render_syncs(syncs: Sequence[WeightSync], now: datetime) -> Table:
     table = build_table("SYNC", "VERSION", "PHASE", ">UPDATED", ">PAUSE", "METHOD", ">FETCHED", ">AGE")
     for sync in syncs:
-        status, pause, ended = sync.status, sync.status.longest_pause_seconds, sync.status.condition("Failed")
+        status = sync.status
+        pause = status.longest_pause_seconds
+        failed = status.condition("Failed")
         phase = status.phase or SyncPhase.PENDING
         fetched = (status.bytes or 0) + (status.peer_bytes or 0)
-        why = f" ({one_line(ended.reason)})" if ended and phase is SyncPhase.FAILED else ""
+        why = f" ({one_line(failed.reason)})" if failed and phase is SyncPhase.FAILED else ""
         table.add_row(
             Text(sync.metadata.name),
             str(sync.version),
@@ -67,7 +69,7 @@ def render_diagnosis(findings: Sequence[str]) -> list[RenderableType]:
 
 
 def build_table(*headings: str) -> Table:
-    """A heading that starts with `>` is that of a column of numbers."""
+    """Returns an empty table. A heading that starts with `>` makes a column of right-aligned numbers."""
     table = Table(box=None, pad_edge=False)
     for heading in headings:
         table.add_column(

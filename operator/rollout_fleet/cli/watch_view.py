@@ -1,5 +1,6 @@
 """How `rollout-fleet watch` shows a fleet."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -11,21 +12,22 @@ from rollout_fleet.cli.output import one_line
 from rollout_fleet.cli.snapshot import ReplicaRow, Snapshot
 from rollout_fleet.cli.status_view import build_table, render_diagnosis, render_health, render_syncs
 
-_SYNCS = 6
-_BAR = 12
+_SHOWN_SYNCS = 6
+_BAR_WIDTH = 12
 _FIXED_LINES = 9
-"""The heading, the tables' headings, the gaps, and the line for the replicas that do not fit."""
+"""The lines of the headings and the gaps, and the one that counts the replicas which do not fit."""
 _STYLES = {"Serving": "green", "Staging": "cyan", "Swapping": "cyan", "Lagging": "red", "Unreachable": "red"}
-_ORDINARY = ("Serving", "Staging", "Swapping")
+_HEALTHY_STATES = ("Serving", "Staging", "Swapping")
 
 
 def render_watch(snapshot: Snapshot, height: int | None = None) -> RenderableType:
-    """If the replicas do not fit into `height` lines, those in trouble are the ones shown."""
-    syncs, rows = snapshot.syncs[-_SYNCS:], snapshot.replicas
-    room = max(2, height - _FIXED_LINES - len(syncs) - 2 * len(snapshot.diagnosis)) if height else len(rows)
+    """Returns the screen. If the replicas do not fit into `height` lines, it shows those in trouble."""
+    syncs, rows = snapshot.syncs[-_SHOWN_SYNCS:], snapshot.replicas
+    other_lines = _FIXED_LINES + len(syncs) + 2 * len(snapshot.diagnosis)
+    room = max(2, height - other_lines) if height else len(rows)
     if len(rows) > room:
         target = snapshot.fleet.status.target
-        rows = sorted(rows, key=lambda row: (row.state in _ORDINARY, row.version == target))
+        rows = sorted(rows, key=lambda row: (row.state in _HEALTHY_STATES, row.version == target))
     parts: list[RenderableType] = [*_render_heading(snapshot)]
     if rows:
         parts += ["", _render_replicas(rows[:room])]
@@ -56,12 +58,12 @@ def _render_heading(snapshot: Snapshot) -> list[Text]:
 def _render_replicas(rows: Sequence[ReplicaRow]) -> Table:
     table = build_table("REPLICA", "VERSION", "STATE", "LOAD", ">RUNNING", ">HELD", ">KV", ">TOKENS/S")
     for row in rows:
-        filled = min(_BAR, -(-_BAR * (row.running or 0) // row.slots)) if row.slots else 0
+        filled = min(_BAR_WIDTH, math.ceil(_BAR_WIDTH * (row.running or 0) / row.slots)) if row.slots else 0
         table.add_row(
             Text(one_line(row.name)),
             str(row.version or "-"),
             Text(one_line(row.state), _STYLES.get(row.state, "yellow")),
-            Text.assemble(("#" * filled, "cyan"), ("." * (_BAR - filled), "dim")),
+            Text.assemble(("#" * filled, "cyan"), ("." * (_BAR_WIDTH - filled), "dim")),
             "-" if row.running is None else f"{row.running}/{row.slots or '-'}",
             _number(row.held, "d"),
             _number(row.cache_usage, ".0%"),
@@ -70,5 +72,5 @@ def _render_replicas(rows: Sequence[ReplicaRow]) -> Table:
     return table
 
 
-def _number(value: float | None, form: str) -> str:
-    return "-" if value is None else format(value, form)
+def _number(value: float | None, pattern: str) -> str:
+    return "-" if value is None else format(value, pattern)

@@ -1,4 +1,4 @@
-"""`rollout-fleet weights`: commands that need no cluster."""
+"""The commands under `rollout-fleet weights`, which work on a store and need no cluster."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,7 +7,7 @@ import rich.filesize
 import typer
 
 from rollout_fleet.api.version import WeightVersion
-from rollout_fleet.cli.progress import progress_bars
+from rollout_fleet.cli.output import progress_bars
 from rollout_fleet.weights import packing
 from rollout_fleet.weights.folder import Folder
 from rollout_fleet.weights.store.disk import DiskFolder
@@ -32,10 +32,9 @@ def pack(
 ) -> None:
     """Write a checkpoint folder as a version."""
     root, name = _open(store, make=True), WeightVersion(epoch, version)
+    base_name = None if base is None else WeightVersion(epoch, base)
     with progress_bars() as progress:
-        manifest = packing.pack(
-            folder, root, name, None if base is None else WeightVersion(epoch, base), progress
-        )
+        manifest = packing.pack(folder, root, name, base_name, progress)
     written = version_folder(root, name)
     size = rich.filesize.decimal(sum(written.find(file) or 0 for file in written.names()))
     how = f"as a delta from {manifest.base.name}" if manifest.base else "in full"

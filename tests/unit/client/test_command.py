@@ -1,6 +1,9 @@
 """What the command makes of its arguments, and what it says of a fleet."""
 
 import io
+import json
+import os
+import shlex
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -10,12 +13,13 @@ from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.weight_sync import WeightSync
 from rollout_fleet.cli.diagnosis import diagnose
 from rollout_fleet.cli.flags import parse_duration
-from rollout_fleet.cli.launch import arrange
 from rollout_fleet.cli.main import main
 from rollout_fleet.cli.snapshot import ReplicaRow, Snapshot, TokenRates
 from rollout_fleet.cli.status_view import render_status
 from rollout_fleet.cli.watch_view import render_watch
+from rollout_fleet.client.connection.kubernetes_api import KubernetesFleetApi
 from rollout_fleet.protocol.stats import Load
+from tests.support.memory_fleet_api import MemoryFleetApi
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 
@@ -111,24 +115,81 @@ def test_of_a_thousand_replicas_watch_shows_those_in_trouble():
     assert all(words in screen for words in ("policy-999", "986 more Serving", "1,998 tokens/s"))
 
 
-def test_a_rate_holds_through_a_repeated_look_and_starts_anew_with_the_engine():
-    rates, looks = TokenRates(), [(10, 100), (12, 160), (12, 160), (11, 130), (14, 180), (16, 5), (17, 6)]
-    seen = [rates.update({"a": Load(0, 0, clock, tokens)}).get("a") for clock, tokens in looks]
+def test_a_rate_holds_through_a_cached_load_and_starts_anew_with_the_engine():
+    rates, loads = TokenRates(), [(10, 100), (12, 160), (12, 160), (11, 130), (14, 180), (16, 5), (17, 6)]
+    seen = [rates.update({"a": Load(0, 0, clock, tokens)}).get("a") for clock, tokens in loads]
 
     assert seen == [None, 30, 30, 30, 10, None, 1]
 
 
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs the program over a fleet in memory. Returns what it printed, and whom it logged in as."""
+
+    async def open_in_memory(name, namespace, context):
+        logins.append((name, namespace, context, os.environ["KUBECONFIG"]))
+        return MemoryFleetApi({"model": "gpt2"}, api_key="the-key")
+
+    def run(arguments):
+        monkeypatch.setattr("sys.argv", ["rollout-fleet", *shlex.split(arguments)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        assert not ending.value.code
+        return capsys.readouterr().out, logins
+
+    logins = []
+    monkeypatch.setenv("KUBECONFIG", "usual")
+    monkeypatch.setattr(KubernetesFleetApi, "open", open_in_memory)
+    return run
+
+
 @pytest.mark.parametrize(
-    ("given", "arranged"),
+    "arguments",
     [
-        ("-n a --context=b status x", "status -n a --context b x"),
-        ("status x -ojson --kubeconfig c", "--kubeconfig c status -o json x"),
-        ("-n=a publish x -- -odd", "publish -n a x -- -odd"),
-        ("-n a --help", "--help"),
+        "-n team --context prod --kubeconfig other -o json api-key policy",
+        "api-key -n team --context prod --kubeconfig other -o json policy",
+        "api-key rr/policy -nteam --context=prod --kubeconfig=other -ojson",
+        "-n=team --kubeconfig other api-key --context prod policy -o=json",
+        "--namespace earlier -o yaml api-key --namespace=team --output json --context prod "
+        "--kubeconfig other -- policy",
     ],
 )
-def test_flags_may_stand_anywhere(given, arranged):
-    assert arrange(given.split()) == arranged.split()
+def test_global_flags_may_stand_anywhere(command, arguments, monkeypatch, tmp_path):
+    (tmp_path / "other").touch()
+    monkeypatch.chdir(tmp_path)
+
+    output, logins = command(arguments)
+
+    assert json.loads(output) == {"fleet": "policy", "key": "the-key"}
+    assert logins == [("policy", "team", "prod", "other")]
+
+
+def test_an_empty_namespace_is_the_contexts(command):
+    assert command("-n team api-key policy -n ''") == ("the-key\n", [("policy", None, None, "usual")])
+
+
+@pytest.mark.parametrize(
+    "verb",
+    [
+        "status",
+        "watch",
+        "publish",
+        "pause",
+        "resume",
+        "sleep",
+        "wake",
+        "abort",
+        "reset-cache",
+        "rollback",
+        "pin",
+        "api-key",
+        "run-key",
+    ],
+)
+def test_every_verb_has_the_global_flags(command, verb):
+    output, _ = command(f"-n team {verb} --help")
+
+    assert all(flag in output for flag in ("--namespace", "--context", "--kubeconfig", "--output"))
 
 
 def test_times_are_written_as_for_kubectl():
@@ -140,7 +201,9 @@ def test_times_are_written_as_for_kubectl():
     [
         ("stats policy", "No such command"),
         ("status", "Missing argument"),
-        ("status policy -n", "-n needs a value"),
+        ("status policy -n", "'-n' requires an argument"),
+        ("status policy -o table", "not one of text, json, yaml"),
+        ("-n Team status policy", "no Kubernetes name"),
         ("status ../secrets", "no Kubernetes name"),
         ("watch policy --interval 0", "no time above zero"),
         ("pause policy --policy later", "--policy"),
