@@ -1,5 +1,6 @@
 """Installs the chart where no kubelet runs, and starts the operator as its Deployment would."""
 
+import contextlib
 import socket
 import sys
 
@@ -71,6 +72,15 @@ class Installation:
     def start_operator(self, *more_arguments):
         self._address = loopback_address()
         self.operator = self.run_operator(self._address, self._folder / "operator.log", *more_arguments)
+
+    @contextlib.contextmanager
+    def without_operator(self):
+        """Kills the operator, and starts it again after the block."""
+        self.operator.kill()
+        try:
+            yield
+        finally:
+            self.start_operator()
 
     def run_operator(self, address, log, *more_arguments, kubeconfig=None):
         """No kubelet would start it again, so its Lease outlasts any stall of a busy machine."""

@@ -36,6 +36,9 @@ class VirtualClock:
     def time(self):
         return self._unix_offset + self._now
 
+    def thread_time(self):
+        return 0.0
+
     def advance(self, seconds):
         self._now += seconds
 

@@ -15,7 +15,7 @@ def api_key_secret(fleet: str) -> str:
     return f"{fleet}-api-key"
 
 
-def ledger_config_map(fleet: str) -> str:
+def target_config_map(fleet: str) -> str:
     return f"{fleet}-target"
 
 

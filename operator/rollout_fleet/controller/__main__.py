@@ -1,4 +1,4 @@
-"""`python -m rollout_fleet.controller`"""
+"""Runs the operator in a cluster: `python -m rollout_fleet.controller`."""
 
 import argparse
 import asyncio
@@ -8,15 +8,18 @@ import os
 import signal
 import socket
 
-import kopf
 import uvloop
 
-from rollout_fleet.controller.kubernetes.handlers import SELECTORS, build_kopf_settings, build_registry
+from rollout_fleet.controller.backend import Backend
+from rollout_fleet.controller.kubernetes.cache import WatchCache
 from rollout_fleet.controller.kubernetes.lease import Lease
 from rollout_fleet.controller.kubernetes.liveness import WatchChecker, serving_liveness
+from rollout_fleet.controller.kubernetes.provider import KubernetesPodProvider
+from rollout_fleet.controller.kubernetes.store import KubernetesStore
+from rollout_fleet.controller.kubernetes.watches import SELECTORS, watch_cluster
 from rollout_fleet.controller.specs.settings import Settings
 from rollout_fleet.controller.status.metrics import REGISTRY
-from rollout_fleet.controller.workers import Workers
+from rollout_fleet.controller.workers import FleetKey, Workers
 from rollout_fleet.kube import kinds
 from rollout_fleet.kube.client import Kube
 from rollout_fleet.kube.errors import KubeError
@@ -28,45 +31,55 @@ from rollout_fleet.runtime.process import collect_garbage_seldom, essential_task
 
 log = logging.getLogger("rollout_fleet.controller")
 
-_IDLE_SECONDS = 60
-"""A connection to an agent is kept from one sync to the next. The agent would drop it after 75 s."""
+_IDLE_CONNECTION_SECONDS = 60
+"""A connection to an agent stays open from one sync to the next. The agent would close it after 75 s."""
 
 
 async def _run_operator(flags: argparse.Namespace) -> None:
+    """Serves the probes and metrics at once, and reconciles fleets once this operator holds the Lease."""
     task = asyncio.current_task()
     assert task
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)  # until kopf sets its own
-    engine_images = {"cuda": flags.cuda_image, "cpu": flags.cpu_image}
-    settings = Settings(
-        flags.image, engine_images, flags.pull_policy, tuple(flags.pull_secret), flags.bridge_url
-    )
-    async with contextlib.AsyncExitStack() as cleanup, open_session(_IDLE_SECONDS) as session:
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)  # Later kopf sets its own.
+    async with contextlib.AsyncExitStack() as stack:
+        session = await stack.enter_async_context(open_session(_IDLE_CONNECTION_SECONDS))
         kube = await Kube.connect()
-        cleanup.push_async_callback(kube.close)
-        workers, watch_checker = Workers(kube, session, settings), WatchChecker(SELECTORS)
+        stack.push_async_callback(kube.close)
+        workers, checker = Workers(session), WatchChecker(SELECTORS)
         async with (
             serving_metrics(REGISTRY, flags.metrics_host, flags.metrics_port),
-            serving_liveness(
-                lambda: watch_checker.fault or workers.fault, flags.health_host, flags.health_port
-            ),
+            serving_liveness(lambda: checker.fault or workers.fault, flags.health_host, flags.health_port),
         ):
-            await _require_resources(kube, flags.namespace)
-            async with (
-                Lease(kube, flags.lease, flags.identity, flags.lease_seconds).held(on_lapse=_abdicate),
-                contextlib.aclosing(workers),
-                essential_task(watch_checker.audit(kube, flags.namespace, 2 * flags.watch_seconds)),
-            ):
-                await kopf.operator(
-                    registry=build_registry(workers, watch_checker),
-                    settings=build_kopf_settings(flags.watch_seconds),
-                    standalone=True,
-                    clusterwide=flags.namespace is None,
-                    namespaces=[flags.namespace] if flags.namespace else [],
-                )
+            await _require_crds(kube, flags.namespace)
+            async with Lease(kube, flags.lease, flags.identity, flags.lease_seconds).held(_exit_at_once):
+                await _reconcile_fleets(kube, workers, checker, flags)
 
 
-async def _require_resources(kube: Kube, namespace: str | None) -> None:
-    """kopf looks for them only once, and would run on in silence without them."""
+async def _reconcile_fleets(
+    kube: Kube, workers: Workers, checker: WatchChecker, flags: argparse.Namespace
+) -> None:
+    settings = Settings(
+        image=flags.image,
+        engine_images={"cuda": flags.cuda_image, "cpu": flags.cpu_image},
+        pull_policy=flags.pull_policy,
+        pull_secrets=tuple(flags.pull_secret),
+        bridge_url=flags.bridge_url,
+    )
+
+    def wake(key: FleetKey, cache: WatchCache) -> None:
+        def open_backend() -> Backend:
+            return Backend(KubernetesStore(kube, cache), KubernetesPodProvider(kube, cache, settings))
+
+        workers.wake(key, open_backend)
+
+    async with (
+        contextlib.aclosing(workers),
+        essential_task(checker.keep_checking(kube, flags.namespace, 2 * flags.watch_seconds)),
+    ):
+        await watch_cluster(wake, checker, flags.namespace, flags.watch_seconds)
+
+
+async def _require_crds(kube: Kube, namespace: str | None) -> None:
+    """Raises KubeError if a CRD is missing. kopf looks only once, and would run on in silence without it."""
     while True:
         try:
             for kind in (kinds.ROLLOUT_REPLICA, kinds.WEIGHT_SYNC):
@@ -80,8 +93,8 @@ async def _require_resources(kube: Kube, namespace: str | None) -> None:
             return
 
 
-def _abdicate() -> None:
-    """An orderly exit would let the workers go on for a moment beside those of the next leader."""
+def _exit_at_once() -> None:
+    """Ends the process. An orderly exit would let its workers run for a moment beside the next leader's."""
     log.critical("The Lease could not be renewed in time. Ending, so that only one operator acts.")
     os._exit(1)
 

@@ -1,113 +1,134 @@
-"""Runs one worker for each fleet. Everything else only wakes it, so nothing about one fleet ever races."""
+"""Runs one worker for each fleet. Everything else only wakes it, so no two reconciles of a fleet race."""
 
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Callable
 
 import aiohttp
 
-from rollout_fleet.controller.plan.views import Observation
+from rollout_fleet.controller.backend import Backend, BackendError
+from rollout_fleet.controller.plan.views import Resources
 from rollout_fleet.controller.reconciler import Reconciler
-from rollout_fleet.controller.specs.settings import Settings
-from rollout_fleet.controller.status.metrics import METERS
-from rollout_fleet.kube.client import Kube
-from rollout_fleet.kube.errors import KubeError
+from rollout_fleet.controller.status.metrics import FLEET_METRICS
 from rollout_fleet.runtime import clock
 from rollout_fleet.runtime.logs import describing
 
 log = logging.getLogger(__name__)
 
 FleetKey = tuple[str, str]
-"""Namespace and name."""
+"""A fleet's namespace and name."""
 
 _STUCK_SECONDS = 300
-_RESYNC_SECONDS = 10
+_IDLE_RESYNC_SECONDS = 10
 _BUSY_RESYNC_SECONDS = 1
-"""While a deadline may pass or progress may be unwritten."""
-_FIRST_BACKOFF, _LAST_BACKOFF = 0.2, 15
+"""The longest time between reconciles while a sync is open, since no event marks its deadline."""
+_FIRST_BACKOFF_SECONDS = 0.2
+_LAST_BACKOFF_SECONDS = 15
 
 
 class Workers:
-    def __init__(self, kube: Kube, session: aiohttp.ClientSession, settings: Settings) -> None:
-        self._kube = kube
-        self._session = session
-        self._settings = settings
-        self._running: dict[FleetKey, tuple[asyncio.Event, asyncio.Task[None]]] = {}
-        self._passing: dict[FleetKey, float] = {}
+    """The workers of all fleets. Each runs for as long as its fleet, or a sync that names it, exists."""
 
-    def wake(self, key: FleetKey, observe: Callable[[], Observation]) -> None:
-        if key not in self._running:
-            woken = asyncio.Event()
-            self._running[key] = woken, asyncio.create_task(self._work(key, observe, woken))
-        self._running[key][0].set()
+    def __init__(self, session: aiohttp.ClientSession) -> None:
+        self._session = session
+        self._workers: dict[FleetKey, _Worker] = {}
+
+    def wake(self, key: FleetKey, open_backend: Callable[[], Backend]) -> None:
+        """Has the fleet reconciled soon. `open_backend` is called only if the fleet has no worker yet."""
+        if key not in self._workers:
+            self._workers[key] = _Worker(key, open_backend(), self._session, lambda: self._forget(key))
+        self._workers[key].woken.set()
 
     @property
     def fault(self) -> str | None:
-        """A pass that fails is tried again, but one that hangs would hold its fleet for ever."""
-        late = (key for key, since in self._passing.items() if clock.monotonic() > since + _STUCK_SECONDS)
-        return next((f"A pass over fleet {'/'.join(key)} does not end." for key in late), None)
+        """Says which fleet's reconcile hangs, if one does. Only a restart of the operator frees it."""
+        for key, worker in self._workers.items():
+            if worker.is_stuck:
+                return f"A pass over fleet {'/'.join(key)} does not end."
+        return None
 
     async def aclose(self) -> None:
-        tasks = [task for _, task in self._running.values()]
+        tasks = [worker.task for worker in self._workers.values()]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _work(self, key: FleetKey, observe: Callable[[], Observation], woken: asyncio.Event) -> None:
-        reconciler = Reconciler(self._kube, self._session, self._settings, woken.set)
-        backoff = _FIRST_BACKOFF
+    def _forget(self, key: FleetKey) -> None:
+        del self._workers[key]
+        FLEET_METRICS.forget(*key)
+
+
+class _Worker:
+    """Reconciles one fleet whenever it is woken, and now and then when it is not."""
+
+    def __init__(
+        self, key: FleetKey, backend: Backend, session: aiohttp.ClientSession, on_end: Callable[[], None]
+    ) -> None:
+        self.woken = asyncio.Event()
+        self._key = key
+        self._store = backend.store
+        self._reconciler = Reconciler(backend, session, self.woken.set)
+        self._busy_since: float | None = None
+        self.task = asyncio.create_task(self._run(on_end))
+
+    @property
+    def is_stuck(self) -> bool:
+        return self._busy_since is not None and clock.monotonic() > self._busy_since + _STUCK_SECONDS
+
+    async def _run(self, on_end: Callable[[], None]) -> None:
+        backoff = _FIRST_BACKOFF_SECONDS
         try:
-            while (seen := observe()).fleet or seen.syncs:
-                woken.clear()
-                observed_at = clock.time()
-                self._passing[key], started = clock.monotonic(), time.thread_time()
-                succeeded = await _measure_pass(key, reconciler, seen)
-                del self._passing[key]
-                if succeeded:
-                    backoff = _FIRST_BACKOFF
-                    await asyncio.sleep(_rest_after(time.thread_time() - started))
+            while (seen := self._store.observe()).fleet or seen.syncs:
+                self.woken.clear()
+                observed_at, cpu_before = clock.time(), clock.cpu_time()
+                if await self._reconcile_and_measure(seen):
+                    backoff = _FIRST_BACKOFF_SECONDS
+                    await asyncio.sleep(_seconds_of_rest(clock.cpu_time() - cpu_before))
                     with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(woken.wait(), _seconds_until_resync(seen, observed_at))
+                        await asyncio.wait_for(self.woken.wait(), _seconds_until_resync(seen, observed_at))
                 else:
                     await asyncio.sleep(backoff)
-                    backoff = min(backoff * 2, _LAST_BACKOFF)
+                    backoff = min(backoff * 2, _LAST_BACKOFF_SECONDS)
         finally:
-            reconciler.close()
-            del self._running[key]
-            METERS.forget(*key)
+            self._reconciler.close()
+            on_end()
+
+    async def _reconcile_and_measure(self, seen: Resources) -> bool:
+        namespace, name = self._key
+        started = self._busy_since = clock.monotonic()
+        with describing(namespace=namespace, fleet=name, version=seen.fleet and seen.fleet.status.target):
+            succeeded = await self._try_to_reconcile(seen)
+        self._busy_since = None
+        FLEET_METRICS.of(*self._key).count_reconcile(seen, clock.monotonic() - started, succeeded=succeeded)
+        return succeeded
+
+    async def _try_to_reconcile(self, seen: Resources) -> bool:
+        try:
+            await self._reconciler.reconcile(seen)
+        except BackendError as error:
+            log.warning("Fleet %s/%s: %s", *self._key, error)
+            return False
+        except Exception:  # One fleet's fault must not stop the others.
+            log.exception("Fleet %s/%s could not be reconciled", *self._key)
+            return False
+        return True
 
 
-def _seconds_until_resync(seen: Observation, observed_at: float) -> float:
-    """No event marks the end of a timed pause, so a pass is due then too."""
-    usual = _BUSY_RESYNC_SECONDS if seen.open_syncs else _RESYNC_SECONDS
+def _seconds_until_resync(seen: Resources, observed_at: float) -> float:
+    """Returns how long a worker waits at most. No event marks the end of a timed pause, so it wakes then."""
+    usual = _BUSY_RESYNC_SECONDS if seen.open_syncs else _IDLE_RESYNC_SECONDS
     pause_end = seen.fleet.spec.paused_until if seen.fleet else None
     if pause_end is None or pause_end.timestamp() <= observed_at:
         return usual
     return min(usual, pause_end.timestamp() - clock.time())
 
 
-def _rest_after(cpu_seconds: float) -> float:
-    """A pass reads every replica, so in a large fleet reports gather for four times as long as it took."""
-    return 0 if cpu_seconds < 0.001 else min(4 * cpu_seconds, 0.2)
+def _seconds_of_rest(cpu_seconds: float) -> float:
+    """Returns how long a worker lets changes gather after a reconcile that took so much CPU time.
 
-
-async def _measure_pass(key: FleetKey, reconciler: Reconciler, seen: Observation) -> bool:
-    started = clock.monotonic()
-    with describing(namespace=key[0], fleet=key[1], version=seen.fleet and seen.fleet.status.target):
-        succeeded = await _succeeds(key, reconciler, seen)
-    METERS.of(*key).count_pass(seen, clock.monotonic() - started, succeeded=succeeded)
-    return succeeded
-
-
-async def _succeeds(key: FleetKey, reconciler: Reconciler, seen: Observation) -> bool:
-    try:
-        await reconciler.reconcile(seen)
-    except KubeError as error:
-        log.warning("Fleet %s/%s: %s", *key, error)
-    except Exception:  # one fleet's fault must not stop the others
-        log.exception("Fleet %s/%s could not be reconciled", *key)
-    else:
-        return True
-    return False
+    A reconcile reads every replica. Without the rest, a large fleet would pay that for each agent's change.
+    """
+    if cpu_seconds < 0.001:
+        return 0
+    return min(4 * cpu_seconds, 0.2)

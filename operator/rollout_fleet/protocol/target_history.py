@@ -6,7 +6,7 @@ from rollout_fleet.api.meta import Manifest
 from rollout_fleet.protocol.replica import BASE_UPDATE, WeightUpdate
 
 FORMAT = 1
-HISTORY = 64
+HISTORY_LENGTH = 64
 _KEY = "ledger.json"
 
 
@@ -31,7 +31,7 @@ class TargetHistory(msgspec.Struct, frozen=True):
         """Makes `update` the target if it is newer. The target never goes back."""
         if update.version <= self.target.version:
             return self
-        return msgspec.structs.replace(self, entries=(*self.entries, Entry(update, now))[-HISTORY:])
+        return msgspec.structs.replace(self, entries=(*self.entries, Entry(update, now))[-HISTORY_LENGTH:])
 
     def to_data(self) -> dict[str, str]:
         return {_KEY: msgspec.json.encode(self).decode()}

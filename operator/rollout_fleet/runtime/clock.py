@@ -16,6 +16,8 @@ class Clock(Protocol):
 
     def time(self) -> float: ...
 
+    def thread_time(self) -> float: ...
+
     def sleep(self, seconds: float, /) -> None: ...
 
 
@@ -30,6 +32,11 @@ def monotonic() -> float:
 def time() -> float:
     """Returns the Unix time, which other machines understand but which may jump."""
     return current.get().time()
+
+
+def cpu_time() -> float:
+    """Returns the seconds for which the calling thread has run, for measuring what some work costs."""
+    return current.get().thread_time()
 
 
 def now() -> datetime:

@@ -5,8 +5,8 @@ import pytest
 from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.controller.plan.revision_plan import adopt_commits
 from rollout_fleet.controller.plan.update_plan import plan_replacements
-from rollout_fleet.controller.plan.views import PodView, ReplicaView
-from rollout_fleet.controller.status.fleet_status import build_fleet_status
+from rollout_fleet.controller.plan.views import FleetPods, PodView, ReplicaView
+from rollout_fleet.controller.status.fleet_status import PodOutcome, build_fleet_status
 from rollout_fleet.protocol.replica import AgentSpec, AgentStatus, Push
 from rollout_fleet.protocol.target_history import TargetHistory
 
@@ -26,7 +26,7 @@ CASES = {
     "the first decides": ({}, None, [replica(None), replica("a"), replica("b")], {"": "a"}),
     "the branch has moved": ({"": "a"}, None, [replica("b")], {"": "a"}),
     "the fleet is scaled to zero": ({"": "a"}, None, [], {"": "a"}),
-    "the ledger was lost": ({}, None, [replica("b"), replica(None, told="a")], {"": "a"}),
+    "the saved history was lost": ({}, None, [replica("b"), replica(None, told="a")], {"": "a"}),
     "an old pod does not speak for a new revision": ({"": "a"}, "v2", [replica("a")], {"": "a"}),
     "a new pod does": (
         {"": "a"},
@@ -72,9 +72,8 @@ def test_the_status_lists_the_formats_that_all_agents_read(before, agents, after
     replicas = [
         ReplicaView(PodView("p", "p"), each and AgentStatus(manifest_formats=each)) for each in agents
     ]
-    facts = {"ledger": TargetHistory(), "spec_hash": "", "problem": None, "hold": None, "now": 0}
+    fleet, pods = build_fleet(manifestFormats=before), FleetPods([], [], "")
 
     assert (
-        build_fleet_status(build_fleet(manifestFormats=before), replicas, [], **facts).manifest_formats
-        == after
+        build_fleet_status(fleet, pods, replicas, TargetHistory(), PodOutcome(), 0).manifest_formats == after
     )

@@ -1,19 +1,11 @@
-"""Building a replica's pod from the spec, and reading why one does not run."""
-
-from datetime import UTC, datetime
+"""Building a replica's pod from the spec."""
 
 import pytest
 
-from rollout_fleet.api.rollout_replica import RolloutReplica
-from rollout_fleet.controller.kubernetes.pod_reader import read_pod
-from rollout_fleet.controller.specs.children import spec_hash
 from rollout_fleet.controller.specs.replica_pod import build_replica_pod
 from rollout_fleet.controller.specs.settings import Settings
-
-
-def fleet(**spec):
-    metadata = {"name": "policy", "creationTimestamp": datetime.now(UTC)}
-    return RolloutReplica(metadata=metadata, spec={"model": "Qwen/Qwen3-8B"} | spec)
+from rollout_fleet.controller.specs.spec_hash import spec_hash
+from tests.unit.controller.fleets import fleet
 
 
 def pod(**spec):
@@ -189,46 +181,3 @@ def test_the_pod_asks_for_the_room_that_its_copies_take(medium, store, resource,
 
     assert spec["initContainers"][-1]["resources"]["requests"][resource] == room
     assert stage["emptyDir"].get("medium", "Disk") == medium
-
-
-def crashed(message, **ended):
-    return {
-        "state": {"waiting": {"reason": "CrashLoopBackOff"}},
-        "lastState": {"terminated": {"exitCode": 1, "message": message, **ended}},
-    }
-
-
-@pytest.mark.parametrize(
-    ("container", "reason", "ending"),
-    [
-        (
-            {"state": {"waiting": {"reason": "ImagePullBackOff", "message": "not found"}}},
-            "ImagePullBackOff",
-            "not found",
-        ),
-        (
-            crashed("(APIServer pid=1) OSError: no config.json\n(APIServer pid=1) bye\n"),
-            "EngineFailed",
-            ": OSError: no config.json",
-        ),
-        (
-            crashed("vllm serve: error: unrecognized arguments: --x\n"),
-            "EngineFailed",
-            "unrecognized arguments: --x",
-        ),
-        (
-            crashed("ValidationError: 1 error\n  Value error, 3 heads [type=value_error]\n"),
-            "EngineFailed",
-            ": 3 heads",
-        ),
-        (crashed("", reason="OOMKilled"), "EngineFailed", "Raise its memory limit in spec.podTemplate."),
-    ],
-)
-def test_a_pod_that_does_not_run_says_why(container, reason, ending):
-    metadata = {"name": "policy-0", "uid": "1", "labels": {}}
-    problem = read_pod(
-        {"metadata": metadata, "status": {"containerStatuses": [{"name": "engine"} | container]}}
-    ).problem
-
-    assert problem.reason == reason
-    assert problem.message.endswith(ending)

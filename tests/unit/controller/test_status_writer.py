@@ -1,26 +1,41 @@
 """How often the operator writes a sync's status."""
 
-from datetime import UTC, datetime
-from types import SimpleNamespace
+from rollout_fleet.api.weight_sync import SyncPhase, WeightSyncSpec
+from rollout_fleet.controller.plan.sync_verdicts import Verdict
+from rollout_fleet.controller.status.sync_status import build_sync_status
+from rollout_fleet.controller.status.writer import StatusWriter
+from tests.support.memory_backend import MemoryApiServer, MemoryStore
 
-from rollout_fleet.api.weight_sync import SyncPhase, WeightSync, WeightSyncStatus
-from rollout_fleet.controller.kubernetes.status_writer import StatusWriter
+
+async def seconds_of_writes(phases):
+    """Offers a changed status at each second of `phases`. Returns the seconds at which it was written."""
+    api, written = MemoryApiServer(), []
+    spec = WeightSyncSpec(rolloutReplicaRef={"name": "policy"}, version=1, source={"uri": "file:///w/1"})
+    name, writer = await api.post_sync(api.fleet, spec), StatusWriter(MemoryStore(api))
+    for second, phase in phases.items():
+        sync = api.weight_syncs[name]
+        now = sync.metadata.creation_timestamp.timestamp() + second
+        status = build_sync_status(sync, Verdict(phase, phase, f"At second {second}."), (), now)
+        writer.track([sync], now)
+        await writer.write_sync(sync, status, now)
+        if api.weight_syncs[name].status == status:
+            written.append(second)
+    return written
 
 
 async def test_the_progress_of_a_long_sync_is_written_ever_less_often():
-    spec = {"rolloutReplicaRef": {"name": "policy"}, "version": 1, "source": {"uri": "file:///w/1"}}
-    metadata = {"name": "slow", "uid": "slow", "creationTimestamp": datetime.fromtimestamp(1000, UTC)}
-    sync, written = WeightSync(metadata=metadata, spec=spec), []
+    phases = dict.fromkeys(range(100), SyncPhase.ROLLING_OUT)
 
-    async def apply(kind, namespace, manifest, subresource):
-        nonlocal sync
-        written.append(second)
-        sync = WeightSync(metadata=metadata, spec=spec, status=manifest["status"])
-        return sync
+    assert await seconds_of_writes(phases) == [1, 3, 6, 12, 24, 48, 78]
 
-    writer = StatusWriter(SimpleNamespace(apply=apply))
-    for second in range(1, 100):
-        status = WeightSyncStatus(phase=SyncPhase.ROLLING_OUT, updated_replicas=second)
-        await writer.write_sync(sync, status, 1000 + second)
 
-    assert written == [1, 3, 6, 12, 24, 48, 78]
+async def test_a_quick_sync_costs_one_write():
+    phases = {0: SyncPhase.PROVING, 0.1: SyncPhase.ROLLING_OUT, 0.2: SyncPhase.COMPLETE}
+
+    assert await seconds_of_writes(phases) == [0.2]
+
+
+async def test_each_new_phase_of_a_slower_sync_is_written_at_once():
+    phases = {0: SyncPhase.PROVING, 1: SyncPhase.PROVING, 1.1: SyncPhase.ROLLING_OUT, 1.2: SyncPhase.COMPLETE}
+
+    assert await seconds_of_writes(phases) == [1, 1.1, 1.2]

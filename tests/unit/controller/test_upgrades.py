@@ -9,7 +9,7 @@ from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.weight_sync import WeightSync
 from rollout_fleet.controller.specs.spec_hash import FIRST_DEFAULTS, spec_hash
 from tests.support.processes import ROOT
-from tests.unit.controller.test_pods import fleet
+from tests.unit.controller.fleets import fleet
 
 ENGINE = {"lora": {}, "env": [{"name": "A", "valueFrom": {"x": None}}], "extraArgs": ["--x"]}
 STORAGE = {

@@ -132,7 +132,7 @@ class KubernetesFleetApi(FleetApi):
         return sorted(own, key=lambda sync: sync.version)
 
     async def read_targets(self) -> TargetHistory:
-        name = names.ledger_config_map(self.name)
+        name = names.target_config_map(self.name)
         return TargetHistory.from_config_map(await self._get(kinds.CONFIG_MAP, name, self._how_to_get_rights))
 
     async def token(self) -> str:

@@ -1,25 +1,26 @@
-"""Reads a pod, and says in words why it is not running."""
+"""Reads a pod's manifest into a view, with the reason why the pod is not running if it has one."""
 
 import re
 from datetime import datetime
 
 from yarl import URL
 
-from rollout_fleet.api.meta import COMPONENT_LABEL, REPLICA, Manifest
-from rollout_fleet.controller.plan.views import PodView, Problem, read_owner
+from rollout_fleet.api.meta import Manifest
+from rollout_fleet.controller.plan.views import PodView, Problem
 from rollout_fleet.controller.specs.children import (
     MODEL_COMMIT_ANNOTATION,
     MODEL_REVISION_ANNOTATION,
     SPEC_HASH_ANNOTATION,
 )
+from rollout_fleet.protocol.pod_group import POD_GROUP_LOST
 from rollout_fleet.protocol.replica import AGENT_PORT
-from rollout_fleet.runtime.logs import hide_secrets
+from rollout_fleet.runtime.redaction import hide_secrets
 
 _ORDINARY_WAITS = ("PodInitializing", "ContainerCreating", "CrashLoopBackOff")
+_FAILURE_REASONS = {"engine": "EngineFailed", "trainer": "TrainerFailed"}
 _ERROR_LINE = re.compile(r"\b(\w+(Error|Exception)|error): .*")
 _PYDANTIC_CAUSE = re.compile(r"(Value error|Assertion failed), (.*?)( \[type=.*)?$", re.MULTILINE)
-_MAX_CHARACTERS = 600
-_FAILURES = {"engine": "EngineFailed", "trainer": "TrainerFailed"}
+_MAX_CAUSE_LENGTH = 600
 
 
 def read_pod(pod: Manifest) -> PodView:
@@ -27,55 +28,64 @@ def read_pod(pod: Manifest) -> PodView:
     annotations = metadata.get("annotations", {})
     conditions = {condition["type"]: condition for condition in status.get("conditions", ())}
     ready = conditions.get("Ready", {}).get("status") == "True"
+    ip = status.get("podIP")
     return PodView(
         name=metadata["name"],
         uid=metadata["uid"],
-        is_replica=metadata["labels"].get(COMPONENT_LABEL) == REPLICA,
-        agent_url=str(URL.build(scheme="http", host=ip, port=AGENT_PORT))
-        if (ip := status.get("podIP"))
-        else None,
+        agent_url=str(URL.build(scheme="http", host=ip, port=AGENT_PORT)) if ip else None,
         ready=ready,
         terminating="deletionTimestamp" in metadata,
         spec_hash=annotations.get(SPEC_HASH_ANNOTATION, ""),
         problem=None if ready else _find_problem(metadata["name"], status, conditions),
         revision=metadata["labels"].get("controller-revision-hash", ""),
-        created=_seconds(metadata.get("creationTimestamp")) or 0,
-        due=_seconds(metadata.get("deletionTimestamp")),
+        created=_unix_time(metadata.get("creationTimestamp")) or 0,
+        grace_period_end=_unix_time(metadata.get("deletionTimestamp")),
         node=pod.get("spec", {}).get("nodeName", ""),
-        owner=read_owner(metadata),
         model_revision=annotations.get(MODEL_REVISION_ANNOTATION, ""),
         model_commit=annotations.get(MODEL_COMMIT_ANNOTATION),
     )
 
 
-def _seconds(timestamp: str | None) -> float | None:
+def _unix_time(timestamp: str | None) -> float | None:
     return datetime.fromisoformat(timestamp).timestamp() if timestamp else None
 
 
-def _find_problem(name: str, status: Manifest, conditions: dict[str, Manifest]) -> Problem | None:
+def _find_problem(pod_name: str, status: Manifest, conditions: dict[str, Manifest]) -> Problem | None:
     scheduled = conditions.get("PodScheduled", {})
     if scheduled.get("status") == "False":
-        return Problem("Unschedulable", f"Pod {name} cannot be scheduled: {scheduled.get('message', '')}")
+        return Problem("Unschedulable", f"Pod {pod_name} cannot be scheduled: {scheduled.get('message', '')}")
     for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
-        where = f"Container {container['name']} of pod {name}"
-        waiting = container.get("state", {}).get("waiting", {})
-        if waiting.get("reason") not in (None, *_ORDINARY_WAITS):
-            return Problem(waiting["reason"], f"{where} cannot start: {waiting.get('message', '')}")
-        ended = container.get("state", {}).get("terminated") or container.get("lastState", {}).get(
-            "terminated"
-        )
-        if ended and ended.get("exitCode") and not container.get("ready"):
-            reason = _FAILURES.get(container["name"], "ContainerFailed")
-            return Problem(reason, f"{where} exited with code {ended['exitCode']}: {_cause(ended)}")
+        if problem := _find_container_problem(pod_name, container):
+            return problem
     return None
 
 
-def _cause(ended: Manifest) -> str:
-    """The message is the plugin's one line, or else the last lines of the container's log."""
-    if ended.get("reason") == "OOMKilled":
+def _find_container_problem(pod_name: str, container: Manifest) -> Problem | None:
+    name, state = container["name"], container.get("state", {})
+    subject = f"Container {name} of pod {pod_name}"
+    waiting = state.get("waiting", {})
+    if waiting.get("reason") not in (None, *_ORDINARY_WAITS):
+        return Problem(waiting["reason"], f"{subject} cannot start: {waiting.get('message', '')}", name)
+
+    termination = state.get("terminated") or container.get("lastState", {}).get("terminated")
+    if not termination or not termination.get("exitCode") or container.get("ready"):
+        return None
+    cause = _find_cause(termination)
+    return Problem(
+        _FAILURE_REASONS.get(name, "ContainerFailed"),
+        f"{subject} exited with code {termination['exitCode']}: {cause}",
+        container=name,
+        # The termination message is all that a container can leave behind, so the launcher says it there.
+        is_side_effect=POD_GROUP_LOST in cause,
+    )
+
+
+def _find_cause(termination: Manifest) -> str:
+    """Picks the error from a termination message, which is the plugin's one line or the end of the log."""
+    if termination.get("reason") == "OOMKilled":
         return "it ran out of memory. Raise its memory limit in spec.podTemplate."
-    message = hide_secrets(ended.get("message", ""))
+    message = hide_secrets(termination.get("message", ""))
     if match := _PYDANTIC_CAUSE.search(message):
-        return match[2][:_MAX_CHARACTERS]
+        return match[2][:_MAX_CAUSE_LENGTH]
     errors = [match[0] for match in _ERROR_LINE.finditer(message)]
-    return errors[-1][:_MAX_CHARACTERS] if errors else "see its log."
+    return errors[-1][:_MAX_CAUSE_LENGTH] if errors else "see its log."

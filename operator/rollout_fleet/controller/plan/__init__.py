@@ -1,0 +1,1 @@
+"""The operator's decisions, as pure functions of what a reconcile has observed."""

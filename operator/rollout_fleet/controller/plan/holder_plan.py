@@ -1,4 +1,4 @@
-"""Keeps the last holder of weights that are in no store, and tells when none is left.
+"""Spares the last replica that holds weights which are in no store, and tells when none is left.
 
 A version that was uploaded or transferred exists only in the replicas' pods. A change to the pod or a
 scale-down therefore spares one holder until a replica that will stay serves the version too.
@@ -13,12 +13,12 @@ from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.uris import TRANSFER_SCHEME, UPLOAD_SCHEME, scheme_of
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.controller.plan.update_plan import find_outdated
-from rollout_fleet.controller.plan.views import Problem, ReplicaView
+from rollout_fleet.controller.plan.views import Problem, ReplicaView, statuses_of
 from rollout_fleet.protocol.pod_group import NodeRank
 from rollout_fleet.protocol.replica import WeightUpdate
 
 DISCARD_ANNOTATION = f"{API_GROUP}/discard-weights"
-"""Gives up the weights of `EPOCH:VERSION`, or of a whole `EPOCH`, and all earlier ones."""
+"""The annotation by which a user gives up the weights of `EPOCH:VERSION` or `EPOCH`, and all earlier ones."""
 HOLDING_WEIGHTS, WEIGHTS_LOST = "HoldingWeights", "WeightsLost"
 """The types of two conditions that a fleet has only while they are true."""
 
@@ -30,17 +30,19 @@ class Hold:
     spared: frozenset[str]
     """The names of the leaders of the replicas that must not be replaced."""
     replicas: int
-    """How many replicas the StatefulSet is to have."""
+    """How many replicas are to run."""
     why: Problem
+    """The reason and message of the condition HoldingWeights."""
 
     def delayed_by(self, cause: str) -> "Hold":
+        """Returns the hold with a sentence added that says why the handover makes no progress."""
         return replace(self, why=Problem(self.why.reason, f"{self.why.message} {cause}"))
 
 
 def plan_hold(
     fleet: RolloutReplica, target: WeightUpdate, spec_hash: str, replicas: Sequence[ReplicaView]
 ) -> Hold | None:
-    """Returns None if the spec can be followed with no loss, or if the user has given the weights up."""
+    """Returns the hold, or None if following the spec loses no weights that the user wants to keep."""
     if not _is_only_in_pods(target) or _is_discarded(fleet, target.version):
         return None
     spec = fleet.spec
@@ -55,25 +57,27 @@ def plan_hold(
     if holders.isdisjoint(leaving):
         return None
 
-    obstacle, holder = _find_obstacle(fleet, target), live[min(holders & leaving)]
+    obstacle = _find_obstacle(fleet, target)
+    why = _explain(fleet, target, live[min(holders & leaving)], obstacle)
     if spec.hybrid:
-        holders, size = set(live), max(live) + 1  # its trainers are one job, which stays whole
+        # Its trainers are one job, which stays whole.
+        holders = set(live)
+        size = max(live) + 1
     else:
-        has_no_free_place = holders >= set(range(spec.replicas))
-        size = max(spec.replicas + (has_no_free_place and not obstacle), max(holders) + 1)
-    hold = Hold(
-        frozenset(live[index].pod.name for index in holders), size, _explain(fleet, target, holder, obstacle)
-    )
+        needs_extra_replica = holders >= set(range(spec.replicas)) and obstacle is None
+        size = max(spec.replicas + int(needs_extra_replica), max(holders) + 1)
+    hold = Hold(frozenset(live[index].pod.name for index in holders), size, why)
+
     successors = (replica for index, replica in live.items() if index not in holders)
     delay = next(filter(None, (_find_delay(replica, target) for replica in successors)), None)
     return hold.delayed_by(delay) if delay else hold
 
 
 def find_lost_weights(target: WeightUpdate, replicas: Sequence[ReplicaView]) -> Problem | None:
-    """Says so when a replica has asked for the target in vain, and none that answers holds it."""
+    """Returns a problem if a replica has asked for the target in vain, and none that answers holds it."""
     if not _is_only_in_pods(target):
         return None
-    has_asked = any(each.agent_status and target.id in each.agent_status.failures for each in replicas)
+    has_asked = any(target.id in status.failures for status in statuses_of(replicas))
     if not has_asked or any(_held_version(replica, target) == target.version for replica in replicas):
         return None
     cure = (
@@ -81,11 +85,7 @@ def find_lost_weights(target: WeightUpdate, replicas: Sequence[ReplicaView]) -> 
         if target.group
         else "Its trainer sends it again if it is still running. Otherwise, publish a checkpoint."
     )
-    nobody = (
-        "no replica"
-        if all(each.agent_status for each in replicas if each.pod.agent_url)
-        else "no replica that answers"
-    )
+    nobody = "no replica that answers" if any(replica.is_silent for replica in replicas) else "no replica"
     return Problem("NoHolder", f"Version {target.version} is in no store, and {nobody} holds it. {cure}")
 
 
@@ -96,25 +96,35 @@ def _is_only_in_pods(update: WeightUpdate) -> bool:
 def _is_discarded(fleet: RolloutReplica, version: WeightVersion) -> bool:
     text = fleet.metadata.annotations.get(DISCARD_ANNOTATION, "")
     match = re.fullmatch("([0-9]{1,16})(?::([0-9]{1,16}))?", text)
-    return match is not None and version <= WeightVersion(int(match[1]), int(match[2] or version.version))
+    if match is None:
+        return False
+    epoch, number = match.groups()
+    if number is None:
+        return version.epoch <= int(epoch)
+    return version <= WeightVersion(int(epoch), int(number))
 
 
 def _held_version(replica: ReplicaView, target: WeightUpdate) -> WeightVersion | None:
     """Returns the newest version that is in no store and that the replica is known to hold."""
-    agent_status = replica.agent_status
-    if agent_status is None:
+    status = replica.agent_status
+    if status is None:
         return None
-    if target.id in agent_status.staged and target.group is None:
+    if target.id in status.staged and target.group is None:
         return target.version
-    proven = agent_status.proven
-    is_held = proven is not None and _is_only_in_pods(proven) and proven.id not in agent_status.failures
-    return proven.version if proven and is_held else None
+    proven = status.proven
+    if proven and _is_only_in_pods(proven) and proven.id not in status.failures:
+        return proven.version
+    return None
 
 
 def _choose_holders(
     live: dict[int, ReplicaView], target: WeightUpdate, leaving: set[int], outdated: set[int]
 ) -> set[int]:
-    """Returns the index of the best holder. Unless that has the target, any silent replica may have it."""
+    """Returns the indices of the replicas to spare.
+
+    That is the one with the newest weights. If those are not the target, any silent replica may have it, so
+    the silent ones are spared too.
+    """
     held = {index: version for index, each in live.items() if (version := _held_version(each, target))}
 
     def merit(index: int) -> tuple[WeightVersion, bool, bool, bool, int]:
@@ -123,9 +133,7 @@ def _choose_holders(
     best = {max(held, key=merit)} if held else set()
     if target.version in held.values():
         return best
-    return best | {
-        index for index, replica in live.items() if replica.pod.agent_url and not replica.agent_status
-    }
+    return best | {index for index, replica in live.items() if replica.is_silent}
 
 
 def _find_obstacle(fleet: RolloutReplica, target: WeightUpdate) -> str | None:

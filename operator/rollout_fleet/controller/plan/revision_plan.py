@@ -1,7 +1,7 @@
 """Keeps all replicas of a hub model on one commit, though its branch or tag may move.
 
-The first engine to start decides. Its commit is saved in the ledger, every agent serves only on that commit,
-and later pods are made with it in place of the branch.
+The first engine to start decides. Its commit is saved with the targets, every agent serves only on that
+commit, and later pods are made with it in place of the branch.
 """
 
 from collections.abc import Sequence
@@ -16,16 +16,19 @@ from rollout_fleet.protocol.target_history import TargetHistory
 def adopt_commits(
     targets: TargetHistory, spec: RolloutReplicaSpec, replicas: Sequence[ReplicaView]
 ) -> TargetHistory:
-    """Records a commit for each revision that the spec or a pod names, and forgets the other revisions.
+    """Returns the history with a commit for each revision that the spec or a pod names, and for no other.
 
-    What agents have been told comes before what their engines loaded, so a lost ledger changes nothing.
+    What agents were told comes before what their engines loaded, so losing the history changes no commit.
     """
     in_use = {spec.engine.revision or "", *(replica.pod.model_revision for replica in replicas)}
     commits = {revision: commit for revision, commit in targets.commits.items() if revision in in_use}
-    undecided = (replica for replica in replicas if replica.pod.model_revision not in commits)
-    agent_statuses = [(each.pod.model_revision, each.agent_status) for each in undecided if each.agent_status]
-    told = [(revision, agent_status.agent_spec.model_revision) for revision, agent_status in agent_statuses]
-    loaded = [(revision, agent_status.model_revision) for revision, agent_status in agent_statuses]
+    undecided = [
+        (replica.pod.model_revision, replica.agent_status)
+        for replica in replicas
+        if replica.agent_status and replica.pod.model_revision not in commits
+    ]
+    told = [(revision, status.agent_spec.model_revision) for revision, status in undecided]
+    loaded = [(revision, status.model_revision) for revision, status in undecided]
     for revision, commit in (*told, *loaded):
         if commit:
             commits.setdefault(revision, commit)
@@ -38,12 +41,9 @@ def find_commit(targets: TargetHistory, spec: RolloutReplicaSpec) -> str | None:
 
 
 def has_missed_commit(replica: ReplicaView) -> bool:
-    """Whether the engine has loaded another commit, in a pod that was not made with the right one."""
-    agent_status = replica.agent_status
-    if agent_status is None or agent_status.model_revision is None:
+    """Whether the engine has loaded another commit than the fleet's, which a new pod would put right."""
+    status = replica.agent_status
+    if status is None or status.model_revision is None:
         return False
-    return agent_status.agent_spec.model_revision not in (
-        None,
-        agent_status.model_revision,
-        replica.pod.model_commit,
-    )
+    wanted = status.agent_spec.model_revision
+    return wanted not in (None, status.model_revision, replica.pod.model_commit)

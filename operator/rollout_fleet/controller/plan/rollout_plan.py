@@ -1,4 +1,8 @@
-"""Decides the fleet's target, which replicas are in rotation, and whose turn it is to pause."""
+"""Decides the fleet's target, which replicas stay in rotation, and whose turn it is to swap.
+
+A new version is first a candidate, which every replica stages and only one, the canary, may swap to. Once the
+canary has proven it, it is the target, and the others get permission to swap, `maxPaused` at a time.
+"""
 
 from collections.abc import Sequence
 
@@ -8,69 +12,63 @@ from rollout_fleet.api.meta import resolve_count
 from rollout_fleet.api.rollout_replica import WEIGHTS, FleetState, RolloutReplicaSpec
 from rollout_fleet.api.version import BASE_VERSION, WeightVersion
 from rollout_fleet.controller.plan.peer_plan import plan_peers
-from rollout_fleet.controller.plan.views import ReplicaView
+from rollout_fleet.controller.plan.views import ReplicaView, statuses_of
 from rollout_fleet.protocol.replica import BASE_UPDATE, AgentSpec, AgentStatus, WeightUpdate
-from rollout_fleet.protocol.target_history import HISTORY, TargetHistory
+from rollout_fleet.protocol.target_history import HISTORY_LENGTH, TargetHistory
 
 
 def adopt_proven(targets: TargetHistory, replicas: Sequence[ReplicaView], now: float) -> TargetHistory:
-    """The one way that a release becomes the target: some replica has proven it.
+    """Returns the history with the newest update that a replica has proven as its target.
 
-    This needs no memory of who was asked to, so it holds across a restart of the operator or a lost ledger.
+    This is the only way that an update becomes the target. It needs no memory of which replica was the
+    canary, so it works after a restart of the operator and after the loss of the saved history.
     """
-    agent_statuses = filter(None, (replica.latest_status for replica in replicas))
-    updates = {
-        each.id: each
-        for agent_status in agent_statuses
-        for each in (agent_status.agent_spec.target, agent_status.proven)
-        if each
-    }
-    for update in updates.values():
+    proven: dict[str, WeightUpdate] = {}
+    for replica in replicas:
+        if status := replica.latest_status:
+            told = status.agent_spec.target
+            proven[told.id] = told
+            if status.proven:
+                proven[status.proven.id] = status.proven
+    for update in proven.values():
         targets = targets.advance(update, now)
     return targets
 
 
 def find_min_version(targets: TargetHistory, replicas: Sequence[ReplicaView], now: float) -> WeightVersion:
-    """Returns the newest version that has reached everyone in rotation, or whose time to do so is up.
+    """Returns the newest version that has reached every replica in rotation, or whose time to do so is up.
 
-    A replica below the floor leaves rotation and swaps with no permit. So the floor never passes one that is
-    only waiting for its turn, or whose turn is not over: that would break the limit of `maxPaused`.
+    A replica below the minimum version leaves rotation and swaps without permission. So the minimum never
+    passes a replica that is waiting for its turn or is still in it, which would break the limit `maxPaused`.
     """
     target = targets.target
     behind = _behind(replicas, target)
     if not behind:
         return target.version
-    overdue = [entry for entry in targets.entries if now > entry.since + entry.update.timeout]
-    if len(targets.entries) == HISTORY:
-        overdue.append(targets.entries[0])  # with frequent syncs, it drops out before its time is up
-    due = max((entry.update.version for entry in overdue), default=BASE_VERSION)
-    known = max(
-        (agent_status.agent_spec.min_version for agent_status in _reports(replicas)), default=BASE_VERSION
-    )
-    if due <= known:
-        return known
-    swapping = (each for each in behind if each.pending_swaps and not _has_overrun(each, target))
-    on_time = (
-        agent_status.serving
-        for agent_status in _reports([*_able(behind, target), *swapping])
-        if agent_status.serving
-    )
-    return max(known, min((due, *on_time)))
+    overdue = _newest_overdue_version(targets, now)
+    in_force = max((status.agent_spec.min_version for status in statuses_of(replicas)), default=BASE_VERSION)
+    if overdue <= in_force:
+        return in_force
+    waiting = _ready_to_swap(behind, target)
+    swapping = [replica for replica in behind if replica.pending_swaps and not _has_overrun(replica, target)]
+    on_time = [status.serving for status in statuses_of(waiting + swapping) if status.serving]
+    return max(in_force, min([overdue, *on_time]))
 
 
 def has_rolled_out(target: WeightUpdate, min_version: WeightVersion, replicas: Sequence[ReplicaView]) -> bool:
     """Whether gateways send requests only to replicas that have the target.
 
-    Gateways learn the floor from the agents. So a replica that may be behind is shut out only once some agent
-    has reported that floor, and not while the operator is cut off from all of them. A silent one may be
-    serving even if its pod is not ready, since a node that is cut off looks like a dead one.
+    Gateways learn the minimum version from the agents. So a replica that may be behind is shut out only once
+    some agent has that minimum, and not while the operator is cut off from all of them. A silent replica may
+    be serving even if its pod is not ready, since a node that is cut off looks like a dead one.
     """
     if min_version < target.version:
         return False
-    if any(agent_status.agent_spec.min_version >= target.version for agent_status in _reports(replicas)):
+    if any(status.agent_spec.min_version >= target.version for status in statuses_of(replicas)):
         return True
-    silent = (replica for replica in replicas if replica.pod.agent_url and not replica.agent_status)
-    return not _behind(replicas, target) and all(_has_finished(each.last_status, target) for each in silent)
+    if _behind(replicas, target):
+        return False
+    return all(_has_swapped(replica.last_status, target) for replica in replicas if replica.is_silent)
 
 
 def plan_agent_specs(
@@ -80,130 +78,143 @@ def plan_agent_specs(
     min_version: WeightVersion,
     replicas: Sequence[ReplicaView],
 ) -> dict[str, AgentSpec]:
-    """By pod uid."""
-    target = targets.target
-    permits = {} if WEIGHTS in spec.asleep else _plan_permits(spec, targets, candidate, replicas)
-    peers = plan_peers(replicas, target, candidate)
-    updates = (*(entry.update for entry in targets.entries), candidate)
-    names = tuple(dict.fromkeys(each.model_name for each in updates if each and each.model_name))
+    """Returns the spec of each replica's agent, by the uid of its pod."""
+    is_paused = spec.state is FleetState.PAUSED
     shared = AgentSpec(
-        target,
-        candidate,
-        None,
-        min_version,
-        spec.state,
-        spec.pause_policy,
-        (),
-        spec.asleep,
-        spec.sleep_level,
-        names,
-        spec.paused_until.timestamp() if spec.paused_until and spec.state is FleetState.PAUSED else None,
+        target=targets.target,
+        candidate=candidate,
+        min_version=min_version,
+        state=spec.state,
+        pause_policy=spec.pause_policy,
+        asleep=spec.asleep,
+        sleep_level=spec.sleep_level,
+        model_names=_model_names(targets, candidate),
+        paused_until=spec.paused_until.timestamp() if is_paused and spec.paused_until else None,
     )
-    permits = _spent_permits(replicas) | permits
+    permissions = {} if WEIGHTS in spec.asleep else _plan_permissions(spec, targets, candidate, replicas)
+    peers = plan_peers(replicas, targets.target, candidate)
     return {
-        pod.uid: replace(
+        replica.pod.uid: replace(
             shared,
-            may_swap_to=permits.get(pod.uid),
-            peers=peers.get(pod.uid, ()),
-            model_revision=targets.commits.get(pod.model_revision),
+            may_swap_to=permissions.get(replica.pod.uid),
+            peers=peers.get(replica.pod.uid, ()),
+            model_revision=targets.commits.get(replica.pod.model_revision),
         )
-        for pod in (replica.pod for replica in replicas)
+        for replica in replicas
     }
 
 
-def _plan_permits(
+def _newest_overdue_version(targets: TargetHistory, now: float) -> WeightVersion:
+    overdue = [entry for entry in targets.entries if now > entry.since + entry.update.timeout]
+    if len(targets.entries) == HISTORY_LENGTH:
+        # With frequent syncs, an entry drops out of the history before its time is up.
+        overdue.append(targets.entries[0])
+    return max((entry.update.version for entry in overdue), default=BASE_VERSION)
+
+
+def _model_names(targets: TargetHistory, candidate: WeightUpdate | None) -> tuple[str, ...]:
+    updates = [*(entry.update for entry in targets.entries), candidate]
+    return tuple(dict.fromkeys(update.model_name for update in updates if update and update.model_name))
+
+
+def _plan_permissions(
     spec: RolloutReplicaSpec,
     targets: TargetHistory,
     candidate: WeightUpdate | None,
     replicas: Sequence[ReplicaView],
 ) -> dict[str, str]:
-    """Replicas that lack the target go first, so that new candidates cannot starve them."""
+    """Returns the id of the update that each replica may swap to, by the uid of its pod.
+
+    Replicas that lack the target go first, so that a stream of new candidates cannot starve them.
+    """
     target = targets.target
-    permits = _kept_permits(replicas, [update for update in (candidate, target) if update])
-    busy = sum(not _has_overrun(each, target) for each in replicas if each.in_rotation and each.pending_swaps)
+    permissions = _standing_permissions(replicas, {update.id for update in (candidate, target) if update})
+    swapping = [replica for replica in replicas if replica.in_rotation and replica.pending_swaps]
+    paused = sum(not _has_overrun(replica, target) for replica in swapping)
 
-    room = resolve_count(target.max_paused, spec.replicas) - busy
-    for replica in [replica for replica in _able(replicas, target) if replica.in_rotation][: max(room, 0)]:
-        permits[replica.pod.uid] = target.id
-        busy += 1
+    room = max(resolve_count(target.max_paused, spec.replicas) - paused, 0)
+    waiting = [replica for replica in _ready_to_swap(replicas, target) if replica.in_rotation]
+    next_in_turn = {replica.pod.uid: target.id for replica in waiting[:room]}
+    permissions |= next_in_turn
 
-    # One proof at a time, even of a sync that was deleted: two could give one version two contents.
+    if candidate and not _is_proof_under_way(targets, candidate, replicas):
+        free = [each for each in _ready_to_swap(replicas, candidate) if each.pod.uid not in next_in_turn]
+        has_room = paused + len(next_in_turn) < resolve_count(candidate.max_paused, spec.replicas)
+        for canary in _choose_canaries(free, candidate, target, has_room=has_room):
+            permissions[canary.pod.uid] = candidate.id
+    return permissions
+
+
+def _standing_permissions(replicas: Sequence[ReplicaView], update_ids: set[str]) -> dict[str, str]:
+    """Returns the permissions that replicas have for these updates, but not after a failure or silence."""
+    standing = {}
+    for replica in replicas:
+        permission = replica.agent_specs[0].may_swap_to if replica.agent_specs else None
+        if permission is None or permission not in update_ids:
+            continue
+        proven = replica.agent_status.proven if replica.agent_status else None
+        if permission in replica.pending_swaps or (proven and proven.id == permission):
+            standing[replica.pod.uid] = permission
+    return standing
+
+
+def _is_proof_under_way(
+    targets: TargetHistory, candidate: WeightUpdate, replicas: Sequence[ReplicaView]
+) -> bool:
+    """Whether some replica may be swapping to an unproven update, even that of a sync that was deleted.
+
+    Only one proof runs at a time, since two could give one version two contents.
+    """
     proven = {BASE_UPDATE.id, *(entry.update.id for entry in targets.entries)}
-    if candidate is None or any(replica.pending_swaps - proven for replica in replicas):
-        return permits
-    if any(_may_land_rival(replica, candidate) for replica in replicas):
-        return permits
-    free = [replica for replica in _able(replicas, candidate) if replica.pod.uid not in permits]
+    return any(replica.pending_swaps - proven or _may_serve_rival(replica, candidate) for replica in replicas)
+
+
+def _may_serve_rival(replica: ReplicaView, candidate: WeightUpdate) -> bool:
+    """Whether the replica, however long it has been silent, may serve other weights under this version."""
+    for spec in replica.agent_specs:
+        other = spec.candidate
+        is_rival = other and other.id != candidate.id and other.version == candidate.version
+        if other and is_rival and replica.may_yet_serve(other.id):
+            return True
+    return False
+
+
+def _choose_canaries(
+    free: list[ReplicaView], candidate: WeightUpdate, target: WeightUpdate, *, has_room: bool
+) -> list[ReplicaView]:
     if candidate.group:
-        canaries = free if len(free) == candidate.receivers else []  # a broadcast takes all or none
-    elif busy < resolve_count(candidate.max_paused, spec.replicas):
-        canaries = [replica for replica in free if replica.can_be_canary(target)][:1]
-    else:
-        canaries = []
-    return permits | {canary.pod.uid: candidate.id for canary in canaries}
+        # A direct transfer is a broadcast, so all of its receivers swap together or none does.
+        return free if len(free) == candidate.receivers else []
+    if not has_room:
+        return []
+    return [replica for replica in free if replica.can_be_canary(target)][:1]
 
 
-def _may_land_rival(replica: ReplicaView, candidate: WeightUpdate) -> bool:
-    """Whether the replica, though long silent, may serve other contents under the candidate's version."""
-    others = (agent_spec.candidate for agent_spec in replica.agent_specs)
-    rivals = (
-        each for each in others if each and each.id != candidate.id and each.version == candidate.version
-    )
-    return any(replica.may_yet_serve(rival.id) for rival in rivals)
-
-
-def _kept_permits(replicas: Sequence[ReplicaView], updates: Sequence[WeightUpdate]) -> dict[str, str]:
-    return {
-        replica.pod.uid: update.id
-        for replica in replicas
-        for update in updates
-        if update.id in replica.pending_swaps
-        and replica.agent_specs
-        and replica.agent_specs[0].may_swap_to == update.id
-    }
-
-
-def _spent_permits(replicas: Sequence[ReplicaView]) -> dict[str, str]:
-    """These allow nothing, and to take them back would cost a push to each replica at each sync."""
-    return {
-        replica.pod.uid: agent_status.proven.id
-        for replica in replicas
-        if (agent_status := replica.agent_status)
-        and agent_status.proven
-        and agent_status.agent_spec.may_swap_to == agent_status.proven.id
-    }
-
-
-def _able(replicas: Sequence[ReplicaView], update: WeightUpdate) -> list[ReplicaView]:
-    """Replicas that lack the release, have it staged, and are not busy with a swap."""
+def _ready_to_swap(replicas: Sequence[ReplicaView], update: WeightUpdate) -> list[ReplicaView]:
+    """Returns the replicas that lack the update, have it staged, and have no other swap pending."""
     return [
         replica
         for replica in replicas
-        if (agent_status := replica.agent_status)
-        and update.id in agent_status.staged
-        and update.id not in agent_status.failures
-        and (agent_status.proven is None or agent_status.proven.version < update.version)
+        if (status := replica.agent_status)
+        and update.id in status.staged
+        and update.id not in status.failures
+        and (status.proven is None or status.proven.version < update.version)
         and not replica.pending_swaps
     ]
 
 
 def _behind(replicas: Sequence[ReplicaView], target: WeightUpdate) -> list[ReplicaView]:
-    return [each for each in replicas if each.in_rotation and not _has_finished(each.agent_status, target)]
+    """Returns the replicas in rotation that are not known to serve the target."""
+    return [each for each in replicas if each.in_rotation and not _has_swapped(each.agent_status, target)]
 
 
 def _has_overrun(replica: ReplicaView, target: WeightUpdate) -> bool:
-    """Whether a replica with an open swap has used up its turn, so that the others need not wait for it."""
-    return replica.turn_seconds > target.timeout and not _has_finished(replica.agent_status, target)
+    """Whether a replica with a pending swap has used up its turn, so that the others need not wait for it."""
+    return replica.turn_seconds > target.timeout and not _has_swapped(replica.agent_status, target)
 
 
-def _has_finished(agent_status: AgentStatus | None, update: WeightUpdate) -> bool:
-    return bool(
-        agent_status
-        and (serving := agent_status.serving)
-        and serving >= update.version
-        and agent_status.swapping != update.id
-    )
-
-
-def _reports(replicas: Sequence[ReplicaView]) -> list[AgentStatus]:
-    return [replica.agent_status for replica in replicas if replica.agent_status]
+def _has_swapped(status: AgentStatus | None, update: WeightUpdate) -> bool:
+    """Whether the replica serves this update or a later one, and has finished the swap to it."""
+    if status is None or (serving := status.serving) is None:
+        return False
+    return serving >= update.version and status.swapping != update.id

@@ -1,0 +1,1 @@
+"""Pure functions that build the manifests of a fleet's Kubernetes objects from its spec."""

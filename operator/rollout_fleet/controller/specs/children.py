@@ -1,4 +1,4 @@
-"""Builds the objects that belong to a fleet. They go with it by owner reference, not by finalizer."""
+"""Builds the objects that belong to a fleet. Owner references, not finalizers, delete them with it."""
 
 import base64
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from rollout_fleet.api import names
 from rollout_fleet.api.meta import API_GROUP, FLEET_LABEL, GATEWAY, REPLICA, Manifest, resolve_count
 from rollout_fleet.api.rollout_replica import RolloutReplica
+from rollout_fleet.controller.backend import DesiredPods
 from rollout_fleet.controller.specs import pod_parts as parts
 from rollout_fleet.controller.specs.hybrid_pod import build_gpu_claim
 from rollout_fleet.controller.specs.merge import merge
@@ -24,43 +25,48 @@ SPEC_HASH_ANNOTATION = f"{API_GROUP}/spec-hash"
 MODEL_REVISION_ANNOTATION = f"{API_GROUP}/model-revision"
 MODEL_COMMIT_ANNOTATION = f"{API_GROUP}/model-commit"
 TRAINER_LABEL = f"{API_GROUP}/trainer-of"
-"""A pod that has the fleet's name under it may reach every port, as a direct transfer must."""
+"""A pod whose value for this label is the fleet's name may reach every port, as a direct transfer needs."""
 _GATEWAY_GRACE_SECONDS = 120
 
 
 @dataclass(frozen=True)
 class Child:
+    """An object that a fleet owns."""
+
     kind: kinds.Kind
     manifest: Manifest
 
     @property
-    def key(self) -> tuple[str, str]:
-        return self.kind.name, self.manifest["metadata"]["name"]
+    def name(self) -> str:
+        name: str = self.manifest["metadata"]["name"]
+        return name
+
+    @property
+    def key(self) -> tuple[kinds.Kind, str]:
+        return self.kind, self.name
 
 
 def build_secret(fleet: RolloutReplica, name: str, key: str, value: str) -> Child:
     return _child(fleet, kinds.SECRET, name, data={key: base64.b64encode(value.encode()).decode()})
 
 
-def build_ledger(fleet: RolloutReplica, targets: TargetHistory) -> Child:
-    return _child(
-        fleet, kinds.CONFIG_MAP, names.ledger_config_map(fleet.metadata.name), data=targets.to_data()
-    )
+def build_target_config_map(fleet: RolloutReplica, targets: TargetHistory) -> Child:
+    name = names.target_config_map(fleet.metadata.name)
+    return _child(fleet, kinds.CONFIG_MAP, name, data=targets.to_data())
 
 
-def build_stateful_set(
-    fleet: RolloutReplica, token: str, engine_image: str, settings: Settings, commit: str | None = None
-) -> Child:
-    """New pods load `commit` of a hub model. It is no part of the hash, so it replaces no running pod."""
+def build_stateful_set(desired: DesiredPods, engine_image: str, settings: Settings) -> Child:
+    """Returns the replicas' StatefulSet. The model's commit is no part of the hash, so it replaces no pod."""
+    fleet, commit = desired.fleet, desired.model_commit
     name = fleet.metadata.name
     annotations = {
-        SPEC_HASH_ANNOTATION: spec_hash(fleet, token),
+        SPEC_HASH_ANNOTATION: spec_hash(fleet, desired.credentials.token),
         MODEL_REVISION_ANNOTATION: fleet.spec.engine.revision,
         MODEL_COMMIT_ANNOTATION: commit,
     }
     pod = build_replica_pod(_at_commit(fleet, commit) if commit else fleet, engine_image, settings)
     spec = {
-        "replicas": fleet.spec.pods,
+        "replicas": desired.replicas * fleet.spec.parallelism.nodes,
         "serviceName": names.replica_service(name),
         "podManagementPolicy": "Parallel",
         "updateStrategy": {"type": "OnDelete"},
@@ -71,6 +77,7 @@ def build_stateful_set(
 
 
 def build_services(fleet: RolloutReplica) -> list[Child]:
+    """Returns the Service of the gateways, and the headless one by which they find the replicas."""
     name = fleet.metadata.name
     gateway = {
         "type": fleet.spec.gateway.service_type,
@@ -91,6 +98,7 @@ def build_services(fleet: RolloutReplica) -> list[Child]:
 
 
 def build_gateway(fleet: RolloutReplica, token: str, api_key: str, settings: Settings) -> Child:
+    """Returns the gateways' Deployment. Its template has a hash of the secrets, so a change restarts it."""
     name, labels = fleet.metadata.name, parts.selector(fleet.metadata.name, GATEWAY)
     args = [
         f"--fleet={name}",
@@ -140,30 +148,25 @@ def build_gateway(fleet: RolloutReplica, token: str, api_key: str, settings: Set
     return _child(fleet, kinds.DEPLOYMENT, names.gateway_deployment(name), spec=spec)
 
 
-def build_budgets(fleet: RolloutReplica) -> list[Child]:
-    """A replica's pods are ready as one. Once one is evicted the rest may follow, and no other's."""
+def build_disruption_budgets(fleet: RolloutReplica) -> list[Child]:
+    """Returns the PodDisruptionBudgets of the replicas and of the gateways.
+
+    A replica's pods are ready or unready together. Once one is evicted, its others may follow at no further
+    cost, so a budget in pods is also one in replicas.
+    """
     name, spec = fleet.metadata.name, fleet.spec
-    limits = {
-        (name, REPLICA): resolve_count(spec.update_strategy.max_unavailable, spec.replicas),
-        (names.gateway_deployment(name), GATEWAY): 1,
-    }
+    max_unavailable = resolve_count(spec.update_strategy.max_unavailable, spec.replicas)
     return [
-        _child(
-            fleet,
-            kinds.DISRUPTION_BUDGET,
-            own_name,
-            spec={
-                "maxUnavailable": limit,
-                "unhealthyPodEvictionPolicy": "AlwaysAllow",
-                "selector": {"matchLabels": parts.selector(name, component)},
-            },
-        )
-        for (own_name, component), limit in limits.items()
+        _build_disruption_budget(fleet, name, REPLICA, max_unavailable),
+        _build_disruption_budget(fleet, names.gateway_deployment(name), GATEWAY, 1),
     ]
 
 
 def build_network_policy(fleet: RolloutReplica) -> Child:
-    """vLLM's ranks take pickles from whoever reaches their ports. The agent's port asks for the token."""
+    """Returns the policy that closes the replicas' ports to strangers.
+
+    vLLM's ranks unpickle whatever reaches their ports. The agent's port stays open, as it takes the token.
+    """
     name = fleet.metadata.name
     replicas = {"matchLabels": parts.selector(name, REPLICA)}
     trusted = [{"podSelector": replicas}, {"podSelector": {"matchLabels": {TRAINER_LABEL: name}}}]
@@ -176,8 +179,18 @@ def build_network_policy(fleet: RolloutReplica) -> Child:
 
 
 def build_claim_template(fleet: RolloutReplica) -> Child | None:
+    """Returns the template of the GPU claim that engine and trainer share, if the fleet has such a claim."""
     claim = build_gpu_claim(fleet)
-    return _child(fleet, kinds.CLAIM_TEMPLATE, claim[0], spec=claim[1]) if claim else None
+    return _child(fleet, kinds.CLAIM_TEMPLATE, claim.name, spec=claim.spec) if claim else None
+
+
+def _build_disruption_budget(fleet: RolloutReplica, name: str, component: str, max_unavailable: int) -> Child:
+    spec = {
+        "maxUnavailable": max_unavailable,
+        "unhealthyPodEvictionPolicy": "AlwaysAllow",
+        "selector": {"matchLabels": parts.selector(fleet.metadata.name, component)},
+    }
+    return _child(fleet, kinds.DISRUPTION_BUDGET, name, spec=spec)
 
 
 def _at_commit(fleet: RolloutReplica, commit: str) -> RolloutReplica:

@@ -1,4 +1,9 @@
-"""Adds a trainer to a replica's pod. A device plugin gives a GPU to one container, so they share a claim."""
+"""Adds a trainer to a replica's pod.
+
+A device plugin gives each GPU to a single container, so engine and trainer share a ResourceClaim instead.
+"""
+
+from typing import NamedTuple
 
 from rollout_fleet.api import names
 from rollout_fleet.api.hybrid import HybridSpec
@@ -12,7 +17,7 @@ _TORCHRUN_PORT = 29400
 _UPLOADS = "/rollout-fleet/uploads"
 _CLAIMS = {"claims": [{"name": "gpus"}]}
 _NAMESPACE = {"path": "namespace", "fieldRef": {"fieldPath": "metadata.namespace"}}
-# What Kubernetes would mount by itself, but in every container.
+# Kubernetes would mount the same by itself, but in every container, and only the trainer may have it.
 _CREDENTIALS = [
     {"serviceAccountToken": {"path": "token", "expirationSeconds": 3607}},
     {"configMap": {"name": "kube-root-ca.crt", "items": [{"key": "ca.crt", "path": "ca.crt"}]}},
@@ -20,24 +25,31 @@ _CREDENTIALS = [
 ]
 
 
-def build_gpu_claim(fleet: RolloutReplica) -> tuple[str, Manifest] | None:
-    """A ResourceClaimTemplate's name and spec. That spec cannot change, so the name follows it."""
+class GpuClaim(NamedTuple):
+    """A ResourceClaimTemplate. Its spec cannot change, so its name has a hash of the spec."""
+
+    name: str
+    spec: Manifest
+
+
+def build_gpu_claim(fleet: RolloutReplica) -> GpuClaim | None:
+    """Returns the claim of a hybrid fleet on GPUs, or None for any other fleet."""
     spec = fleet.spec
     if spec.hybrid is None or spec.engine.device != "cuda":
         return None
     wanted = {"deviceClassName": spec.hybrid.device_class_name, "count": spec.parallelism.ranks_per_pod}
     claim = {"spec": {"devices": {"requests": [{"name": "gpus", "exactly": wanted}]}}}
-    return names.gpu_claim_template(fleet.metadata.name, parts.short_hash(claim)[:8]), claim
+    return GpuClaim(names.gpu_claim_template(fleet.metadata.name, parts.short_hash(claim)[:8]), claim)
 
 
 def build_hybrid_additions(fleet: RolloutReplica, hybrid: HybridSpec) -> Manifest:
-    """To be merged over the pod's spec."""
+    """Returns what a hybrid fleet merges over the spec of an ordinary replica's pod."""
     claim = build_gpu_claim(fleet)
     shared = {"resources": _CLAIMS} if claim else {}
     given = hybrid.trainer.model_dump(mode="json", by_alias=True, exclude_unset=True)
     return {
         "serviceAccountName": hybrid.service_account_name,
-        "resourceClaims": [{"name": "gpus", "resourceClaimTemplateName": claim[0]}] if claim else None,
+        "resourceClaims": [{"name": "gpus", "resourceClaimTemplateName": claim.name}] if claim else None,
         "containers": [
             {"name": "engine"} | shared,
             {"name": "agent", "volumeMounts": [{"name": "uploads", "mountPath": f"{parts.STAGE}/uploads"}]},
@@ -64,7 +76,7 @@ def _build_trainer(fleet: RolloutReplica) -> Manifest:
         variables.UPLOADS_VARIABLE: _UPLOADS,
         "HOME": parts.HOME,
         "USER": "trainer",
-        # torchrun reads the names with PET_, and launch scripts mostly those without.
+        # torchrun reads the names with PET_, and most launch scripts read those without.
         **{prefix + key: value for key, value in torchrun.items() for prefix in ("", "PET_")},
     }
     return parts.build_store_credentials(spec) | {

@@ -4,7 +4,10 @@ from typing import Any
 
 
 def merge(base: Any, override: Any, field: str = "") -> Any:
-    """Maps merge by key and lists of named items by name. Anything else is replaced, and null removes."""
+    """Returns `base` with `override` laid over it. `field` is the key under which both were found.
+
+    Maps merge by key, and lists of named items by name. Anything else is replaced, and None removes a key.
+    """
     if isinstance(override, dict):
         merged = dict(base) if isinstance(base, dict) else {}
         for key, value in override.items():
@@ -15,17 +18,19 @@ def merge(base: Any, override: Any, field: str = "") -> Any:
         return merged
 
     key = "mountPath" if field == "volumeMounts" else "name"
-    if not (_all_have(base, key) and _all_have(override, key)):
+    if not (_is_list_keyed_by(base, key) and _is_list_keyed_by(override, key)):
         return override
     items = {item[key]: item for item in base}
     for item in override:
-        # A volume has one source and a variable one value, so mixing two would be invalid.
-        whole = field in ("volumes", "env")
-        items[item[key]] = item if whole else merge(items.get(item[key]), item)
+        if field in ("volumes", "env"):
+            # A volume has one source and a variable one value, so a mix of two would be invalid.
+            items[item[key]] = item
+        else:
+            items[item[key]] = merge(items.get(item[key]), item)
     return list(items.values())
 
 
-def _all_have(items: Any, key: str) -> bool:
+def _is_list_keyed_by(items: Any, key: str) -> bool:
     return isinstance(items, list) and all(
         isinstance(item, dict) and isinstance(item.get(key), str) for item in items
     )

@@ -1,4 +1,4 @@
-"""What the fleet's pods and containers have in common."""
+"""The pieces of manifest that a fleet's pods and containers have in common."""
 
 import hashlib
 import json
@@ -18,15 +18,17 @@ RESTRICTED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"
 
 
 def selector(fleet: str, component: str) -> dict[str, str]:
+    """Returns the labels of the fleet's pods of one component."""
     return {FLEET_LABEL: fleet, COMPONENT_LABEL: component}
 
 
 def literal(text: str) -> str:
-    """The kubelet would expand `$(NAME)` in an argument."""
+    """Escapes a container's argument, in which the kubelet would otherwise expand `$(NAME)`."""
     return text.replace("$", "$$")
 
 
 def build_pod_basics(settings: Settings) -> Manifest:
+    """Returns the fields that the spec of every pod of a fleet has."""
     return {
         "automountServiceAccountToken": False,
         # A Service named vllm would otherwise set VLLM_PORT.
@@ -35,14 +37,14 @@ def build_pod_basics(settings: Settings) -> Manifest:
         "securityContext": {
             "runAsNonRoot": True,
             "runAsUser": _USER_ID,
-            "runAsGroup": 0,  # the stock vLLM image supports any user, but only in this group
+            "runAsGroup": 0,  # The stock vLLM image supports any user, but only in this group.
             "seccompProfile": {"type": "RuntimeDefault"},
         },
     }
 
 
 def build_own_container(name: str, args: list[str], settings: Settings) -> Manifest:
-    """Runs the module of that name from the Rollout Fleet image."""
+    """Returns a container that runs the module of that name from the Rollout Fleet image."""
     return {
         "name": name,
         "image": settings.image,
@@ -73,12 +75,13 @@ def build_store_mounts(spec: RolloutReplicaSpec, *, read_only: bool = True) -> l
 
 
 def build_store_credentials(spec: RolloutReplicaSpec) -> Manifest:
+    """Returns the container fields that bring a bucket's credentials, if the store has any."""
     secret = spec.weight_store and spec.weight_store.secret_name
     return {"envFrom": [{"secretRef": {"name": secret}}]} if secret else {}
 
 
 def pod_domain(fleet: RolloutReplica) -> str:
-    """It has an address for each of the replicas' pods, and each pod has a name under it."""
+    """Returns the DNS name that resolves to all replica pods, and under which each has a name of its own."""
     return f"{names.replica_service(fleet.metadata.name)}.{fleet.metadata.namespace}.svc"
 
 

@@ -1,4 +1,4 @@
-"""What the chart tells the operator."""
+"""The settings that the chart gives the operator, and that apply to the pods of every fleet."""
 
 from dataclasses import dataclass
 
@@ -6,10 +6,10 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Settings:
     image: str
-    """Runs the agent, the gateway and the init step."""
+    """The image of the agent, the gateway and the init containers."""
     engine_images: dict[str, str]
-    """The default for each device."""
+    """The default image of an engine, by device."""
     pull_policy: str = "IfNotPresent"
     pull_secrets: tuple[str, ...] = ()
     bridge_url: str = ""
-    """Where gateways send the calls of other trainers. Without it they refuse those."""
+    """Where gateways send the calls of other trainers. Without it they refuse those calls."""

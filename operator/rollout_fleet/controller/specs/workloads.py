@@ -1,43 +1,38 @@
-"""The children that follow from a fleet's spec. They are built once for each spec, not at every pass."""
+"""Builds all the objects that run a fleet's pods and let others reach them."""
 
 from dataclasses import dataclass
 
-from rollout_fleet.api.rollout_replica import RolloutReplica
+from rollout_fleet.controller.backend import Blocked, DesiredPods
 from rollout_fleet.controller.specs import children
 from rollout_fleet.controller.specs.children import Child
 from rollout_fleet.controller.specs.settings import Settings
-from rollout_fleet.controller.specs.spec_hash import spec_hash
 
 
 @dataclass(frozen=True)
 class Workloads:
-    made_from: tuple[str, int, str, str, str | None]
-    spec_hash: str
     claim_template: Child | None
-    network: list[Child]
-    stateful_set: Child | None
-    """None if no image is known for the engine."""
-    rest: list[Child]
+    """The template of a hybrid pod's GPU claim. It cannot change, so it is created and never applied."""
+    stateful_set: Child
+    in_order: list[Child]
+    """The objects to apply, the StatefulSet among them. No pod starts before its NetworkPolicy exists."""
 
-    @classmethod
-    def of(
-        cls,
-        fleet: RolloutReplica,
-        token: str,
-        api_key: str,
-        commit: str | None,
-        settings: Settings,
-        last: "Workloads | None",
-    ) -> "Workloads":
-        made_from = fleet.metadata.uid, fleet.metadata.generation, token, api_key, commit
-        if last and last.made_from == made_from:
-            return last
-        image = fleet.spec.engine.image or settings.engine_images.get(fleet.spec.engine.device)
-        return cls(
-            made_from,
-            spec_hash(fleet, token),
-            children.build_claim_template(fleet),
-            [children.build_network_policy(fleet), *children.build_services(fleet)],
-            children.build_stateful_set(fleet, token, image, settings, commit) if image else None,
-            [children.build_gateway(fleet, token, api_key, settings), *children.build_budgets(fleet)],
-        )
+
+def build_workloads(desired: DesiredPods, settings: Settings) -> Workloads:
+    """Returns the fleet's workloads, or raises Blocked if no image is known for its engine."""
+    fleet, credentials, engine = desired.fleet, desired.credentials, desired.fleet.spec.engine
+    image = engine.image or settings.engine_images.get(engine.device)
+    if not image:
+        advice = f"Set spec.engine.image, or engineImages.{engine.device} in the chart's values."
+        raise Blocked("InvalidSpec", advice)
+    stateful_set = children.build_stateful_set(desired, image, settings)
+    return Workloads(
+        claim_template=children.build_claim_template(fleet),
+        stateful_set=stateful_set,
+        in_order=[
+            children.build_network_policy(fleet),
+            *children.build_services(fleet),
+            stateful_set,
+            children.build_gateway(fleet, credentials.token, credentials.api_key, settings),
+            *children.build_disruption_budgets(fleet),
+        ],
+    )

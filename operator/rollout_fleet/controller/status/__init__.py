@@ -1,0 +1,1 @@
+"""What the operator tells its users: the status of both resources, Events and metrics."""

@@ -1,4 +1,4 @@
-"""What the operator tells Prometheus. A fleet has the same series at any size, and they go when it goes."""
+"""The operator's Prometheus metrics. A fleet has the same series at any size, and they go when it goes."""
 
 from collections.abc import Iterable, Iterator
 from typing import get_args
@@ -8,19 +8,21 @@ from prometheus_client.registry import Collector
 
 from rollout_fleet.api.rollout_replica import ObservedState, RolloutReplica, RolloutReplicaStatus
 from rollout_fleet.api.weight_sync import SyncPhase, WeightSync, WeightSyncStatus
-from rollout_fleet.controller.plan.views import Observation
+from rollout_fleet.controller.plan.views import Resources
 from rollout_fleet.runtime import clock
 from rollout_fleet.runtime.http import exposition
 
 _PREFIX = "rollout_fleet_"
 
 
-class _FleetMeter:
+class FleetMetrics:
+    """The metrics of one fleet."""
+
     def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
+        self._registry = registry = CollectorRegistry()
         self._fleet: RolloutReplica | None = None
-        self._open_since: float | None = None
-        self._passes = Summary(
+        self._oldest_sync_created: float | None = None
+        self._reconciles = Summary(
             _PREFIX + "reconcile_seconds", "The time of a pass over the fleet.", registry=registry
         )
         self._errors = Counter(_PREFIX + "reconcile_errors", "Passes that failed.", registry=registry)
@@ -36,21 +38,23 @@ class _FleetMeter:
         )
         self._pause = self._histogram("sync_pause_seconds", "The longest pause of each sync.")
         self._duration = self._histogram("sync_seconds", "From the creation of a sync until it is complete.")
-        for metric, values in (
-            (self._syncs, [phase for phase in SyncPhase if phase.is_final]),
-            (self._bytes, ("store", "peer")),
-            (self._steps, exposition.SWAP_STEPS),
-        ):
-            for value in values:
-                metric.labels(value)
+        # A series that starts at zero lets Prometheus see its first increase.
+        for phase in SyncPhase:
+            if phase.is_final:
+                self._syncs.labels(phase)
+        for source in ("store", "peer"):
+            self._bytes.labels(source)
+        for step in exposition.SWAP_STEPS:
+            self._steps.labels(step)
 
-    def count_pass(self, seen: Observation, seconds: float, *, succeeded: bool) -> None:
+    def count_reconcile(self, seen: Resources, seconds: float, *, succeeded: bool) -> None:
         created = (sync.metadata.creation_timestamp.timestamp() for sync in seen.open_syncs)
-        self._fleet, self._open_since = seen.fleet, min(created, default=None)
-        self._passes.observe(seconds)
+        self._fleet = seen.fleet
+        self._oldest_sync_created = min(created, default=None)
+        self._reconciles.observe(seconds)
         self._errors.inc(not succeeded)
 
-    def count_ending(self, sync: WeightSync, status: WeightSyncStatus, now: float) -> None:
+    def count_finished_sync(self, sync: WeightSync, status: WeightSyncStatus, now: float) -> None:
         self._syncs.labels(status.phase).inc()
         self._bytes.labels("store").inc(status.bytes or 0)
         self._bytes.labels("peer").inc(status.peer_bytes or 0)
@@ -62,17 +66,17 @@ class _FleetMeter:
             self._duration.observe(max(0, now - sync.metadata.creation_timestamp.timestamp()))
 
     def collect(self) -> Iterator[Metric]:
-        yield from self.registry.collect()
-        age = 0 if self._open_since is None else max(0, clock.time() - self._open_since)
+        yield from self._registry.collect()
+        age = 0 if self._oldest_sync_created is None else max(0, clock.time() - self._oldest_sync_created)
         yield from _gauge("open_sync_age_seconds", "The age of the oldest sync that has not finished.", age)
         if self._fleet:
-            yield from _describe(self._fleet.spec.replicas, self._fleet.status)
+            yield from _status_gauges(self._fleet.spec.replicas, self._fleet.status)
 
     def _histogram(self, name: str, meaning: str) -> Histogram:
-        return Histogram(_PREFIX + name, meaning, buckets=exposition.SECONDS_BUCKETS, registry=self.registry)
+        return Histogram(_PREFIX + name, meaning, buckets=exposition.SECONDS_BUCKETS, registry=self._registry)
 
 
-def _describe(desired: int, status: RolloutReplicaStatus) -> Iterator[Metric]:
+def _status_gauges(desired: int, status: RolloutReplicaStatus) -> Iterator[Metric]:
     yield from _gauge("ready", "1 while the condition Ready holds.", status.holds("Ready"))
     yield from _gauge("desired_replicas", "The fleet's spec.replicas.", desired)
     yield from _gauge("ready_replicas", "Replicas in rotation.", status.ready_replicas)
@@ -94,24 +98,24 @@ def _gauge(name: str, meaning: str, value: float) -> Iterable[Metric]:
     return gauge.collect()
 
 
-class _FleetMeters(Collector):
-    """The meters of all fleets, under the labels `namespace` and `fleet`."""
+class _AllFleetMetrics(Collector):
+    """Collects the metrics of all fleets, and adds the labels `namespace` and `fleet`."""
 
     def __init__(self) -> None:
-        self._meters: dict[tuple[str, str], _FleetMeter] = {}
+        self._fleets: dict[tuple[str, str], FleetMetrics] = {}
 
-    def of(self, namespace: str, fleet: str) -> _FleetMeter:
-        if (namespace, fleet) not in self._meters:
-            self._meters[namespace, fleet] = _FleetMeter()
-        return self._meters[namespace, fleet]
+    def of(self, namespace: str, fleet: str) -> FleetMetrics:
+        if (namespace, fleet) not in self._fleets:
+            self._fleets[namespace, fleet] = FleetMetrics()
+        return self._fleets[namespace, fleet]
 
     def forget(self, namespace: str, fleet: str) -> None:
-        self._meters.pop((namespace, fleet), None)
+        self._fleets.pop((namespace, fleet), None)
 
     def collect(self) -> Iterable[Metric]:
         merged: dict[str, Metric] = {}
-        for (namespace, fleet), meter in self._meters.items():
-            for own in meter.collect():
+        for (namespace, fleet), metrics in self._fleets.items():
+            for own in metrics.collect():
                 family = merged.setdefault(own.name, Metric(own.name, own.documentation, own.type))
                 for sample in own.samples:
                     labels = {"namespace": namespace, "fleet": fleet, **sample.labels}
@@ -119,6 +123,6 @@ class _FleetMeters(Collector):
         return merged.values()
 
 
-METERS = _FleetMeters()
+FLEET_METRICS = _AllFleetMetrics()
 REGISTRY = exposition.build_registry()
-REGISTRY.register(METERS)
+REGISTRY.register(FLEET_METRICS)

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from rollout_fleet.protocol.target_history import HISTORY
+from rollout_fleet.protocol.target_history import HISTORY_LENGTH
 
 _SECRET = re.compile(r"(^|_)(hf_token|api_key|access_key|secret|password|credentials|extra_config)(_|$)")
 
@@ -15,7 +15,7 @@ def as_one_server(config: dict[str, Any]) -> dict[str, Any]:
     shown: dict[str, Any] = _without_secrets(config)
     shown["parallel_config"] = (shown.get("parallel_config") or {}) | {"data_parallel_size": 1}
     if shown.get("lora_config"):
-        shown["lora_config"]["max_loras"] = HISTORY
+        shown["lora_config"]["max_loras"] = HISTORY_LENGTH
     return shown
 
 
