@@ -66,7 +66,7 @@ spec:
           spec:
             properties:
               model:
-                description: A hub id or a mounted folder. These weights are version 0 of epoch 0.
+                description: The model, as a hub id or a mounted folder. Its weights are version 0 of epoch 0.
                 maxLength: 1024
                 type: string
                 x-kubernetes-validations:
@@ -77,38 +77,42 @@ spec:
                   rule: self.startsWith('/') || self.matches('^[A-Za-z0-9][A-Za-z0-9._-]*(/[A-Za-z0-9._-]+)?$')
               replicas:
                 default: 1
-                description: Engines, each with its own pods.
+                description: The number of replicas. Each is one engine, in one pod or several.
                 minimum: 0
                 type: integer
               parallelism:
                 properties:
                   tensor:
                     default: 1
-                    description: Ranks that share each layer.
+                    description: 'The tensor-parallel size: the number of ranks that each layer is split over.'
                     maximum: 64
                     minimum: 1
                     type: integer
                   pipeline:
                     default: 1
-                    description: Stages that share out the layers.
+                    description: 'The pipeline-parallel size: the number of stages that the layers are divided among.'
                     maximum: 64
                     minimum: 1
                     type: integer
                   data:
                     default: 1
-                    description: Copies of the model within one replica. For a dense model, more replicas do the
-                      same and fail apart.
+                    description: 'The data-parallel size: the number of copies of the model in one replica. For
+                      a dense model, more
+
+                      replicas do the same job and fail independently.'
                     maximum: 1024
                     minimum: 1
                     type: integer
                   expert:
                     default: false
-                    description: Gives each rank whole experts of a MoE model, in place of a slice of every expert.
+                    description: 'Turns on expert parallelism: each rank holds whole experts of a MoE model, not
+                      a slice of each.'
                     type: boolean
                   nodes:
                     default: 1
-                    description: Pods in each replica. Each asks for tensor * pipeline * data / nodes GPUs. It cannot
-                      change.
+                    description: 'The number of pods in each replica, which cannot change. Each pod asks for
+
+                      tensor * pipeline * data / nodes GPUs.'
                     maximum: 256
                     minimum: 1
                     type: integer
@@ -120,7 +124,7 @@ spec:
                     description: 'A replica of several pods starts only if the cluster enforces its NetworkPolicy.
                       Turn this off only
 
-                      if all that can reach the pods may run code in them.'
+                      if everyone who can reach the pods is allowed to run code in them.'
                     type: boolean
                 type: object
                 x-kubernetes-validations:
@@ -155,7 +159,7 @@ spec:
                 - Keep
                 type: string
                 default: Abort
-                description: What Paused and Asleep do to running requests.
+                description: What happens to running requests when the fleet pauses or falls asleep.
               pausedUntil:
                 format: date-time
                 type: string
@@ -343,8 +347,8 @@ spec:
               weightStore:
                 properties:
                   uri:
-                    description: A place in a bucket, as in s3://bucket/run-7, or where the claim is mounted, as
-                      in file:///weights.
+                    description: A prefix in a bucket, such as s3://bucket/run-7, or the claim's mount path, such
+                      as file:///weights.
                     maxLength: 1024
                     type: string
                     x-kubernetes-validations:
@@ -368,8 +372,10 @@ spec:
                     maxLength: 253
                     minLength: 1
                     type: string
-                    description: A Secret whose keys become the agent's variables, such as AWS_ACCESS_KEY_ID, for
-                      a bucket.
+                    description: 'The Secret with a bucket''s credentials. Its keys, such as AWS_ACCESS_KEY_ID,
+                      become the agent''s
+
+                      environment variables.'
                   keepVersions:
                     default: 20
                     description: How many of its latest versions a run leaves in the store, besides those that are
@@ -386,8 +392,10 @@ spec:
                   rule: has(self.claimName) || !self.uri.startsWith('file:')
                 - message: claimName is for a file:// store, and secretName for a bucket. Remove the other.
                   rule: 'self.uri.startsWith(''file:'') ? !has(self.secretName) : !has(self.claimName)'
-                description: Where weights are published. Syncs read nothing outside it. Without it, they go through
-                  the gateway.
+                description: 'Where weights are published. Syncs read nothing outside it. Without a store, the trainer
+                  uploads
+
+                  its weights through the gateway.'
               hostCopy:
                 properties:
                   medium:
@@ -396,7 +404,7 @@ spec:
                     - Memory
                     type: string
                     default: Disk
-                    description: The node's disk, or its memory.
+                    description: Whether the copy is on the node's disk or in its memory.
                   modelSize:
                     maxLength: 16
                     type: string
@@ -422,10 +430,10 @@ spec:
                     - Abort
                     type: string
                     default: Recompute
-                    description: What a swap does to running requests.
+                    description: What happens to running requests when a replica swaps its weights.
                   maxPaused:
                     default: 100%
-                    description: The most replicas that swap at once.
+                    description: The most replicas that may be paused for a swap at one time.
                     maxLength: 16
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
@@ -433,8 +441,10 @@ spec:
                       rule: 'type(self) == int ? self >= 1 : self.matches(''^(100|[1-9][0-9]?)%$'')'
                   timeoutSeconds:
                     default: 600
-                    description: The time that a version has to be proven, and that each replica then has to stage
-                      it and to swap.
+                    description: 'How long a version may take to be proven on one replica, and how long each other
+                      replica may then
+
+                      take to stage it and to swap.'
                     maximum: 86400
                     minimum: 1
                     type: integer
@@ -443,7 +453,7 @@ spec:
                   inFlightPolicy: Recompute
                   maxPaused: 100%
                   timeoutSeconds: 600
-                description: What a WeightSync takes for the fields that it leaves out.
+                description: The defaults for the fields that a WeightSync leaves out.
               updateStrategy:
                 properties:
                   maxUnavailable:
@@ -462,7 +472,7 @@ spec:
                 properties:
                   replicas:
                     default: 2
-                    description: Gateway pods.
+                    description: The number of gateway pods.
                     minimum: 1
                     type: integer
                   auth:
@@ -472,8 +482,10 @@ spec:
                     - Disabled
                     type: string
                     default: All
-                    description: Under All, generating takes the API key and control takes the token. Control leaves
-                      generating open.
+                    description: 'Which calls need a key. With All, generating needs the API key and control needs
+                      the token. With
+
+                      Control, generating needs none. With Disabled, no call does.'
                   serviceType:
                     default: ClusterIP
                     description: The type of the fleet's Service.
@@ -494,7 +506,7 @@ spec:
                   auth: All
                   serviceType: ClusterIP
                   pauseSeconds: 300
-                description: The fleet's one address.
+                description: The gateway, which is the fleet's one address and routes each request to a replica.
               hybrid:
                 properties:
                   trainer:
@@ -505,14 +517,17 @@ spec:
                     required:
                     - image
                     type: object
-                    description: A container, as in a pod. It is named trainer, and gets torchrun's variables and
-                      the fleet's.
+                    description: 'The trainer''s container, written as in a pod. It is named trainer, and gets the
+                      environment
+
+                      variables of torchrun and of the fleet.'
                     x-kubernetes-preserve-unknown-fields: true
                   serviceAccountName:
                     maxLength: 253
                     minLength: 1
                     type: string
-                    description: The account that the trainer publishes as. No other container gets its credentials.
+                    description: The service account that the trainer publishes as. No other container gets its
+                      credentials.
                   deviceClassName:
                     default: gpu.nvidia.com
                     description: The DeviceClass of the GPUs that engine and trainer share.
@@ -575,7 +590,8 @@ spec:
                       rule: '!has(self.hostNetwork) || !self.hostNetwork'
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
-                description: Merged by name over the generated pod, whose containers are engine and agent.
+                description: Changes to the generated pod, whose containers are named engine and agent. Lists merge
+                  by name.
             required:
             - model
             type: object
@@ -624,15 +640,15 @@ spec:
                 x-kubernetes-list-type: map
               replicas:
                 default: 0
-                description: Replicas that exist.
+                description: The number of replicas that exist.
                 type: integer
               readyReplicas:
                 default: 0
-                description: Replicas in rotation.
+                description: The number of replicas in rotation, which are those that take requests.
                 type: integer
               updatedReplicas:
                 default: 0
-                description: Replicas that were made from the present spec.
+                description: The number of replicas that were made from the present spec.
                 type: integer
               state:
                 enum:
@@ -645,7 +661,7 @@ spec:
                 - WeightsAwake
                 - Waking
                 type: string
-                description: How far the replicas have followed spec.state.
+                description: The state that the replicas have reached, or are on their way to.
               selector:
                 type: string
                 description: The label selector of the replicas' pods.
@@ -656,19 +672,23 @@ spec:
                 description: The newest version that a replica has proven.
                 properties:
                   epoch:
+                    description: Rises when a trainer starts or a version is rolled back.
                     type: integer
                   version:
+                    description: The number within the epoch, which is usually the trainer's step.
                     type: integer
                 required:
                 - epoch
                 - version
                 type: object
               current:
-                description: The lowest version in rotation.
+                description: The lowest version that a replica in rotation serves.
                 properties:
                   epoch:
+                    description: Rises when a trainer starts or a version is rolled back.
                     type: integer
                   version:
+                    description: The number within the epoch, which is usually the trainer's step.
                     type: integer
                 required:
                 - epoch

@@ -70,15 +70,18 @@ spec:
                 required:
                 - name
                 type: object
-                description: The fleet, in the same namespace.
+                description: The fleet that is to serve the weights. It must be in the same namespace.
               version:
-                description: Usually the trainer's step.
+                description: The number of the version within its epoch, which is usually the trainer's step.
                 maximum: 9007199254740992
                 minimum: 0
                 type: integer
               epoch:
                 default: 0
-                description: Rises when a trainer starts or a version is rolled back. Earlier epochs are then fenced.
+                description: 'The epoch, which rises when a trainer starts or a version is rolled back. Syncs of
+                  earlier epochs
+
+                  are then refused.'
                 maximum: 2147483647
                 minimum: 0
                 type: integer
@@ -119,23 +122,25 @@ spec:
                       rule: self.matches('^[0-9a-f]{32}$')
                   baseModel:
                     type: boolean
-                    description: Goes back to the weights of the fleet's spec.model.
+                    description: If true, the fleet goes back to the weights of the fleet's spec.model.
                   transfer:
                     properties:
                       group:
-                        description: Names the replicas that have joined the trainer, as the gateway answered when
-                          they did.
+                        description: The id of the transfer group, which the gateway returned when the replicas
+                          joined the trainer.
                         pattern: ^[0-9a-f]{32}$
                         type: string
                       replicas:
-                        description: How many joined. A transfer begins only if all of them are there.
+                        description: The number of replicas that joined. A transfer begins only if all of them are
+                          there.
                         minimum: 1
                         type: integer
                     required:
                     - group
                     - replicas
                     type: object
-                    description: The trainer sends the weights straight to the engines, while all of them are paused.
+                    description: A direct transfer, in which the trainer sends the weights to the engines while
+                      all are paused.
                 type: object
                 x-kubernetes-validations:
                 - message: 'Give either uri, a folder in the fleet''s weight store, or transfer, or baseModel: true.'
@@ -148,8 +153,10 @@ spec:
                 maxLength: 256
                 minLength: 1
                 type: string
-                description: One more name for the fleet's policy, as trainers give each adapter. It lasts for 64
-                  versions.
+                description: 'Another model name that requests may use, for trainers that name each adapter. It
+                  stays valid for
+
+                  64 versions.'
               inFlightPolicy:
                 enum:
                 - Recompute
@@ -157,28 +164,30 @@ spec:
                 - Drain
                 - Abort
                 type: string
-                description: What the swap does to running requests. The default is the fleet's.
+                description: What happens to running requests during the swap. The default is the fleet's.
               maxPaused:
                 maxLength: 16
                 x-kubernetes-int-or-string: true
                 x-kubernetes-validations:
                 - message: Give a number of replicas from 1 up, or a percentage from 1% to 100%.
                   rule: 'type(self) == int ? self >= 1 : self.matches(''^(100|[1-9][0-9]?)%$'')'
-                description: The most replicas that swap at once. The default is the fleet's.
+                description: The most replicas that may be paused for the swap at one time. The default is the fleet's.
               timeoutSeconds:
                 maximum: 86400
                 minimum: 1
                 type: integer
-                description: The time to be proven, and for each replica then to stage and to swap. The default
-                  is the fleet's.
+                description: 'How long the version may take to be proven on one replica, and how long each other
+                  replica may then
+
+                  take to stage it and to swap. The default is the fleet''s.'
               ttlSecondsAfterFinished:
                 maximum: 2147483647
                 minimum: 0
                 type: integer
-                description: 'Deletes this object so long after it has finished, or once 200 more of the fleet''s
-                  syncs with this
+                description: 'How long this object is kept after it has finished. It goes sooner once 200 later
+                  syncs of the fleet
 
-                  field have. Without it the object stays.'
+                  that have this field have finished. Without the field, the object stays.'
             required:
             - rolloutReplicaRef
             - version
@@ -237,19 +246,19 @@ spec:
                 description: A summary of the conditions.
               digest:
                 type: string
-                description: Names the contents of the weights.
+                description: The digest of the weights, once a replica has proven them.
               replicas:
                 type: integer
-                description: Replicas in rotation.
+                description: The number of replicas in rotation.
               updatedReplicas:
                 type: integer
-                description: Replicas that serve this version.
+                description: The number of replicas that serve this version.
               bytes:
                 type: integer
-                description: Bytes that all replicas together read from the store.
+                description: The bytes that all replicas together read from the store.
               peerBytes:
                 type: integer
-                description: Bytes that all replicas together copied from each other.
+                description: The bytes that all replicas together copied from each other.
               applyMethod:
                 enum:
                 - InPlace
@@ -261,16 +270,16 @@ spec:
                   reload.
               stepSeconds:
                 type: object
-                description: The time of each step, on the replica where it took longest.
+                description: The seconds that each step took, on the replica where it took longest.
                 additionalProperties:
                   type: number
               longestPauseSeconds:
                 type: number
-                description: The longest time that an engine gave no tokens.
+                description: The longest time for which an engine generated no tokens.
               completionTime:
                 format: date-time
                 type: string
-                description: When the sync finished, in any way.
+                description: When the sync finished, whatever its outcome.
             type: object
         required:
         - spec

@@ -147,7 +147,7 @@ class GrowingFleet:
     async def _watching(self, namespace):
         async def follow():
             query = {"watch": "true", "timeoutSeconds": "7200"}
-            async with self._kube._open(
+            async with self._kube.session.request(
                 "GET", kinds.WEIGHT_SYNC.path(namespace), query, timeout=7200
             ) as watch:
                 async for line in watch.content:

@@ -1,13 +1,16 @@
-"""A real API server with the chart installed, and the operator running under the chart's own rights."""
+"""A real API server with the chart installed, and the operator running under the chart's own rights.
+
+Each pytest-xdist worker has a control plane and an operator of its own, so a test may stop either.
+"""
 
 import itertools
 
 import pytest
 
 from tests.control_plane.installation import Installation
+from tests.control_plane.quick_kubectl import QuickKubectl
 from tests.control_plane.simulated_fleet import SimulatedFleet
 from tests.support.control_plane import control_plane
-from tests.support.kubectl import Kubectl
 
 _namespaces = itertools.count()
 
@@ -32,13 +35,12 @@ def installation(admin, tmp_path_factory):
 
 @pytest.fixture
 def kubectl(admin, installation, monkeypatch):
-    """In a new namespace that admits only pods of the `restricted` level."""
-    namespace = f"test-{next(_namespaces)}"
-    admin("create", "namespace", namespace)
-    admin("label", "namespace", namespace, "pod-security.kubernetes.io/enforce=restricted")
+    """The admin's kubectl, in a new namespace that admits only pods of the `restricted` level."""
+    kubectl = QuickKubectl(f"test-{next(_namespaces)}", admin.environment)
+    kubectl.create_namespace({"pod-security.kubernetes.io/enforce": "restricted"})
     monkeypatch.setenv("KUBECONFIG", admin.environment["KUBECONFIG"])
-    yield Kubectl(namespace, admin.environment)
-    admin("delete", "namespace", namespace, "--wait=false")
+    yield kubectl
+    kubectl.delete_namespace()
     assert "Traceback" not in installation.operator.log.read_text()
 
 

@@ -23,6 +23,8 @@ def kubeconfig_of(kubectl, account, path):
 
 
 class Installation:
+    """One Helm release of the chart, with its operator and its bridge as local processes."""
+
     def __init__(self, admin, name, folder, *values):
         self.kubectl = Kubectl(name, admin.environment)
         self.name = name
@@ -42,9 +44,8 @@ class Installation:
     def install(self):
         self.helm("install", self.name, CHART, "--create-namespace", *self._values)
         self.kubectl("wait", "--for=condition=Established", "crd", "--all")
-        (container,) = self.kubectl.get("deployment", f"{self.name}-operator")["spec"]["template"]["spec"][
-            "containers"
-        ]
+        deployment = self.kubectl.get("deployment", f"{self.name}-operator")
+        (container,) = deployment["spec"]["template"]["spec"]["containers"]
         self.arguments = [argument for argument in container["args"] if "-port=" not in argument]
         self._command = [sys.executable, *container["command"][1:]]
         self.kubeconfig = kubeconfig_of(self.kubectl, f"{self.name}-operator", self._folder / "kubeconfig")
@@ -52,7 +53,7 @@ class Installation:
 
     @property
     def bridge_url(self):
-        """The bridge starts when it is first needed, under its own rights."""
+        """The bridge's URL. The bridge starts when this is first read, under its own rights."""
         if self._bridge is None:
             kubeconfig = kubeconfig_of(
                 self.kubectl, f"{self.name}-bridge", self._folder / "bridge-kubeconfig"
@@ -83,7 +84,7 @@ class Installation:
             self.start_operator()
 
     def run_operator(self, address, log, *more_arguments, kubeconfig=None):
-        """No kubelet would start it again, so its Lease outlasts any stall of a busy machine."""
+        """Starts an operator. Nothing would restart it, so its Lease outlasts any stall of a busy machine."""
         ports = (
             f"--metrics-host={address}",
             "--metrics-port=9090",

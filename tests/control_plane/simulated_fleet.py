@@ -21,6 +21,8 @@ from tests.support.waiting import eventually
 
 
 class SimulatedFleet:
+    """The fleet `policy`, whose agents, engines and gateways run on an event loop in another thread."""
+
     def __init__(self, kubectl, folder):
         self.kubectl = kubectl
         self.store = folder / "store"
@@ -92,6 +94,7 @@ class SimulatedFleet:
         )
 
     def run_pods(self):
+        """Starts a replica for each new leader pod, and marks every new pod as running."""
         for pod in self.kubectl.list("pods"):
             metadata = pod["metadata"]
             if metadata["uid"] not in self._started:
@@ -100,7 +103,7 @@ class SimulatedFleet:
                 is_leader = index is not None and int(index) % self._nodes == 0
                 status = {"podIP": self._run_replica(metadata)} if is_leader else {}
                 status |= RUNNING
-                self.kubectl.patch("pod", metadata["name"], {"status": status}, "--subresource=status")
+                self.kubectl.set_pod_status(metadata["name"], status)
 
     def run_gateway_pods(self, count):
         """Gives each of the gateway's pods a gateway of its own. Returns their URLs."""
@@ -110,8 +113,7 @@ class SimulatedFleet:
             address = loopback_address()
             gateway = build_gateway(self._discover, self.token, self._auth, "policy", api_key=self.api_key)
             urls.append(self.serve(self._run(with_metrics_port(gateway, address, METRICS_PORT))).url)
-            status = {"status": {"podIP": address}}
-            self.kubectl.patch("pod", pod["metadata"]["name"], status, "--subresource=status")
+            self.kubectl.set_pod_status(pod["metadata"]["name"], {"podIP": address})
         return urls
 
     def on_engines(self, action, *names):
@@ -122,7 +124,7 @@ class SimulatedFleet:
         self._run(act())
 
     def cut_off(self, name):
-        """The agent goes on working, but nobody can reach it."""
+        """Makes the agent unreachable, while it goes on working."""
         self._run(self._agents[name].stop_listening())
 
     def reconnect(self, name):
@@ -136,7 +138,7 @@ class SimulatedFleet:
         return manifest["metadata"]["name"]
 
     def ending(self, name):
-        """The sync's phase and reason, once it has finished."""
+        """Returns the sync's phase and reason, once it has finished."""
         eventually(lambda: self.kubectl.condition("ws", name, "Finished").get("status") == "True")
         status = self.kubectl.get("ws", name)["status"]
         return status["phase"], status["conditions"][0]["reason"]

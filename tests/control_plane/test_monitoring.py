@@ -75,7 +75,7 @@ def test_every_query_of_the_dashboard_has_data_and_counts_each_thing_once(
                 f"count(rollout_fleet_demand{own})": [1],
                 f'count(ALERTS{{alertname="RolloutFleetSyncFailed", namespace="{namespace}"}})': [1],
                 'absent(ALERTS{alertname="RolloutFleetOperatorDown"})': [1],
-                queries["VersionConstraint and slots, in sequences", "slots"]: [2 * 4096],
+                queries["Demand and slots, in sequences", "slots"]: [2 * 4096],
             }
             return {
                 query: got

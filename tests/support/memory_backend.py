@@ -31,14 +31,6 @@ class MemoryApiServer(MemoryFleetApi):
         self.targets = TargetHistory()
         self._notify()
 
-    async def call_at_each_change(self, callback):
-        async with aclosing(self._changes()) as changes:
-            async for _ in changes:
-                callback()
-
-    def _metadata(self, name):
-        return super()._metadata(name) | {"uid": f"uid-{next(_uids)}"}
-
 
 class MemoryStore:
     def __init__(self, api):
@@ -112,7 +104,7 @@ class RigPodProvider:
         replica = self.replicas[name] = await self._rig.add_replica(serve=False)
         self._pods[name] = PodView(
             name,
-            f"uid-{next(_uids)}",
+            f"pod-{next(_uids)}",
             replica.server.url,
             spec_hash=self.spec_hash(desired.fleet, desired.credentials),
             model_commit=desired.model_commit,
@@ -134,9 +126,14 @@ async def running_operator(api, provider, session):
     def wake():
         workers.wake((api.namespace, api.name), lambda: Backend(MemoryStore(api), provider))
 
+    async def wake_at_each_change():
+        async with aclosing(api.changes()) as changes:
+            async for _ in changes:
+                wake()
+
     async with aclosing(Workers(session)) as workers:
         provider.on_change = wake
-        watch = asyncio.create_task(api.call_at_each_change(wake))
+        watch = asyncio.create_task(wake_at_each_change())
         try:
             yield
         finally:

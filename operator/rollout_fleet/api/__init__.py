@@ -1,1 +1,1 @@
-"""The two resources, as pydantic models from which the CRDs are generated."""
+"""The resources RolloutReplica and WeightSync as pydantic models, and the generator of their CRDs."""

@@ -1,8 +1,9 @@
 """The admission policy that keeps a trainer from running pods of its choice.
 
 RBAC cannot limit a patch to some fields, and `podTemplate` can mount any Secret or take any service account.
-Trainers run code that a model wrote. So the policy holds whoever has `patch` alone to the fields that steer
-a running fleet. It goes by rights and not by names, and so also covers roles that the chart did not bind.
+Trainers run code that a model wrote. So an account that may patch a fleet, but not create or update one, may
+change only the fields that control a running fleet. The policy goes by rights and not by the names of
+accounts, so it also covers roles that the chart did not bind.
 """
 
 from pydantic.alias_generators import to_camel
@@ -10,7 +11,7 @@ from pydantic.alias_generators import to_camel
 from rollout_fleet.api.meta import API_GROUP, VERSION, Manifest
 from rollout_fleet.api.rollout_replica import RolloutReplicaSpec
 
-_STEERING_FIELDS = ("replicas", "state", "pausePolicy", "pausedUntil", "sleepLevel", "weightsAwake")
+_CONTROL_FIELDS = ("replicas", "state", "pausePolicy", "pausedUntil", "sleepLevel", "weightsAwake")
 _FLEETS = f"authorizer.group('{API_GROUP}').resource('rolloutreplicas').namespace(request.namespace)"
 _ADVICE = "Changing anything else takes the right to create or update RolloutReplicas."
 
@@ -21,8 +22,9 @@ def build_admission_policies() -> list[Manifest]:
 
 
 def _build_fleet_policy() -> list[Manifest]:
+    """Returns the policy that limits what a patch may change in a fleet."""
     fields = map(to_camel, RolloutReplicaSpec.model_fields)
-    fixed = [f"spec.?{field}" for field in fields if field not in _STEERING_FIELDS]
+    fixed = [f"spec.?{field}" for field in fields if field not in _CONTROL_FIELDS]
     fixed += [f"metadata.?{field}" for field in ("labels", "finalizers", "ownerReferences")]
     same_annotations = (
         f"[variables.before, variables.after].all(side, side.all(key, key.startsWith('{API_GROUP}/') "
@@ -43,7 +45,7 @@ def _build_fleet_policy() -> list[Manifest]:
         "validations": [
             _validation(
                 " && ".join(f"object.{path} == oldObject.{path}" for path in fixed),
-                f"This account may change only a fleet's {', '.join(_STEERING_FIELDS)}. {_ADVICE}",
+                f"This account may change only a fleet's {', '.join(_CONTROL_FIELDS)}. {_ADVICE}",
             ),
             _validation(
                 same_annotations, f"This account may change only annotations under {API_GROUP}/. {_ADVICE}"
@@ -54,7 +56,7 @@ def _build_fleet_policy() -> list[Manifest]:
 
 
 def _build_sync_policy() -> list[Manifest]:
-    """RBAC cannot tie the creation of a WeightSync to the fleet that it names."""
+    """Returns the policy that ties creating a WeightSync to a right on its fleet, which RBAC cannot do."""
     validation = _validation(
         f"{_FLEETS}.name(object.spec.rolloutReplicaRef.name).check('patch').allowed()",
         "Changing a fleet's weights takes the right to patch that fleet. "

@@ -2,13 +2,13 @@
 
 import json
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 import yaml
 
 from rollout_fleet.api.admission_policy import build_admission_policies
 from rollout_fleet.api.meta import API_GROUP, VERSION, Manifest, Model, rules
+from rollout_fleet.api.reference_page import build_reference_page
 from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.weight_sync import WeightSync
 
@@ -17,7 +17,7 @@ _READY = '.status.conditions[?(@.type=="Ready")]'
 _FINISHED = '.status.conditions[?(@.type=="Finished")]'
 
 
-def _build_crds() -> list[Manifest]:
+def _build_fleet_crd() -> Manifest:
     fleet = _build_crd(
         RolloutReplica,
         "rr",
@@ -45,7 +45,11 @@ def _build_crds() -> list[Manifest]:
             "hyphens, starting with a letter.",
         )
     )
-    sync = _build_crd(
+    return fleet
+
+
+def _build_sync_crd() -> Manifest:
+    return _build_crd(
         WeightSync,
         "ws",
         columns=[
@@ -59,7 +63,6 @@ def _build_crds() -> list[Manifest]:
             _column("Message", "string", f"{_FINISHED}.message", wide=True),
         ],
     )
-    return [fleet, sync]
 
 
 def _column(name: str, kind: str, path: str, *, wide: bool = False) -> Manifest:
@@ -71,7 +74,7 @@ def _build_crd(model: type[Model], short_name: str, columns: list[Manifest]) -> 
     plural = f"{kind.lower()}s"
     source = model.model_json_schema()
     definitions = source.pop("$defs")
-    # Through JSON, so that no two nodes are one object, which YAML would write as an alias.
+    # The trip through JSON makes each node an object of its own. YAML would write a shared one as an alias.
     schema = json.loads(json.dumps(_structural(source, definitions)))
     schema["properties"] = {
         "apiVersion": {"type": "string"},
@@ -129,42 +132,10 @@ def _structural(node: Manifest, definitions: Manifest) -> Manifest:
     return node
 
 
-def _reference_rows(schema: Manifest, prefix: str) -> Iterator[str]:
-    for name, field in schema.get("properties", {}).items():
-        if "description" not in field:
-            continue
-        kind = (
-            ", ".join(map(str, field["enum"]))
-            if "enum" in field
-            else field.get("type", "count or percentage")
-        )
-        default = "required" if name in schema.get("required", ()) else field.get("default", "")
-        shown = (
-            ""
-            if isinstance(default, dict)
-            else str(default).lower()
-            if isinstance(default, bool)
-            else default
-        )
-        yield f"| `{prefix}{name}` | {kind} | {shown} | {' '.join(field['description'].split())} |"
-        yield from _reference_rows(field, f"{prefix}{name}.")
-
-
-def _reference_page(crds: list[Manifest]) -> str:
-    lines = [f"<!-- {_NOTICE} -->", "# Resources", "", f"Both are namespaced, in `{API_GROUP}/{VERSION}`."]
-    for crd in crds:
-        names, schema = crd["spec"]["names"], crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
-        lines += ["", f"## {names['kind']} (`{names['shortNames'][0]}`)", "", schema["description"]]
-        for part in ("spec", "status"):
-            lines += ["", f"| Field of `{part}` | Type | Default | Meaning |", "|---|---|---|---|"]
-            lines += _reference_rows(schema["properties"][part], "")
-    return "\n".join(lines) + "\n"
-
-
 def generated_files() -> dict[str, str]:
-    """The text of every generated file, by its path in the checkout."""
-    crds = _build_crds()
-    files = {"docs/resources.md": _reference_page(crds)}
+    """Returns the text of every generated file, by its path in the checkout."""
+    crds = [_build_fleet_crd(), _build_sync_crd()]
+    files = {"docs/resources.md": f"<!-- {_NOTICE} -->\n{build_reference_page(crds)}"}
     documents = {f"{crd['spec']['names']['plural']}.yaml": [crd] for crd in crds}
     documents["admission-policies.yaml"] = build_admission_policies()
     for name, manifests in documents.items():

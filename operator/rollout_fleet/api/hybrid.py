@@ -13,8 +13,9 @@ class TrainerContainer(Model):
 
 class HybridSpec(Model):
     trainer: TrainerContainer
-    """A container, as in a pod. It is named trainer, and gets torchrun's variables and the fleet's."""
+    """The trainer's container, written as in a pod. It is named trainer, and gets the environment
+    variables of torchrun and of the fleet."""
     service_account_name: str | None = Field(default=None, min_length=1, max_length=253)
-    """The account that the trainer publishes as. No other container gets its credentials."""
+    """The service account that the trainer publishes as. No other container gets its credentials."""
     device_class_name: str = Field(default="gpu.nvidia.com", min_length=1, max_length=253)
     """The DeviceClass of the GPUs that engine and trainer share."""

@@ -25,6 +25,7 @@ FLEET_LABEL = f"{API_GROUP}/fleet"
 COMPONENT_LABEL = "app.kubernetes.io/component"
 REPLICA, GATEWAY = "replica", "gateway"
 EPOCH_ANNOTATION = f"{API_GROUP}/epoch"
+"""The last epoch that a trainer or a rollback has claimed."""
 PINS_ANNOTATION = f"{API_GROUP}/pins"
 """A JSON list of the stored versions that a pin or a rollback made the fleet serve. Retention spares them."""
 
@@ -36,7 +37,7 @@ _STORED = "stored"
 
 
 class Model(BaseModel):
-    """Ignores unknown fields, so that a client can read objects from a newer operator."""
+    """The base of all models. It ignores unknown fields, so that it can read a newer operator's objects."""
 
     model_config = ConfigDict(
         alias_generator=to_camel, populate_by_name=True, frozen=True, use_attribute_docstrings=True
@@ -50,7 +51,7 @@ class Model(BaseModel):
     def _keep_unknown_choice(
         cls, value: object, validate: ValidatorFunctionWrapHandler, info: ValidationInfo
     ) -> object:
-        """Keeps an enum value that this release does not know as text, in an object from `Resource.read`."""
+        """Keeps an unknown enum value as text, if the object comes through `Resource.read`."""
         try:
             return validate(value)
         except ValidationError as error:
@@ -61,6 +62,8 @@ class Model(BaseModel):
 
 
 class Resource(Model):
+    """A whole custom resource, as opposed to a part of one."""
+
     @classmethod
     def read(cls, manifest: Manifest) -> Self:
         """Reads an object from the API server. An enum value that a later release added stays plain text."""
@@ -68,7 +71,7 @@ class Resource(Model):
 
 
 def rules(*pairs: tuple[str, str]) -> dict[str, JsonValue]:
-    """Schema additions for CEL rules, each an expression and the sentence shown when it is false."""
+    """Returns the schema of CEL rules. Each is an expression, and the message for when it is false."""
     return {"x-kubernetes-validations": [{"rule": rule, "message": message} for rule, message in pairs]}
 
 
@@ -92,7 +95,7 @@ CountOrPercent = Annotated[
 
 
 def resolve_count(limit: int | str, total: int) -> int:
-    """A percentage rounds down, but never to zero, which would stop all progress."""
+    """Returns a CountOrPercent as a count. A percentage rounds down, but never to 0, which would stall."""
     if isinstance(limit, int):
         return limit
     return max(1, total * int(limit.removesuffix("%")) // 100)
@@ -131,5 +134,6 @@ class Status(Model):
         return next((condition for condition in self.conditions if condition.type == name), None)
 
     def holds(self, name: str) -> bool:
+        """Whether the condition of that name is True."""
         condition = self.condition(name)
         return condition is not None and condition.status == "True"

@@ -4,22 +4,23 @@ from pydantic import ConfigDict, Field
 
 from rollout_fleet.api.meta import Model, rules
 
-_COPY = "(self.tensor * self.pipeline)"
-_RANKS = f"({_COPY} * self.data)"
-_DIVIDES = f"{_RANKS} % self.nodes == 0"
-_POD = f"({_RANKS} / self.nodes)"
+_RANKS_PER_COPY = "(self.tensor * self.pipeline)"
+_RANKS = f"({_RANKS_PER_COPY} * self.data)"
+_NODES_DIVIDE_RANKS = f"{_RANKS} % self.nodes == 0"
+_RANKS_PER_POD = f"({_RANKS} / self.nodes)"
 
 
 class Parallelism(Model):
     model_config = ConfigDict(
         json_schema_extra=rules(
             (
-                _DIVIDES,
+                _NODES_DIVIDE_RANKS,
                 "A replica has tensor * pipeline * data ranks, and each pod gets as many of them. "
                 "Give a number of nodes that divides that product.",
             ),
             (
-                f"!({_DIVIDES}) || {_COPY} % {_POD} == 0 || {_POD} % {_COPY} == 0",
+                f"!({_NODES_DIVIDE_RANKS}) || {_RANKS_PER_COPY} % {_RANKS_PER_POD} == 0 "
+                f"|| {_RANKS_PER_POD} % {_RANKS_PER_COPY} == 0",
                 "A pod holds whole copies of the model, or a part of one. Choose nodes so that it divides "
                 "data, or is a multiple of it.",
             ),
@@ -27,13 +28,14 @@ class Parallelism(Model):
     )
 
     tensor: int = Field(default=1, ge=1, le=64)
-    """Ranks that share each layer."""
+    """The tensor-parallel size: the number of ranks that each layer is split over."""
     pipeline: int = Field(default=1, ge=1, le=64)
-    """Stages that share out the layers."""
+    """The pipeline-parallel size: the number of stages that the layers are divided among."""
     data: int = Field(default=1, ge=1, le=1024)
-    """Copies of the model within one replica. For a dense model, more replicas do the same and fail apart."""
+    """The data-parallel size: the number of copies of the model in one replica. For a dense model, more
+    replicas do the same job and fail independently."""
     expert: bool = False
-    """Gives each rank whole experts of a MoE model, in place of a slice of every expert."""
+    """Turns on expert parallelism: each rank holds whole experts of a MoE model, not a slice of each."""
     nodes: int = Field(
         default=1,
         ge=1,
@@ -42,10 +44,11 @@ class Parallelism(Model):
             ("self == oldSelf", "The number of nodes cannot change. Create another RolloutReplica for it.")
         ),
     )
-    """Pods in each replica. Each asks for tensor * pipeline * data / nodes GPUs. It cannot change."""
+    """The number of pods in each replica, which cannot change. Each pod asks for
+    tensor * pipeline * data / nodes GPUs."""
     require_network_policy: bool = True
     """A replica of several pods starts only if the cluster enforces its NetworkPolicy. Turn this off only
-    if all that can reach the pods may run code in them."""
+    if everyone who can reach the pods is allowed to run code in them."""
 
     @property
     def ranks(self) -> int:

@@ -1,4 +1,4 @@
-"""`spec.podTemplate` of a RolloutReplica. Only the parts that rules speak of are spelled out."""
+"""`spec.podTemplate` of a RolloutReplica. Only the fields that a validation rule needs are declared."""
 
 from pydantic import ConfigDict, Field
 

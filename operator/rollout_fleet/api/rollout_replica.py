@@ -43,11 +43,12 @@ class GatewayAuth(StrEnum):
 
 class SyncDefaults(Model):
     in_flight_policy: InFlightPolicy = InFlightPolicy.RECOMPUTE
-    """What a swap does to running requests."""
+    """What happens to running requests when a replica swaps its weights."""
     max_paused: CountOrPercent = "100%"
-    """The most replicas that swap at once."""
+    """The most replicas that may be paused for a swap at one time."""
     timeout_seconds: TimeoutSeconds = 600
-    """The time that a version has to be proven, and that each replica then has to stage it and to swap."""
+    """How long a version may take to be proven on one replica, and how long each other replica may then
+    take to stage it and to swap."""
 
 
 class UpdateStrategy(Model):
@@ -57,9 +58,10 @@ class UpdateStrategy(Model):
 
 class GatewaySpec(Model):
     replicas: int = Field(default=2, ge=1)
-    """Gateway pods."""
+    """The number of gateway pods."""
     auth: GatewayAuth = GatewayAuth.ALL
-    """Under All, generating takes the API key and control takes the token. Control leaves generating open."""
+    """Which calls need a key. With All, generating needs the API key and control needs the token. With
+    Control, generating needs none. With Disabled, no call does."""
     service_type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
     """The type of the fleet's Service."""
     pause_seconds: TimeoutSeconds = 300
@@ -90,15 +92,15 @@ class RolloutReplicaSpec(Model):
             ),
         ),
     )
-    """A hub id or a mounted folder. These weights are version 0 of epoch 0."""
+    """The model, as a hub id or a mounted folder. Its weights are version 0 of epoch 0."""
     replicas: int = Field(default=1, ge=0)
-    """Engines, each with its own pods."""
+    """The number of replicas. Each is one engine, in one pod or several."""
     parallelism: Parallelism = Parallelism()
     """How one replica spreads over GPUs."""
     state: FleetState = FleetState.SERVING
     """Whether the fleet takes requests. The SDK and CLI write it, so leave it out of Git."""
     pause_policy: PausePolicy = PausePolicy.ABORT
-    """What Paused and Asleep do to running requests."""
+    """What happens to running requests when the fleet pauses or falls asleep."""
     paused_until: AwareDatetime | None = None
     """A fleet that is still Paused at this time serves again by itself. The gateway's /pause sets it."""
     sleep_level: int = Field(default=1, ge=1, le=2)
@@ -108,19 +110,20 @@ class RolloutReplicaSpec(Model):
     engine: EngineSpec = EngineSpec()
     """How vLLM runs."""
     weight_store: WeightStore | None = None
-    """Where weights are published. Syncs read nothing outside it. Without it, they go through the gateway."""
+    """Where weights are published. Syncs read nothing outside it. Without a store, the trainer uploads
+    its weights through the gateway."""
     host_copy: HostCopySpec = HostCopySpec()
     """Where each pod keeps its own copy of the weights."""
     sync_defaults: SyncDefaults = SyncDefaults()
-    """What a WeightSync takes for the fields that it leaves out."""
+    """The defaults for the fields that a WeightSync leaves out."""
     update_strategy: UpdateStrategy = UpdateStrategy()
     """How pods are replaced after a change to the spec."""
     gateway: GatewaySpec = GatewaySpec()
-    """The fleet's one address."""
+    """The gateway, which is the fleet's one address and routes each request to a replica."""
     hybrid: HybridSpec | None = None
     """Puts a trainer in each pod, on the engine's GPUs."""
     pod_template: PodTemplate | None = None
-    """Merged by name over the generated pod, whose containers are engine and agent."""
+    """Changes to the generated pod, whose containers are named engine and agent. Lists merge by name."""
 
     @property
     def pods(self) -> int:
@@ -128,7 +131,7 @@ class RolloutReplicaSpec(Model):
 
     @property
     def asleep(self) -> tuple[str, ...]:
-        """The tags of the memory that engines are to give up."""
+        """The vLLM tags of the GPU memory that engines are to free."""
         if self.state is not FleetState.ASLEEP:
             return ()
         return (KV_CACHE,) if self.weights_awake else (WEIGHTS, KV_CACHE)
@@ -136,13 +139,13 @@ class RolloutReplicaSpec(Model):
 
 class RolloutReplicaStatus(Status):
     replicas: int = 0
-    """Replicas that exist."""
+    """The number of replicas that exist."""
     ready_replicas: int = 0
-    """Replicas in rotation."""
+    """The number of replicas in rotation, which are those that take requests."""
     updated_replicas: int = 0
-    """Replicas that were made from the present spec."""
+    """The number of replicas that were made from the present spec."""
     state: ObservedState | None = None
-    """How far the replicas have followed spec.state."""
+    """The state that the replicas have reached, or are on their way to."""
     selector: str | None = None
     """The label selector of the replicas' pods."""
     endpoint: str | None = None
@@ -150,7 +153,7 @@ class RolloutReplicaStatus(Status):
     target: WeightVersion | None = None
     """The newest version that a replica has proven."""
     current: WeightVersion | None = None
-    """The lowest version in rotation."""
+    """The lowest version that a replica in rotation serves."""
     model_revision: str | None = None
     """The commit of a hub model that every replica starts on."""
     manifest_formats: list[int] | None = None
@@ -171,7 +174,7 @@ class RolloutReplica(Resource):
         return int(claim) if claim.isdecimal() and len(claim) < 16 else 0
 
     def at(self, now: float) -> "RolloutReplica":
-        """With a pause that has run out taken as over."""
+        """Returns the fleet as it is at that Unix time, which is Serving if its timed pause has run out."""
         spec = self.spec
         if spec.state is FleetState.PAUSED and spec.paused_until and spec.paused_until.timestamp() <= now:
             return self.model_copy(update={"spec": spec.model_copy(update={"state": FleetState.SERVING})})
@@ -179,5 +182,5 @@ class RolloutReplica(Resource):
 
     @property
     def epoch(self) -> int:
-        """Syncs of any earlier epoch are fenced."""
+        """The current epoch. Syncs of any earlier one are fenced."""
         return max(self.claimed_epoch, self.status.target.epoch if self.status.target else 0)

@@ -38,11 +38,12 @@ class WeightStore(Model):
             ),
         )
     )
-    """A place in a bucket, as in s3://bucket/run-7, or where the claim is mounted, as in file:///weights."""
+    """A prefix in a bucket, such as s3://bucket/run-7, or the claim's mount path, such as file:///weights."""
     claim_name: str | None = Field(default=None, min_length=1, max_length=253)
     """The PersistentVolumeClaim that holds a file:// store."""
     secret_name: str | None = Field(default=None, min_length=1, max_length=253)
-    """A Secret whose keys become the agent's variables, such as AWS_ACCESS_KEY_ID, for a bucket."""
+    """The Secret with a bucket's credentials. Its keys, such as AWS_ACCESS_KEY_ID, become the agent's
+    environment variables."""
     keep_versions: int = Field(default=20, ge=1, le=2**31 - 1)
     """How many of its latest versions a run leaves in the store, besides those that are kept or in use."""
 
@@ -67,7 +68,7 @@ class HostCopySpec(Model):
     )
 
     medium: Medium = Medium.DISK
-    """The node's disk, or its memory."""
+    """Whether the copy is on the node's disk or in its memory."""
     model_size: str | None = Field(
         default=None,
         max_length=16,
@@ -78,6 +79,10 @@ class HostCopySpec(Model):
     """The size of one checkpoint. The pod asks for 2.5 times this, or 3.5 times if there is no store."""
 
     def room(self, *, has_store: bool) -> str | None:
-        """For two full versions with their deltas, and for an upload."""
+        """Returns the space to ask for: two full versions with their deltas, and an upload if need be."""
         size = re.match(_SIZE, self.model_size or "")
-        return f"{int(size[1]) * (2.5 if has_store else 3.5):.1f}{size[2]}" if size else None
+        if size is None:
+            return None
+        number, unit = size.groups()
+        checkpoints = 2.5 if has_store else 3.5
+        return f"{int(number) * checkpoints:.1f}{unit}"

@@ -10,18 +10,20 @@ from rollout_fleet.api.version import WeightVersion
 
 BUCKET_SCHEMES = ("s3", "gs", "az")
 UPLOAD_SCHEME = "upload"
-"""Of a version that was sent through the gateway, and that only the replicas hold."""
+"""The scheme of a version that was sent through the gateway, and that only the replicas hold."""
 TRANSFER_SCHEME = "transfer"
-"""Of a version that went straight to the engines, so that no file holds it. The path names their group."""
+"""The scheme of a version that went straight to the engines. No file holds it; the path names the group."""
 
 Uri = Annotated[str, Field(max_length=1024)]
 
 
 def uri_rules(*other_schemes: str) -> tuple[tuple[str, str], ...]:
+    """Returns the CEL rules for a URI in a bucket, or for a path under `file` or `other_schemes`."""
     buckets = "|".join(BUCKET_SCHEMES)
+    path_schemes = "|".join(("file", *other_schemes))
     return (
         (
-            f"self.matches('^(({'|'.join(('file', *other_schemes))}):///|({buckets})://[A-Za-z0-9._-]+(/|$))')",
+            f"self.matches('^(({path_schemes}):///|({buckets})://[A-Za-z0-9._-]+(/|$))')",
             "Give a bucket, as in s3://bucket/run-7 (or gs, or az), or file:// and an absolute path, as in "
             "file:///weights.",
         ),
@@ -35,13 +37,13 @@ def scheme_of(uri: str) -> str:
 
 
 def uri_path(uri: str) -> PurePosixPath:
-    """A bucket's name is the first part."""
+    """Returns what follows the scheme as an absolute path, whose first part is the bucket if there is one."""
     return PurePosixPath("/", uri.partition("://")[2].lstrip("/"))
 
 
 @lru_cache
 def parts_inside(store: str, uri: str) -> tuple[str, ...] | None:
-    """The names that lead from the store to `uri`, or None if it lies outside."""
+    """Returns the names that lead from the store to `uri`, or None if it lies outside."""
     if scheme_of(uri) != scheme_of(store) or not uri_path(uri).is_relative_to(uri_path(store)):
         return None
     return uri_path(uri).relative_to(uri_path(store)).parts

@@ -13,6 +13,7 @@ from rollout_fleet.api.version import WeightVersion
 TimeoutSeconds = Annotated[int, Field(ge=1, le=86_400)]
 
 MAX_TIMED_SYNCS = 200
+"""The most finished syncs with a time to live that a fleet keeps."""
 
 
 class InFlightPolicy(StrEnum):
@@ -48,9 +49,9 @@ class FleetRef(Model):
 
 class TransferSource(Model):
     group: str = Field(pattern="^[0-9a-f]{32}$")
-    """Names the replicas that have joined the trainer, as the gateway answered when they did."""
+    """The id of the transfer group, which the gateway returned when the replicas joined the trainer."""
     replicas: int = Field(ge=1)
-    """How many joined. A transfer begins only if all of them are there."""
+    """The number of replicas that joined. A transfer begins only if all of them are there."""
 
 
 class SyncSource(Model):
@@ -78,9 +79,9 @@ class SyncSource(Model):
     )
     """If given, weights with any other digest are refused."""
     base_model: bool | None = None
-    """Goes back to the weights of the fleet's spec.model."""
+    """If true, the fleet goes back to the weights of the fleet's spec.model."""
     transfer: TransferSource | None = None
-    """The trainer sends the weights straight to the engines, while all of them are paused."""
+    """A direct transfer, in which the trainer sends the weights to the engines while all are paused."""
 
 
 class WeightSyncSpec(Model):
@@ -95,47 +96,50 @@ class WeightSyncSpec(Model):
     )
 
     rollout_replica_ref: FleetRef
-    """The fleet, in the same namespace."""
+    """The fleet that is to serve the weights. It must be in the same namespace."""
     version: int = Field(ge=0, le=2**53)
-    """Usually the trainer's step."""
+    """The number of the version within its epoch, which is usually the trainer's step."""
     epoch: int = Field(default=0, ge=0, le=2**31 - 1)
-    """Rises when a trainer starts or a version is rolled back. Earlier epochs are then fenced."""
+    """The epoch, which rises when a trainer starts or a version is rolled back. Syncs of earlier epochs
+    are then refused."""
     source: SyncSource
     """Where the weights are."""
     model_name: str | None = Field(default=None, min_length=1, max_length=256)
-    """One more name for the fleet's policy, as trainers give each adapter. It lasts for 64 versions."""
+    """Another model name that requests may use, for trainers that name each adapter. It stays valid for
+    64 versions."""
     in_flight_policy: InFlightPolicy | None = None
-    """What the swap does to running requests. The default is the fleet's."""
+    """What happens to running requests during the swap. The default is the fleet's."""
     max_paused: CountOrPercent | None = None
-    """The most replicas that swap at once. The default is the fleet's."""
+    """The most replicas that may be paused for the swap at one time. The default is the fleet's."""
     timeout_seconds: TimeoutSeconds | None = None
-    """The time to be proven, and for each replica then to stage and to swap. The default is the fleet's."""
+    """How long the version may take to be proven on one replica, and how long each other replica may then
+    take to stage it and to swap. The default is the fleet's."""
     ttl_seconds_after_finished: int | None = Field(default=None, ge=0, le=2**31 - 1)
-    """Deletes this object so long after it has finished, or once 200 more of the fleet's syncs with this
-    field have. Without it the object stays."""
+    """How long this object is kept after it has finished. It goes sooner once 200 later syncs of the fleet
+    that have this field have finished. Without the field, the object stays."""
 
 
 class WeightSyncStatus(Status):
     phase: SyncPhase | None = None
     """A summary of the conditions."""
     digest: str | None = None
-    """Names the contents of the weights."""
+    """The digest of the weights, once a replica has proven them."""
     replicas: int | None = None
-    """Replicas in rotation."""
+    """The number of replicas in rotation."""
     updated_replicas: int | None = None
-    """Replicas that serve this version."""
+    """The number of replicas that serve this version."""
     bytes: int | None = None
-    """Bytes that all replicas together read from the store."""
+    """The bytes that all replicas together read from the store."""
     peer_bytes: int | None = None
-    """Bytes that all replicas together copied from each other."""
+    """The bytes that all replicas together copied from each other."""
     apply_method: ApplyMethod | None = None
     """How the weights reached the engines' parameters. It is Reload if any replica ran vLLM's reload."""
     step_seconds: dict[str, float] | None = None
-    """The time of each step, on the replica where it took longest."""
+    """The seconds that each step took, on the replica where it took longest."""
     longest_pause_seconds: float | None = None
-    """The longest time that an engine gave no tokens."""
+    """The longest time for which an engine generated no tokens."""
     completion_time: datetime | None = None
-    """When the sync finished, in any way."""
+    """When the sync finished, whatever its outcome."""
 
 
 class WeightSync(Resource):

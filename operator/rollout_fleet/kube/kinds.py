@@ -7,14 +7,18 @@ from rollout_fleet.api.meta import API_VERSION
 
 
 def group_path(api_version: str) -> str:
+    """Returns the URL path of an API group's version. The core group has a prefix of its own."""
     return f"/{'apis' if '/' in api_version else 'api'}/{quote(api_version)}"
 
 
 @dataclass(frozen=True)
 class Kind:
+    """A kind of object, with all that it takes to address one."""
+
     api_version: str
     name: str
     given_plural: str | None = None
+    """The plural as the API server names it. Without it, the plural follows English spelling."""
     is_namespaced: bool = True
 
     @property
@@ -23,7 +27,10 @@ class Kind:
         return self.given_plural or (f"{name[:-1]}ies" if name.endswith("y") else f"{name}s")
 
     def path(self, namespace: str | None, *segments: str) -> str:
-        """Without `namespace`, it covers all of them."""
+        """Returns the URL path of the collection, or of what `segments` name in it.
+
+        Without `namespace`, the collection is that of all namespaces.
+        """
         scope = ("namespaces", namespace) if self.is_namespaced and namespace is not None else ()
         rest = "/".join(quote(part, safe="") for part in (*scope, self.plural, *segments))
         return f"{group_path(self.api_version)}/{rest}"

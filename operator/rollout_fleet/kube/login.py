@@ -35,6 +35,7 @@ class Login:
 
 
 async def log_in(context: str | None) -> Login:
+    """Returns a client with fresh credentials, or raises KubeError with status 401."""
     paths = os.environ.get("KUBECONFIG") or "~/.kube/config"
     configuration = client.Configuration()
     # From 3.13 on, Python demands extensions that the CAs of older clusters lack. kubectl does not.
@@ -51,27 +52,27 @@ async def log_in(context: str | None) -> Login:
             return Login(client.ApiClient(configuration), None, _read_pod_namespace())
     except (config.ConfigException, OSError, yaml.YAMLError) as error:
         raise KubeError(401, f"Cannot load Kubernetes credentials: {error}") from error
-    except (AttributeError, KeyError, TypeError) as error:  # the library checks little of a file's shape
+    except (AttributeError, KeyError, TypeError) as error:  # The library hardly checks a file's shape.
         raise KubeError(401, f"Cannot load Kubernetes credentials: {paths} is no kubeconfig.") from error
-    lack = f"to find context {context} in" if context else "and this is not a pod"
-    raise KubeError(401, f"There is no kubeconfig at {paths}, {lack}. Set KUBECONFIG.")
+    detail = f"to find context {context} in" if context else "and this is not a pod"
+    raise KubeError(401, f"There is no kubeconfig at {paths}, {detail}. Set KUBECONFIG.")
 
 
 class _Loader(KubeConfigLoader):  # type: ignore[misc]
-    """The library's own loader only logs the failure of an exec plugin, and then calls anonymously."""
+    """Raises if an exec plugin fails. The library's own loader would log that, and call anonymously."""
 
     expires_at = math.inf
 
     async def load_from_exec_plugin(self) -> bool:
         plugin = self._user["exec"]
         try:
-            self._take(await ExecProvider(plugin).run())
+            self._use_credential(await ExecProvider(plugin).run())
         except (config.ConfigException, OSError, TypeError, ValueError) as error:
             name = plugin.safe_get("command")
             raise config.ConfigException(f"the kubeconfig's plugin {name} failed: {error}") from error
         return True
 
-    def _take(self, credential: dict[str, str]) -> None:
+    def _use_credential(self, credential: dict[str, str]) -> None:
         if "token" in credential:
             self.token = f"Bearer {credential['token']}"
         if "clientCertificateData" in credential and "clientKeyData" in credential:

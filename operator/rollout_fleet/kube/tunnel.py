@@ -1,4 +1,4 @@
-"""As `kubectl port-forward`: a port on loopback whose connections reach a pod through the API server."""
+"""Forwards a port on loopback to a pod through the API server, as `kubectl port-forward` does."""
 
 import asyncio
 import contextlib
@@ -9,26 +9,27 @@ from typing import Self
 import aiohttp
 
 from rollout_fleet.kube.errors import KubeError
+from rollout_fleet.runtime import network
 
 log = logging.getLogger("rollout_fleet")
 
 Socket = aiohttp.ClientWebSocketResponse
 _DATA = b"\0"
-"""Each message starts with its channel's number. The other channel carries errors."""
+"""The number of the data channel, with which its messages start. The other channel carries errors."""
 _READ_BYTES = 2**16
 
 
 class Tunnel:
-    """Each connection opens a WebSocket of its own, so it may reach another pod than the last one did."""
+    """A forwarded port. Each connection gets a WebSocket of its own, so it may reach another pod."""
 
     def __init__(self, open_socket: Callable[[], Awaitable[Socket]]) -> None:
         self._open_socket = open_socket
         self._connections: set[asyncio.Task[None]] = set()
 
     async def start(self) -> Self:
-        """Raises KubeError if the pod cannot be reached, which a later connection could not explain."""
+        """Starts to listen. It first tries the pod, since a later connection has no way to raise KubeError."""
         await (await self._open_socket()).close()
-        self._server = await asyncio.start_server(self._accept, "127.0.0.1", 0, backlog=1024)
+        self._server = await network.listen_for_streams(self._accept, "127.0.0.1", 0)
         self.port: int = self._server.sockets[0].getsockname()[1]
         return self
 
@@ -67,7 +68,7 @@ async def _receive(socket: Socket, writer: asyncio.StreamWriter) -> None:
             return
         channel, data = message.data[:1], message.data[1:]
         if channel not in greeted:
-            greeted.add(channel)  # a channel's first message only repeats the port
+            greeted.add(channel)  # A channel's first message only repeats the port.
         elif channel != _DATA:
             raise ConnectionError(data.decode(errors="replace"))
         else:

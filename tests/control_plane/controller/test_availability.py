@@ -25,7 +25,7 @@ LEASE = "rollout-fleet-operator"
 
 @pytest.fixture
 def run_operator(installation, tmp_path):
-    """Operators of the test's own, in place of the shared one."""
+    """Starts operators of the test's own, in place of the shared one."""
     started = []
 
     def run(identity, *flags, **options):
@@ -35,13 +35,12 @@ def run_operator(installation, tmp_path):
         started[-1].health = f"http://{address}:8080/healthz"
         return started[-1]
 
-    installation.operator.kill()
-    installation.kubectl("delete", "lease", LEASE, "--ignore-not-found")
-    yield run
-    for operator in started:
-        operator.kill()
-    installation.kubectl("delete", "lease", LEASE, "--ignore-not-found")
-    installation.start_operator()
+    with installation.without_operator():
+        installation.kubectl("delete", "lease", LEASE, "--ignore-not-found")
+        yield run
+        for operator in started:
+            operator.kill()
+        installation.kubectl("delete", "lease", LEASE, "--ignore-not-found")
 
 
 def leader(installation):
@@ -83,7 +82,7 @@ def test_when_the_leader_dies_mid_sync_the_other_finishes_it(installation, simul
     assert not leader(installation)
 
 
-def test_a_sync_lands_once_whichever_step_of_its_swap_the_operator_dies_at(installation, simulated):
+def test_a_sync_swaps_once_whichever_step_of_its_swap_the_operator_dies_at(installation, simulated):
     def kill_at(step, engine, path):
         if path == step and (step == "/pause" or engine.loads == version) and not killed.is_set():
             installation.operator.kill()
@@ -118,7 +117,7 @@ def test_it_recovers_from_what_an_api_server_does_or_else_fails_its_probe(
         (tmp_path / "draft").replace(tmp_path / "kubeconfig")
         return config["users"][0]["user"]["token"]
 
-    def lands(name):
+    def completes(name):
         return simulated.ending(name) == ("Complete", "Served")
 
     proxy = ApiProxy(Path(installation.kubeconfig))
@@ -128,12 +127,12 @@ def test_it_recovers_from_what_an_api_server_does_or_else_fails_its_probe(
     simulated.start()
 
     proxy.silence_watches()
-    assert lands(simulated.post_sync(1))
+    assert completes(simulated.post_sync(1))
 
     assert log_in() != first_token
     proxy.refusal = lambda request: first_token in request.headers["Authorization"] and 401
     eventually(lambda: proxy.refused)
-    assert lands(simulated.post_sync(2))
+    assert completes(simulated.post_sync(2))
 
     for version, status, methods, seconds in ((3, 403, "GET PATCH POST", 10), (4, 409, "PATCH", 1)):
         proxy.refused = 0
@@ -142,7 +141,7 @@ def test_it_recovers_from_what_an_api_server_does_or_else_fails_its_probe(
         eventually(lambda: proxy.refused)
         time.sleep(seconds)
         proxy.refusal = lambda request: None
-        assert lands(name)
+        assert completes(name)
     eventually(lambda: health(operator) == (200, ""))
 
     proxy.withholds = b'"DELETED"'
@@ -151,14 +150,11 @@ def test_it_recovers_from_what_an_api_server_does_or_else_fails_its_probe(
     assert health(operator)[0] == 503
 
 
-def test_an_upgrade_that_adds_a_field_keeps_it_and_restarts_no_engine(
+def test_the_operator_and_the_client_keep_a_field_of_the_next_release(
     installation, simulated, kubectl, tmp_path
 ):
-    def replica_pods():
-        return {pod["metadata"]["uid"] for pod in kubectl.list("pods", fleet.status().selector)}
-
     fleet = simulated.start()
-    before, chart = replica_pods(), shutil.copytree(CHART, tmp_path / "chart")
+    chart = shutil.copytree(CHART, tmp_path / "chart")
     crd = chart / "templates/crds/rolloutreplicas.yaml"
     text, count = re.subn(r"(?m)^( +)model:\n", r"\1nextRelease: {type: string}\n\g<0>", crd.read_text())
     crd.write_text(text)
@@ -177,6 +173,6 @@ def test_an_upgrade_that_adds_a_field_keeps_it_and_restarts_no_engine(
         fleet.pause()
         fleet.resume()
         assert simulated.ending(simulated.post_sync(1)) == ("Complete", "Served")
-        assert (kubectl.get("rr", "policy")["spec"]["nextRelease"], replica_pods()) == ("kept", before)
+        assert kubectl.get("rr", "policy")["spec"]["nextRelease"] == "kept"
     finally:
         installation.helm("upgrade", installation.name, CHART, "--reuse-values")

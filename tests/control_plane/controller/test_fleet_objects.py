@@ -46,8 +46,8 @@ def test_cuda_pods_pass_the_restricted_level_and_are_placed_by_gpu_count(kubectl
 
     eventually(lambda: placement() == {"four-gpus": 2, "three-gpus": 1, None: 1})
     eventually(lambda: "Insufficient nvidia.com/gpu" in ready(kubectl, "Unschedulable"))
-    assert ("Warning", "Unschedulable") in kubectl.events("policy")
-    assert len(kubectl.list("pods", "app.kubernetes.io/component=gateway")) == 2
+    eventually(lambda: ("Warning", "Unschedulable") in kubectl.events("policy"))
+    eventually(lambda: len(kubectl.list("pods", "app.kubernetes.io/component=gateway")) == 2)
     (engine,) = kubectl.get("pod", "policy-0")["spec"]["containers"]
     assert engine["image"] == "vllm/vllm-openai:v0.33.0"
 

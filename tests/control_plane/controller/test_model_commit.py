@@ -9,7 +9,7 @@ FIRST, MOVED, TAGGED = (digit * 40 for digit in "123")
 
 
 def revision_of(pod):
-    """What the engine is told to load."""
+    """Returns the revision that the pod's engine is told to load."""
     flags = (flag.partition("=") for flag in pod["spec"]["containers"][0]["args"])
     return next((value for name, _, value in flags if name == "--revision"), None)
 
@@ -27,10 +27,9 @@ def test_the_first_commit_holds_until_the_revision_is_changed(kubectl, simulated
     assert (fleet.status().model_revision, revision_of(first)) == (FIRST, None)
     assert fleet.status().manifest_formats == [1]
 
-    installation.operator.kill()
-    kubectl.patch("rr", "policy", {"status": None}, "--subresource=status")
-    kubectl("scale", "rr/policy", "--replicas=2")
-    installation.start_operator()
+    with installation.without_operator():
+        kubectl.patch("rr", "policy", {"status": None}, "--subresource=status")
+        kubectl("scale", "rr/policy", "--replicas=2")
     simulated.settle()
     assert (fleet.status().model_revision, revision_of(pod("policy-1"))) == (FIRST, FIRST)
     assert pod("policy-0")["metadata"]["uid"] == first["metadata"]["uid"]

@@ -41,7 +41,7 @@ def test_a_pod_on_a_silent_node_is_replaced_only_once_the_node_is_out_of_service
         return (kubectl.get("pod", f"{name}-0") or {}).get("metadata", {}).get("uid")
 
     def shows_lost_node():
-        kubectl("annotate", "--overwrite", "rr/silent", f"look={time.time()}")  # which starts a pass
+        kubectl("annotate", "--overwrite", "rr/silent", f"look={time.time()}")  # This starts a reconcile.
         return kubectl.condition("rr", "silent", "Ready").get("reason") == "NodeLost"
 
     names = "silent", "retired"
@@ -89,8 +89,8 @@ def test_a_fleet_goes_on_if_the_cluster_refuses_to_let_the_operator_end_its_paus
         return {"apiVersion": version, "kind": kind, "metadata": {"name": "frozen"}, "spec": spec}
 
     def is_refused():
-        trial = kubectl.patch("rr", "policy", {"spec": {"replicas": 2}}, "--dry-run=server", check=False)
-        return "frozen" in trial.stderr
+        dry_run = kubectl.patch("rr", "policy", {"spec": {"replicas": 2}}, "--dry-run=server", check=False)
+        return "frozen" in dry_run.stderr
 
     simulated.start(1)
     rule = {"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["UPDATE"]}

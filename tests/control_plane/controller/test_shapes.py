@@ -55,7 +55,7 @@ def test_a_replicas_pods_are_counted_and_replaced_as_one(kubectl, simulated):
     fleet = simulated.start(2, parallelism={"tensor": 2, "nodes": 2})
     before, status = uids(kubectl), fleet.status()
     assert (len(before), status.replicas, status.ready_replicas) == (4, 2, 2)
-    assert kubectl.get("pdb", "policy")["spec"]["maxUnavailable"] == 1
+    assert eventually(lambda: kubectl.get("pdb", "policy"))["spec"]["maxUnavailable"] == 1
 
     kubectl.patch("rr", "policy", {"spec": {"engine": {"maxNumSeqs": 64}}})
     eventually(lambda: fleet.status().updated_replicas == 1)
@@ -83,7 +83,7 @@ def test_a_fleet_comes_back_from_zero_on_its_target_and_can_be_pinned_to_another
     assert served(fleet) == pinned[1] == (WeightVersion(2, 7), cold_tokens(7, 3))
 
 
-def test_a_sync_waits_out_a_sleep_and_lands_at_the_first_step_of_waking(kubectl, simulated, tmp_path):
+def test_a_sync_waits_out_a_sleep_and_completes_at_the_first_step_of_waking(kubectl, simulated, tmp_path):
     fleet = simulated.start()
     run = fleet.begin(save_toy(tmp_path / "1", 1))
     kubectl.run(ROOT / ".venv/bin/rollout-fleet", "sleep", "policy", "--level=2", "-n", kubectl.namespace)

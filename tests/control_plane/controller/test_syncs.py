@@ -15,7 +15,7 @@ def loads(simulated):
     return [engine.loads for engine in simulated.engines.values()]
 
 
-def test_a_sync_lands_and_is_reported(kubectl, simulated):
+def test_a_sync_completes_and_its_status_has_its_figures(kubectl, simulated):
     fleet = simulated.start(3)
     name = simulated.post_sync(1)
     kubectl("wait", "--for=condition=Complete", f"ws/{name}")
@@ -66,7 +66,7 @@ def test_bad_weights_fail_by_name_and_pause_nothing(kubectl, simulated):
         assert cause in kubectl.condition("ws", f"policy-0-{version}", "Failed")["message"]
 
     assert "/pause" not in calls
-    assert ("Warning", "BadWeights") in kubectl.events("policy-0-2")
+    eventually(lambda: ("Warning", "BadWeights") in kubectl.events("policy-0-2"))
     assert_serves(fleet, WeightVersion(0, 0), 0)
     assert simulated.ending(simulated.post_sync(4)) == COMPLETE
 
@@ -105,11 +105,11 @@ def test_order_rollback_and_fencing(kubectl, simulated):
     assert fleet.rollback(7) == WeightVersion(1, 7)
     assert simulated.ending(simulated.post_sync(11)) == ("Failed", "Fenced")
     assert_serves(fleet, WeightVersion(1, 7), 7)
-    assert ("Normal", "NewEpoch") in kubectl.events("policy")
+    eventually(lambda: ("Normal", "NewEpoch") in kubectl.events("policy"))
     assert_serves(fleet, fleet.rollback(0), 0)
 
 
-def test_syncs_that_come_faster_than_they_land_end_on_the_newest(simulated):
+def test_syncs_that_come_faster_than_they_complete_end_on_the_newest(simulated):
     fleet = simulated.start()
     hold_loads(simulated)
     names = [simulated.post_sync(1)]
@@ -137,7 +137,7 @@ def test_a_sync_applied_again_with_other_weights_never_shares_a_label(kubectl, s
     assert_serves(fleet, WeightVersion(0, 1), 8)
 
 
-def test_a_sync_is_not_failed_while_a_silent_replica_may_be_landing_it(kubectl, simulated):
+def test_a_sync_is_not_failed_while_a_silent_replica_may_be_swapping_to_it(kubectl, simulated):
     simulated.start()
     hold_loads(simulated)
     name = simulated.post_sync(1)
@@ -153,18 +153,17 @@ def test_a_sync_is_not_failed_while_a_silent_replica_may_be_landing_it(kubectl, 
     assert simulated.ending(name) == COMPLETE
 
 
-def test_a_new_operator_does_not_fail_a_sync_that_a_silent_replica_has_landed(
+def test_a_new_operator_does_not_fail_a_sync_that_a_silent_replica_has_swapped_to(
     kubectl, simulated, installation
 ):
     fleet = simulated.start(1)
     hold_loads(simulated)
     name = simulated.post_sync(1)
     eventually(lambda: sum(loads(simulated)))
-    installation.operator.kill()
-    simulated.cut_off("policy-0")
-    release_loads(simulated)
-    kubectl("annotate", "rr/policy", "rolloutfleet.dev/epoch=1")
-    installation.start_operator()
+    with installation.without_operator():
+        simulated.cut_off("policy-0")
+        release_loads(simulated)
+        kubectl("annotate", "rr/policy", "rolloutfleet.dev/epoch=1")
     eventually(lambda: kubectl.condition("ws", name, "Finished").get("reason") in ("Withdrawing", "Fenced"))
     failed = kubectl.condition("ws", name, "Failed")
     assert (failed["status"], failed["reason"]) == ("Unknown", "Fenced")
@@ -191,10 +190,9 @@ def test_the_target_outlasts_its_sync_the_status_and_the_operator(kubectl, simul
     name = simulated.post_sync(5, ttlSecondsAfterFinished=0)
     eventually(lambda: kubectl.get("ws", name) is None)
     fleet.scale(0)
-    installation.operator.kill()
-    kubectl.patch("rr", "policy", {"status": None}, "--subresource=status")
-    kubectl("scale", "rr/policy", "--replicas=2")
-    installation.start_operator()
+    with installation.without_operator():
+        kubectl.patch("rr", "policy", {"status": None}, "--subresource=status")
+        kubectl("scale", "rr/policy", "--replicas=2")
     simulated.settle()
 
     assert_serves(fleet, WeightVersion(0, 5), 5)
@@ -205,12 +203,11 @@ def test_an_operator_killed_mid_sync_finishes_it_and_serving_goes_on(kubectl, si
     hold_loads(simulated)
     name = simulated.post_sync(1)
     eventually(lambda: sum(loads(simulated)))
-    installation.operator.kill()
-    kubectl("delete", "configmap", "policy-target")
-    release_loads(simulated)
-    assert len(fleet.generate([1], max_tokens=4)[0][0].sampled_ids) == 4
+    with installation.without_operator():
+        kubectl("delete", "configmap", "policy-target")
+        release_loads(simulated)
+        assert len(fleet.generate([1], max_tokens=4)[0][0].sampled_ids) == 4
 
-    installation.start_operator()
     assert (simulated.ending(name), loads(simulated)) == (COMPLETE, [1, 1])
     assert_serves(fleet, WeightVersion(0, 1), 1)
 

@@ -17,7 +17,8 @@ from rollout_fleet.agent.status import build_agent_status
 from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.weight_sync import SyncPhase, WeightSync
 from rollout_fleet.controller.plan.rollout_plan import adopt_proven, find_min_version, plan_agent_specs
-from rollout_fleet.controller.plan.sync_plan import FleetFacts, plan_syncs
+from rollout_fleet.controller.plan.sync_plan import plan_syncs
+from rollout_fleet.controller.plan.sync_verdicts import FleetFacts
 from rollout_fleet.controller.plan.views import SILENCE_SECONDS, PodView, ReplicaView
 from rollout_fleet.controller.status.sync_status import build_sync_status
 from rollout_fleet.protocol.replica import BASE_UPDATE, AgentStatus, Failure, Push, WeightUpdate

@@ -9,7 +9,7 @@ from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.api.weight_sync import SyncSource
 from rollout_fleet.client.errors import FleetError
 from rollout_fleet.protocol.replica import BASE_UPDATE
-from rollout_fleet.protocol.target_history import HISTORY, TargetHistory
+from rollout_fleet.protocol.target_history import HISTORY_LENGTH, TargetHistory
 from rollout_fleet.weights.checkpoint import open_checkpoint
 from rollout_fleet.weights.errors import BadWeights
 from rollout_fleet.weights.folder import Folder
@@ -31,7 +31,7 @@ def find_earlier_target(
     targets: TargetHistory, store: WeightStore | None, version: int, epoch: int | None
 ) -> SyncSource:
     """Returns the weights of an earlier target. Without `epoch`, it is the latest that had that number."""
-    is_full = len(targets.entries) >= HISTORY
+    is_full = len(targets.entries) >= HISTORY_LENGTH
     updates = [entry.update for entry in reversed(targets.entries)]
     # A run's own version 0 may have dropped out of a full history, and the base model is not that.
     if epoch == 0 or not is_full:
@@ -46,7 +46,7 @@ def find_earlier_target(
         return SyncSource(uri=version_folder(open_store(store.uri), WeightVersion(epoch, version)).uri)
     name = version if epoch is None else WeightVersion(epoch, version)
     advice = " If it is in the weight store, give its epoch too." if is_full else ""
-    raise FleetError(f"Version {name} is not among the fleet's last {HISTORY} targets.{advice}")
+    raise FleetError(f"Version {name} is not among the fleet's last {HISTORY_LENGTH} targets.{advice}")
 
 
 def find_stored(store: WeightStore | None, version: int, epoch: int | None) -> SyncSource:

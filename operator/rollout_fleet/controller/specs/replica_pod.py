@@ -1,4 +1,4 @@
-"""Builds a replica's pod: the stock vLLM image, the agent beside it, and a step that brings the plugin."""
+"""Builds a replica's pod: the stock vLLM image, the agent beside it, and init containers."""
 
 from rollout_fleet.api import names
 from rollout_fleet.api.meta import REPLICA, Manifest
@@ -21,7 +21,7 @@ _DEAD_NODE_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreach
 _DEAD_NODE_SECONDS = 60
 """How long a pod stays on a node that has stopped answering. Kubernetes would leave it for 300."""
 _POD_NAME = parts.build_field_variable(POD_NAME_VARIABLE, "metadata.name")
-# An httpGet hook could send only a key that stands in the pod's spec, for all to read.
+# The preStop hook runs Python, since an httpGet hook could send only a key that is in the pod's spec.
 _DRAIN = (
     "import http.client as h; "
     f"key = open('{parts.STAGE}/{DRAIN_KEY_FILE}').read(); "
@@ -32,19 +32,18 @@ _DRAIN = (
 
 
 def build_replica_pod(fleet: RolloutReplica, engine_image: str, settings: Settings) -> Manifest:
+    """Returns the template of a replica's pods, with the user's `podTemplate` merged over it."""
     spec = fleet.spec
     plugin = parts.build_own_container("plugin", [_PLUGIN], settings) | {
         "volumeMounts": [{"name": "plugin", "mountPath": _PLUGIN}]
     }
-    pod: Manifest = {
-        "spec": parts.build_pod_basics(settings)
-        | {
-            "terminationGracePeriodSeconds": _GRACE_SECONDS,
-            "initContainers": [plugin],
-            "containers": [_build_engine(fleet, engine_image, VllmLauncher()), _build_agent(fleet, settings)],
-            "volumes": _build_volumes(spec),
-        }
+    pod_spec = parts.build_pod_basics(settings) | {
+        "terminationGracePeriodSeconds": _GRACE_SECONDS,
+        "initContainers": [plugin],
+        "containers": [_build_engine(fleet, engine_image, VllmLauncher()), _build_agent(fleet, settings)],
+        "volumes": _build_volumes(spec),
     }
+    pod: Manifest = {"spec": pod_spec}
     if spec.parallelism.nodes > 1 and spec.parallelism.require_network_policy:
         pod["spec"]["initContainers"].append(_build_network_check(fleet, settings))
     if spec.hybrid:
@@ -59,6 +58,7 @@ def build_replica_pod(fleet: RolloutReplica, engine_image: str, settings: Settin
 
 
 def _with_own_tolerations(spec: RolloutReplicaSpec, given: list[Manifest]) -> list[Manifest]:
+    """Returns the user's tolerations, followed by the fleet's for dead nodes and for GPU nodes."""
     own: list[Manifest] = [
         {"key": taint, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _DEAD_NODE_SECONDS}
         for taint in _DEAD_NODE_TAINTS
@@ -138,6 +138,7 @@ def _build_agent(fleet: RolloutReplica, settings: Settings) -> Manifest:
 
 
 def _build_network_check(fleet: RolloutReplica, settings: Settings) -> Manifest:
+    """Returns the init container that keeps the pod from starting unless its NetworkPolicy is enforced."""
     gateway = names.endpoint(fleet.metadata.name, fleet.metadata.namespace)
     return parts.build_own_container("network", [], settings) | {
         "command": ["python", "-m", "rollout_fleet.agent.network_check"],

@@ -49,11 +49,11 @@ def spec_hash(fleet: RolloutReplica, token: str) -> str:
     for name in ("parallelism", "engine", "weight_store", "host_copy", "hybrid"):
         if (part := getattr(spec, name)) and (changed := _changed_fields(part)):
             contents[name] = changed
-    contents.get("weight_store", {}).pop("keep_versions", None)  # only the trainer reads it
+    contents.get("weight_store", {}).pop("keep_versions", None)  # Only the trainer reads it.
     if spec.pod_template:
         contents["pod_template"] = spec.pod_template.model_dump(mode="json", exclude_defaults=True)
     if spec.hybrid and spec.replicas != 1:
-        contents["replicas"] = spec.replicas  # each trainer is told how many there are
+        contents["replicas"] = spec.replicas  # Each trainer is told how many there are.
     return short_hash([contents, token])
 
 
