@@ -27,7 +27,7 @@ class Tunnel:
         self._connections: set[asyncio.Task[None]] = set()
 
     async def start(self) -> Self:
-        """Starts to listen. It first tries the pod, since a later connection has no way to raise KubeError."""
+        """Starts to listen. It first tries the pod, since a later connection cannot raise KubeError."""
         await (await self._open_socket()).close()
         self._server = await network.listen_for_streams(self._accept, "127.0.0.1", 0)
         self.port: int = self._server.sockets[0].getsockname()[1]

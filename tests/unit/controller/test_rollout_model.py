@@ -164,9 +164,16 @@ class Rollout(RuleBasedStateMachine):
         return [sync for uid, sync in self.syncs.items() if not sync.finished and uid not in self.deleted]
 
     def settle(self):
+        """Lets rounds pass until one changes nothing."""
         for _ in range(30):
+            before = self.snapshot()
             self.let_a_round_pass()
             self.no_more_than_max_paused_swap_at_once()
+            if self.snapshot() == before:
+                return
+
+    def snapshot(self):
+        return self.targets, dict(self.syncs), [dict(vars(agent)) for agent in self.agents]
 
     @invariant()
     def no_more_than_max_paused_swap_at_once(self):
