@@ -5,14 +5,9 @@ import threading
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from rollout_fleet.plugin.worker.proof.load_map import survey
-from rollout_fleet.plugin.worker.strategies.in_place import (
-    apply_edits,
-    as_bits,
-    find_edits,
-    follow_changes,
-    holds,
-)
+from rollout_fleet.plugin.worker.proof.load_map import build_load_map
+from rollout_fleet.plugin.worker.proof.placement import as_bits, holds
+from rollout_fleet.plugin.worker.strategies.edits import apply_edits, find_edits, follow_changes
 from tests.benchmarks.support.samples import Samples
 from tests.benchmarks.support.size import IS_TINY, sized
 
@@ -76,7 +71,7 @@ def run():
     old = {name: each.to("cpu", copy=True) for name, each in engine.weights.items()}
     pinned = {name: each.pin_memory() if is_cuda else each for name, each in old.items()}
     new, changes = take_step(engine.weights)
-    placements = survey(engine, old.items()).placements
+    placements = build_load_map(engine, old.items()).placements
 
     def timed(name, work, *arguments):
         with samples.timing(f"{name}_seconds"):

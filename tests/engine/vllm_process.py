@@ -1,5 +1,7 @@
 """Runs vLLM as the kubelet would: with the plugin that the init step copies, and again whenever it exits."""
 
+import json
+import os
 import shutil
 import subprocess
 import sys
@@ -12,12 +14,75 @@ from rollout_fleet.launchers.vllm import VllmLauncher
 from tests.support.models.tiny_llama import save_model
 from tests.support.processes import Process, free_port, hack_output
 
+HERE = Path(__file__).parent
 
-def _install_gloo_backend(folder):
-    shutil.copy(Path(__file__).with_name("gloo_backend.py"), folder)
-    (package := folder / "gloo_backend-0.dist-info").mkdir(exist_ok=True)
+
+def vllm_python():
+    return Path(hack_output("engine")).with_name("python")
+
+
+def install_plugin(folder):
+    """Copies the plugin and the gloo backend into `folder`. Returns the variables that lead vLLM there."""
+    plugin = folder / "plugin"
+    subprocess.run([sys.executable, "-m", "rollout_fleet.plugin", plugin], check=True)
+    shutil.copy(HERE / "gloo_backend.py", plugin)
+    package = plugin / "gloo_backend-0.dist-info"
+    package.mkdir(exist_ok=True)
     (package / "METADATA").write_text("Name: gloo-backend\nVersion: 0\n")
     (package / "entry_points.txt").write_text("[vllm.general_plugins]\ngloo = gloo_backend:register\n")
+    return {"PYTHONPATH": str(plugin), "HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(folder / "hub")}
+
+
+class ForkServer:
+    """The tests' end of `fork_server.py`. All its engines share one plugin, and the hub cache `hub`."""
+
+    def __init__(self, folder):
+        self.hub = folder / "hub"
+        self._log = folder / "fork-server.log"
+        self._lock = threading.Lock()
+        # Some variables are read on import. These are the ones that every CPU engine has.
+        any_engine = RolloutReplicaSpec(model="any", engine={"device": "cpu"}, parallelism={"tensor": 2})
+        environment = VllmLauncher().command("any", any_engine, 0).environment | install_plugin(folder)
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                [vllm_python(), "-P", HERE / "fork_server.py"],
+                env=os.environ | environment,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+            )
+
+    def call(self, name, *arguments):
+        with self._lock:
+            print(json.dumps([name, *arguments]), file=self._process.stdin, flush=True)
+            answer = self._process.stdout.readline()
+        assert answer, f"The fork server ended:\n{self._log.read_text()[-4000:]}"
+        return json.loads(answer)
+
+    def close(self):
+        self._process.stdin.close()
+        self._process.wait()
+        self._process.stdout.close()
+
+
+class ForkedProcess:
+    """An engine from the fork server, with the methods of `Process`."""
+
+    def __init__(self, server, launch, log):
+        self.log = log
+        self._server = server
+        self._launch = launch
+        self.start()
+
+    def start(self):
+        self.pid = self._server.call("start", self._launch.args, self._launch.environment, str(self.log))
+
+    def is_running(self):
+        return self._server.call("is_running", self.pid)
+
+    def kill(self):
+        self._server.call("kill", self.pid)
 
 
 @contextmanager
@@ -32,48 +97,51 @@ def running_vllm(
     transfer="gloo",
     extra_args=(),
     media_hosts=(),
+    fork_server=None,
     **tiny_model,
 ):
-    engine = {
-        "device": "cpu",
-        "dtype": dtype,
-        "maxNumSeqs": 32,
-        "maxModelLen": 1024 if model else None,
-        "extraArgs": [f"--kv-cache-memory-bytes={cache}", *extra_args],
-        "weightTransfer": transfer,
-        "lora": lora,
-        "allowedMediaHosts": media_hosts,
-    }
+    """Yields a process with the attributes `url` and `model`. Without `model`, it serves a tiny one."""
     spec = RolloutReplicaSpec(
         model=str(model or save_model(folder / "base", 0, **tiny_model)),
-        engine=engine,
+        engine={
+            "device": "cpu",
+            "dtype": dtype,
+            "maxNumSeqs": 32,
+            "maxModelLen": 1024 if model else None,
+            "extraArgs": [f"--kv-cache-memory-bytes={cache}", *extra_args],
+            "weightTransfer": transfer,
+            "lora": lora,
+            "allowedMediaHosts": media_hosts,
+        },
         parallelism={"tensor": tensor} | (spread or {}),
     )
-    subprocess.run([sys.executable, "-m", "rollout_fleet.plugin", folder / "plugin"], check=True)
-    _install_gloo_backend(folder / "plugin")
-    port = free_port()
+    port, log = free_port(), folder / "vllm.log"
     launch = VllmLauncher().command("policy", spec, port)
-    environment = launch.environment | {
-        "PYTHONPATH": str(folder / "plugin"),
-        "HF_HUB_OFFLINE": "1",
-        "HF_HUB_CACHE": str(folder / "hub"),
-    }
-    command = [hack_output("engine"), "serve", *launch.args]
-    process = Process(command, folder / "vllm.log", environment)
+    if fork_server:
+        process = ForkedProcess(fork_server, launch, log)
+    else:
+        command = [hack_output("engine"), *launch.program[1:], *launch.args]
+        process = Process(command, log, launch.environment | install_plugin(folder))
     process.url, process.model = f"http://127.0.0.1:{port}", spec.model
+    with _restarted_when_it_exits(process):
+        yield process
+
+
+@contextmanager
+def _restarted_when_it_exits(process):
     done = threading.Event()
 
-    def restart_when_it_exits():
+    def watch():
         while not done.wait(0.2):
             if not process.is_running():
-                process.kill()
+                process.kill()  # its workers
                 process.start()
 
-    restarter = threading.Thread(target=restart_when_it_exits, daemon=True)
-    restarter.start()
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
     try:
-        yield process
+        yield
     finally:
         done.set()
-        restarter.join()
+        watcher.join()
         process.kill()

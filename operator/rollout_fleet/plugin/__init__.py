@@ -1,1 +1,4 @@
-"""Runs inside the stock vLLM image, so it imports only what that image has."""
+"""The code that runs inside vLLM's own processes. It imports only what the stock vLLM image has.
+
+`server` extends the API server and `worker` extends each rank. `launch` starts vLLM on several nodes.
+"""

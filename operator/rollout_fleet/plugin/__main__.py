@@ -1,4 +1,4 @@
-"""The pod's init step: `python -m rollout_fleet.plugin DIR` copies the package to where vLLM imports it."""
+"""`python -m rollout_fleet.plugin DIR` copies the package to where vLLM imports it, as a pod's init step."""
 
 import shutil
 import sys

@@ -1,8 +1,8 @@
-"""`python3 -m rollout_fleet.plugin.launch`: starts vLLM in all pods of a replica, and ends it in all.
+"""`python3 -m rollout_fleet.plugin.launch` starts vLLM in all pods of a replica together, and ends it in all.
 
-vLLM does not notice a lost follower until a request hangs, and cannot take one back. So the launchers stay
-connected, and each ends when any other does. The kubelet then starts them again, with its own back-off. Until
-all are there none starts vLLM, so a pod that is Pending costs the others no restart.
+vLLM does not notice a lost follower until a request hangs, and cannot take one back. So these processes stay
+connected, and each exits when any other does. The kubelet then starts them again, with its own back-off. None
+starts vLLM until all are there, so a pod that is Pending costs the others no restart.
 """
 
 import argparse
@@ -12,117 +12,152 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from rollout_fleet.protocol.engine import FAILURE_FILE_VARIABLE
 from rollout_fleet.protocol.pod_group import POD_GROUP_LOST, POD_NAME_VARIABLE, RENDEZVOUS_PORT, NodeRank
 
 SILENCE_SECONDS = 30
+"""A pod that has sent nothing for so long counts as lost."""
 BEAT_SECONDS = 1
 _CONNECT_SECONDS = 5
-_BEAT, _GO = b"\n", b"go\n"
-_LOST = (OSError, EOFError, ValueError)
+_HEARTBEAT = b"\n"
+_START = b"go\n"
+_CONNECTION_ERRORS = (OSError, EOFError, ValueError)
 
 
-class _Line:
-    """A connection to another launcher."""
+class _Connection:
+    """A connection to another pod, which sends heartbeats until it is closed. A message is one line."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self.writer = reader, writer
-        self._beating = asyncio.create_task(self._beat())
+        self._reader = reader
+        self.writer = writer
+        self._heartbeats = asyncio.create_task(self._send_heartbeats())
 
     async def read(self) -> bytes:
-        """The next message. Raises one of `_LOST` if the other side is gone or silent."""
+        """Returns the next message. Raises one of `_CONNECTION_ERRORS` if the pod is gone or silent."""
         while True:
             async with asyncio.timeout(SILENCE_SECONDS):
-                if (message := await self._reader.readuntil()) != _BEAT:
-                    return message
+                message = await self._reader.readuntil()
+            if message != _HEARTBEAT:
+                return message
 
     async def until_lost(self) -> None:
-        with contextlib.closing(self), contextlib.suppress(*_LOST):
+        with contextlib.closing(self), contextlib.suppress(*_CONNECTION_ERRORS):
             await self.read()
 
     def close(self) -> None:
-        self._beating.cancel()
+        self._heartbeats.cancel()
         self.writer.close()
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while not self.writer.is_closing():
-            self.writer.write(_BEAT)
+            self.writer.write(_HEARTBEAT)
             await asyncio.sleep(BEAT_SECONDS)
 
 
-async def _gather_followers(seat: NodeRank, port: int) -> tuple[str, list[asyncio.Task[None]]]:
-    """Returns the leader's address, and a task for each other pod that ends when that pod is lost."""
-    present: dict[str, tuple[_Line, asyncio.Task[None]]] = {}
-    arrivals: asyncio.Queue[tuple[str, _Line]] = asyncio.Queue()
+@dataclass(frozen=True)
+class _Rendezvous:
+    """What a pod knows once all pods of its replica have met."""
+
+    leader_address: str
+    losses: list[asyncio.Task[None]]
+    """One task for each connection. It ends when the other pod is lost, and cancelling it hangs up."""
+
+
+async def launch(command: Sequence[str], node: NodeRank, leader: str, port: int = RENDEZVOUS_PORT) -> int:
+    """Runs vLLM once all pods have met, until it exits or a pod is lost. Returns the exit code."""
+    if node.rank == 0:
+        rendezvous = await _gather_followers(node, port)
+    else:
+        rendezvous = await _join_leader(node, leader, port)
+
+    engine = await asyncio.create_subprocess_exec(*command, *build_flags(node, rendezvous.leader_address))
+    endings = [*rendezvous.losses, asyncio.create_task(engine.wait())]
+    try:
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        if engine.returncode is not None:
+            return engine.returncode or 1  # a follower whose worker has died exits with 0
+        _report_lost_pod()
+        return 1
+    finally:
+        for loss in rendezvous.losses:
+            loss.cancel()
+        with contextlib.suppress(ProcessLookupError):
+            engine.kill()
+
+
+def build_flags(node: NodeRank, leader_address: str) -> list[str]:
+    """Returns vLLM's flags for one node. The ranks of a replica sample together, so they share its seed."""
+    flags = [
+        f"--nnodes={node.nodes}",
+        f"--node-rank={node.rank}",
+        f"--master-addr={leader_address}",
+        f"--seed={node.replica}",
+    ]
+    if node.rank > 0:
+        flags += ["--headless", "--api-server-count=0"]
+    return flags
+
+
+async def _gather_followers(node: NodeRank, port: int) -> _Rendezvous:
+    """Waits until every follower is connected at the same time, and then tells them to start."""
+    followers = node.pods[1:]
+    arrivals: asyncio.Queue[tuple[str, _Connection]] = asyncio.Queue()
+    connections: dict[str, _Connection] = {}
+    losses: dict[str, asyncio.Task[None]] = {}
 
     async def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        line = _Line(reader, writer)
-        with contextlib.suppress(*_LOST):
-            if (name := (await line.read()).decode().strip()) in seat.pods[1:]:
-                arrivals.put_nowait((name, line))
+        connection = _Connection(reader, writer)
+        with contextlib.suppress(*_CONNECTION_ERRORS):
+            name = (await connection.read()).decode().strip()
+            if name in followers:
+                arrivals.put_nowait((name, connection))
                 return
-        line.close()
+        connection.close()
 
     server = await asyncio.start_server(greet, port=port)
-    while missing := [pod for pod in seat.pods[1:] if pod not in present or present[pod][1].done()]:
+    while missing := [pod for pod in followers if pod not in losses or losses[pod].done()]:
         print(f"Waiting for {', '.join(missing)}.", flush=True)
-        name, line = await arrivals.get()
-        if name in present:
-            present[name][0].close()
-        present[name] = line, asyncio.create_task(line.until_lost())
+        name, connection = await arrivals.get()
+        if name in connections:
+            connections[name].close()
+        connections[name] = connection
+        losses[name] = asyncio.create_task(connection.until_lost())
     server.close()
-    for line, _ in present.values():
-        line.writer.write(_GO)
-    return line.writer.get_extra_info("sockname")[0], [lost for _, lost in present.values()]
+
+    for connection in connections.values():
+        connection.writer.write(_START)
+    own_address = connection.writer.get_extra_info("sockname")[0]
+    return _Rendezvous(own_address, list(losses.values()))
 
 
-async def _join_leader(seat: NodeRank, host: str, port: int) -> tuple[str, list[asyncio.Task[None]]]:
-    print(f"Waiting for {seat.pods[0]}.", flush=True)
+async def _join_leader(node: NodeRank, host: str, port: int) -> _Rendezvous:
+    """Connects to the leader, again whenever it is lost, until it says to start."""
+    print(f"Waiting for {node.pods[0]}.", flush=True)
     while True:
-        line = None
-        with contextlib.suppress(*_LOST):
+        connection = None
+        with contextlib.suppress(*_CONNECTION_ERRORS):
             async with asyncio.timeout(_CONNECT_SECONDS):
-                line = _Line(*await asyncio.open_connection(host, port))
-            line.writer.write(f"{seat.pods[seat.rank]}\n".encode())
-            if await line.read() == _GO:
-                return line.writer.get_extra_info("peername")[0], [asyncio.create_task(line.until_lost())]
-        if line:
-            line.close()
+                connection = _Connection(*await asyncio.open_connection(host, port))
+            connection.writer.write(f"{node.pods[node.rank]}\n".encode())
+            if await connection.read() == _START:
+                leader_address = connection.writer.get_extra_info("peername")[0]
+                return _Rendezvous(leader_address, [asyncio.create_task(connection.until_lost())])
+        if connection:
+            connection.close()
         await asyncio.sleep(BEAT_SECONDS)
 
 
-def build_flags(seat: NodeRank, leader_address: str) -> list[str]:
-    """The ranks of one replica sample together, so they share its seed."""
-    flags = [f"--nnodes={seat.nodes}", f"--node-rank={seat.rank}", f"--master-addr={leader_address}"]
-    return [*flags, f"--seed={seat.replica}", *(("--headless", "--api-server-count=0") if seat.rank else ())]
-
-
-def _tell_of_loss() -> None:
-    """The engine's own cause, if it has left one, is the better."""
-    print(message := f"error: {POD_GROUP_LOST}, so all start again.", flush=True)
+def _report_lost_pod() -> None:
+    """Writes the container's termination message, unless the engine has left a cause of its own there."""
+    message = f"error: {POD_GROUP_LOST}, so all start again."
+    print(message, flush=True)
     with contextlib.suppress(OSError, KeyError):
-        if not (path := Path(os.environ[FAILURE_FILE_VARIABLE])).read_text():
+        path = Path(os.environ[FAILURE_FILE_VARIABLE])
+        if not path.read_text():
             path.write_text(message)
-
-
-async def launch(command: Sequence[str], seat: NodeRank, leader: str, port: int = RENDEZVOUS_PORT) -> int:
-    """Returns the container's exit code."""
-    address, losses = await (_join_leader(seat, leader, port) if seat.rank else _gather_followers(seat, port))
-    engine = await asyncio.create_subprocess_exec(*command, *build_flags(seat, address))
-    tasks = [*losses, asyncio.create_task(engine.wait())]
-    try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        if engine.returncode is not None:
-            return engine.returncode or 1  # a follower whose worker has died ends with 0
-        _tell_of_loss()
-        return 1
-    finally:
-        for loss in losses:
-            loss.cancel()  # which tells the others
-        with contextlib.suppress(ProcessLookupError):
-            engine.kill()
 
 
 if __name__ == "__main__":

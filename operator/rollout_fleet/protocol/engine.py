@@ -8,17 +8,20 @@ from rollout_fleet.protocol.served_model import ServedModel
 
 ENGINE_PORT = 8001
 IDENTITY_HEADER = "x-fleet-engine"
+"""In this header, each call names the engine process that it is meant for."""
 IDENTITY_PATH = "/fleet/identity"
 EXIT_PATH = "/fleet/exit"
 WRONG_ENGINE = 410
 """The status of a call that was meant for an engine process that has since been replaced."""
 
 FAILURE_FILE_VARIABLE = "ROLLOUT_FLEET_FAILURE_FILE"
+"""This variable names the file in which an engine leaves the cause of a failed start."""
 
 HEAD = "lm_head.weight"
+"""The tensor that a model with tied embeddings does not read."""
 
 BASE_DIGEST = "base"
-"""Stands for the weights of `spec.model`, which only the engine can read."""
+"""The digest that stands for the weights of `spec.model`, which only the engine can read."""
 
 
 class RequestDefaults(Struct, frozen=True):
@@ -40,6 +43,7 @@ class Layout(Struct, frozen=True):
     floating: frozenset[str] = frozenset()
     """The tensors that hold floating-point values, which may come in any such dtype."""
     tied_head: bool = False
+    """Whether the embeddings serve as the head, so that a head in a checkpoint must equal them."""
     unprovable: str | None = None
     """Why this engine's weights cannot be swapped, if they cannot."""
     in_place: bool = False
@@ -47,13 +51,15 @@ class Layout(Struct, frozen=True):
     dtypes: dict[str, str] = {}
     """What the engine casts a tensor to, for each one that it uses as loaded."""
     slots: int = 0
-    """The most requests that it decodes at once."""
+    """The most requests that the engine decodes at once."""
     max_rank: int = 0
-    """Of a LoRA adapter. It is 0 if the engine takes none."""
+    """The highest rank of a LoRA adapter, or 0 if the engine takes none."""
     adaptable: frozenset[str] = frozenset()
     """The modules that an adapter may change, as the checkpoint names them."""
     takes_transfers: bool = False
+    """Whether a trainer can send weights straight to the ranks."""
     returns_experts: bool = False
+    """Whether a reply tells which experts each token was routed to."""
     fixed: dict[str, frozenset[str]] = {}
     """The tensors that the engine uses but no swap writes, each with the checksums that it may have."""
     has_encoder: bool = False
@@ -64,11 +70,14 @@ class Layout(Struct, frozen=True):
     """The most tokens in a prompt and its answer together, or 0 if that is not known."""
     request_defaults: RequestDefaults = RequestDefaults()
     model: ServedModel | None = None
-    """Only the first rank tells it."""
+    """The configuration and the tokenizer. Only the first rank tells them."""
 
     @classmethod
     def of_all(cls, ranks: Sequence["Layout"]) -> "Layout":
-        """A pipeline stage reads only its own layers, and under expert parallelism a rank its own experts."""
+        """Returns the layout of a whole engine, given that of each rank.
+
+        A pipeline stage reads only its own layers, and under expert parallelism a rank only its own experts.
+        """
         required = frozenset().union(*(rank.required for rank in ranks))
         return structs.replace(
             ranks[0],
@@ -86,23 +95,25 @@ class Layout(Struct, frozen=True):
 
 
 class RankReply(Struct, frozen=True):
-    """One rank's answer. Errors are values, since an exception puts a rank's later replies out of step."""
+    """One rank's answer to a call. An error is a value, since raising puts later replies out of step."""
 
-    call_id: str
+    call_id: str = ""
+    """The id of the call that this answers."""
     holds: str | None = None
     """The digest of the weights that this rank has proven."""
     layout: Layout | None = None
     may_be_asleep: bool = False
     preparing: bool = False
+    """Whether the comparison is still running."""
     unchecked: str | None = None
     """Why the parameters could not be compared."""
     in_place: bool = False
-    """The load wrote only the changed elements."""
+    """Whether the load wrote only the changed elements."""
     adapter: bool = False
-    """The load wrote only an adapter."""
+    """Whether the load wrote only an adapter."""
     finite_logits: bool | None = None
     """Whether the first logits since the last load were finite, or None if this rank has computed none."""
     mismatch: str | None = None
-    """The call ran through, but the parameters are not what they should be."""
+    """How the parameters differ from what they should be, after a call that ran to its end."""
     error: str | None = None
-    """The call broke off, and the model may be unusable."""
+    """Why the call broke off. The model may then be unusable."""

@@ -1,4 +1,4 @@
-"""A test of a version's weights that only its trainer can write."""
+"""A check that an engine computes with a version's weights what the trainer computes with them."""
 
 import math
 import operator
@@ -14,8 +14,8 @@ DEFAULT_TOLERANCE = 0.25
 class Probe(Struct, frozen=True):
     """Token ids, and the logprob that the trainer's model gives each one after the first.
 
-    Lists, arrays and tensors all do. A version fails if the engine's logprobs differ from these by more than
-    `tolerance` on average.
+    Each may be a list, an array or a tensor. A version fails if the engine's logprobs differ from these by
+    more than `tolerance` on average.
     """
 
     token_ids: Sequence[int]
@@ -37,7 +37,7 @@ class Probe(Struct, frozen=True):
             raise ValueError("A probe's logprobs must be finite, and its tolerance finite and above 0.")
 
     def judge(self, observed: Sequence[float]) -> str | None:
-        """What is wrong with an engine's logprobs for these tokens, or None."""
+        """Returns what is wrong with an engine's logprobs for these tokens, or None."""
         gaps = [abs(seen - expected) for seen, expected in zip(observed, self.logprobs, strict=True)]
         mean = sum(gaps) / len(gaps)
         if mean <= self.tolerance:

@@ -13,7 +13,10 @@ _SAMPLED_DTYPES = ("torch.float32", "torch.float16", "torch.bfloat16")
 
 
 class ServedModel(Struct, frozen=True):
-    """A version brings only tensors, so it is served truly only if it agrees with all of this."""
+    """An engine's configuration, tokenizer and base weights, in brief.
+
+    A version brings only tensors, so it is served truly only if the trainer's model agrees with all of this.
+    """
 
     name: str
     config: str
@@ -22,13 +25,14 @@ class ServedModel(Struct, frozen=True):
     """The text of each token that ends a sequence, by its id."""
     chat_templates: tuple[str, ...] = ()
     weight_samples: WeightSamples = {}
+    """Samples of `spec.model`, by which a trainer checks that its adapter has the same base."""
     probe_tokens: tuple[int, ...] = ()
     """Some ordinary prose in the model's own tokens, for a trainer to make a probe of."""
     is_quantized: bool = False
 
 
 def sampling(tensors: Iterable[tuple[str, Any]], samples: WeightSamples) -> Iterator[tuple[str, Any]]:
-    """Passes the tensors on, and adds to `samples` on the way. Experts are too many to sample."""
+    """Yields the tensors, and adds a sample of each matrix to `samples`. Experts are too many to sample."""
     for name, tensor in tensors:
         # bitsandbytes packs a quantized matrix into one column, which may pass for floating-point values.
         is_matrix = name.endswith(".weight") and tensor.ndim == 2 and len(tensor) > 0 and tensor.shape[1] > 1

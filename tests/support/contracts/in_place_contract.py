@@ -6,16 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from rollout_fleet.plugin.worker.proof.load_map import survey
-from rollout_fleet.plugin.worker.strategies.in_place import (
-    Drifted,
-    Placement,
-    apply_edits,
-    as_bits,
-    find_edits,
-    follow_changes,
-    holds,
-)
+from rollout_fleet.plugin.worker.proof.load_map import build_load_map
+from rollout_fleet.plugin.worker.proof.placement import Placement, as_bits, holds
+from rollout_fleet.plugin.worker.strategies.edits import Drifted, apply_edits, find_edits, follow_changes
 
 SHAPES = {"q": (64, 48), "k": (32, 48), "out": (48, 64), "scale": ()}
 
@@ -62,8 +55,8 @@ def changes_between(old, new):
 
     def changes(name):
         before, after = old[name].view(-1), new[name].view(-1)
-        for places in (before != after).nonzero().view(-1).chunk(2):
-            yield places.numpy(), before[places], after[places]
+        for indices in (before != after).nonzero().view(-1).chunk(2):
+            yield indices.numpy(), before[indices], after[indices]
 
     return changes
 
@@ -73,7 +66,7 @@ class InPlaceContract:
 
     def prepare(self, new, dtype=torch.bfloat16, known=False):
         rank = Rank(self.device, checkpoint(0), dtype)
-        placements = survey(rank, checkpoint(0).items()).placements
+        placements = build_load_map(rank, checkpoint(0).items()).placements
         if known:
             return rank, follow_changes(placements, changes_between(checkpoint(0), new), threading.Event())
         return rank, find_edits(placements, new.__getitem__, threading.Event())
@@ -85,7 +78,7 @@ class InPlaceContract:
         self, monkeypatch, seed, dtype, known
     ):
         for name in ("_CPU_ELEMENTS", "_DEVICE_ELEMENTS"):
-            monkeypatch.setattr(f"rollout_fleet.plugin.worker.strategies.in_place.{name}", 100 * seed)
+            monkeypatch.setattr(f"rollout_fleet.plugin.worker.proof.placement.{name}", 100 * seed)
         new = checkpoint(seed, 0.03, checkpoint(0)) | {"scale": torch.tensor(2.0)}
         rank, edits = self.prepare(new, dtype, known)
         addresses = [parameter.data_ptr() for parameter in rank.parameters()]
@@ -101,7 +94,7 @@ class InPlaceContract:
     def test_drift_shows_in_the_audit_and_where_a_delta_would_write(self):
         old, new = checkpoint(0), checkpoint(1, 0.03, checkpoint(0))
         rank = Rank(self.device, old)
-        placements = survey(rank, old.items()).placements
+        placements = build_load_map(rank, old.items()).placements
         rank.out.data += 1
 
         assert [each.tensor for each in placements if not holds(each, old[each.tensor])] == ["out"]
@@ -151,6 +144,6 @@ class InPlaceContract:
             def load_weights(self, weights):
                 super().load_weights((name, tensor * 2) for name, tensor in weights)
 
-        known = survey(Scaling(self.device, checkpoint(0)), checkpoint(0).items())
+        known = build_load_map(Scaling(self.device, checkpoint(0)), checkpoint(0).items())
 
         assert (known.placements, known.transformed) == ((), set())

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rollout_fleet.plugin.worker.proof.load_map import fingerprints, reload_and_prove, survey
+from rollout_fleet.plugin.worker.proof.load_map import build_load_map, fingerprints, reload_and_prove
 
 
 class Rank(torch.nn.Module):
@@ -39,14 +39,14 @@ def checkpoint(seed, without=None):
 
 
 def prove(rank, reload, without=None):
-    return reload_and_prove(rank, survey(rank, checkpoint(0)), lambda: checkpoint(1, without), reload)
+    return reload_and_prove(rank, build_load_map(rank, checkpoint(0)), lambda: checkpoint(1, without), reload)
 
 
 def test_the_survey_learns_what_the_loader_reads_and_writes_nothing():
     rank = Rank()
     before = {name: tensor.clone() for name, tensor in rank.state_dict().items()}
-    known = survey(rank, checkpoint(0))
-    survey(rank, checkpoint(1))
+    known = build_load_map(rank, checkpoint(0))
+    build_load_map(rank, checkpoint(1))
 
     assert (known.required, known.compared, known.transformed) == (
         {"q", "k", "norm"},
@@ -66,7 +66,7 @@ def test_a_true_reload_is_proven(shuffles):
 
 def test_a_reload_that_leaves_out_the_shuffle_differs_from_the_cold_start():
     rank = Rank(shuffles=True)
-    cold = fingerprints(rank, survey(rank, checkpoint(0)).transformed)
+    cold = fingerprints(rank, build_load_map(rank, checkpoint(0)).transformed)
     rank.reload(checkpoint(0))
     assert fingerprints(rank, cold) == cold != {}
 
@@ -97,7 +97,7 @@ def test_a_checkpoint_that_covers_part_of_a_parameter_is_caught():
 def test_a_transformed_parameter_must_at_least_be_rewritten():
     rank = Rank(shuffles=True)
 
-    assert survey(rank, checkpoint(0)).transformed == {"qk"}
+    assert build_load_map(rank, checkpoint(0)).transformed == {"qk"}
     assert (
         prove(rank, lambda weights: rank.norm.data.copy_(dict(weights)["norm"]))
         == "parameter qk was not rewritten"
@@ -110,13 +110,13 @@ def test_running_out_of_memory_does_not_weaken_the_proof():
         yield
 
     with pytest.raises(torch.OutOfMemoryError):
-        survey(Rank(), exhausted())
+        build_load_map(Rank(), exhausted())
 
 
 def test_parameters_that_no_longer_fit_the_loader_all_count_as_transformed():
     rank = Rank()
     rank.qk.data = rank.qk.data.t().contiguous()
-    known = survey(rank, checkpoint(0))
+    known = build_load_map(rank, checkpoint(0))
 
     assert (known.compared, known.transformed, known.required) == (
         {},

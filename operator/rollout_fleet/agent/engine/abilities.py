@@ -1,4 +1,4 @@
-"""What only some engines can do. `Engine` has one attribute for each ability, which is None if it lacks it."""
+"""What only some engines can do. `Engine` has an attribute for each ability, which is None without it."""
 
 from pathlib import Path
 from typing import Protocol, TypeVar

@@ -1,11 +1,11 @@
-"""ASGI middleware that makes `/collective_rpc` answer for every rank.
+"""Makes `/collective_rpc` answer for every rank.
 
-Under data parallelism vLLM calls all its engines, but passes on only the first one's results.
+Under data parallelism vLLM calls all its engine cores, but passes on only the first one's results.
 """
 
 import msgspec
 
-from rollout_fleet.plugin.server.identity import App, Message, Receive, Send, reply
+from rollout_fleet.plugin.server.asgi import App, Receive, Scope, Send, engine_core, read_body, reply
 
 
 class _Call(msgspec.Struct):
@@ -17,20 +17,13 @@ class AllRanks:
     def __init__(self, app: App) -> None:
         self._app = app
 
-    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        core = (
-            scope["app"].state.engine_client.engine_core if scope.get("path") == "/collective_rpc" else None
-        )
-        # With a vLLM that has moved these, the agent misses some ranks' answers, and serves nothing.
-        if len(getattr(core, "core_engines", ())) < 2 or not hasattr(core, "call_utility_all_async"):
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("path") != "/collective_rpc" or len(engine_core(scope).core_engines) == 1:
             await self._app(scope, receive, send)
             return
-        assert core
-        body, has_more = bytearray(), True
-        while has_more:
-            message = await receive()
-            body += message.get("body", b"")
-            has_more = message.get("more_body", False)
-        call = msgspec.json.decode(body, type=_Call)
-        engines = await core.call_utility_all_async("collective_rpc", call.method, None, call.args, {})
-        await reply(send, 200, msgspec.json.encode({"results": [rank for each in engines for rank in each]}))
+
+        call = msgspec.json.decode(await read_body(receive), type=_Call)
+        call_all_cores = engine_core(scope).call_utility_all_async
+        results_by_core = await call_all_cores("collective_rpc", call.method, None, call.args, {})
+        results = [result for of_one_core in results_by_core for result in of_one_core]
+        await reply(send, 200, msgspec.json.encode({"results": results}))

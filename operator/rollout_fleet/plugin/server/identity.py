@@ -1,4 +1,4 @@
-"""ASGI middleware that gives each engine process an identity.
+"""Gives each engine process an identity, and refuses every call that does not name it.
 
 A restarted engine comes back on the same port with the base model's weights. Every call from the agent names
 the process that it was proven against, so the new process refuses it, however late the agent notices.
@@ -6,15 +6,9 @@ the process that it was proven against, so the new process refuses it, however l
 
 import os
 import uuid
-from collections.abc import Awaitable, Callable, MutableMapping
-from typing import Any
 
+from rollout_fleet.plugin.server.asgi import App, Receive, Scope, Send, reply
 from rollout_fleet.protocol.engine import EXIT_PATH, IDENTITY_HEADER, IDENTITY_PATH, WRONG_ENGINE
-
-Message = MutableMapping[str, Any]
-Receive = Callable[[], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
-App = Callable[[Message, Receive, Send], Awaitable[None]]
 
 
 class EngineIdentity:
@@ -22,7 +16,7 @@ class EngineIdentity:
         self._app = app
         self._identity = uuid.uuid4().hex.encode()
 
-    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
         elif scope["path"] == IDENTITY_PATH:
@@ -34,8 +28,3 @@ class EngineIdentity:
             os._exit(1)
         else:
             await self._app(scope, receive, send)
-
-
-async def reply(send: Send, status: int, body: bytes) -> None:
-    await send({"type": "http.response.start", "status": status, "headers": []})
-    await send({"type": "http.response.body", "body": body})

@@ -1,13 +1,16 @@
-"""Makes up for what vLLM leaves out on the CPU."""
+"""Works around what vLLM leaves out on the CPU. On any other device, these functions do nothing."""
 
 from typing import Any
 
 
 def allocate_stage_input(worker: Any) -> None:
-    """vLLM does so in its warm-up, which an eager CPU engine skips. Its first request would then end it."""
+    """Allocates the buffer in which a later pipeline stage receives its input.
+
+    vLLM does so in its warm-up, which an eager CPU engine skips. Its first request would then end it.
+    """
     runner, parallel = worker.model_runner, worker.parallel_config
     is_later_stage = worker.rank >= parallel.world_size // parallel.pipeline_parallel_size
-    if is_later_stage and worker.device.type == "cpu" and getattr(runner, "intermediate_tensors", 0) is None:
+    if worker.device.type == "cpu" and is_later_stage and runner.intermediate_tensors is None:
         runner.intermediate_tensors = worker.get_model().make_empty_intermediate_tensors(
             batch_size=runner.max_num_tokens, dtype=worker.model_config.dtype, device=worker.device
         )
@@ -25,7 +28,8 @@ def keep_seeds_out_of_prefill(worker: Any) -> None:
     sample_tokens = runner.sample_tokens
 
     def sample_without_those_generators(*args: Any, **kwargs: Any) -> Any:
-        generators, is_discarded = runner.input_batch.generators, runner.discard_request_mask.np
+        generators = runner.input_batch.generators
+        is_discarded = runner.discard_request_mask.np
         set_aside = {row: generators.pop(row) for row in list(generators) if is_discarded[row]}
         try:
             return sample_tokens(*args, **kwargs)
@@ -36,8 +40,10 @@ def keep_seeds_out_of_prefill(worker: Any) -> None:
 
 
 def repack_experts_at_next_load(worker: Any) -> None:
-    """vLLM packs experts only when it makes their kernel, and a reload keeps the kernel."""
-    if worker.device.type == "cpu":
-        for method in (getattr(layer, "quant_method", None) for layer in worker.get_model().modules()):
-            if type(method).__name__ == "UnquantizedFusedMoEMethod":
-                method.moe_kernel = None  # type: ignore[union-attr]
+    """Drops the experts' kernels. vLLM packs experts only when it makes one, and a reload would keep it."""
+    if worker.device.type != "cpu":
+        return
+    for layer in worker.get_model().modules():
+        method: Any = getattr(layer, "quant_method", None)
+        if type(method).__name__ == "UnquantizedFusedMoEMethod":
+            method.moe_kernel = None

@@ -1,4 +1,4 @@
-"""What a rank tells the agent of its model."""
+"""Describes the checkpoint that a rank expects, and what its engine can do."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -11,39 +11,59 @@ from rollout_fleet.protocol.engine import HEAD, Layout, RequestDefaults
 from rollout_fleet.tensors.dtypes import dtype_name
 
 _IN_PLACE_MODELS = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
-"""Known to derive nothing from their parameters, which a write in place would leave stale."""
+"""These are known to derive nothing from their parameters, which a write in place would leave stale."""
 
 
-def describe_layout(worker: Any, known: LoadMap, adaptable: Collection[str]) -> Layout:
-    model, config = worker.get_model(), worker.vllm_config
-    # Such a kernel keeps a packed copy of its own, which a reload reports as done and never touches.
-    emptied = [
-        name for name, weight in model.named_parameters() if name.endswith("weight") and not weight.numel()
-    ]
-    # vLLM clears this flag if the base checkpoint ships a head, and then still ties the parameters.
-    is_tied = bool(getattr(worker.model_config.hf_text_config, "tie_word_embeddings", False))
-    is_plain = type(model).__name__ in _IN_PLACE_MODELS and worker.model_config.quantization is None
-    # A tied head is never read, but it must be cast as the embeddings are to stay equal to them.
-    dtypes = ({HEAD: worker.model_config.dtype} if is_tied and known.dtypes else {}) | known.dtypes
+def describe_layout(worker: Any, load_map: LoadMap, adaptable: Collection[str]) -> Layout:
+    """Returns this rank's part of the layout. `Layout.of_all` puts the parts together."""
+    config, model_config = worker.vllm_config, worker.model_config
+    unprovable = _why_unprovable(worker.get_model())
+    # This asks the checkpoint's config. vLLM clears its own flag if a head is shipped, and still ties it.
+    is_tied = bool(getattr(model_config.hf_text_config, "tie_word_embeddings", False))
     return Layout(
-        shapes=known.shapes,
-        required=known.required,
-        floating=known.floating,
-        tied_head=is_tied or (HEAD in known.shapes and HEAD not in known.required),
-        unprovable=f"its kernels keep {emptied[0]} outside the model's parameters" if emptied else None,
-        in_place=is_plain and bool(known.placements) and not emptied and config.lora_config is None,
-        dtypes={name: spelled for name, dtype in dtypes.items() if (spelled := dtype_name(dtype))},
+        shapes=load_map.shapes,
+        required=load_map.required,
+        floating=load_map.floating,
+        tied_head=is_tied or (HEAD in load_map.shapes and HEAD not in load_map.required),
+        unprovable=unprovable,
+        in_place=not unprovable and _can_write_in_place(worker, load_map),
+        dtypes=_describe_dtypes(load_map, model_config.dtype if is_tied else None),
         # Each copy of the model decodes requests of its own, and its first rank speaks for it.
-        slots=0 if worker.rank else worker.scheduler_config.max_num_seqs,
+        slots=worker.scheduler_config.max_num_seqs if worker.rank == 0 else 0,
         max_rank=config.lora_config.max_lora_rank if config.lora_config else 0,
         adaptable=frozenset(adaptable),
         takes_transfers=config.weight_transfer_config is not None,
         returns_experts=config.aux_output_config.enable_return_routed_experts,
-        has_encoder=worker.model_config.is_multimodal_model,
-        model_revision=find_commit(worker.model_config.model, worker.model_config.revision),
-        max_model_len=worker.model_config.max_model_len,
-        request_defaults=_describe_defaults(worker.model_config),
+        has_encoder=model_config.is_multimodal_model,
+        model_revision=find_commit(model_config.model, model_config.revision),
+        max_model_len=model_config.max_model_len,
+        request_defaults=_describe_defaults(model_config),
     )
+
+
+def _why_unprovable(model: Any) -> str | None:
+    """Some kernels empty a weight and keep a packed copy, which a reload never touches but calls done."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("weight") and parameter.numel() == 0:
+            return f"its kernels keep {name} outside the model's parameters"
+    return None
+
+
+def _can_write_in_place(worker: Any, load_map: LoadMap) -> bool:
+    return (
+        type(worker.get_model()).__name__ in _IN_PLACE_MODELS
+        and worker.model_config.quantization is None
+        and worker.vllm_config.lora_config is None
+        and bool(load_map.placements)
+    )
+
+
+def _describe_dtypes(load_map: LoadMap, tied_head_dtype: Any) -> dict[str, str]:
+    dtypes = load_map.dtypes
+    if dtypes and tied_head_dtype:
+        # A tied head is never read, but it must be cast as the embeddings are to stay equal to them.
+        dtypes = {HEAD: tied_head_dtype} | dtypes
+    return {name: spelled for name, dtype in dtypes.items() if (spelled := dtype_name(dtype))}
 
 
 def _describe_defaults(model_config: Any) -> RequestDefaults:
@@ -62,9 +82,8 @@ def find_commit(model: str, revision: str | None) -> str | None:
     With HF_HUB_OFFLINE it replaces the model's name by its snapshot in the hub's cache instead.
     """
     folder = Path(model).resolve()
-    is_snapshot = folder.parent.name == "snapshots" and folder.is_relative_to(
-        Path(hub.HF_HUB_CACHE).resolve()
-    )
+    hub_cache = Path(hub.HF_HUB_CACHE).resolve()
+    is_snapshot = folder.parent.name == "snapshots" and folder.is_relative_to(hub_cache)
     if hub.HF_HUB_OFFLINE and is_snapshot:
         return folder.name
     return getattr(revision, "resolved", None)

@@ -1,4 +1,4 @@
-"""The way in to every rank, through vLLM's `/collective_rpc`."""
+"""vLLM's worker extension, through which the agent's calls to `/collective_rpc` reach each rank."""
 
 import logging
 import os
@@ -25,7 +25,7 @@ class FleetWorker:
     _fleet_rank: Rank | None = None
 
     def fleet_call(self, call_id: str, method: str, *arguments: str) -> object:
-        """Calls a method of `Rank`."""
+        """Calls a method of `Rank`, and returns its `RankReply` as plain values. It never raises."""
         try:
             if self._fleet_rank is None:
                 _startup.started()

@@ -16,11 +16,12 @@ _PROBE_TEXT = (
     "the quay asked what had gone wrong. The oldest of the men said that the water had turned cold, and "
     "that they would try further south tomorrow."
 )
-"""Rounding moves the logprobs of prose far less than it moves those of random tokens."""
+"""A default probe is prose, since rounding moves its logprobs far less than those of random tokens."""
 _MAX_PROBE_TOKENS = 128
 
 
 def describe_model(model_config: Any, samples: WeightSamples) -> ServedModel:
+    """Returns what a trainer's model must agree with, for the fleet to serve it truly."""
     config = model_config.hf_config.to_dict()
     if model_config.disable_sliding_window:
         # vLLM has cleared the window, and has capped the context so that this changes nothing.
@@ -39,7 +40,7 @@ def describe_model(model_config: Any, samples: WeightSamples) -> ServedModel:
 
 
 def _stop_tokens(model_config: Any, tokenizer: Any) -> dict[int, str]:
-    """vLLM stops at the tokenizer's end token, and at each one that the generation config names."""
+    """Returns the tokens at which vLLM stops: the tokenizer's end token, and the generation config's."""
     named = model_config.try_get_generation_config().get("eos_token_id")
     ids = named if isinstance(named, list) else [named]
     if tokenizer is None:
@@ -52,7 +53,7 @@ def _stop_tokens(model_config: Any, tokenizer: Any) -> dict[int, str]:
 
 
 def _chat_templates(model_config: Any, tokenizer: Any) -> tuple[str, ...]:
-    """The model's own templates, and the one that `--chat-template` puts in their place."""
+    """Returns the model's own templates, and the one that `--chat-template` puts in their place."""
     own = getattr(tokenizer, "chat_template", None)
     templates = list(own.values()) if isinstance(own, dict) else [own]
     if model_config.is_multimodal_model and hasattr(tokenizer, "get_chat_template"):

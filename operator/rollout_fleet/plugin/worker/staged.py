@@ -1,4 +1,4 @@
-"""The agent's host copy, as torch tensors."""
+"""Reads the agent's host copy of a version as torch tensors."""
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -12,6 +12,8 @@ from rollout_fleet.tensors.host_copy import HostCopy
 
 
 class StagedWeights:
+    """One version, in the files that the agent has staged at `path`."""
+
     def __init__(self, path: str) -> None:
         self._copy = HostCopy.open(Path(path))
         overlays = self._copy.record.overlays
@@ -20,20 +22,22 @@ class StagedWeights:
         self.shapes = {name: extent.shape for name, extent in self._copy.record.tensors.items()}
 
     def as_expected(self, names: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
-        """Sorted names keep each layer's tensors together, so that vLLM buffers one layer at a time."""
+        """Yields the named tensors, with experts fused or split as those names ask.
+
+        Sorting keeps each layer's tensors together, so that vLLM buffers one layer at a time.
+        """
         recipes = find_recipes(names, self.shapes)
         for name in sorted(names):
             if recipe := recipes.get(name):
-                yield name, torch.cat([self._cut(*cut) for cut in recipe.cuts]).view(recipe.shape)
+                yield name, torch.cat([self._elements(*cut) for cut in recipe.cuts]).view(recipe.shape)
             else:
                 yield name, self.tensor(name)
 
-    def _cut(self, name: str, start: int, end: int) -> torch.Tensor:
+    def _elements(self, name: str, start: int, end: int) -> torch.Tensor:
         extent = self._copy.record.tensors[name]
         width = ITEM_BYTES[extent.dtype]
-        return _as_tensor(
-            self._copy.read(extent.start + start * width, extent.start + end * width), extent.dtype
-        )
+        bits = self._copy.read(extent.start + start * width, extent.start + end * width)
+        return _as_tensor(bits, extent.dtype)
 
     def tensor(self, name: str) -> torch.Tensor:
         extent = self._copy.record.tensors[name]
@@ -42,9 +46,10 @@ class StagedWeights:
         return values.view(*extent.shape[:-1], -1) if extent.dtype == "F4" else values.view(extent.shape)
 
     def changes(self, name: str) -> Iterator[tuple[Bits, torch.Tensor, torch.Tensor]]:
+        """Yields a tensor's changes since `parent` in batches: flat indices, old values and new values."""
         extent = self._copy.record.tensors[name]
-        for places, old, new in self._copy.changes(-1, extent.start, extent.end):
-            yield places, _as_tensor(old, extent.dtype), _as_tensor(new, extent.dtype)
+        for indices, old, new in self._copy.changes(-1, extent.start, extent.end):
+            yield indices, _as_tensor(old, extent.dtype), _as_tensor(new, extent.dtype)
 
 
 def checksum_tensor(tensor: torch.Tensor) -> str:

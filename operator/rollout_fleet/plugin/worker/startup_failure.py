@@ -14,6 +14,8 @@ _MAX_CHARACTERS = 1000
 
 
 class StartupFailureHandler(logging.Handler):
+    """Writes the first exception that vLLM logs to `path`, unless the engine has started by then."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(logging.ERROR)
         self._path = path
@@ -27,7 +29,7 @@ class StartupFailureHandler(logging.Handler):
             self._write(" ".join(cause.split())[:_MAX_CHARACTERS])
 
     def started(self) -> None:
-        """Nothing logged so far was fatal, and later errors are not failures to start."""
+        """Clears the file and stops recording, since whatever was logged so far has not been fatal."""
         self._recording = False
         self._write("")
 

@@ -1,7 +1,7 @@
 """Turns vLLM's version labels into the `version` and `epoch` of a reply's `weight_versions`.
 
 vLLM stamps each decoding step itself, so a delayed reply cannot move a span. For speed, replies are rewritten
-as bytes and never parsed whole. Generated text cannot match, since inside a JSON string every quote is escaped.
+as bytes and never parsed whole. Generated text cannot match, since JSON escapes every quote inside a string.
 """
 
 import re
@@ -29,7 +29,7 @@ def engine_label(version: WeightVersion) -> str:
 
 
 def with_public_labels(reply: bytes) -> bytes:
-    """Splits each label into `version` and `epoch`. This comes last, since the other functions read labels."""
+    """Splits each label into `version` and `epoch`. This comes last, since the others read labels."""
     return _LABEL.sub(rb'"version":"\2","epoch":\1', reply)
 
 

@@ -10,27 +10,32 @@ from rollout_fleet.tensors.adapters import NO_ADAPTER_SALT
 
 
 class RequestBody:
+    """A request's JSON body, of which only the top level is parsed."""
+
     def __init__(self, body: bytes, adapter_names: Collection[str]) -> None:
-        """The engine does not know `adapter_names`. They mean the policy, as a request with no name does."""
         self._fields: dict[str, object] = dict(read_fields(body))
         self.model = self._read("model")
         if self.model in adapter_names:
+            # vLLM does not know these names. They mean the policy, as a request with no name does.
             self.model = None
             del self._fields["model"]
 
     def for_lookup(self) -> bytes:
+        """Returns the body for a request in which the weights play no part."""
         return msgspec.json.encode(self._fields)
 
     def for_generation(self, path: str, salt: str, *, without_adapter: bool) -> bytes:
-        """Salts the cache key and asks for the weight versions."""
-        if not isinstance(own_salt := self._read("cache_salt"), str | None):
+        """Returns the body with a salted cache key, and with a request for each token's weight version."""
+        callers_salt = self._read("cache_salt")
+        if not isinstance(callers_salt, str | None):
             raise BadRequest("cache_salt must be a string.")
         if self._read("use_beam_search"):
             raise BadRequest("Beam search does not label its tokens with a version. Remove use_beam_search.")
-        # Hashed, since vLLM limits a salt's length and characters.
-        hashed = hashlib.blake2b(f"{salt}:{own_salt or ''}".encode(), digest_size=16).hexdigest()
+
+        # The salts are hashed, since vLLM limits a salt's length and characters.
+        hashed = hashlib.blake2b(f"{salt}:{callers_salt or ''}".encode(), digest_size=16).hexdigest()
         changes: dict[str, object] = {"cache_salt": NO_ADAPTER_SALT + hashed if without_adapter else hashed}
-        if path != TOKENS_PATH:
+        if path != TOKENS_PATH:  # that route always returns the versions
             changes["return_weight_versions"] = True
         return msgspec.json.encode(self._fields | changes)
 

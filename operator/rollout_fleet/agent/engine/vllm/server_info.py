@@ -11,7 +11,11 @@ _SECRET = re.compile(r"(^|_)(hf_token|api_key|access_key|secret|password|credent
 
 
 def as_one_server(config: dict[str, Any]) -> dict[str, Any]:
-    """A sync reaches every copy of the model, and a new adapter never has to wait for a free place."""
+    """Returns vLLM's config as a trainer should see it, with no secrets.
+
+    A trainer need not address each data-parallel copy, since a sync reaches all. Nor need it make room for a
+    new adapter, since that replaces the last.
+    """
     shown: dict[str, Any] = _without_secrets(config)
     shown["parallel_config"] = (shown.get("parallel_config") or {}) | {"data_parallel_size": 1}
     if shown.get("lora_config"):
@@ -20,6 +24,7 @@ def as_one_server(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_model_name(name: str, listing: bytes) -> bytes:
+    """Returns the list of models with one more, which is the first under another name."""
     models = msgspec.json.decode(listing)
     if cards := models.get("data"):
         cards.append(cards[0] | {"id": name})

@@ -18,15 +18,15 @@ log = logging.getLogger("vllm.rollout_fleet")
 def find_buffers(model_config: Any, destinations: Destinations) -> Destinations:
     """Returns the part of `destinations` that is for buffers."""
     try:
-        kinds = _kinds_of_buffer(model_config)
+        names = _buffer_names(model_config)
     except Exception as error:  # as for a model with code of its own
         log.warning("Cannot tell which tensors are buffers, so a transfer must bring them all: %r", error)
         return {}
-    return {name: parameters for name, parameters in destinations.items() if _last_part(name) in kinds}
+    return {name: parameters for name, parameters in destinations.items() if _last_part(name) in names}
 
 
-def _kinds_of_buffer(model_config: Any) -> set[str]:
-    """Returns only the last part of each name, since Transformers renames the other parts when it loads."""
+def _buffer_names(model_config: Any) -> set[str]:
+    """Returns the last part of each buffer's name. Transformers renames the other parts when it loads."""
     model_class = getattr(transformers, model_config.hf_config.architectures[0])
     config = model_class.config_class.from_pretrained(model_config.model, revision=model_config.revision)
     with torch.device("meta"):

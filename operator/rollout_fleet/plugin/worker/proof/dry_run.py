@@ -4,7 +4,6 @@ After loading, vLLM deletes some parameters and reshapes others, so the live mod
 vLLM remembers each layer as it was built, for its own reload, and the dry run puts that back for a moment.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,39 +12,42 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.model_executor.model_loader.reload import layerwise
 
-from rollout_fleet.plugin.worker.proof.load_map import Weights, operands
+from rollout_fleet.plugin.worker.proof.interception import Weights, is_write, named_tensors, operands
 
 Destinations = dict[str, set[str]]
-"""Each tensor that a loader reads, with the parameters and buffers that it copies the tensor into."""
+"""Maps each tensor that a loader reads to the parameters and buffers that it is copied into."""
 
 
 def trace_loader(model: Any, weights: Weights) -> Destinations:
+    """Returns where the model's loader puts each of these tensors."""
     with _as_built(model), torch.no_grad():
-        with (trace := _Trace(model)):
+        trace = _Trace(model)
+        with trace:
             model.load_weights(trace.track(weights))
-        return dict(trace.destinations)
+        return trace.destinations
 
 
 class _Trace(TorchDispatchMode):
+    """While it is entered, each write to a parameter is recorded and skipped."""
+
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._own = {
-            _storage(each): name for name, each in (*model.named_buffers(), *model.named_parameters())
-        }
-        self._sources: dict[int, str] = {}
-        self.destinations: Destinations = defaultdict(set)
+        self._parameter_at = {_storage(tensor): name for name, tensor in named_tensors(model)}
+        self._tensor_at: dict[int, str] = {}
+        self.destinations: Destinations = {}
 
     def track(self, weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in weights:
-            self._sources[tensor.untyped_storage().data_ptr()] = name
+            self._tensor_at[tensor.untyped_storage().data_ptr()] = name
             yield name, tensor
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        writes = func._schema.is_mutable and isinstance(args[0], torch.Tensor)
-        destination = self._own.get(_storage(args[0])) if writes else None
+        destination = self._parameter_at.get(_storage(args[0])) if is_write(func, args) else None
         for tensor in operands(func, args):
-            if not tensor.is_meta and (name := self._sources.get(tensor.untyped_storage().data_ptr())):
-                self.destinations[name] |= {destination} if destination else set()
+            if not tensor.is_meta and (name := self._tensor_at.get(tensor.untyped_storage().data_ptr())):
+                parameters = self.destinations.setdefault(name, set())
+                if destination:
+                    parameters.add(destination)
         return args[0] if destination else func(*args, **(kwargs or {}))
 
 

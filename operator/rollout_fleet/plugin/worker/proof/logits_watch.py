@@ -13,6 +13,8 @@ _METHODS = ("compute_logits", "compute_logits_local")
 
 
 class LogitsWatch:
+    """Wraps a model's methods for logits, and remembers the first result after each `reset`."""
+
     def __init__(self, model: Any) -> None:
         self._peaks: torch.Tensor | None = None
         """The highest logit of each row. It stays on the device, so that the step does not wait for it."""
@@ -24,7 +26,7 @@ class LogitsWatch:
         self._peaks = None
 
     def are_finite(self) -> bool | None:
-        """Returns None if this rank has computed no logits since the reset.
+        """Returns whether those logits were finite, or None if this rank has computed none yet.
 
         Minus infinity is allowed, since models use it to rule a token out.
         """

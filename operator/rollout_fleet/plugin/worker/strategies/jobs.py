@@ -1,29 +1,26 @@
-"""Work that only reads the parameters. It has a thread of its own, since a call holds up decoding."""
+"""Comparisons of the parameters with a host copy. They run in threads, as calls hold up decoding."""
 
 import logging
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from rollout_fleet.plugin.worker.proof.placement import Placement, holds
 from rollout_fleet.plugin.worker.staged import StagedWeights
-from rollout_fleet.plugin.worker.strategies.in_place import (
-    Drifted,
-    Edit,
-    Placement,
-    find_edits,
-    follow_changes,
-    holds,
-)
+from rollout_fleet.plugin.worker.strategies.edits import Drifted, Edit, find_edits, follow_changes
 
 log = logging.getLogger("vllm.rollout_fleet")
 
 
 class Job(ABC):
+    """A comparison that only reads the parameters. It starts at once, so subclasses call `__init__` last."""
+
     def __init__(self, name: str, placements: Sequence[Placement], path: str) -> None:
         self.name = name
         self.drift: str | None = None
-        """In words, how the parameters were seen to differ from the weights that they should hold."""
+        """How the parameters were seen to differ from the weights that they should hold."""
         self.error: str | None = None
+        """Why the comparison could not be made."""
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, args=(placements, path), daemon=True)
         self._thread.start()
@@ -38,7 +35,7 @@ class Job(ABC):
 
     def _run(self, placements: Sequence[Placement], path: str) -> None:
         try:
-            self._work(placements, StagedWeights(path))
+            self._compare(placements, StagedWeights(path))
         except Drifted as drift:
             self.drift = str(drift)
         except Exception as error:  # nothing was written, and the reload reports any fault that lasts
@@ -46,40 +43,44 @@ class Job(ABC):
             self.error = f"{type(error).__name__}: {error}"
 
     @abstractmethod
-    def _work(self, placements: Sequence[Placement], staged: StagedWeights) -> None: ...
+    def _compare(self, placements: Sequence[Placement], staged: StagedWeights) -> None: ...
 
 
 class Preparation(Job):
-    """Finds the edits for a swap. They hold only until the parameters are next written."""
+    """Finds the edits that lead to the version `digest`."""
 
     def __init__(
-        self, name: str, placements: Sequence[Placement], path: str, digest: str, held: str | None
+        self, name: str, placements: Sequence[Placement], path: str, digest: str, held_digest: str | None
     ) -> None:
         self.digest = digest
         self.edits: list[Edit] | None = None
-        """None if the weights must be reloaded."""
-        self._held = held
+        """This stays None if the weights must be reloaded."""
+        self._held_digest = held_digest
         super().__init__(name, placements, path)
 
-    def _work(self, placements: Sequence[Placement], staged: StagedWeights) -> None:
-        if self._held and staged.parent == self._held and all(each.is_traceable for each in placements):
+    def _compare(self, placements: Sequence[Placement], staged: StagedWeights) -> None:
+        has_delta = self._held_digest is not None and staged.parent == self._held_digest
+        if has_delta and all(placement.is_traceable for placement in placements):
             self.edits = follow_changes(placements, staged.changes, self._stop)
         else:
             self.edits = find_edits(placements, staged.tensor, self._stop)
 
 
 class Audit(Job):
-    """Compares every live element with the weights that are held, from where the last audit was stopped."""
+    """Compares every live element with the version that is held.
 
-    def __init__(self, name: str, placements: Sequence[Placement], path: str, reached: int) -> None:
-        self.reached = reached
+    It starts at `position`, where the last audit was stopped, so frequent swaps leave no parameter unchecked.
+    """
+
+    def __init__(self, name: str, placements: Sequence[Placement], path: str, position: int) -> None:
+        self.position = position
         super().__init__(name, placements, path)
 
-    def _work(self, placements: Sequence[Placement], staged: StagedWeights) -> None:
-        for placement in placements[self.reached :]:
+    def _compare(self, placements: Sequence[Placement], staged: StagedWeights) -> None:
+        for placement in placements[self.position :]:
             if self._stop.is_set():
                 return
             if not holds(placement, staged.tensor(placement.tensor)):
-                raise Drifted(f"parameter {placement.parameter} differs from the checkpoint")
-            self.reached += 1
-        self.reached = 0
+                raise Drifted(placement)
+            self.position += 1
+        self.position = 0

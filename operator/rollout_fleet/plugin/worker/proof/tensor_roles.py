@@ -1,4 +1,4 @@
-"""Sorts the tensors of `spec.model` into those that a swap writes, those that are fixed, and the idle rest.
+"""Sorts the tensors of `spec.model` into those that a swap writes, those that are fixed, and unused ones.
 
 A fixed tensor is one that the engine uses, but reads only when it starts. vLLM folds KV scales into its
 attention layers, where CUDA graphs and the cached keys depend on them, and a draft model loads the
@@ -15,7 +15,8 @@ from vllm.model_executor.layers.attention import is_deferred_attention_layer
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from rollout_fleet.plugin.worker.proof.dry_run import Destinations, trace_loader
-from rollout_fleet.plugin.worker.proof.load_map import LoadMap, Weights, survey
+from rollout_fleet.plugin.worker.proof.interception import Weights
+from rollout_fleet.plugin.worker.proof.load_map import LoadMap, build_load_map
 from rollout_fleet.plugin.worker.staged import checksum_tensor
 from rollout_fleet.protocol.engine import HEAD
 
@@ -23,39 +24,53 @@ log = logging.getLogger("vllm.rollout_fleet")
 
 
 @dataclass(frozen=True)
-class Census:
-    survey: LoadMap
+class TensorRoles:
+    """What one rank does with each tensor of `spec.model`."""
+
+    load_map: LoadMap
     """Its required tensors are those that a swap writes."""
     fixed: dict[str, frozenset[str]]
-    """The checksums of each fixed tensor, in the dtypes that a trainer may hold it in unchanged."""
+    """The checksums that each fixed tensor may have."""
     destinations: Destinations
 
 
-def take_census(worker: Any, read: Callable[[], Weights]) -> Census:
-    """`read` gives the tensors of `spec.model`, which the engine must still hold."""
-    model, draft = worker.get_model(), _draft_from_same_checkpoint(worker)
+def find_tensor_roles(worker: Any, read: Callable[[], Weights]) -> TensorRoles:
+    """Returns the roles of the tensors that `read` gives. The engine must still hold those weights."""
+    model = worker.get_model()
+    draft = _draft_from_same_checkpoint(worker)
     try:
         destinations = trace_loader(model, read())
-        drafted = _used_by_draft(draft, read()) if draft else set()
+        used_by_draft = _used_by_draft(draft, read()) if draft else set()
     except Exception:
         log.warning("Cannot tell which tensors are idle, so no sync may change one", exc_info=True)
-        destinations, known = {}, survey(model, read())
-        fixed = known.shapes.keys() - known.required - {HEAD}
+        destinations = {}
+        load_map = build_load_map(model, read())
+        fixed = load_map.shapes.keys() - load_map.required - {HEAD}
     else:
-        deleted = _deleted_destinations(model, destinations)
-        scales = {name for name, parameters in deleted.items() if _are_in_attention(model, parameters)}
-        known = survey(model, read(), without=scales)
-        # A survey misses what went into a deleted parameter, and one that compares nothing misses all.
-        required = known.required | deleted.keys() if known.compared else destinations.keys()
-        known = replace(known, required=frozenset(required - scales))
-        fixed = scales | (drafted - known.required)
-    weights = ((name, tensor) for name, tensor in read() if name in fixed) if fixed else ()
-    checksums = {name: _checksums(tensor, worker.model_config.dtype) for name, tensor in weights}
-    return Census(known, checksums, destinations)
+        load_map, kv_scales = _map_swapped_tensors(model, read(), destinations)
+        fixed = kv_scales | (used_by_draft - load_map.required)
+
+    checksums = {}
+    if fixed:  # which spares most models another pass over the checkpoint
+        dtype = worker.model_config.dtype
+        checksums = {name: _checksums(tensor, dtype) for name, tensor in read() if name in fixed}
+    return TensorRoles(load_map, checksums, destinations)
+
+
+def _map_swapped_tensors(
+    model: torch.nn.Module, weights: Weights, destinations: Destinations
+) -> tuple[LoadMap, set[str]]:
+    """Returns the load map, and the KV scales that it leaves out."""
+    deleted = _deleted_destinations(model, destinations)
+    kv_scales = {name for name, parameters in deleted.items() if _are_in_attention(model, parameters)}
+    load_map = build_load_map(model, weights, without=kv_scales)
+    # The map misses the tensors that went into deleted parameters. If it compares nothing, it misses all.
+    required = load_map.required | deleted.keys() if load_map.compared else destinations.keys()
+    return replace(load_map, required=frozenset(required - kv_scales)), kv_scales
 
 
 def _deleted_destinations(model: torch.nn.Module, destinations: Destinations) -> Destinations:
-    """Returns the tensors that went into parameters which vLLM deleted after loading, with those."""
+    """Returns the part of `destinations` that leads to parameters which vLLM deleted after loading."""
     tensors = (*model.named_buffers(remove_duplicate=False), *model.named_parameters(remove_duplicate=False))
     live = {name for name, _ in tensors}
     return {name: parameters - live for name, parameters in destinations.items() if parameters - live}
@@ -67,15 +82,17 @@ def _are_in_attention(model: torch.nn.Module, parameters: set[str]) -> bool:
 
 
 def _draft_from_same_checkpoint(worker: Any) -> Any:
+    """Returns the speculative draft model if it was loaded from `spec.model`, and None otherwise."""
     speculation = worker.vllm_config.speculative_config
     config = speculation and speculation.draft_model_config
     return worker.get_draft_model() if config and config.model == worker.model_config.model else None
 
 
 def _used_by_draft(draft: Any, weights: Weights) -> set[str]:
-    """Leaves out the draft's embeddings and head, which vLLM replaces by those of the model itself."""
+    """Returns the tensors that the draft uses. vLLM replaces its embeddings and head by the model's own."""
     shared = set(_vocabulary_parameters(draft))
-    return {name for name, into in trace_loader(draft, weights).items() if not (into and into <= shared)}
+    destinations = trace_loader(draft, weights)
+    return {name for name, parameters in destinations.items() if not parameters or parameters - shared}
 
 
 def _vocabulary_parameters(model: torch.nn.Module) -> Iterator[str]:
@@ -85,6 +102,7 @@ def _vocabulary_parameters(model: torch.nn.Module) -> Iterator[str]:
 
 
 def _checksums(tensor: torch.Tensor, engine_dtype: torch.dtype) -> frozenset[str]:
+    """Returns the tensor's checksum in each dtype in which a trainer may hold it unchanged."""
     is_castable = tensor.is_floating_point() and tensor.element_size() > 1
     dtypes = {tensor.dtype, torch.float32, engine_dtype} if is_castable else {tensor.dtype}
     return frozenset(checksum_tensor(tensor.to(dtype)) for dtype in dtypes)

@@ -1,0 +1,102 @@
+"""Where the elements of a checkpoint's tensor lie in a rank's parameters. This works on any device."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from rollout_fleet.tensors.dtypes import Bits
+
+# So many elements are compared at once. Little fits a CPU's cache, and a serving GPU has little memory free.
+_CPU_ELEMENTS = 2**20
+_DEVICE_ELEMENTS = 2**24
+_INTEGER_OF_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class _Axis(NamedTuple):
+    stride: int
+    """The stride in the checkpoint's tensor."""
+    size: int
+    live_stride: int
+
+
+@dataclass(frozen=True)
+class Placement:
+    """One copy that a model's loader makes: from a strided part of a tensor to a stretch of a parameter."""
+
+    parameter: str
+    live: torch.Tensor
+    """A contiguous view of the parameter."""
+    tensor: str
+    """The name of the checkpoint's tensor."""
+    offset: int
+    strides: tuple[int, ...]
+    """With `offset` and the shape of `live`, these give the part of the tensor that is copied."""
+
+    def chunks(self, tensor: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Yields pieces of `live`, each with the piece of `tensor` that belongs there."""
+        live = self.live
+        source = tensor.as_strided(live.shape, self.strides, int(tensor.storage_offset()) + self.offset)
+        if live.dim() == 0:
+            yield live.view(1), source.view(1)
+        elif live.numel():
+            elements = _CPU_ELEMENTS if live.is_cpu else _DEVICE_ELEMENTS
+            rows = max(1, elements * len(live) // live.numel())
+            yield from zip(live.split(rows), source.split(rows), strict=True)
+
+    @property
+    def is_traceable(self) -> bool:
+        """Whether each of the tensor's elements is copied once at most, which `trace` relies on."""
+        reach = 0
+        for axis in sorted(self._axes()):
+            if axis.stride <= reach:
+                return False
+            reach += axis.stride * (axis.size - 1)
+        return True
+
+    def trace(self, indices: Bits) -> tuple[Bits | slice, Bits]:
+        """Follows ascending flat indices of the tensor into `live`.
+
+        Returns a mask or a slice that picks those which are on this rank, and their flat indices in `live`.
+        """
+        axes = sorted(self._axes(), reverse=True)
+        if all(axis.stride == axis.live_stride for axis in axes):  # the part is contiguous
+            picked = slice(*indices.searchsorted([self.offset, self.offset + self.live.numel()]))
+            return picked, indices[picked] - self.offset
+
+        remainder = indices - self.offset
+        is_here = remainder >= 0
+        live_indices = np.zeros_like(indices)
+        for axis in axes:
+            coordinate, remainder = np.divmod(remainder, axis.stride)
+            is_here &= coordinate < axis.size
+            live_indices += coordinate * axis.live_stride
+        is_here &= remainder == 0
+        return is_here, live_indices[is_here]
+
+    def _axes(self) -> list[_Axis]:
+        axes = map(_Axis, self.strides, self.live.shape, self.live.stride())
+        return [axis for axis in axes if axis.size > 1]
+
+
+@torch.inference_mode()
+def holds(placement: Placement, tensor: torch.Tensor) -> bool:
+    """Returns whether the parameter has, bit for bit, what loading `tensor` would put there."""
+    for live, source in placement.chunks(tensor):
+        expected = source.to(live.device, live.dtype).reshape(-1)
+        if len(differing_indices(as_bits(live).view(-1), as_bits(expected))):
+            return False
+    return True
+
+
+def as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """Views a tensor as integers. As floats, a NaN would differ from itself and the two zeros be equal."""
+    return tensor.view(_INTEGER_OF_WIDTH[tensor.element_size()])
+
+
+def differing_indices(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    if left.is_cpu:  # numpy is several times faster at this
+        return torch.from_numpy(np.flatnonzero(left.numpy() != right.numpy()))
+    return (left != right).nonzero().view(-1)

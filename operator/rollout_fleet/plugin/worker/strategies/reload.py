@@ -1,0 +1,78 @@
+"""`ApplyMethod.RELOAD`: vLLM's own reload writes every parameter. It is slow, but suits any model."""
+
+from collections.abc import Callable
+from typing import Any
+
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader import get_model_loader
+
+from rollout_fleet.plugin.worker.cpu_engine import repack_experts_at_next_load
+from rollout_fleet.plugin.worker.proof.interception import Weights
+from rollout_fleet.plugin.worker.proof.load_map import compare, fingerprints, reload_and_prove
+from rollout_fleet.plugin.worker.proof.tensor_roles import TensorRoles
+from rollout_fleet.plugin.worker.staged import StagedWeights
+from rollout_fleet.protocol.engine import BASE_DIGEST
+
+
+def read_base_weights(worker: Any) -> Weights:
+    """Reads the checkpoint of `spec.model` again, as vLLM read it at its start."""
+    config = worker.load_config
+    loader = get_model_loader(config)
+    if not hasattr(loader, "get_all_weights"):
+        raise ValueError(f"vLLM cannot reload with --load-format {config.load_format}. Remove it.")
+    weights: Weights = loader.get_all_weights(worker.model_config, worker.get_model())
+    return weights
+
+
+class Reload:
+    """Reloads one rank. It must be made while the parameters are those of vLLM's cold start."""
+
+    def __init__(self, worker: Any, roles: TensorRoles) -> None:
+        self._worker = worker
+        self._model = worker.get_model()
+        self._load_map = roles.load_map
+        self._fixed = roles.fixed
+        self._cold_fingerprints = fingerprints(self._model, self._load_map.transformed)
+        """They are dropped once a reload has given the same."""
+
+    def load(self, digest: str, path: str) -> str | None:
+        """Writes the host copy at `path`, or `spec.model` if the digest stands for that."""
+        if digest == BASE_DIGEST:
+            return self.load_base()
+        self.check_against_cold_start()
+        return self._write(lambda: StagedWeights(path).as_expected(self._load_map.required))
+
+    def load_base(self) -> str | None:
+        self.check_against_cold_start()
+        return self._write(self._base_weights)
+
+    def equals_base(self) -> bool:
+        """Returns whether the parameters have the values of `spec.model`, whatever their digest."""
+        return compare(self._model, self._load_map, self._base_weights()) is None
+
+    def check_against_cold_start(self) -> None:
+        """Reloads `spec.model` once, and raises unless that gives what vLLM's cold start gave.
+
+        Values that vLLM quantizes or packs cannot be compared with a checkpoint. So this is the only evidence
+        that a reload transforms them rightly.
+        """
+        cold = self._cold_fingerprints
+        if not cold:
+            return
+        self._write(self._base_weights)
+        reloaded = fingerprints(self._model, cold)
+        for name in cold:
+            if reloaded.get(name) != cold[name]:
+                raise RuntimeError(
+                    f"This vLLM reloads {name} otherwise than it loads it, so no sync can be trusted."
+                )
+        self._cold_fingerprints = {}
+
+    def _write(self, read: Callable[[], Weights]) -> str | None:
+        repack_experts_at_next_load(self._worker)
+        with set_current_vllm_config(self._worker.vllm_config):
+            return reload_and_prove(self._model, self._load_map, read, self._worker.reload_weights)
+
+    def _base_weights(self) -> Weights:
+        weights = read_base_weights(self._worker)
+        return ((name, tensor) for name, tensor in weights if name not in self._fixed)
