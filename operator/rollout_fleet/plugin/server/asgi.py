@@ -16,12 +16,12 @@ def engine_core(scope: Scope) -> Any:
 
 
 async def read_body(receive: Receive) -> bytes:
-    body = b""
+    body = bytearray()
     while True:
         message = await receive()
         body += message.get("body", b"")
         if not message.get("more_body"):
-            return body
+            return bytes(body)
 
 
 async def reply(send: Send, status: int, body: bytes) -> None:
