@@ -15,13 +15,13 @@ from tests.support.models.tiny_vision import save_vision_model
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-async def test_a_model_in_training_passes_the_default_probe(rig, replica, fleet, tmp_path, dtype):
+async def test_a_model_in_training_passes_the_default_probe(replica, fleet, tmp_path, dtype):
     model = AutoModelForCausalLM.from_pretrained(
         save_model(tmp_path / "model", 1), dtype=dtype, attention_dropout=0.5, use_cache=False
     )
     model.train().gradient_checkpointing_enable()
 
-    await rig.begin(fleet, model)
+    await fleet.begin(model)
 
     assert "probe" in (await replica.agent_status()).last_swap.step_seconds
 
@@ -34,23 +34,23 @@ async def test_a_vision_model_in_training_passes_the_config_check_and_the_defaul
     model = AutoModelForImageTextToText.from_pretrained(folder, attn_implementation="eager").train()
     model.config.text_config.update({"pad_token_id": 3, "use_cache": False})
 
-    await rig.begin(fleet, model)
+    await fleet.begin(model)
 
     assert "probe" in (await replica.agent_status()).last_swap.step_seconds
 
 
-async def test_a_model_that_computes_otherwise_than_its_config_says_fails_the_default_probe(rig, fleet):
+async def test_a_model_that_computes_otherwise_than_its_config_says_fails_the_default_probe(fleet):
     model = copy.deepcopy(build_model(1))
     model.model.rotary_emb.inv_freq /= 4
 
     with pytest.raises(SyncFailed, match="ProbeFailed"):
-        await rig.begin(fleet, model)
+        await fleet.begin(model)
 
 
-async def test_a_merged_peft_model_is_served_as_it_computes(rig, fleet):
+async def test_a_merged_peft_model_is_served_as_it_computes(fleet):
     model = with_adapter(build_model(1), 1)
     model.merge_adapter()
-    await rig.begin(fleet, model)
+    await fleet.begin(model)
     model.unmerge_adapter()
 
     assert logprob_error(await sample(fleet), {WeightVersion(1, 0): model}) < TOLERANCE
@@ -65,9 +65,9 @@ async def test_a_merged_peft_model_is_served_as_it_computes(rig, fleet):
         ("chat_template.jinja", "{{ messages }}", "chat_template"),
     ],
 )
-async def test_a_folder_is_held_against_what_the_engine_runs_with(rig, fleet, tmp_path, name, change, fault):
+async def test_a_folder_is_held_against_what_the_engine_runs_with(fleet, tmp_path, name, change, fault):
     path = save_model(tmp_path / "model", 1) / name
-    await rig.begin(fleet, path.parent)
+    await fleet.begin(path.parent)
     path.write_text(change if isinstance(change, str) else json.dumps(json.loads(path.read_text()) | change))
 
     with pytest.raises(SyncFailed, match=f"not begun.*{fault}"):

@@ -18,7 +18,10 @@ TEMPLATE = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
 
 @pytest.fixture(scope="module")
 def vllm(tmp_path_factory):
-    """With two ranks, so that the one which describes the model is not in the API server's process."""
+    """This engine has two ranks, so the one that describes the model is not in the API server's process.
+
+    It alone is not forked, so that the tier also covers the way in which a pod's vLLM starts its workers.
+    """
     folder = tmp_path_factory.mktemp("overridden")
     (folder / "own.jinja").write_text(TEMPLATE)
     flags = [f"--hf-overrides={json.dumps({'rope_parameters': YARN})}", f"--chat-template={folder}/own.jinja"]
@@ -39,9 +42,9 @@ def with_yarn(seed):
     return model
 
 
-async def test_a_trainer_with_the_same_overrides_is_served_truly(rig, fleet, tmp_path):
+async def test_a_trainer_with_the_same_overrides_is_served_truly(fleet, tmp_path):
     with pytest.raises(SyncFailed, match="rope_type is 'default', but the fleet's is 'yarn'"):
-        await rig.begin(fleet, build_model(1))
+        await fleet.begin(build_model(1))
     with_yarn(1).save_pretrained(folder := save_model(tmp_path / "model", 1))
     (folder / "chat_template.jinja").write_text(TEMPLATE)
 
@@ -50,9 +53,9 @@ async def test_a_trainer_with_the_same_overrides_is_served_truly(rig, fleet, tmp
     assert logprob_error(await sample(fleet), {WeightVersion(1, 0): with_yarn(1)}) < TOLERANCE
 
 
-async def test_an_adapter_is_served_at_its_live_scale_and_only_on_its_own_base(rig, replica, fleet):
+async def test_an_adapter_is_served_at_its_live_scale_and_only_on_its_own_base(replica, fleet):
     with pytest.raises(SyncFailed, match="another base model"):
-        await rig.begin(fleet, with_adapter(with_yarn(1), 1), adapter=True)
+        await fleet.begin(with_adapter(with_yarn(1), 1), adapter=True)
 
     with rescale_adapter_scale(model := with_adapter(with_yarn(0), 1), 0.5):
         await fleet.begin(model, adapter=True)

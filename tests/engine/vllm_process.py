@@ -127,6 +127,12 @@ def running_vllm(
         yield process
 
 
+async def spoil_weights(replica):
+    """Has vLLM reload `spec.model` without a word to the plugin or the agent."""
+    engine = await replica.engine()
+    await engine.api.call("POST", "/collective_rpc", body={"method": "reload_weights"})
+
+
 @contextmanager
 def _restarted_when_it_exits(process):
     done = threading.Event()

@@ -1,7 +1,6 @@
 """A stand-in for vLLM with the plugin, for faults that the real one cannot be made to have.
 
-Its tokens depend on its weights and on the weights that made the prompt's KV, so wrong weights and a stale
-cache both show. `engine_contract.py` holds it to the real engine's behaviour.
+It serves the toy model over vLLM's HTTP API. `EngineContract` holds it to the real engine's behaviour.
 """
 
 import asyncio
@@ -9,91 +8,33 @@ import base64
 import contextlib
 import io
 import uuid
-import zlib
 from collections import deque
-from dataclasses import dataclass, field
 
 import msgspec
 import numpy as np
 from aiohttp import web
 
 from rollout_fleet.protocol import engine as protocol
+from tests.support.models.toy_tokens import (  # noqa: F401
+    PLAIN_TOKENS,
+    Sequence,
+    cold_tokens,
+    fingerprint,
+    prompt_logprobs,
+    text_of,
+    token_for,
+)
 from tests.support.models.toy_weights import LAYOUT, load_staged, toy_tensors
 
 BLOCK = 32
-PLAIN_TOKENS = 50_000
 STEP_SECONDS = 0.002
 LOGITS_CHECK = ([0, 1, 2, 3], -(2**31))
 """The prompt and the priority of the request by which an agent has an idle engine compute logits."""
 
 
-def fingerprint(tensors):
-    """Of the toy model's tensors. Another model has only those of its names."""
-    return zlib.crc32(b"".join(tensors[name].tobytes() for name in sorted(LAYOUT.required & tensors.keys())))
-
-
-def token_for(weights, context_weights, position):
-    """A sampled token tells its position, so that an answer can go on from a prompt that ends with it."""
-    return (
-        PLAIN_TOKENS * (position + 1)
-        + zlib.crc32(f"{weights} {context_weights} {position}".encode()) % PLAIN_TOKENS
-    )
-
-
-def text_of(tokens):
-    return "".join(f"{token} " if token >= PLAIN_TOKENS else chr(token) for token in tokens)
-
-
-def logprobs_of(tokens):
-    """With all that vLLM sends, since a benchmark counts the work of passing it on."""
-    logprobs, names = [-token / PLAIN_TOKENS for token in tokens], [f" {token % 10_000}" for token in tokens]
-    top = [{name: logprob} for name, logprob in zip(names, logprobs, strict=True)]
-    offsets = list(range(0, 5 * len(tokens), 5))
-    return {"text_offset": offsets, "token_logprobs": logprobs, "tokens": names, "top_logprobs": top}
-
-
-def cold_tokens(seed, count):
-    """What an engine that has only ever had the toy weights of `seed` generates."""
-    weights = fingerprint(toy_tensors(seed))
-    return [token_for(weights, weights, position) for position in range(count)]
-
-
-def prompt_logprobs(weights, prompt):
-    return [-token_for(weights, token, -1) / 5000 for token in prompt[1:]]
-
-
-@dataclass(eq=False)
-class _Sequence:
-    body: dict
-    prompt: list
-    key: tuple
-    id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    sent: int = 0
-    is_cut_off: bool = False
-    context_weights: int | None = None
-    cached: int = 0
-    aborted: bool = False
-    tokens: list = field(default_factory=list)
-    spans: list = field(default_factory=list)
-
-    def chunk(self, is_last=False):
-        tokens, is_first, self.sent = self.tokens[self.sent :], not self.sent, len(self.tokens)
-        choice = {
-            "index": 0,
-            "text": text_of(tokens),
-            "finish_reason": ("abort" if self.aborted else "length") if is_last else None,
-            "prompt_token_ids": self.prompt if is_first else None,
-            "token_ids": tokens,
-            "logprobs": None if self.body.get("logprobs") is None else logprobs_of(tokens),
-            "weight_versions": self.spans if self.body.get("return_weight_versions") else None,
-        }
-        if self.body.get("prompt_logprobs") is not None:
-            scored = zip(self.prompt[1:], prompt_logprobs(self.context_weights, self.prompt), strict=True)
-            choice["prompt_logprobs"] = [None, *({token: {"logprob": logprob}} for token, logprob in scored)]
-        return {"id": self.id, "choices": [choice]}
-
-
 class SimulatedEngine:
+    """A test reads its public attributes to see what happened, and sets them to cause faults."""
+
     def __init__(self, slots=4096, step_seconds=STEP_SECONDS, layout=LAYOUT):
         self.layout = msgspec.structs.replace(layout, slots=slots)
         self.step_seconds = step_seconds
@@ -104,7 +45,7 @@ class SimulatedEngine:
         self.requests = deque(maxlen=1000)
         """The body of each request but the logits check's."""
         self.cuts_off = lambda sequence: False
-        """Asked after each chunk. If so, the stream just ends, with no last chunk."""
+        """This is asked after each chunk. If it is true, the stream just ends, with no last chunk."""
         self.loads = 0
         self.starts = 0
         self.audits = 0
@@ -119,7 +60,7 @@ class SimulatedEngine:
         self.may_load.set()
         self.on_call = lambda path: None
         self.withholds_answers = False
-        """True for all, or a path."""
+        """While this is True or a request's path, the request is carried out but gets no answer."""
         self.arrivals_while_paused = 0
         self.sequences = set()
         self._transports = set()
@@ -191,9 +132,12 @@ class SimulatedEngine:
                 return web.Response(text=self._metrics())
             case "/v1/models":
                 return web.json_response({"data": [{"id": "policy"}]})
+            case "/server_info":
+                config = {"model_config": {"max_model_len": self.max_model_len}}
+                return web.json_response({"vllm_config": config})
             case protocol.EXIT_PATH:
                 self.restart()
-            case path if path != "/health":
+            case path if path not in ("/health", "/reset_encoder_cache"):
                 raise web.HTTPNotFound
         return web.json_response({})
 
@@ -303,7 +247,7 @@ class SimulatedEngine:
             return web.json_response(
                 {"error": {"message": "The prompt is too long.", "code": 400}}, status=400
             )
-        sequence = _Sequence(body, prompt, (body.get("cache_salt"), tuple(prompt)))
+        sequence = Sequence(body, prompt, (body.get("cache_salt"), tuple(prompt)))
         stream = (
             web.StreamResponse(headers={"Content-Type": "text/event-stream"}) if body.get("stream") else None
         )

@@ -5,65 +5,10 @@ import json
 import pytest
 
 from rollout_fleet import WeightVersion
-from rollout_fleet.gateway.continuation import generation
-from tests.engine.requests.test_gateway_routes import build_body, every_route
-from tests.support.generating import chunks_of
+from tests.engine.requests.routes import build_body, every_route, post, streamed, summary
 from tests.support.models.tiny_llama import TOLERANCE, build_model, logprob_error, stepped
 
 GREEDY = {"temperature": 0, "repetition_penalty": 1.3}
-
-
-@pytest.fixture
-def lose_after(monkeypatch):
-    """The gateway reads one event at a time, and finds that the stream ends after each count of them."""
-    counts, seen = [], [0]
-
-    async def read_one_event(content):
-        if counts and seen[0] == counts[0]:
-            del counts[0]
-            return b""
-        seen[0] += 1
-        return await content.readuntil(b"\n\n")
-
-    def arm(*new_counts):
-        counts[:], seen[0] = new_counts, 0
-        return counts
-
-    monkeypatch.setattr(generation, "read_events", read_one_event)
-    return arm
-
-
-async def post(rig, path, body, **headers):
-    async with rig.session.post(rig.gateway.url + path, json=body, headers=headers) as response:
-        assert response.status == 200, await response.text()
-        return await response.text()
-
-
-def summary(stream):
-    *chunks, usage = chunks_of(stream)
-    assert "error" not in usage, usage
-    choices = [chunk["choices"][0] for chunk in chunks]
-    given = [choice.get("logprobs") or {} for choice in choices]
-    logprobs = [value for each in given for value in each.get("token_logprobs") or ()]
-    logprobs += [entry["logprob"] for each in given for entry in each.get("content") or ()]
-    return {
-        "tokens": [token for choice in choices for token in choice.get("token_ids") or ()],
-        "text": "".join(each.get("text") or each.get("delta", {}).get("content") or "" for each in choices),
-        "logprobs": pytest.approx(logprobs, abs=TOLERANCE),
-        "ending": [
-            (each["finish_reason"], each["weight_versions"]) for each in choices if each["finish_reason"]
-        ],
-        "usage": [usage["usage"][name] for name in ("prompt_tokens", "completion_tokens")],
-        "answers": len({(chunk.get("id"), chunk.get("request_id"), chunk.get("object")) for chunk in chunks}),
-    }
-
-
-def streamed(path, tokens, **sampling):
-    logprobs = {"logprobs": True, "top_logprobs": 2} if "chat" in path else {"logprobs": 2}
-    return build_body(path, tokens, **logprobs, **sampling) | {
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
 
 
 @every_route
@@ -123,13 +68,9 @@ async def test_a_whole_answer_that_the_gateway_puts_together_equals_the_engines_
             return {
                 name: plain(each) for name, each in value.items() if each is not None and name not in varying
             }
-        return (
-            list(map(plain, value))
-            if isinstance(value, list)
-            else round(value, 1)
-            if isinstance(value, float)
-            else value
-        )
+        if isinstance(value, list):
+            return [plain(each) for each in value]
+        return round(value, 1) if isinstance(value, float) else value
 
     def without_logprobs(text):
         reply = json.loads(text)
@@ -143,9 +84,9 @@ async def test_a_whole_answer_that_the_gateway_puts_together_equals_the_engines_
     assert (without_logprobs(await post(rig, path, body)), left) == (own, [])
 
 
-async def test_episodes_through_syncs_have_the_logprobs_of_their_labels(rig, replica, fleet):
+async def test_episodes_through_syncs_have_the_logprobs_of_their_labels(replica, fleet):
     models = {WeightVersion(1, 0): (model := build_model(1))}
-    run = await rig.begin(fleet, model)
+    run = await fleet.begin(model)
 
     async def use_a_tool(episode):
         for _ in range(3):

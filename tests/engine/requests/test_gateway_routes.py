@@ -1,25 +1,13 @@
 """Each of the gateway's routes, through a real agent to real vLLM."""
 
-import asyncio
 import json
 
 import pytest
 
 from rollout_fleet import FleetError, WeightVersion
-from tests.support.generating import sample
+from tests.engine.requests.routes import CHAT, build_body, every_route
+from tests.support.generating import sample, start_decoding
 from tests.support.models.tiny_llama import TOLERANCE, logprob_error
-from tests.support.waiting import soon
-
-CHAT = [{"role": "user", "content": "Héllo"}]
-
-
-def build_body(path, tokens, **sampling):
-    sampling = {"max_tokens": tokens, "ignore_eos": True} | sampling
-    return {
-        "/v1/completions": {"prompt": "Héllo", **sampling},
-        "/v1/chat/completions": {"messages": CHAT, **sampling},
-        "/inference/v1/generate": {"token_ids": [5, 6, 7], "sampling_params": sampling},
-    }[path]
 
 
 async def final_choices(rig, path, body):
@@ -35,22 +23,11 @@ async def final_choices(rig, path, body):
     ]
 
 
-every_route = pytest.mark.parametrize(
-    "path", ["/v1/completions", "/v1/chat/completions", "/inference/v1/generate"]
-)
 streamed_or_not = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
 
 async def start(rig, replica, path, body):
-    engine = await replica.engine()
-    before = (await engine.stats()).tokens_generated
-
-    async def has_begun():
-        return (await engine.stats()).tokens_generated > before + 8
-
-    task = asyncio.create_task(final_choices(rig, path, body))
-    await soon(has_begun, 60)
-    return task
+    return await start_decoding(await replica.engine(), final_choices(rig, path, body), tokens=9)
 
 
 @every_route

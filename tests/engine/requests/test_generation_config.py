@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from tests.engine.requests.test_continuation import lose_after, post, streamed, summary  # noqa: F401
-from tests.engine.vllm_process import running_vllm
+from tests.engine.requests.routes import post, streamed, summary
 from tests.support.generating import chunks_of
 
 CAP = 30
@@ -13,9 +12,9 @@ COMPLETIONS, CHAT, TOKENS = "/v1/completions", "/v1/chat/completions", "/inferen
 
 
 @pytest.fixture(scope="module")
-def vllm(tmp_path_factory):
+def vllm(start_vllm, tmp_path_factory):
     flag = "--override-generation-config=" + json.dumps({"max_new_tokens": CAP, "frequency_penalty": 1.5})
-    with running_vllm(tmp_path_factory.mktemp("generation-config"), extra_args=[flag]) as engine:
+    with start_vllm(tmp_path_factory.mktemp("generation-config"), extra_args=[flag]) as engine:
         yield engine
 
 
@@ -23,7 +22,7 @@ def vllm(tmp_path_factory):
     ("path", "asked", "length"),
     [(COMPLETIONS, 50, CAP), (CHAT, 50, CAP), (CHAT, None, CAP), (TOKENS, None, CAP), (TOKENS, 50, 50)],
 )
-async def test_the_engines_cap_holds_for_the_whole_answer(rig, fleet, lose_after, path, asked, length):  # noqa: F811
+async def test_the_engines_cap_holds_for_the_whole_answer(rig, fleet, lose_after, path, asked, length):
     body = streamed(path, asked, temperature=0, **({} if path == TOKENS else {"frequency_penalty": 0}))
     if asked is None:
         del body.get("sampling_params", body)["max_tokens"]

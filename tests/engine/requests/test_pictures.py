@@ -9,8 +9,7 @@ from aiohttp import web
 from safetensors.torch import load_file
 
 from rollout_fleet.protocol.http import bearer
-from tests.engine.swaps.test_direct_transfer import Broadcaster
-from tests.engine.vllm_process import running_vllm
+from tests.engine.broadcaster import Broadcaster
 from tests.support.models.tiny_llama import TOLERANCE, with_adapter
 from tests.support.models.tiny_vision import (
     build_vision_model,
@@ -26,10 +25,10 @@ CHAT = "/v1/chat/completions"
 
 
 @pytest.fixture(scope="module")
-def open_vision(tmp_path_factory):
+def open_vision(start_vllm, tmp_path_factory):
     """This engine may fetch from one host, and takes adapters on its vision tower."""
     folder = tmp_path_factory.mktemp("open-vision")
-    with running_vllm(
+    with start_vllm(
         folder,
         model=save_vision_model(folder / "base"),
         lora={"maxRank": 8},
@@ -121,7 +120,7 @@ async def test_a_picture_is_encoded_again_after_a_reload_under_every_policy(rig,
 async def test_a_picture_is_encoded_again_after_a_direct_transfer_and_a_sleep(rig, replica, fleet, tmp_path):
     engine = await replica.engine()
     first, second = (load_file(save_vision_model(tmp_path / str(n), n) / "model.safetensors") for n in (1, 2))
-    run = await rig.begin(fleet, first)
+    run = await fleet.begin(first)
     await look(rig)
     await replica.sleep(level=2)
     await replica.wake()

@@ -15,8 +15,8 @@ def vllm(vision):
     return vision
 
 
-async def test_a_rows_picture_is_what_the_model_sees(rig, fleet):
-    run = await rig.begin(fleet, model := build_vision_model(0))
+async def test_a_rows_picture_is_what_the_model_sees(fleet):
+    run = await fleet.begin(model := build_vision_model(0))
     rows = [
         {"prompt": QUESTION, "images": [png(0)]},
         {

@@ -25,8 +25,8 @@ def tokenizer(vllm):
 
 
 @pytest.fixture
-async def run(rig, fleet):
-    return await rig.begin(fleet, build_model(1))
+async def run(fleet):
+    return await fleet.begin(build_model(1))
 
 
 def history(arguments, **call):

@@ -3,7 +3,6 @@
 import pytest
 
 from rollout_fleet import WeightVersion
-from tests.engine.vllm_process import running_vllm
 from tests.support.generating import sample, start_generating
 from tests.support.models.tiny_llama import TOLERANCE, build_model, logprob_error, with_adapter
 
@@ -11,8 +10,8 @@ BASE = WeightVersion(0, 0)
 
 
 @pytest.fixture(scope="module")
-def vllm(tmp_path_factory):
-    with running_vllm(
+def vllm(start_vllm, tmp_path_factory):
+    with start_vllm(
         tmp_path_factory.mktemp("lora"), 2, spread={"pipeline": 2}, lora={"maxRank": 8}
     ) as engine:
         yield engine

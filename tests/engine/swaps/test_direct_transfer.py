@@ -1,45 +1,14 @@
 """A trainer that broadcasts its weights into real vLLM."""
 
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from rollout_fleet import SyncFailed, WeightVersion
-from tests.engine.gloo_backend import join_group
+from tests.engine.broadcaster import Broadcaster
 from tests.support.generating import sample, start_generating
 from tests.support.models.tiny_llama import TOLERANCE, build_model, logprob_error
-from tests.support.processes import free_port
-
-
-class Broadcaster:
-    """Makes the calls that vLLM's trainer-side NCCL engine makes."""
-
-    def __init__(self, transfer):
-        self._transfer = transfer
-        port, size = free_port(), transfer.get_world_size() + 1
-        info = {"master_address": "127.0.0.1", "master_port": port, "rank_offset": 1, "world_size": size}
-        with ThreadPoolExecutor() as pool:
-            joined = pool.submit(transfer.init_weight_transfer_engine, info)
-            self._group = join_group(port, 0, size)
-            joined.result()
-
-    def send(self, tensors, dies_after=None):
-        info = {
-            "names": list(tensors),
-            "dtype_names": ["float32"] * len(tensors),
-            "shapes": [each.shape for each in tensors.values()],
-        }
-        self._transfer.start_weight_update()
-        with ThreadPoolExecutor() as pool:
-            received = pool.submit(self._transfer.update_weights, info)
-            for tensor in list(tensors.values())[:dies_after]:
-                self._group.broadcast(tensor.detach(), 0).wait()
-            if dies_after:
-                self._group = None
-            received.result()
-        return self._transfer.finish_weight_update()
 
 
 def parameters(seed):
@@ -47,8 +16,8 @@ def parameters(seed):
 
 
 @pytest.fixture
-async def trainer(rig, fleet):
-    run = await rig.begin(fleet, build_model(1))
+async def trainer(fleet):
+    run = await fleet.begin(build_model(1))
     return await asyncio.to_thread(Broadcaster, run.direct_transfer())
 
 
@@ -74,10 +43,10 @@ async def test_a_broadcast_lands_under_running_requests(replica, fleet, trainer)
 )
 async def test_a_faulty_broadcast_is_never_served(fleet, trainer, change, fault):
     tensors = parameters(2) | {"model.norm.weight": change}
+    if change is None:
+        del tensors["model.norm.weight"]
     with pytest.raises(SyncFailed, match=fault):
-        await asyncio.to_thread(
-            trainer.send, {name: each for name, each in tensors.items() if each is not None}
-        )
+        await asyncio.to_thread(trainer.send, tensors)
 
     assert logprob_error(await sample(fleet), {WeightVersion(1, 0): 1}) < TOLERANCE
 

@@ -16,8 +16,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollout_fleet import SyncFailed, WeightVersion
-from tests.engine.swaps.test_direct_transfer import Broadcaster
-from tests.engine.vllm_process import running_vllm
+from tests.engine.broadcaster import Broadcaster
 from tests.support.generating import sample
 from tests.support.models.tiny_llama import TOLERANCE, build_model, logprob_error, save_model
 
@@ -64,14 +63,14 @@ def save_glm(folder, seed, changes=None):
 
 
 @pytest.fixture(scope="module")
-def vllm(tmp_path_factory):
+def vllm(start_vllm, fork_server, tmp_path_factory):
     folder = tmp_path_factory.mktemp("fixed")
-    repository = folder / "hub" / "models--tests--glm"
+    repository = fork_server.hub / "models--tests--glm"
     save_glm(save_model(repository / "snapshots" / COMMIT, 0), 0)
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(COMMIT)
     drafting = '--speculative-config={"method": "mtp", "num_speculative_tokens": 1}'
-    with running_vllm(folder, model="tests/glm", extra_args=[drafting]) as engine:
+    with start_vllm(folder, model="tests/glm", extra_args=[drafting]) as engine:
         yield engine
 
 
@@ -90,7 +89,7 @@ async def test_the_engine_reports_the_commit_that_it_loaded(replica):
 @pytest.mark.parametrize(("name", "value"), [(SCALE, torch.tensor([0.1])), (DRAFTED, torch.ones(128, 256))])
 async def test_a_version_that_changes_one_is_refused_by_name_before_any_pause(rig, replica, name, value):
     save_glm(rig.store / "1", 1, {name: value})
-    failure = (await replica.offer(rig.update(1))).failures["release-1"]
+    failure = (await replica.offer(rig.update(1))).failures[rig.update(1).id]
 
     assert failure.reason == "BadWeights"
     assert f"Tensor {name} differs from spec.model's" in failure.message
@@ -105,8 +104,8 @@ async def test_a_version_may_change_an_idle_one_and_keep_or_omit_the_others(rig,
     assert logprob_error(await sample(fleet, temperature=0), {WeightVersion(1, 2): build_glm(2)}) < TOLERANCE
 
 
-async def test_a_direct_transfer_keeps_the_buffers_that_it_omits_and_may_change_no_scale(rig, replica, fleet):
-    run = await rig.begin(fleet, build_glm(1))
+async def test_a_direct_transfer_keeps_the_buffers_that_it_omits_and_may_change_no_scale(replica, fleet):
+    run = await fleet.begin(build_glm(1))
     trainer = await asyncio.to_thread(Broadcaster, run.direct_transfer())
     model = copy.deepcopy(build_glm(1))
     model.load_state_dict(dict(build_glm(2).named_parameters()), strict=False)
@@ -114,7 +113,5 @@ async def test_a_direct_transfer_keeps_the_buffers_that_it_omits_and_may_change_
         await asyncio.to_thread(trainer.send, dict(model.named_parameters()) | {SCALE: torch.tensor([0.1])})
     await asyncio.to_thread(trainer.send, dict(model.named_parameters()))
 
-    assert (
-        logprob_error(await sample(fleet, temperature=0), {(await replica.agent_status()).serving: model})
-        < TOLERANCE
-    )
+    version = (await replica.agent_status()).serving
+    assert logprob_error(await sample(fleet, temperature=0), {version: model}) < TOLERANCE

@@ -3,27 +3,29 @@
 import json
 
 import pytest
-import torch
 
 from rollout_fleet import Probe, WeightVersion
 from rollout_fleet.protocol.http import DTYPES_PATH
-from tests.engine.vllm_process import running_vllm
+from tests.engine.vllm_process import spoil_weights
 from tests.support.generating import sample, start_generating
-from tests.support.models.tiny_llama import TOLERANCE, build_model, logprob_error, stepped
+from tests.support.models.tiny_llama import TOLERANCE, build_model, logprob_error, probe_of, stepped
 
 
 async def fifty_deltas(rig, replica, fleet, family):
     """Returns the models by version, and a trajectory that ran throughout."""
-    models = {WeightVersion(1, 0): (model := build_model(1, family))}
+    model = build_model(1, family)
+    models = {WeightVersion(1, 0): model}
     first = await rig.publish(replica, model, 0)
     running = await start_generating(fleet, replica)
     for number in range(1, 51):
         models[WeightVersion(1, number)] = model = stepped(model)
         swap = await rig.publish(replica, model, number)
-        assert (swap.method, swap.bytes < first.bytes / 20) == ("InPlace", True)
+        assert swap.method == "InPlace"
+        assert swap.bytes < first.bytes / 20
     await fleet.abort()
     (throughout,) = await running
-    assert (first.method, len(set(throughout.versions)) > 10) == ("Reload", True)
+    assert first.method == "Reload"
+    assert len(set(throughout.versions)) > 10
     return models, throughout
 
 
@@ -39,8 +41,8 @@ async def test_after_50_deltas_logprobs_are_a_cold_models(rig, request, engine, 
     assert logprob_error(throughout, models) < TOLERANCE
 
 
-async def test_after_50_deltas_in_bfloat16_logprobs_equal_a_cold_starts_exactly(rig, tmp_path):
-    with running_vllm(tmp_path, dtype="bfloat16", family="qwen3") as vllm:
+async def test_after_50_deltas_in_bfloat16_logprobs_equal_a_cold_starts_exactly(rig, start_vllm, tmp_path):
+    with start_vllm(tmp_path, dtype="bfloat16", family="qwen3") as vllm:
         replica, fleet = await rig.add_replica(vllm.url), await rig.add_gateway()
         models, _ = await fifty_deltas(rig, replica, fleet, "qwen3")
         warm = await sample(fleet, max_tokens=32, temperature=0)
@@ -56,19 +58,12 @@ async def test_after_50_deltas_in_bfloat16_logprobs_equal_a_cold_starts_exactly(
 
 async def test_the_audit_finds_parameters_that_changed_behind_its_back(rig, replica, fleet, monkeypatch):
     monkeypatch.setattr("rollout_fleet.agent.supervisor.AUDIT_SECONDS", 0.2)
-    model, engine = stepped(build_model(0)), await replica.engine()
+    model = stepped(build_model(0))
     await rig.publish(replica, model, 1)
-    async with engine.api.request("POST", "/collective_rpc", b'{"method": "reload_weights"}') as response:
-        assert response.ok
+    await spoil_weights(replica)
 
     assert "drifted" in (await replica.until(lambda agent_status: not agent_status.in_rotation)).activity
     assert logprob_error(await sample(fleet), {WeightVersion(1, 1): model}) < TOLERANCE
-
-
-def probe_of(model):
-    tokens = torch.arange(2, 66)
-    logprobs = model(tokens[None]).logits[0, :-1].log_softmax(-1).gather(-1, tokens[1:, None])
-    return Probe(tokens, logprobs.squeeze(-1), tolerance=0.01)
 
 
 def permuted(model, name):
@@ -77,7 +72,8 @@ def permuted(model, name):
 
 
 async def test_permuted_weights_fail_their_probe_and_are_undone_in_place(rig, replica, fleet):
-    first, second = (model := stepped(build_model(0))), stepped(model)
+    first = stepped(build_model(0))
+    second = stepped(first)
     await rig.publish(replica, first, 1, probe=probe_of(first))
     running = await start_generating(fleet, replica, max_tokens=300)
     wrong = await rig.write(
@@ -113,7 +109,7 @@ async def test_a_probe_that_the_engine_cannot_run_fails_the_version_and_restarts
     assert "vocabulary" in agent_status.failures[update.id].message
 
 
-async def test_the_gateway_tells_the_dtype_of_every_tensor(rig, fleet):
+async def test_the_gateway_tells_the_dtype_of_every_tensor(fleet):
     dtypes = json.loads(await fleet._gateway.call("GET", DTYPES_PATH))
 
     assert dtypes == dict.fromkeys(build_model(0).state_dict(), "F32")

@@ -7,7 +7,6 @@ from safetensors.torch import load_file, save_file
 from rollout_fleet import WeightVersion
 from rollout_fleet.agent.engine.errors import EngineError
 from rollout_fleet.protocol.engine import BASE_DIGEST
-from tests.engine.vllm_process import running_vllm
 from tests.support.generating import sample, start_generating
 from tests.support.models.tiny_llama import TOLERANCE, build_model, logprob_error
 
@@ -70,8 +69,9 @@ async def test_a_load_that_breaks_off_is_never_served_and_the_next_one_works(rep
 async def test_two_ranks_each_prove_their_shard(rig, two_ranks):
     replica = await rig.add_replica(two_ranks.url, ranks=2)
     layout = (await (await replica.engine()).describe()).layout
-    fleet, models = await rig.add_gateway(), {WeightVersion(0, 0): build_model(0, "qwen2")}
-    update = await rig.write(models.setdefault(WeightVersion(1, 5), build_model(5, "qwen2")), 5)
+    fleet = await rig.add_gateway()
+    models = {WeightVersion(0, 0): build_model(0, "qwen2"), WeightVersion(1, 5): build_model(5, "qwen2")}
+    update = await rig.write(models[WeightVersion(1, 5)], 5)
     await replica.offer(update)
     running = await start_generating(fleet, replica, max_tokens=200)
     await replica.swap(update)
@@ -83,8 +83,8 @@ async def test_two_ranks_each_prove_their_shard(rig, two_ranks):
     assert two_ranks.log.read_text().count("compares 16 parameters bit for bit, and checks that 0 more") == 2
 
 
-async def test_float32_masters_are_cast_and_a_failed_proof_goes_back(rig, save_weights, tmp_path):
-    with running_vllm(tmp_path, dtype="float16") as vllm:
+async def test_float32_masters_are_cast_and_a_failed_proof_goes_back(rig, start_vllm, save_weights, tmp_path):
+    with start_vllm(tmp_path, dtype="float16") as vllm:
         replica = await rig.add_replica(vllm.url)
         fleet = await rig.add_gateway()
         assert (await replica.swap(save_weights(5))).serving == WeightVersion(1, 5)

@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import subprocess
-from pathlib import Path
 
 from safetensors.torch import load_file, save_file
 
@@ -12,12 +11,12 @@ from rollout_fleet import WeightVersion
 from rollout_fleet.api.rollout_replica import RolloutReplicaSpec
 from rollout_fleet.launchers.vllm import VllmLauncher
 from rollout_fleet.plugin.launch import build_flags
+from rollout_fleet.protocol.engine import ENGINE_PORT
 from rollout_fleet.protocol.pod_group import NodeRank
-from tests.engine.swaps.test_direct_transfer import Broadcaster
-from tests.engine.vllm_process import running_vllm
+from tests.engine.broadcaster import Broadcaster
+from tests.engine.vllm_process import vllm_python
 from tests.support.generating import PROMPT
 from tests.support.models.tiny_llama import TOLERANCE, build_model, logprob_error, save_model, stepped
-from tests.support.processes import hack_output
 
 
 async def assert_serves(fleet, number, model):
@@ -33,27 +32,24 @@ async def broadcast(run, model):
     await asyncio.to_thread(trainer.send, dict(model.named_parameters()))
 
 
-async def test_both_copies_of_a_data_parallel_replica_take_each_version(rig, tmp_path):
-    with running_vllm(tmp_path, spread={"data": 2}) as vllm:
+async def test_both_copies_of_a_data_parallel_replica_take_each_version(rig, start_vllm, tmp_path):
+    with start_vllm(tmp_path, spread={"data": 2}) as vllm:
         replica, fleet = await rig.add_replica(vllm.url, ranks=2), await rig.add_gateway()
-        run = await rig.begin(fleet, build_model(1))
+        run = await fleet.begin(build_model(1))
         await (await run.publish(model := stepped(build_model(1)), 1)).wait()
         agent_status = await replica.agent_status()
         await assert_serves(fleet, 1, model)
         await broadcast(run, build_model(2))
         await assert_serves(fleet, 2, build_model(2))
 
-        async with (await replica.engine()).api.request("GET", "/metrics", b"") as response:
-            counts = [
-                line
-                for line in (await response.text()).splitlines()
-                if line.startswith("vllm:generation_tokens_total")
-            ]
+        metrics = (await (await replica.engine()).stats()).metrics.decode()
+
+    counts = [line for line in metrics.splitlines() if line.startswith("vllm:generation_tokens_total")]
     assert (agent_status.slots, agent_status.last_swap.method) == (64, "InPlace")
     assert [float(line.split()[1]) > 0 for line in counts] == [True, True]
 
 
-async def test_a_model_with_fused_experts_takes_them_one_by_one_too(rig, tmp_path):
+async def test_a_model_with_fused_experts_takes_them_one_by_one_too(rig, start_vllm, tmp_path):
     models = [build_model(seed, "qwen3_moe") for seed in range(4)]
     base = save_model(tmp_path / "fused", 0, family="qwen3_moe")
     save_file(
@@ -63,9 +59,10 @@ async def test_a_model_with_fused_experts_takes_them_one_by_one_too(rig, tmp_pat
     assert "model.layers.0.mlp.experts.gate_up_proj" in load_file(base / "model.safetensors")
     assert "model.layers.0.mlp.experts.3.up_proj.weight" in load_file(one_by_one / "model.safetensors")
 
-    with running_vllm(tmp_path, 2, model=base) as vllm:
+    with start_vllm(tmp_path, 2, model=base) as vllm:
         await rig.add_replica(vllm.url, ranks=2)
-        run = await rig.begin(fleet := await rig.add_gateway(), models[1])
+        fleet = await rig.add_gateway()
+        run = await fleet.begin(models[1])
         await assert_serves(fleet, 0, models[1])
         await (await run.publish(one_by_one, 1)).wait()
         await assert_serves(fleet, 1, models[2])
@@ -101,22 +98,20 @@ def test_vllm_gives_each_pod_its_own_part_of_a_replica_across_nodes(tmp_path):
     specs = [
         RolloutReplicaSpec(model=model, engine={"device": "cpu"}, parallelism=shape) for shape, _ in shapes
     ]
+    commands = [VllmLauncher().command("policy", spec, ENGINE_PORT) for spec in specs]
     lines = [
-        [
-            *VllmLauncher().command("policy", spec, 8001).args,
-            *build_flags(NodeRank.of(f"policy-{rank}", spec.parallelism.nodes), "127.0.0.1"),
-        ]
-        for spec in specs
+        command.args + build_flags(NodeRank.of(f"policy-{rank}", spec.parallelism.nodes), "127.0.0.1")
+        for spec, command in zip(specs, commands, strict=True)
         for rank in range(spec.parallelism.nodes)
     ]
-    environment = (
-        os.environ
-        | VllmLauncher().command("policy", specs[0], 8001).environment
-        | {"HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1"}
-    )
-    python = Path(hack_output("engine")).with_name("python")
+    environment = os.environ | commands[0].environment
+    environment |= {"HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1"}
     result = subprocess.run(
-        [python, "-c", _PARSE], input=json.dumps(lines), env=environment, text=True, capture_output=True
+        [vllm_python(), "-c", _PARSE],
+        input=json.dumps(lines),
+        env=environment,
+        text=True,
+        capture_output=True,
     )
 
     assert result.returncode == 0, result.stderr[-2000:]

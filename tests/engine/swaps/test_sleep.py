@@ -2,14 +2,9 @@
 
 from rollout_fleet import WeightVersion
 from rollout_fleet.api.rollout_replica import PausePolicy
+from tests.engine.vllm_process import spoil_weights
 from tests.support.generating import sample, start_generating
 from tests.support.models.tiny_llama import TOLERANCE, build_model, logprob_error
-
-
-async def spoil_weights(replica):
-    engine = await replica.engine()
-    async with engine.api.request("POST", "/collective_rpc", b'{"method": "reload_weights"}') as response:
-        assert response.ok
 
 
 async def test_after_level_2_frozen_requests_go_on_under_the_proven_version(rig, replica, fleet):

@@ -1,126 +1,243 @@
-"""What the agent relies on in an engine. Both real vLLM and the simulated engine run these tests.
+"""The contract of `Engine`. Every driver passes it, over its real engine and over any simulated one.
 
-A subclass's tier provides the fixtures `rig`, `replica`, `fleet` and `save_weights`.
+A subclass's tier provides the fixtures `rig`, `replica`, `fleet` and `save_weights`. The weights of seed 0
+are those of `spec.model`.
 """
 
 import asyncio
-import itertools
+import json
+import uuid
+from collections import namedtuple
 
 import pytest
 
-from rollout_fleet import Unavailable, WeightVersion
-from rollout_fleet.agent.engine.errors import EngineError
-from rollout_fleet.agent.engine.vllm.api import VllmApi
-from rollout_fleet.api.rollout_replica import FleetState, PausePolicy
-from tests.support.generating import ENDLESS, PROMPT, chunks_of, sample, start_generating
+from rollout_fleet import WeightVersion
+from rollout_fleet.agent.engine.errors import EngineError, ProbeFailed
+from rollout_fleet.agent.engine.requests import Generation, Lookup
+from rollout_fleet.api.rollout_replica import KV_CACHE, WEIGHTS
+from rollout_fleet.api.version import BASE_VERSION
+from rollout_fleet.protocol.engine import BASE_DIGEST
+from rollout_fleet.protocol.http import COMPLETIONS_PATH, MODELS_PATH, BadRequest
+from rollout_fleet.runtime.http.relay import Mixed
+from tests.support.contracts.engine_serving_contract import ServingContract
+from tests.support.generating import PROMPT, chunks_of, sample, start_decoding, start_generating  # noqa: F401
 from tests.support.waiting import soon
 
+NEXT_VERSION = WeightVersion(1, 1)
+TIMEOUT = 60
 
-class EngineContract:
-    async def test_a_call_meant_for_another_engine_process_is_refused(self, rig, replica):
+Staged = namedtuple("Staged", ["digest", "path"])
+Completion = namedtuple("Completion", ["tokens", "versions", "finish_reason", "cached_tokens"])
+
+
+async def complete(engine, salt=None, is_exact=False, **fields):
+    """Returns a greedy completion, for a request that was admitted under the base version."""
+    body = {"prompt": PROMPT, "max_tokens": 8, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+    request = Generation(
+        path=COMPLETIONS_PATH,
+        body=json.dumps(body | fields).encode(),
+        salt=salt or uuid.uuid4().hex,
+        version=BASE_VERSION,
+        is_exact=is_exact,
+        adapter_names=(),
+        is_adapter=lambda version: False,
+        has_outlived_swap=lambda: False,
+    )
+    async with engine.generate(request) as reply:
+        answer = json.loads(reply.translate(await reply.response.read()))
+    (choice,) = answer["choices"]
+    return Completion(
+        tokens=choice["token_ids"],
+        versions=[WeightVersion(span["epoch"], int(span["version"])) for span in choice["weight_versions"]],
+        finish_reason=choice["finish_reason"],
+        cached_tokens=answer["usage"]["prompt_tokens_details"]["cached_tokens"],
+    )
+
+
+async def load(engine, digest, path):
+    await engine.pause()
+    await engine.load(digest, path, TIMEOUT)
+    await engine.resume()
+
+
+def ability_or_skip(ability):
+    if ability is None:
+        pytest.skip("This engine lacks the ability.")
+    return ability
+
+
+class EngineContract(ServingContract):
+    """These tests call the driver directly. Those of `ServingContract` go through an agent and a gateway."""
+
+    def probe_for(self, seed):
+        """Returns a probe that only the weights of `seed` pass."""
+        raise NotImplementedError
+
+    async def send_weights(self, weight_transfer, seed):
+        """Does a trainer's part: has the engine join it, and receive all the weights of `seed`."""
+        raise NotImplementedError
+
+    @pytest.fixture
+    async def staged(self, replica, save_weights):
+        """This is the host copy of the weights of seed 1."""
+        update = save_weights(1)
+        digest = (await replica.offer(update)).staged[update.id]
+        return Staged(digest, replica.stage / "copies" / f"{digest}.json")
+
+    @pytest.fixture
+    async def engine(self, replica, staged):
+        """This engine serves the base version. Its agent has stopped, so that the test alone drives it."""
+        await replica.server.stop()
         engine = await replica.engine()
-        await engine.api.check_health()
-        with pytest.raises(EngineError, match="restarted"):
-            await VllmApi(rig.session, engine.api._url, "an-earlier-process", 1).check_health()
+        await engine.describe()
+        return engine
 
-    async def test_a_swap_changes_the_tokens_and_their_label(self, rig, replica, fleet, save_weights):
-        before = await sample(fleet, temperature=0)
-        await replica.swap(save_weights(1))
-        after = await sample(fleet, temperature=0)
+    async def test_an_engine_describes_its_checkpoint_and_what_it_holds(self, engine):
+        info = await engine.describe()
 
-        assert set(before.versions) == {None, WeightVersion(0, 0)}
-        assert set(after.versions) == {None, WeightVersion(1, 1)}
-        assert after.sampled_ids != before.sampled_ids
+        assert (info.digest, info.ranks, info.may_be_asleep) == (BASE_DIGEST, 1, False)
+        assert "model.norm.weight" in info.layout.required <= info.layout.shapes.keys()
+        assert info.layout.slots > 0
 
-    async def test_a_repeated_prompt_is_cached_until_the_cache_is_reset(self, fleet):
-        cached = [(await sample(fleet)).metadata["cached_tokens"] for _ in range(2)]
-        await fleet.reset_prefix_cache()
-        cached.append((await sample(fleet)).metadata["cached_tokens"])
+    async def test_a_load_changes_the_tokens_and_the_base_model_can_be_loaded_back(self, engine, staged):
+        base = await complete(engine)
+        await load(engine, *staged)
 
-        assert cached == [0, 96, 0]
+        assert (await engine.describe()).digest == staged.digest
+        assert (await complete(engine)).tokens != base.tokens
 
-    async def test_a_reset_holds_even_while_a_request_pins_the_blocks(self, replica, fleet):
-        running = await start_generating(fleet, replica)
-        assert not await (await replica.engine()).reset_cache(recompute_running=False)
-        await fleet.reset_prefix_cache()
+        await load(engine, BASE_DIGEST, None)
+        assert (await complete(engine)).tokens == base.tokens
 
-        assert (await sample(fleet)).metadata["cached_tokens"] == 0
-        assert not running.done()
-        running.cancel()
+    async def test_a_pause_holds_running_and_new_requests_until_the_engine_resumes(self, engine):
+        running = await start_decoding(engine, complete(engine, max_tokens=200))
+        await engine.pause()
+        await engine.label(NEXT_VERSION)
+        waiting = asyncio.create_task(complete(engine))
+        finished, _ = await asyncio.wait([running, waiting], timeout=0.5)
+        await engine.resume()
 
-    async def test_callers_with_their_own_salts_share_no_cache(self, fleet):
-        salts = ["a/b@c", "other", "a/b@c"]
-        trajectories = [await sample(fleet, extra_body={"cache_salt": salt}) for salt in salts]
+        assert not finished
+        assert (await running).versions == [BASE_VERSION, NEXT_VERSION]
+        assert (await waiting).versions == [NEXT_VERSION]
 
-        assert [trajectory.metadata["cached_tokens"] for trajectory in trajectories] == [0, 0, 96]
+    async def test_an_exact_request_is_never_answered_by_another_version(self, engine):
+        assert (await complete(engine, is_exact=True)).versions == [BASE_VERSION]
+        await engine.label(NEXT_VERSION)
 
-    async def test_abort_ends_running_requests_and_serves_new_ones(self, replica, fleet):
-        running = await start_generating(fleet, replica, group_size=3)
-        await fleet.abort()
+        with pytest.raises(Mixed):
+            await complete(engine, is_exact=True)
 
-        assert {trajectory.finish_reason for trajectory in await running} == {"abort"}
-        assert (await sample(fleet)).finish_reason == "length"
+    async def test_a_request_whose_tokens_would_have_no_label_is_refused(self, engine):
+        with pytest.raises(BadRequest, match="Beam search"):
+            await complete(engine, use_beam_search=True)
 
-    async def test_pausing_aborts_running_requests_and_refuses_new_ones(self, replica, fleet):
-        running = await start_generating(fleet, replica)
-        await replica.direct(state=FleetState.PAUSED)
-        (aborted,) = await running
+    async def test_a_paused_engine_aborts_its_requests(self, engine):
+        running = await start_decoding(engine, complete(engine, max_tokens=3000))
+        await engine.pause()
+        await engine.abort_all()
 
-        assert aborted.finish_reason == "abort"
-        assert 0 < len(aborted.sampled_ids) < ENDLESS["max_tokens"]
-        with pytest.raises(Unavailable, match="paused"):
-            await sample(fleet)
+        assert (await running).finish_reason == "abort"
 
-        await replica.direct(state=FleetState.SERVING)
-        assert (await sample(fleet)).finish_reason == "length"
+    async def test_a_prefix_is_shared_under_one_salt_until_the_cache_is_reset(self, engine):
+        cached = [(await complete(engine, salt)).cached_tokens for salt in ("a", "b", "a")]
+        assert await engine.reset_cache(recompute_running=False)
 
-    async def test_pausing_with_drain_lets_running_requests_finish(self, replica, fleet):
-        running = await start_generating(fleet, replica, max_tokens=200)
-        await replica.direct(state=FleetState.PAUSED, pause_policy=PausePolicy.DRAIN)
-        with pytest.raises(Unavailable, match="paused"):
-            await sample(fleet)
-        await replica.until(lambda agent_status: agent_status.state is FleetState.PAUSED)
+        assert cached == [0, 0, 96]
+        assert (await complete(engine, "a")).cached_tokens == 0
 
-        assert len((await running)[0].sampled_ids) == 200
+    async def test_a_running_request_outlives_the_clearing_of_every_cache(self, engine):
+        undisturbed = await complete(engine, max_tokens=200)
+        running = await start_decoding(engine, complete(engine, max_tokens=200))
+        await engine.pause()
+        assert not await engine.reset_cache(recompute_running=False)
+        await soon(lambda: engine.reset_cache(recompute_running=True))
+        await engine.zero_kv_cache()
+        await engine.reset_encoder_cache()
+        await engine.resume()
 
-    async def test_pausing_with_keep_freezes_requests_through_a_sync(self, replica, fleet, save_weights):
-        update, engine = save_weights(1), await replica.engine()
-        running = await start_generating(fleet, replica, max_tokens=200)
-        await replica.direct(state=FleetState.PAUSED, pause_policy=PausePolicy.KEEP)
-        await replica.until(lambda agent_status: agent_status.state is FleetState.PAUSED)
-        waiting = asyncio.create_task(sample(fleet))
-        await replica.swap(update)  # whose check of the logits takes a step or two
-        await asyncio.sleep(0.1)
-        frozen_at = (await engine.stats()).tokens_generated
-        await asyncio.sleep(0.2)
+        assert (await running).tokens == undisturbed.tokens
 
-        assert (await engine.stats()).tokens_generated == frozen_at
-        assert not (running.done() or waiting.done())
-        await replica.direct(state=FleetState.SERVING)
-        assert set((await running)[0].versions) == {None, WeightVersion(0, 0), update.version}
-        assert set((await waiting).versions) == {None, update.version}
+    async def test_a_probe_passes_only_on_its_own_weights(self, engine):
+        await engine.run_probe(self.probe_for(0), TIMEOUT)
 
-    async def test_a_completion_with_no_cap_stops_at_16_tokens_unless_the_client_sends_it(self, rig, fleet):
-        body = {"prompt": PROMPT, "max_tokens": None, "ignore_eos": True}
-        async with rig.session.post(rig.gateway.url + "/v1/completions", json=body) as response:
-            assert (await response.json())["usage"]["completion_tokens"] == 16
-        prompt = [5] * (await fleet._sampler.room_after([]) - 20)
+        with pytest.raises(ProbeFailed, match="logprobs"):
+            await engine.run_probe(self.probe_for(1), TIMEOUT)
 
-        assert len((await sample(fleet, prompt, max_tokens=None)).sampled_ids) == 20
+    async def test_the_logits_are_judged_by_the_first_step_after_a_load(self, engine, staged):
+        await load(engine, *staged)
+        assert await engine.are_logits_finite(TIMEOUT) is None
 
-    async def test_every_chunk_of_a_stream_is_labelled(self, rig, fleet):
-        body = {"prompt": PROMPT, "max_tokens": 20, "ignore_eos": True, "stream": True}
-        async with rig.session.post(rig.gateway.url + "/v1/completions", json=body) as response:
-            choices = [chunk["choices"][0] for chunk in chunks_of(await response.text())]
-        ends = itertools.accumulate(len(choice["token_ids"]) for choice in choices)
+        await engine.ask_for_a_token()
+        assert await engine.are_logits_finite(TIMEOUT) is True
 
-        assert len(choices) > 1
-        assert [choice["weight_versions"] for choice in choices] == [
-            [{"version": "0", "epoch": 0, "start": 0, "end": end}] for end in ends
-        ]
+    async def test_the_stats_count_generated_tokens(self, engine):
+        before = await engine.stats()
+        await complete(engine)
 
-    async def test_a_caller_that_leaves_frees_its_slot(self, replica, fleet):
-        engine = await replica.engine()
-        (await start_generating(fleet, replica)).cancel()
+        async def has_counted():
+            return (await engine.stats()).tokens_generated >= before.tokens_generated + 8
 
-        await soon(lambda: engine.reset_cache(recompute_running=False), 2)
+        await soon(has_counted)
+        assert 0 <= before.cache_usage <= 1
+        assert b"# TYPE " in before.metrics
+        assert b"process_" not in before.metrics  # the agent has these names for its own process
+
+    async def test_the_list_of_models_names_the_fleet_and_its_adapter(self, engine):
+        request = Lookup(
+            method="GET", path=MODELS_PATH, body=b"", adapter_names=(), current_adapter_name="step-1"
+        )
+        async with engine.look_up(request) as reply:
+            models = json.loads(reply.translate(await reply.response.read()))["data"]
+
+        assert (models[0]["id"], models[-1]["id"]) == ("policy", "step-1")
+
+    async def test_the_server_info_is_that_of_one_server(self, engine):
+        config = (await engine.server_info())["vllm_config"]
+
+        assert config["parallel_config"]["data_parallel_size"] == 1
+        assert config["model_config"]["max_model_len"] > len(PROMPT)
+
+    async def test_a_driver_never_reaches_the_process_that_follows_its_own(self, replica, engine, staged):
+        await load(engine, *staged)
+        assert await engine.end()
+        successor = await replica.engine()
+
+        assert (await successor.describe()).digest == BASE_DIGEST
+        for call in (engine.watch_health, engine.resume, lambda: complete(engine)):
+            with pytest.raises(EngineError, match="restarted"):
+                await call()
+
+    @pytest.mark.parametrize(("level", "kept"), [(1, BASE_DIGEST), (2, None)])
+    async def test_only_a_sleep_of_level_1_keeps_the_proof(self, engine, level, kept):
+        sleep_mode = ability_or_skip(engine.sleep_mode)
+        before = await complete(engine)
+        assert await sleep_mode.sleep(level) == kept
+        assert (await engine.describe()).may_be_asleep
+
+        await sleep_mode.wake(WEIGHTS)
+        if not kept:
+            await engine.load(BASE_DIGEST, None, TIMEOUT)
+        await sleep_mode.wake(KV_CACHE)
+
+        assert not (await engine.describe()).may_be_asleep
+        assert (await complete(engine)).tokens == before.tokens
+
+    async def test_preparing_writes_nothing_and_an_audit_passes_on_true_weights(self, engine, staged):
+        preparer = ability_or_skip(engine.preparer)
+        await soon(lambda: preparer.prepare("preparation", *staged), TIMEOUT)
+        await engine.run_probe(self.probe_for(0), TIMEOUT)
+
+        await load(engine, *staged)
+        await soon(lambda: preparer.prepare("audit", *staged), TIMEOUT)
+        await engine.run_probe(self.probe_for(1), TIMEOUT)
+
+    async def test_a_finished_transfer_leaves_the_engine_with_the_trainers_weights(self, engine):
+        weight_transfer = ability_or_skip(engine.weight_transfer)
+        await engine.pause()
+        await self.send_weights(weight_transfer, 1)
+        await weight_transfer.finish("transferred", TIMEOUT)
+        await engine.resume()
+
+        assert (await engine.describe()).digest == "transferred"
+        await engine.run_probe(self.probe_for(1), TIMEOUT)

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from rollout_fleet import WeightVersion
+from rollout_fleet import Probe, WeightVersion
 
 TOLERANCE = 1e-3
 
@@ -25,7 +25,8 @@ _CHAT_TEMPLATE = (
 
 @cache
 def build_model(seed, family="llama"):
-    """The weights are large enough for two seeds to disagree on every token. Seed 0 is the base model."""
+    """Returns a model. Seed 0 is the base, and any two seeds disagree on every token."""
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
     config = AutoConfig.for_model(
         family,
         head_dim=32,
@@ -40,18 +41,14 @@ def build_model(seed, family="llama"):
         tie_word_embeddings=True,
         bos_token_id=0,
         eos_token_id=1,
-        **(
-            {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-            if "moe" in family
-            else {}
-        ),
+        **(experts if "moe" in family else {}),
     )
     torch.manual_seed(seed)
     return AutoModelForCausalLM.from_config(config).eval()
 
 
 def stepped(model):
-    """A copy in which 1% of every parameter has moved, by enough for one missed step to show."""
+    """Returns a copy in which 1% of every parameter has moved, by enough for one missed step to show."""
     model = copy.deepcopy(model)
     with torch.no_grad():
         for parameter in model.parameters():
@@ -60,7 +57,7 @@ def stepped(model):
 
 
 def with_adapter(model, seed, **settings):
-    """A copy under a LoRA adapter that is large enough to change every token."""
+    """Returns a copy under a LoRA adapter that is large enough to change every token."""
     from peft import LoraConfig, get_peft_model
 
     torch.manual_seed(seed)
@@ -70,6 +67,13 @@ def with_adapter(model, seed, **settings):
         if "lora_B" in name:
             parameter.data.normal_(std=0.1)
     return adapted
+
+
+def probe_of(model):
+    """Returns a probe that only this model's weights pass."""
+    tokens = torch.arange(2, 66)
+    logprobs = model(tokens[None]).logits[0, :-1].log_softmax(-1).gather(-1, tokens[1:, None])
+    return Probe(tokens, logprobs.squeeze(-1), tolerance=0.01)
 
 
 def save_model(folder, seed, ships_head=False, family="llama"):
@@ -95,18 +99,16 @@ def save_model(folder, seed, ships_head=False, family="llama"):
 
 
 def logprob_error(trajectory, seeds: dict[WeightVersion, int | torch.nn.Module]):
-    """The largest gap between a token's logprob and that of a cold model with the weights that label it."""
+    """Returns the largest gap between a token's logprob and that of the model which its label names."""
     tokens = torch.tensor([trajectory.token_ids])
     reference = {}
     for version in set(trajectory.versions) - {None}:
         model = build_model(seeds[version]) if isinstance(seeds[version], int) else seeds[version]
         with torch.no_grad():
             reference[version] = model(tokens).logits[0].log_softmax(-1)
-    return max(
-        abs(
-            reference[version][position - 1, trajectory.token_ids[position]].item()
-            - trajectory.logprobs[position]
-        )
+    gaps = [
+        abs(reference[version][position - 1, tokens[0, position]].item() - trajectory.logprobs[position])
         for position, version in enumerate(trajectory.versions)
         if version is not None
-    )
+    ]
+    return max(gaps)

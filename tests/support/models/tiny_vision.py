@@ -13,7 +13,7 @@ from tests.support.models.tiny_llama import build_model, save_model
 
 SIDE, PATCH = 32, 2
 IMAGE_TOKEN, PICTURE_TOKENS = 258, 64
-"""The token stands in a prompt so many times for each picture."""
+"""Each picture stands in a prompt as this token, so many times over."""
 
 _SPECIAL_TOKENS = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
 _CHAT_TEMPLATE = (
@@ -59,7 +59,7 @@ def save_vision_model(folder, seed=0):
 
 
 def pixels(seed):
-    """Rows of RGB values, at the size that the model takes, so that nothing resamples them."""
+    """Returns rows of RGB values, at the size that the model takes, so that nothing resamples them."""
     generator = torch.Generator().manual_seed(seed)
     return torch.randint(256, (SIDE, SIDE, 3), dtype=torch.uint8, generator=generator)
 

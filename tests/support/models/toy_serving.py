@@ -4,8 +4,8 @@ import torch
 
 from rollout_fleet import Probe
 from tests.support.generating import sample
+from tests.support.models.toy_tokens import cold_tokens, fingerprint, prompt_logprobs
 from tests.support.models.toy_weights import toy_tensors
-from tests.support.simulated_engine import cold_tokens, fingerprint, prompt_logprobs
 
 _PROBE_TOKENS = list(range(3, 20))
 

@@ -1,5 +1,0 @@
-from tests.support.contracts.engine_contract import EngineContract
-
-
-class TestSimulatedEngine(EngineContract):
-    pass
