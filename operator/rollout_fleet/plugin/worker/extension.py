@@ -10,7 +10,7 @@ from rollout_fleet.plugin.worker.cpu_engine import allocate_stage_input, keep_se
 from rollout_fleet.plugin.worker.rank import Rank
 from rollout_fleet.plugin.worker.startup_failure import StartupFailureHandler
 from rollout_fleet.protocol.engine import FAILURE_FILE_VARIABLE, RankReply
-from rollout_fleet.runtime.logs import hide_secrets
+from rollout_fleet.runtime.redaction import hide_secrets
 
 log = logging.getLogger("vllm.rollout_fleet")
 

@@ -8,7 +8,7 @@ import contextlib
 import logging
 from pathlib import Path
 
-from rollout_fleet.runtime.logs import hide_secrets
+from rollout_fleet.runtime.redaction import hide_secrets
 
 _MAX_CHARACTERS = 1000
 
