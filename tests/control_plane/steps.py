@@ -1,6 +1,6 @@
 """Steps and checks that the tests of this tier share."""
 
-from tests.support.simulated_engine import cold_tokens
+from tests.support.models.toy_tokens import cold_tokens
 
 REPLICAS = "app.kubernetes.io/component=replica"
 COMPLETE = ("Complete", "Served")

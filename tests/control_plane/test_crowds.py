@@ -8,7 +8,7 @@ import pytest
 from rollout_fleet.agent.engine.vllm.api import VllmApi
 from rollout_fleet.protocol.http import COMPLETIONS_PATH, bearer
 from rollout_fleet.runtime.open_files import allow_open_files
-from tests.support.contracts.engine_contract import sample
+from tests.support.generating import sample
 from tests.support.models.toy_serving import assert_true_labels
 from tests.support.models.toy_weights import save_toy
 from tests.support.rig import TOKEN, Rig

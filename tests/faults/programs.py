@@ -19,8 +19,9 @@ from rollout_fleet.runtime.logs import configure_logging
 from rollout_fleet.runtime.process import serve
 from tests.faults.history import Published
 from tests.faults.planted import BUGS
+from tests.support.models.toy_tokens import fingerprint, prompt_logprobs
 from tests.support.models.toy_weights import save_toy, toy_tensors
-from tests.support.simulated_engine import SimulatedEngine, fingerprint, prompt_logprobs
+from tests.support.simulated_engine import SimulatedEngine
 
 VERSIONS_OF_A_TRAINER = 1000
 _LACKS_A_TENSOR, _FAILS_ITS_PROBE = "it lacks a tensor", "it fails its probe"

@@ -28,9 +28,9 @@ from tests.faults.load import (
     record_syncs,
 )
 from tests.support.kubectl import RUNNING, fleet_manifest, sync_manifest
+from tests.support.models.toy_tokens import fingerprint, token_for
 from tests.support.models.toy_weights import save_toy, toy_tensors
 from tests.support.processes import loopback_address
-from tests.support.simulated_engine import fingerprint, token_for
 from tests.support.waiting import soon
 
 _PEER_READS = b"GET " + OFFER_PATH.rpartition("/")[0].encode()

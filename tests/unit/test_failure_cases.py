@@ -15,10 +15,10 @@ from rollout_fleet.protocol.pod_group import NodeRank
 from rollout_fleet.protocol.replica import DRAIN_PATH, READY_PATH
 from tests.support.generating import chunks_of, sample
 from tests.support.models.toy_serving import assert_serves, has_made, hold_at
+from tests.support.models.toy_tokens import cold_tokens
 from tests.support.models.toy_weights import toy_tensors
 from tests.support.processes import free_port
 from tests.support.rig import TOKEN
-from tests.support.simulated_engine import cold_tokens
 from tests.support.waiting import soon
 from tests.unit.agent.pods import pod_spec
 from tests.unit.gateway.calls import post

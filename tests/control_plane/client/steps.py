@@ -4,8 +4,8 @@ import torch
 from typer.testing import CliRunner
 
 from rollout_fleet.cli.main import app
+from tests.support.models.toy_tokens import fingerprint
 from tests.support.models.toy_weights import toy_tensors
-from tests.support.simulated_engine import fingerprint
 
 
 def weights(seed):

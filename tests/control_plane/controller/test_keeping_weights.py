@@ -2,8 +2,8 @@
 
 import re
 
+from tests.support.models.toy_tokens import cold_tokens
 from tests.support.models.toy_weights import save_toy
-from tests.support.simulated_engine import cold_tokens
 from tests.support.waiting import eventually
 
 EDIT = {"spec": {"engine": {"maxNumSeqs": 64}}}

@@ -12,9 +12,9 @@ from rollout_fleet.client.trainer.weights_source import Source
 from rollout_fleet.weights.store.paths import open_store
 from rollout_fleet.weights.store.process_group import ProcessGroup
 from tests.control_plane.steps import REPLICAS, served, uids
+from tests.support.models.toy_tokens import cold_tokens
 from tests.support.models.toy_weights import save_toy
 from tests.support.processes import ROOT
-from tests.support.simulated_engine import cold_tokens
 from tests.support.waiting import eventually
 
 SHAPES = ROOT / "docs/examples/shapes"

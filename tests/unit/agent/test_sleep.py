@@ -7,8 +7,8 @@ import pytest
 from rollout_fleet import Probe, WeightVersion
 from rollout_fleet.api.rollout_replica import FleetState, PausePolicy
 from tests.support.generating import sample, start_generating
+from tests.support.models.toy_tokens import cold_tokens, fingerprint, prompt_logprobs
 from tests.support.models.toy_weights import save_toy, toy_tensors
-from tests.support.simulated_engine import cold_tokens, fingerprint, prompt_logprobs
 
 pytestmark = pytest.mark.virtual_time
 

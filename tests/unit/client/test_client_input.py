@@ -9,7 +9,7 @@ from rollout_fleet import Fleet, FleetError, WeightVersion
 from rollout_fleet.client.publish.options import check_sync
 from rollout_fleet.client.sampling.parameters import as_prompts
 from tests.support.contents import bytes_of, copy_of
-from tests.support.simulated_engine import cold_tokens
+from tests.support.models.toy_tokens import cold_tokens
 
 CHAT = [{"role": "user", "content": "Hi"}]
 

@@ -14,8 +14,8 @@ from rollout_fleet.controller.backend import BackendError, Blocked
 from rollout_fleet.runtime import clock
 from tests.support.contracts.backend_contract import FleetStoreContract, PodProviderContract
 from tests.support.memory_backend import MemoryApiServer, MemoryStore, RigPodProvider, running_operator
+from tests.support.models.toy_tokens import cold_tokens
 from tests.support.models.toy_weights import save_toy
-from tests.support.simulated_engine import cold_tokens
 from tests.support.waiting import soon
 
 pytestmark = pytest.mark.virtual_time

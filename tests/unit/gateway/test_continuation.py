@@ -13,7 +13,7 @@ from rollout_fleet.gateway.continuation.request import GenerationRequest
 from rollout_fleet.protocol.http import BadRequest
 from tests.support.generating import sample, start_generating
 from tests.support.models.toy_serving import assert_true_labels
-from tests.support.simulated_engine import cold_tokens, text_of
+from tests.support.models.toy_tokens import cold_tokens, text_of
 from tests.support.waiting import soon
 from tests.unit.gateway.calls import post
 

@@ -10,7 +10,7 @@ import pytest
 from rollout_fleet.api.rollout_replica import FleetState
 from rollout_fleet.gateway.guards import slow_callers
 from tests.support.generating import chunks_of, sample
-from tests.support.simulated_engine import cold_tokens
+from tests.support.models.toy_tokens import cold_tokens
 from tests.support.waiting import soon
 
 pytestmark = pytest.mark.virtual_time

@@ -14,7 +14,7 @@ import torch
 from rollout_fleet import Fenced, Fleet, FleetError, SyncFailed, WeightVersion
 from rollout_fleet.api.rollout_replica import FleetState
 from tests.support.models.toy_serving import assert_true_labels, model
-from tests.support.simulated_engine import text_of
+from tests.support.models.toy_tokens import text_of
 from tests.support.waiting import soon
 
 SLOTS = 8

@@ -14,9 +14,9 @@ from rollout_fleet.protocol.keys import derive_drain_key
 from rollout_fleet.protocol.replica import DRAIN_PATH
 from tests.support.generating import chunks_of
 from tests.support.models.toy_serving import has_made, hold_at
+from tests.support.models.toy_tokens import cold_tokens
 from tests.support.processes import Process, free_port
 from tests.support.rig import API_KEY, TOKEN
-from tests.support.simulated_engine import cold_tokens
 from tests.support.waiting import soon
 
 PRE_STOP = bearer(derive_drain_key(TOKEN))

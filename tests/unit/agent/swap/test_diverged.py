@@ -9,8 +9,8 @@ from rollout_fleet.agent.replica import Replica
 from rollout_fleet.api.rollout_replica import KV_CACHE, WEIGHTS, FleetState, PausePolicy
 from tests.support.generating import sample, start_generating
 from tests.support.models.toy_serving import assert_serves, assert_true_labels
+from tests.support.models.toy_tokens import fingerprint
 from tests.support.models.toy_weights import toy_tensors
-from tests.support.simulated_engine import fingerprint
 
 pytestmark = pytest.mark.virtual_time
 

@@ -9,8 +9,8 @@ from rollout_fleet import WeightVersion
 from rollout_fleet.agent.swap import RESET_SECONDS
 from tests.support.generating import sample, start_generating
 from tests.support.models.toy_serving import assert_serves, assert_true_labels
+from tests.support.models.toy_tokens import cold_tokens
 from tests.support.models.toy_weights import save_toy
-from tests.support.simulated_engine import cold_tokens
 from tests.support.waiting import soon
 
 pytestmark = pytest.mark.virtual_time
