@@ -38,6 +38,8 @@ API_KEY = "the-fleet's-api-key"
 
 
 class Server:
+    """An application on a loopback port. It can stop listening, and listen again on the same port."""
+
     async def start(self, app, host="127.0.0.1", port=0):
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
         await self._runner.setup()
@@ -63,6 +65,8 @@ class Server:
 
 
 class RigReplica:
+    """A real agent, which the test gives its spec as the operator would."""
+
     def __init__(self, rig, engine_url, ranks, stage, followers):
         self._rig = rig
         self._settings = {"engine_url": engine_url, "ranks": ranks, "stage": stage, "store": rig.store_uri}
@@ -82,21 +86,20 @@ class RigReplica:
 
     async def sleep(self, level=2, asleep=(WEIGHTS, KV_CACHE), **changes):
         await self.direct(state=FleetState.ASLEEP, asleep=asleep, sleep_level=level, **changes)
-        return await self.until(lambda agent_status: agent_status.state is FleetState.ASLEEP)
+        return await self.until(lambda status: status.state is FleetState.ASLEEP)
 
     async def wake(self, **changes):
         await self.direct(state=FleetState.SERVING, asleep=(), **changes)
-        return await self.until(
-            lambda agent_status: agent_status.state is FleetState.SERVING and not agent_status.swapping
-        )
+        return await self.until(lambda status: status.state is FleetState.SERVING and not status.swapping)
 
     async def engine(self):
-        """A driver of the test's own, beside the agent's."""
+        """Returns a driver of the test's own, beside the agent's."""
         return await VllmEngine.connect(
             self._rig.session, self._settings["engine_url"], self._settings["ranks"]
         )
 
     async def direct(self, generation=None, **changes):
+        """Pushes the agent's spec, with some of its fields changed."""
         self.agent_spec = replace(self.agent_spec, **changes)
         body = msgspec.json.encode(Push(generation or next(self._generation), self.agent_spec))
         async with self._rig.session.put(
@@ -109,9 +112,11 @@ class RigReplica:
             return msgspec.json.decode(await reply.content.readline(), type=AgentStatus)
 
     async def until(self, condition):
+        """Returns the first status of the agent for which `condition` holds."""
+
         async def probe():
-            agent_status = await self.agent_status()
-            return condition(agent_status) and agent_status
+            status = await self.agent_status()
+            return condition(status) and status
 
         try:
             return await soon(probe, self._rig.patience, 0.01)
@@ -119,26 +124,26 @@ class RigReplica:
             raise AssertionError(f"The agent stayed at {await self.agent_status()}") from None
 
     async def offer(self, update):
-        """Stages a candidate, and returns the report that says how that went."""
+        """Stages a candidate, and returns the status that says how that went."""
         await self.direct(candidate=update, may_swap_to=None)
-        return await self.until(
-            lambda agent_status: update.id in agent_status.staged or update.id in agent_status.failures
-        )
+        return await self.until(lambda status: update.id in status.staged or update.id in status.failures)
 
     async def swap(self, update):
+        """Lets the replica try an update, and makes it the target if that works. Returns the status."""
         await self.direct(candidate=update, may_swap_to=update.id)
-        agent_status = await self.until(
-            lambda agent_status: (
-                not agent_status.swapping
-                and (agent_status.serving == update.version or update.id in agent_status.failures)
+        status = await self.until(
+            lambda status: (
+                not status.swapping and (status.serving == update.version or update.id in status.failures)
             )
         )
-        if agent_status.serving == update.version:
-            await self.direct(target=agent_status.proven, candidate=None, may_swap_to=None)
-        return agent_status
+        if status.serving == update.version:
+            await self.direct(target=status.proven, candidate=None, may_swap_to=None)
+        return status
 
 
 class Rig:
+    """A fleet's replicas, its gateways and its weight store. `patience` is how long `until` waits."""
+
     def __init__(self, folder, patience=10, store_uri=None):
         self.patience = patience
         self.store = folder / "store"
@@ -163,7 +168,7 @@ class Rig:
         await self._cleanup.aclose()
 
     async def add_replica(self, engine_url=None, ranks=1, serve=True, followers=(), **simulation):
-        """Without `engine_url`, its engine is simulated."""
+        """Returns a new replica, in rotation if it is to `serve`. Without `engine_url` it is simulated."""
         simulated = None if engine_url else SimulatedEngine(**simulation)
         if simulated:
             engine_url = (await self.serve(simulated.build_app())).url
@@ -176,11 +181,11 @@ class Rig:
         self._cleanup.push_async_callback(replica.server.stop)
         if serve:
             await replica.direct()
-            await replica.until(lambda agent_status: agent_status.in_rotation and not agent_status.swapping)
+            await replica.until(lambda status: status.in_rotation and not status.swapping)
         return replica
 
     async def add_gateway(self, auth=GatewayAuth.CONTROL, token=TOKEN):
-        """Returns a client that is connected to it."""
+        """Starts a gateway, which becomes `self.gateway`, and returns a client of it."""
 
         async def discover():
             return [replica.server.url for replica in self.replicas]
@@ -194,7 +199,7 @@ class Rig:
         return await fleet.begin(model, **options)
 
     async def write(self, model, number, policy="Recompute", probe=None, adapter=False):
-        """As a trainer would. Returns the release that the operator would make of it."""
+        """Stores a version as a trainer would, and returns the update that the operator would make of it."""
 
         def write():
             contents = self.publisher.copy(Source(model, adapter=adapter), probe)
@@ -206,13 +211,13 @@ class Rig:
         return self.update(number, policy, uri=source.uri, digest=source.digest)
 
     async def publish(self, replica, model, number, policy="Recompute", probe=None, adapter=False):
-        """Returns the record of the swap."""
-        agent_status = await replica.swap(await self.write(model, number, policy, probe, adapter))
-        assert agent_status.serving == WeightVersion(1, number), agent_status.failures
-        return agent_status.last_swap
+        """Stores a version and has one replica swap to it. Returns the record of the swap."""
+        status = await replica.swap(await self.write(model, number, policy, probe, adapter))
+        assert status.serving == WeightVersion(1, number), status.failures
+        return status.last_swap
 
     def update(self, number, policy="Recompute", **fields):
-        """For the weights in `rig.store / str(number)`."""
+        """Returns the update for the weights in `rig.store / str(number)`."""
         uri = f"file://{self.store / str(number)}"
         update = WeightUpdate(
             f"release-{number}", WeightVersion(1, number), uri, None, InFlightPolicy(policy)

@@ -7,7 +7,7 @@ from rollout_fleet.runtime import clock
 
 
 def eventually(probe, timeout=60, interval=0.1):
-    """Returns the first true result of `probe`."""
+    """Calls `probe` until its result is true, and returns that."""
     deadline = clock.monotonic() + timeout
     while not (result := probe()):
         assert clock.monotonic() < deadline, f"Still {result!r} after {timeout} s: {_source(probe)}"
@@ -16,7 +16,7 @@ def eventually(probe, timeout=60, interval=0.1):
 
 
 async def soon(probe, timeout=10, interval=0.005):
-    """As `eventually`, for a plain or an async probe."""
+    """Does what `eventually` does without blocking the event loop. `probe` may be async."""
     deadline = clock.monotonic() + timeout
     while True:
         result = probe()

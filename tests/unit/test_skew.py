@@ -11,11 +11,12 @@ from tests.support.processes import ROOT
 from tests.support.rig import TOKEN
 
 SAMPLE = json.loads((ROOT / "tests/unit/samples/report-0.1.json").read_text())
-"""It holds a directive too."""
+"""An older agent's status, which holds the spec that it was given too."""
 _MAPS = ("staged", "failures", "step_seconds")
 
 
 def from_next_release(message, is_map=False):
+    """Returns the message with a field that nobody knows yet in each of its objects."""
     if not isinstance(message, dict):
         return message
     fields = {name: from_next_release(value, name in _MAPS) for name, value in message.items()}
@@ -23,23 +24,24 @@ def from_next_release(message, is_map=False):
 
 
 def fields_of(message, path=""):
+    """Returns the path of every field, at any depth."""
     inner = message.items() if isinstance(message, dict) else ()
     return {path}.union(*(fields_of(value, f"{path}/{name}") for name, value in inner))
 
 
-def test_the_last_releases_report_is_understood_and_no_field_that_it_reads_is_gone():
-    agent_status = msgspec.convert(SAMPLE, AgentStatus)
+def test_the_last_releases_status_is_understood_and_no_field_that_it_reads_is_gone():
+    status = msgspec.convert(SAMPLE, AgentStatus)
 
-    assert (agent_status.serving, agent_status.agent_spec.may_swap_to) == (WeightVersion(1, 7), "uid-8")
-    assert fields_of(SAMPLE) <= fields_of(msgspec.to_builtins(agent_status))
-    assert msgspec.convert(from_next_release(SAMPLE), AgentStatus) == agent_status
+    assert (status.serving, status.agent_spec.may_swap_to) == (WeightVersion(1, 7), "uid-8")
+    assert fields_of(SAMPLE) <= fields_of(msgspec.to_builtins(status))
+    assert msgspec.convert(from_next_release(SAMPLE), AgentStatus) == status
 
 
-async def test_an_agent_follows_a_directive_of_the_next_release(rig, replica, save_weights):
+async def test_an_agent_follows_a_spec_of_the_next_release(rig, replica, save_weights):
     update = save_weights(1)
     push = {"sequence": 100, "directive": msgspec.to_builtins(AgentSpec(update, may_swap_to=update.id))}
     url = replica.server.url + AGENT_SPEC_PATH
     async with rig.session.put(url, json=from_next_release(push), headers=bearer(TOKEN)) as reply:
         assert reply.status == 204
 
-    await replica.until(lambda agent_status: agent_status.serving == update.version)
+    await replica.until(lambda status: status.serving == update.version)

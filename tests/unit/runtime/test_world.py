@@ -7,12 +7,14 @@ import threading
 from random import Random
 
 import pytest
+from aiohttp import web
 
 from rollout_fleet.protocol.http import bearer
 from rollout_fleet.protocol.stats import LOAD_PATH
 from rollout_fleet.runtime import clock, network, randomness, threads
+from rollout_fleet.runtime.http.server import serving_page
 from rollout_fleet.runtime.world import World
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, free_port
 from tests.support.rig import TOKEN, Rig
 from tests.unit.gateway.calls import connect, post
 
@@ -36,7 +38,7 @@ class SkewedClock:
 
 
 class WatchedNetwork(network.SystemNetwork):
-    """Notes each port that is dialled."""
+    """Notes each port that is dialled or listened on."""
 
     def __init__(self):
         self.ports = set()
@@ -51,6 +53,10 @@ class WatchedNetwork(network.SystemNetwork):
 
         connector.connect = note_and_connect
         return connector
+
+    async def listen(self, accept, host, port):
+        self.ports.add(port)
+        return await super().listen(accept, host, port)
 
 
 class WatchedThreads(threads.SystemThreads):
@@ -99,6 +105,16 @@ async def test_an_agent_and_a_gateway_each_dial_through_their_own_network(rig):
     assert (await post(rig, LONG_RESPONSE))[0] == 200
     assert gateways.ports == {replica.server.port}
     assert len(agents.ports - gateways.ports) == len(agents.ports) == 1  # its engine's
+
+
+async def test_a_server_listens_on_its_own_worlds_network(rig):
+    watched, port = WatchedNetwork(), free_port()
+    with World(network=watched).entered():
+        async with serving_page("/", web.Response, "127.0.0.1", port):
+            async with rig.session.get(f"http://127.0.0.1:{port}/") as response:
+                assert response.ok
+
+    assert watched.ports == {port}
 
 
 async def test_an_agent_stages_weights_on_its_own_worlds_threads(rig, save_weights):
