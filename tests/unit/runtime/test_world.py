@@ -110,9 +110,9 @@ async def test_an_agent_and_a_gateway_each_dial_through_their_own_network(rig):
 async def test_a_server_listens_on_its_own_worlds_network(rig):
     watched, port = WatchedNetwork(), free_port()
     with World(network=watched).entered():
-        async with serving_page("/", web.Response, "127.0.0.1", port):
-            async with rig.session.get(f"http://127.0.0.1:{port}/") as response:
-                assert response.ok
+        page = serving_page("/", web.Response, "127.0.0.1", port)
+        async with page, rig.session.get(f"http://127.0.0.1:{port}/") as response:
+            assert response.ok
 
     assert watched.ports == {port}
 
