@@ -1,4 +1,4 @@
-"""The queue in a folder: reading, samplers, staleness, room, and the end of a partition."""
+"""Reading a queue: its tasks and samplers, staleness, backpressure, and the end of a partition."""
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path

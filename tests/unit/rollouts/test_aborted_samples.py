@@ -19,6 +19,8 @@ from tests.support.models.toy_weights import LAYOUT
 from tests.support.simulated_engine import cold_tokens, text_of
 from tests.support.waiting import soon
 
+pytestmark = pytest.mark.virtual_time
+
 BASE = WeightVersion(0, 0)
 
 
@@ -149,6 +151,7 @@ class ScriptedEngine:
         )
 
 
+@pytest.mark.virtual_time(False)
 @settings(max_examples=400, deadline=None, derandomize=True, database=None)
 @given(
     script=st.text("ab€", min_size=8, max_size=12).map(str.encode),

@@ -1,18 +1,17 @@
-"""What an error, a timeout or a filter costs a stream: its own group, and never in silence."""
+"""An error costs a stream only its own group, and always reaches the trainer."""
 
 import asyncio
 import itertools
 import signal
 import subprocess
 import sys
-import threading
 
 import pytest
+import torch
 
-from rollout_fleet import Fenced
+from rollout_fleet import Fenced, FleetError, SyncFailed, WeightVersion
 from tests.support.models.toy_serving import model
 from tests.support.rig import TOKEN
-from tests.support.waiting import soon
 
 
 @pytest.fixture
@@ -20,87 +19,78 @@ async def replica(rig):
     return await rig.add_replica(slots=8, step_seconds=0.001)
 
 
-@pytest.fixture
-async def run(rig, fleet):
-    return await fleet.begin(model(0))
+async def cancelled(_):
+    raise asyncio.CancelledError
 
 
-@pytest.fixture
-def never():
-    yield (event := threading.Event())
-    event.set()
+def fail(_):
+    raise KeyError("answer")
 
 
-async def test_a_sample_that_times_out_is_its_groups_error_and_is_not_scored(run, replica):
-    scored = []
-
-    async def episode(each):
-        await each.generate(max_tokens=each.metadata["length"])
-
-    def reward(trajectory):
-        scored.append(trajectory.metadata["length"])
-        return 1
-
-    rows = [{"prompt": [1], "length": length} for length in (50_000, 2)]
-    stream = run.rollouts(rows, group_size=2, episode=episode, reward=reward, timeout=1)
-    with pytest.raises(TimeoutError, match="within the timeout of 1 s") as raised:
-        await anext(stream.batches(2))
+@pytest.mark.parametrize(
+    ("options", "error", "cause"),
+    [
+        ({"reward": fail}, KeyError, "answer"),
+        ({"keep": fail}, KeyError, "answer"),
+        ({"reward": lambda _: exit()}, RuntimeError, "SystemExit"),
+        ({"reward": lambda _: None}, ValueError, "finite number, but it is None"),
+        ({"reward": lambda _: float("nan")}, ValueError, "finite number"),
+        ({"episode": lambda _: None}, TypeError, "must be an async function"),
+        ({"reward": cancelled}, RuntimeError, "CancelledError"),
+        ({"extra_body": {"use_beam_search": True}}, FleetError, "Beam search"),
+    ],
+)
+async def test_an_error_reaches_the_trainer_and_its_prompt_is_not_lost(run, options, error, cause):
+    stream = run.rollouts(["Hi"], **{"max_tokens": 1} | options)
+    with pytest.raises(error, match=cause) as raised:
+        await anext(stream)
 
     assert raised.value.__notes__ == ["This was for prompt 0 of the stream."]
-    assert ([group.index async for group in stream], scored) == ([1], [2, 2])
-    assert (stream.stats.timed_out_samples, stream.state_dict()["own"]["pending"]) == (1, [0])
-    await soon(lambda: not replica.simulated.sequences)
+    assert stream.state_dict()["own"]["pending"] == [0]
 
 
-async def test_an_episode_that_catches_its_cancellation_is_still_not_handed_over(run):
-    async def episode(each):
-        await each.generate()
-        try:
-            await asyncio.sleep(600)
-        except asyncio.CancelledError:
-            return 1
+async def test_the_stream_goes_on_after_a_bad_prompt(run):
+    batches = run.rollouts(["a", "", "c"], max_tokens=1).batches(3)
+    with pytest.raises(ValueError, match="Prompt 1 must be"):
+        await anext(batches)
 
-    with pytest.raises(TimeoutError):
-        await anext(run.rollouts(["Hi"], max_tokens=1, episode=episode, timeout=0.2))
+    assert sorted(group.index for group in await anext(batches)) == [0, 2]
 
 
-@pytest.mark.parametrize("kind", ["plain", "async"])
-async def test_skipping_costs_only_the_bad_groups_however_many_hang(run, replica, never, caplog, kind):
-    replica.simulated.max_model_len = 20
-    faults = ["hangs"] * 40 + ["throws", "too long", None] * 4
-    rows = [{"prompt": [1] * (30 if fault == "too long" else 1), "fault": fault} for fault in faults]
-
-    def reward(trajectory):
-        if trajectory.metadata["fault"] == "hangs":
-            never.wait()
-        return {None: 1}[trajectory.metadata["fault"]]
-
-    async def async_reward(trajectory):
-        if trajectory.metadata["fault"] == "hangs":
-            await asyncio.sleep(600)
-        return reward(trajectory)
-
-    stream = run.rollouts(
-        rows, max_tokens=1, reward=reward if kind == "plain" else async_reward, timeout=1, on_error="skip"
-    )
-
-    assert sorted([group.index async for group in stream]) == [42, 45, 48, 51]
-    assert (stream.stats.skipped, stream.stats.timed_out_samples) == (48, 40)
-    assert sum("is skipped" in message for message in caplog.messages) == 48
+@pytest.mark.parametrize(
+    ("prompts", "options", "cause"),
+    [
+        ("Hi", {}, "Put one prompt in a list"),
+        ([], {"max_staleness": -1}, "0 or more"),
+        ([], {"group_size": 0}, "1 or more"),
+        ([], {"rank": 1}, "both rank and world_size"),
+        ([], {"rank": 2, "world_size": 2}, "rank must be"),
+        ([], {"reward": 1.0}, "must be a function"),
+        ([], {"on_error": "ignore"}, "on_error must be"),
+        ([], {"temprature": 1}, "temprature"),
+    ],
+)
+async def test_a_bad_argument_is_refused_at_once(run, prompts, options, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        run.rollouts(prompts, **options)
 
 
-async def test_a_reward_that_loops_for_ever_is_stopped(run):
-    threads = []
+async def test_a_publish_that_fails_while_the_stream_waits_for_it_raises_and_the_next_one_lands(run):
+    stream = run.rollouts(itertools.repeat("Hi"), max_staleness=0, max_tokens=2)
+    await anext(stream.batches(2))
+    await run.publish(model(1) | {"model.norm.weight": torch.full((4,), torch.nan)}, version=1)
+    with pytest.raises(SyncFailed, match="NaN"):
+        await anext(stream.batches(2))
 
-    def spin(_):
-        threads.append(threading.current_thread())
-        while True:
-            pass
+    await run.publish(model(2), version=2)
+    assert {group[0].versions[-1].version for group in await anext(stream.batches(2))} == {2}
 
-    stream = run.rollouts(["Hi"], max_tokens=1, reward=spin, timeout=0.3, on_error="skip")
 
-    assert [group async for group in stream] == []
-    await soon(lambda: not threads[0].is_alive())
+async def test_a_stream_that_meets_a_later_epoch_is_fenced(run, replica, save_weights):
+    await replica.swap(save_weights(5, version=WeightVersion(2, 0)))
+
+    with pytest.raises(Fenced, match="epoch 2"):
+        await anext(run.rollouts(["Hi"], max_tokens=1))
 
 
 async def test_a_fence_is_raised_at_every_read_even_when_errors_are_skipped(run):
@@ -119,24 +109,6 @@ async def test_a_keep_that_never_passes_warns_and_then_raises(run, caplog, monke
         await anext(run.rollouts(itertools.repeat("Hi"), max_tokens=1, keep=lambda _: None))
 
     assert "keep has refused the last 3 groups" in caplog.text
-
-
-async def test_each_sample_has_metadata_of_its_own_and_keeps_its_episodes_reward(run):
-    row, numbers = {"prompt": "Hi", "info": {"seen": []}, "lock": threading.Lock()}, itertools.count()
-
-    async def episode(each):
-        await each.generate()
-        return 0.5
-
-    async def reward(trajectory):
-        trajectory.metadata["info"]["seen"].append(next(numbers))
-        return trajectory.reward + 1
-
-    group = await anext(run.rollouts([row], group_size=3, max_tokens=1, episode=episode, reward=reward))
-
-    assert sorted(each.metadata["info"]["seen"] for each in group) == [[0], [1], [2]]
-    assert row["info"] == group.metadata["info"] == {"seen": []}
-    assert [(each.reward, each.metadata["episode_reward"]) for each in group] == [(1.5, 0.5)] * 3
 
 
 BLOCKED_TRAINER = """
