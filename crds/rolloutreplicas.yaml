@@ -173,8 +173,8 @@ spec:
                 type: integer
               weightsAwake:
                 default: false
-                description: While Asleep, keeps the weights on the GPU, so that syncs land. Only the KV cache stays
-                  freed.
+                description: Keeps the weights on the GPU while Asleep, so that syncs can complete. Only the KV
+                  cache is freed.
                 type: boolean
               engine:
                 properties:

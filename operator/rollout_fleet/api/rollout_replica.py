@@ -106,7 +106,7 @@ class RolloutReplicaSpec(Model):
     sleep_level: int = Field(default=1, ge=1, le=2)
     """How an engine falls asleep: 1 moves its weights to host memory, and 2 drops them."""
     weights_awake: bool = False
-    """While Asleep, keeps the weights on the GPU, so that syncs land. Only the KV cache stays freed."""
+    """Keeps the weights on the GPU while Asleep, so that syncs can complete. Only the KV cache is freed."""
     engine: EngineSpec = EngineSpec()
     """How vLLM runs."""
     weight_store: WeightStore | None = None

@@ -45,7 +45,7 @@ class Workers:
         """Says which fleet's reconcile hangs, if one does. Only a restart of the operator frees it."""
         for key, worker in self._workers.items():
             if worker.is_stuck:
-                return f"A pass over fleet {'/'.join(key)} does not end."
+                return f"A reconcile of fleet {'/'.join(key)} does not end."
         return None
 
     async def aclose(self) -> None:

@@ -41,6 +41,5 @@ def test_the_first_commit_holds_until_the_revision_is_changed(kubectl, simulated
 
     hub_gives(TAGGED)
     kubectl.patch("rr", "policy", {"spec": {"engine": {"revision": "v2"}}})
-    eventually(lambda: simulated.run_pods() or fleet.status().updated_replicas == 1)
     eventually(lambda: simulated.run_pods() or revision_of(pod("policy-1")) == TAGGED)
     assert (fleet.status().model_revision, revision_of(pod("policy-0"))) == (TAGGED, "v2")

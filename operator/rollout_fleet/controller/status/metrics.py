@@ -23,9 +23,9 @@ class FleetMetrics:
         self._fleet: RolloutReplica | None = None
         self._oldest_sync_created: float | None = None
         self._reconciles = Summary(
-            _PREFIX + "reconcile_seconds", "The time of a pass over the fleet.", registry=registry
+            _PREFIX + "reconcile_seconds", "The time of a reconcile of the fleet.", registry=registry
         )
-        self._errors = Counter(_PREFIX + "reconcile_errors", "Passes that failed.", registry=registry)
+        self._errors = Counter(_PREFIX + "reconcile_errors", "Reconciles that failed.", registry=registry)
         self._syncs = Counter(_PREFIX + "syncs", "Syncs that have finished.", ["phase"], registry=registry)
         self._bytes = Counter(
             _PREFIX + "sync_bytes", "Bytes that all replicas fetched.", ["source"], registry=registry
