@@ -81,7 +81,7 @@ class Pipeline:
         builder = HostCopyBuilder(
             checkpoint, self._delta_cache.folder, self._copies, self._layout, lambda: None
         )
-        self._copies.add(*builder.run(self._last.manifest.digest, in_place=True))
+        self._copies.add(*builder.build(self._last.manifest.digest, in_place=True))
 
 
 def as_bytes(state):

@@ -15,9 +15,9 @@ from rollout_fleet.runtime.open_files import allow_open_files
 from tests.benchmarks.support import checkpoints
 from tests.benchmarks.support.memory import anonymous_bytes
 from tests.benchmarks.support.processes import Servers, cpu_seconds
+from tests.benchmarks.support.real_engine import benchmark_vllm
 from tests.benchmarks.support.samples import Samples
 from tests.benchmarks.support.size import sized
-from tests.engine.vllm_process import running_vllm
 from tests.support.processes import free_port
 from tests.support.rig import API_KEY, Rig
 
@@ -143,10 +143,9 @@ async def measure(folder, samples):
         for part in (measure_memory, measure_cpu):
             with Servers(rig, folder) as servers:
                 await part(servers, session, folder, samples)
-        model = checkpoints.model_folder()
         with (
             Servers(rig, folder) as servers,
-            running_vllm(folder, model=model, cache="1G") as vllm,
+            benchmark_vllm(folder, cache="1G") as vllm,
         ):
             await measure_throughput(servers, session, vllm, folder, samples)
 

@@ -14,9 +14,9 @@ import torch
 
 from rollout_fleet.api.rollout_replica import SyncDefaults
 from tests.benchmarks.support import checkpoints
+from tests.benchmarks.support.real_engine import benchmark_vllm
 from tests.benchmarks.support.samples import Samples
 from tests.benchmarks.support.size import sized
-from tests.engine.vllm_process import running_vllm
 from tests.support.models.toy_weights import toy_tensors
 from tests.support.rig import Rig
 
@@ -177,7 +177,7 @@ def run():
         asyncio.run(simulated(Path(folder), samples))
     with (
         tempfile.TemporaryDirectory() as folder,
-        running_vllm(Path(folder), model=checkpoints.model_folder(), cache="1G") as vllm,
+        benchmark_vllm(Path(folder), cache="1G") as vllm,
     ):
         asyncio.run(on_vllm(Path(folder), vllm, states, samples))
 

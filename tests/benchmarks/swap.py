@@ -15,9 +15,9 @@ from rollout_fleet.api.rollout_replica import SyncDefaults
 from tests.benchmarks.support import checkpoints
 from tests.benchmarks.support.memory import anonymous_bytes, folder_bytes, peak_of
 from tests.benchmarks.support.processes import Servers
+from tests.benchmarks.support.real_engine import benchmark_vllm
 from tests.benchmarks.support.samples import Samples
 from tests.benchmarks.support.size import sized
-from tests.engine.vllm_process import running_vllm
 from tests.support.rig import Rig
 from tests.support.waiting import soon
 
@@ -180,7 +180,7 @@ async def measure(samples):
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         memory = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
-        vllm = stack.enter_context(running_vllm(folder, dtype="bfloat16", model=checkpoints.model_folder()))
+        vllm = stack.enter_context(benchmark_vllm(folder, dtype="bfloat16"))
         async with Rig(folder, patience=300) as rig:
             await measure_swaps(rig, vllm, states, memory, samples)
             await measure_agent_memory(rig, vllm, states, memory / "stage", samples)

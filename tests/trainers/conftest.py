@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from tests.control_plane.conftest import admin, installation, kubectl, simulated  # noqa: F401
-from tests.engine.vllm_process import running_vllm
+from tests.engine.conftest import fork_server, start_vllm  # noqa: F401
 from tests.support.models.tiny_llama import save_model
 from tests.support.processes import ROOT, hack_output
 from tests.support.waiting import eventually
@@ -20,21 +20,21 @@ CLIENTS = Path(__file__).with_name("clients")
 
 
 @contextlib.contextmanager
-def started_vllm(folder, **settings):
-    """Yields the engine once it listens. Waiting for it through the fleet's status would cost a core."""
+def listening(starting):
+    """Yields the starting engine once it listens. Waiting for it through the fleet's status would cost a core."""
 
     def listens():
         with socket.socket() as connection:
             return connection.connect_ex((address.hostname, address.port)) == 0
 
-    with running_vllm(folder, **settings) as engine:
+    with starting as engine:
         address = urlsplit(engine.url)
         eventually(listens, 300, 0.5)
         yield engine
 
 
 @pytest.fixture
-def run_client(installation, kubectl, simulated, tmp_path):  # noqa: F811
+def run_client(installation, kubectl, simulated, start_vllm, tmp_path):  # noqa: F811
     """Returns a function that runs a script of `clients/` against a new fleet.
 
     The script runs in the trainers' own environment. The function returns the JSON that it printed last, with
@@ -43,7 +43,7 @@ def run_client(installation, kubectl, simulated, tmp_path):  # noqa: F811
 
     def run(script, **engine_settings):
         model = save_model(simulated.store / "model", 0)
-        with started_vllm(tmp_path, model=model, **engine_settings) as engine:
+        with listening(start_vllm(tmp_path, model=model, **engine_settings)) as engine:
             simulated.real_engine_url = engine.url
             simulated.start(1, bridge=installation.bridge_url, patience=240)
             url = simulated.url.replace("//", f"//run:{new_run_key()}@")
