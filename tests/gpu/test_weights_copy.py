@@ -44,8 +44,8 @@ def nccl_only(tmp_path):
 
 def test_copies_are_queued_into_pinned_memory_and_are_all_done_when_the_copy_returns(monkeypatch):
     state = {f"layer.{number}": torch.randn(1000, 333, device="cuda").T for number in range(8)}
-    room, queued = WeightsCopy(dict.fromkeys(state, "BF16")), []
-    room.fill(Source({name: tensor.cpu() for name, tensor in state.items()}))  # as before model.cuda()
+    copier, queued = WeightsCopy(dict.fromkeys(state, "BF16")), []
+    copier.fill(Source({name: tensor.cpu() for name, tensor in state.items()}))  # as before model.cuda()
     copy_one = WeightsCopy._copy
 
     def watched(self, *arguments):
@@ -56,14 +56,14 @@ def test_copies_are_queued_into_pinned_memory_and_are_all_done_when_the_copy_ret
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch._foreach_add_(list(state.values()), 1)
-        room.fill(Source(state))  # the first work on a stream allocates, which may wait for the device
+        copier.fill(Source(state))  # the first work on a stream allocates, which may wait for the device
         queued.clear()
         torch._foreach_add_(list(state.values()), 1)
         torch.cuda._sleep(BUSY_CYCLES)
-        copied = bytes_of(room.fill(Source(state)).tensors)
+        copied = bytes_of(copier.fill(Source(state)).tensors)
 
     assert queued == [True] * len(state)
-    assert all(torch.from_numpy(array).is_pinned() for array in room._arrays.values())
+    assert all(torch.from_numpy(array).is_pinned() for array in copier._arrays.values())
     assert copied == {name: raw(tensor.bfloat16()) for name, tensor in state.items()}
 
 
@@ -93,13 +93,13 @@ def test_memory_is_unpinned_when_it_is_freed():
 def test_weights_are_copied_and_training_goes_on_when_cuda_refuses_to_pin(monkeypatch):
     monkeypatch.setattr(host_memory, "_FOR_ALL_DEVICES", 2**20)  # no such flag
     state = {"layer": torch.randn(1000, 333, device="cuda")}
-    room = WeightsCopy({"layer": "BF16"})
+    copier = WeightsCopy({"layer": "BF16"})
 
-    copied = bytes_of(room.fill(Source(state)).tensors)
+    copied = bytes_of(copier.fill(Source(state)).tensors)
 
     assert torch.ones(3, device="cuda").sum().item() == 3
     assert copied == {"layer": raw(state["layer"].bfloat16())}
-    assert not torch.from_numpy(room._arrays["layer"]).is_pinned()
+    assert not torch.from_numpy(copier._arrays["layer"]).is_pinned()
 
 
 @pytest.mark.parametrize("offload", [False, True], ids=["on the GPU", "CPU offload"])

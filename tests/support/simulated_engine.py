@@ -172,7 +172,7 @@ class SimulatedEngine:
         call = await request.json()
         call_id, method, *arguments = call["args"]
         outcome = {}
-        if method in ("load", "receive"):
+        if method in ("load", "adapt", "receive"):
             self._finite_logits = None
         match method:
             case "describe":
@@ -181,6 +181,8 @@ class SimulatedEngine:
                 outcome = self._prepare(*arguments)
             case "load":
                 outcome = await asyncio.shield(self._load(*arguments))
+            case "adapt":
+                outcome = await asyncio.shield(self._load(*arguments[:2])) | {"adapter": True}
             case "check_logits":
                 outcome = {"finite_logits": self._finite_logits}
             case "rest":

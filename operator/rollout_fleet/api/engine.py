@@ -12,7 +12,7 @@ _OWNED_FLAGS = (
     "|node-rank|r|master-addr|lora-modules|default-mm-loras|max-loras"
 )
 _OWNED_DATA_PARALLEL_FLAGS = "data-parallel-.+|dp[a-z]"
-"""These have a rule of their own, since the API server limits a rule's cost, which grows with its pattern."""
+"""These flags have a rule of their own, since a rule's cost is limited and grows with its pattern."""
 _UNSUPPORTED_FLAGS = "enable-eplb|enable-elastic-ep"
 _FLAGS_WITH_FIELDS = (
     "tensor-parallel-size|tp|dtype|max-model-len|max-num-seqs|gpu-memory-utilization|enforce-eager"
@@ -26,7 +26,10 @@ _SHORTENED_FLAGS = (
     *("nn/odes", "enable-ex/pert-parallel", "enable-lor/a", "trust-rem/ote-code", "we/ight-transfer-config"),
     "ec-t/ransfer-config",
 )
-"""vLLM takes any start of a flag that fits no other, which is from the `/` on. No later flag undoes these."""
+"""vLLM accepts any prefix of a flag that fits no other flag. The `/` marks the end of the shortest one.
+
+Only the flags that no later flag overrides are listed, since shortening any other has no effect.
+"""
 _NVIDIA_GPU = "nvidia.com/gpu"
 CAN_SLEEP = (
     "self.engine.device == 'cpu' || (has(self.engine.sleepMode) ? self.engine.sleepMode : "
@@ -36,12 +39,16 @@ CAN_SLEEP = (
 
 
 def _none_of(flags: str) -> str:
-    """vLLM reads `_` in a flag as `-`, and a value after `=`."""
+    """Returns a CEL rule that refuses these flags, also with `_` in place of `-` or with `=` and a value."""
     return f"!self.matches('^--?({flags.replace('-', '[-_]')})(=|$)')"
 
 
 def _none_shortened() -> str:
-    """Each further letter but the last is optional. Nested groups would cost more than CEL allows."""
+    """Returns a CEL rule that refuses every prefix of the `_SHORTENED_FLAGS`.
+
+    Each letter after the shortest prefix is optional by itself. Nested groups would be more exact, but would
+    cost more than the API server allows.
+    """
     cuts = (flag.split("/") for flag in _SHORTENED_FLAGS)
     starts = "|".join(start + "".join(f"{letter}?" for letter in rest[:-1]) for start, rest in cuts)
     return f"!self.matches('^(--({starts.replace('-', '[-_]')})([=.]|$)|-[nr][0-9])')"
@@ -183,10 +190,11 @@ class EngineSpec(Model):
 
     @property
     def accelerator(self) -> str:
+        """The resource that a cuda pod asks for."""
         return self.accelerator_resource or _NVIDIA_GPU
 
     @property
     def can_sleep(self) -> bool:
-        """A cpu engine goes through the same steps, but frees nothing."""
+        """Whether the engine can be put to sleep. A cpu engine goes through the steps, but frees nothing."""
         by_default = self.accelerator == _NVIDIA_GPU
         return self.device == "cpu" or (by_default if self.sleep_mode is None else self.sleep_mode)

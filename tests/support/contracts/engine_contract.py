@@ -16,6 +16,7 @@ from rollout_fleet.agent.engine.errors import EngineError, ProbeFailed
 from rollout_fleet.agent.engine.requests import Generation, Lookup
 from rollout_fleet.api.rollout_replica import KV_CACHE, WEIGHTS
 from rollout_fleet.api.version import BASE_VERSION
+from rollout_fleet.api.weight_sync import ApplyMethod
 from rollout_fleet.protocol.engine import BASE_DIGEST
 from rollout_fleet.protocol.http import COMPLETIONS_PATH, MODELS_PATH, BadRequest
 from rollout_fleet.runtime.http.relay import Mixed
@@ -54,6 +55,19 @@ async def complete(engine, salt=None, is_exact=False, **fields):
     )
 
 
+async def stage(replica, update):
+    digest = (await replica.offer(update)).staged[update.id]
+    return Staged(digest, replica.stage / "copies" / f"{digest}.json")
+
+
+async def take_over(replica):
+    """Stops the replica's agent, and returns a driver for its engine."""
+    await replica.server.stop()
+    engine = await replica.engine()
+    await engine.describe()
+    return engine
+
+
 async def load(engine, digest, path):
     await engine.pause()
     await engine.load(digest, path, TIMEOUT)
@@ -78,19 +92,19 @@ class EngineContract(ServingContract):
         raise NotImplementedError
 
     @pytest.fixture
+    def engine_and_adapter(self):
+        """This is an engine that was started to take adapters, and the host copy of one."""
+        raise NotImplementedError
+
+    @pytest.fixture
     async def staged(self, replica, save_weights):
         """This is the host copy of the weights of seed 1."""
-        update = save_weights(1)
-        digest = (await replica.offer(update)).staged[update.id]
-        return Staged(digest, replica.stage / "copies" / f"{digest}.json")
+        return await stage(replica, save_weights(1))
 
     @pytest.fixture
     async def engine(self, replica, staged):
-        """This engine serves the base version. Its agent has stopped, so that the test alone drives it."""
-        await replica.server.stop()
-        engine = await replica.engine()
-        await engine.describe()
-        return engine
+        """This engine serves the base version, and no agent drives it."""
+        return await take_over(replica)
 
     async def test_an_engine_describes_its_checkpoint_and_what_it_holds(self, engine):
         info = await engine.describe()
@@ -231,6 +245,20 @@ class EngineContract(ServingContract):
         await load(engine, *staged)
         await soon(lambda: preparer.prepare("audit", *staged), TIMEOUT)
         await engine.run_probe(self.probe_for(1), TIMEOUT)
+
+    async def test_an_adapter_changes_the_tokens_until_whole_weights_replace_it(self, engine_and_adapter):
+        engine, adapter = engine_and_adapter
+        adapters = ability_or_skip(engine.adapters)
+        base = await complete(engine)
+        await engine.pause()
+        assert await adapters.load(*adapter, TIMEOUT, check_base=True) is ApplyMethod.ADAPTER
+        await engine.resume()
+
+        assert (await engine.describe()).digest == adapter.digest
+        assert (await complete(engine)).tokens != base.tokens
+
+        await load(engine, BASE_DIGEST, None)
+        assert (await complete(engine)).tokens == base.tokens
 
     async def test_a_finished_transfer_leaves_the_engine_with_the_trainers_weights(self, engine):
         weight_transfer = ability_or_skip(engine.weight_transfer)

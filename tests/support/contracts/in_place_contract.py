@@ -43,15 +43,13 @@ class Rank(torch.nn.Module):
 def checkpoint(seed, share=1.0, base=None):
     torch.manual_seed(seed)
     fresh = {name: torch.randn(shape) for name, shape in SHAPES.items()}
-    return (
-        {name: each.where(torch.rand_like(each) < share, base[name]) for name, each in fresh.items()}
-        if base
-        else fresh
-    )
+    if base is None:
+        return fresh
+    return {name: each.where(torch.rand_like(each) < share, base[name]) for name, each in fresh.items()}
 
 
 def changes_between(old, new):
-    """In two parts, as for a tensor that lies in two blocks."""
+    """Returns a reader that gives each tensor's changes in two parts, as if it lay in two blocks."""
 
     def changes(name):
         before, after = old[name].view(-1), new[name].view(-1)
@@ -64,23 +62,23 @@ def changes_between(old, new):
 class InPlaceContract:
     device = None
 
-    def prepare(self, new, dtype=torch.bfloat16, known=False):
+    def prepare(self, new, dtype=torch.bfloat16, from_delta=False):
         rank = Rank(self.device, checkpoint(0), dtype)
         placements = build_load_map(rank, checkpoint(0).items()).placements
-        if known:
+        if from_delta:
             return rank, follow_changes(placements, changes_between(checkpoint(0), new), threading.Event())
         return rank, find_edits(placements, new.__getitem__, threading.Event())
 
     @pytest.mark.parametrize("seed", range(1, 6))
     @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-    @pytest.mark.parametrize("known", [False, True])
+    @pytest.mark.parametrize("from_delta", [False, True])
     def test_edits_give_what_a_cold_load_gives_in_the_same_memory_and_can_be_undone(
-        self, monkeypatch, seed, dtype, known
+        self, monkeypatch, seed, dtype, from_delta
     ):
         for name in ("_CPU_ELEMENTS", "_DEVICE_ELEMENTS"):
             monkeypatch.setattr(f"rollout_fleet.plugin.worker.proof.placement.{name}", 100 * seed)
         new = checkpoint(seed, 0.03, checkpoint(0)) | {"scale": torch.tensor(2.0)}
-        rank, edits = self.prepare(new, dtype, known)
+        rank, edits = self.prepare(new, dtype, from_delta)
         addresses = [parameter.data_ptr() for parameter in rank.parameters()]
         assert rank.bits() == Rank(self.device, checkpoint(0), dtype).bits()
 
@@ -111,39 +109,39 @@ class InPlaceContract:
             lambda t: t[2, 3, 4],
         ],
     )
-    def test_each_place_in_a_tensor_is_traced_to_where_the_loader_put_it(self, view):
+    def test_each_index_of_a_tensor_is_traced_to_where_the_loader_put_it(self, view):
         part = view(torch.arange(60).view(3, 4, 5))
         live = part.contiguous().to(self.device)
         placement = Placement("parameter", live, "tensor", part.storage_offset(), part.stride())
-        which, found = placement.trace(np.arange(60))
+        picked, live_indices = placement.trace(np.arange(60))
 
         assert placement.is_traceable
-        assert (
-            live.view(-1)[found].tolist() == np.arange(60)[which].tolist() == sorted(part.flatten().tolist())
-        )
+        assert np.arange(60)[picked].tolist() == sorted(part.flatten().tolist())
+        assert live.view(-1)[live_indices].tolist() == np.arange(60)[picked].tolist()
 
     def test_a_tensor_that_the_loader_repeats_cannot_be_traced(self):
-        assert not Placement(
-            "parameter", torch.zeros(2, 3, device=self.device), "tensor", 0, (0, 1)
-        ).is_traceable
+        live = torch.zeros(2, 3, device=self.device)
+
+        assert not Placement("parameter", live, "tensor", 0, (0, 1)).is_traceable
 
     def test_a_change_in_another_ranks_shard_needs_no_edit(self):
         new = checkpoint(0)
         new["q"][:32] += 1
         new["out"][:, :32] += 1
 
-        assert self.prepare(new)[1] == self.prepare(new, known=True)[1] == []
+        assert self.prepare(new)[1] == self.prepare(new, from_delta=True)[1] == []
 
     def test_a_large_change_or_an_overflow_is_left_to_the_reload(self):
         assert self.prepare(checkpoint(1))[1] is None
-        for known in (False, True):
-            assert self.prepare(checkpoint(0) | {"scale": torch.tensor(1e6)}, torch.float16, known)[1] is None
+        overflowing = checkpoint(0) | {"scale": torch.tensor(1e6)}
+        for from_delta in (False, True):
+            assert self.prepare(overflowing, torch.float16, from_delta)[1] is None
 
     def test_a_loader_that_computes_on_the_way_gets_no_map(self):
         class Scaling(Rank):
             def load_weights(self, weights):
                 super().load_weights((name, tensor * 2) for name, tensor in weights)
 
-        known = build_load_map(Scaling(self.device, checkpoint(0)), checkpoint(0).items())
+        load_map = build_load_map(Scaling(self.device, checkpoint(0)), checkpoint(0).items())
 
-        assert (known.placements, known.transformed) == ((), set())
+        assert (load_map.placements, load_map.transformed) == ((), set())

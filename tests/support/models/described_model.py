@@ -10,6 +10,7 @@ PROBE_TOKENS = tuple(range(2, 50))
 
 
 def layout_of(model, dtype="F32", **served):
+    """Returns the layout of an engine with adapters. `served` overrides fields of its `ServedModel`."""
     state, samples = model.state_dict(), {}
     shapes = {name: tuple(tensor.shape) for name, tensor in sampling(state.items(), samples) if name != HEAD}
     fields = {"stop_tokens": {1: "</s>"}, "chat_templates": (TEMPLATE,), "weight_samples": samples}

@@ -11,6 +11,10 @@ pytestmark = pytest.mark.virtual_time
 
 
 class TestSimulatedEngine(EngineContract):
+    @pytest.fixture
+    def engine_and_adapter(self, engine, staged):
+        return engine, staged  # the toy model has no layers, so any version will do as an adapter
+
     def probe_for(self, seed):
         return toy_serving.probe_for(seed)
 

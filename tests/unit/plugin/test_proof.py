@@ -33,27 +33,24 @@ class Rank(torch.nn.Module):
 def checkpoint(seed, without=None):
     torch.manual_seed(seed)
     shapes = {"q": (4, 3), "k": (4, 3), "norm": (3,), "unused": (2,)}
-    return [
-        item for item in ((name, torch.randn(shape)) for name, shape in shapes.items()) if item[0] != without
-    ]
+    tensors = {name: torch.randn(shape) for name, shape in shapes.items()}
+    return [(name, tensor) for name, tensor in tensors.items() if name != without]
 
 
 def prove(rank, reload, without=None):
     return reload_and_prove(rank, build_load_map(rank, checkpoint(0)), lambda: checkpoint(1, without), reload)
 
 
-def test_the_survey_learns_what_the_loader_reads_and_writes_nothing():
+def test_the_load_map_learns_what_the_loader_reads_and_writes_nothing():
     rank = Rank()
     before = {name: tensor.clone() for name, tensor in rank.state_dict().items()}
-    known = build_load_map(rank, checkpoint(0))
+    load_map = build_load_map(rank, checkpoint(0))
     build_load_map(rank, checkpoint(1))
 
-    assert (known.required, known.compared, known.transformed) == (
-        {"q", "k", "norm"},
-        {"qk": 12, "norm": 3},
-        set(),
-    )
-    assert known.shapes["unused"] == (2,)
+    assert load_map.required == {"q", "k", "norm"}
+    assert load_map.compared == {"qk": 12, "norm": 3}
+    assert not load_map.transformed
+    assert load_map.shapes["unused"] == (2,)
     assert all(torch.equal(tensor, before[name]) for name, tensor in rank.state_dict().items())
 
 
@@ -116,10 +113,8 @@ def test_running_out_of_memory_does_not_weaken_the_proof():
 def test_parameters_that_no_longer_fit_the_loader_all_count_as_transformed():
     rank = Rank()
     rank.qk.data = rank.qk.data.t().contiguous()
-    known = build_load_map(rank, checkpoint(0))
+    load_map = build_load_map(rank, checkpoint(0))
 
-    assert (known.compared, known.transformed, known.required) == (
-        {},
-        {"qk", "norm"},
-        {"q", "k", "norm", "unused"},
-    )
+    assert not load_map.compared
+    assert load_map.transformed == {"qk", "norm"}
+    assert load_map.required == {"q", "k", "norm", "unused"}
