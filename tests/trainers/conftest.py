@@ -21,7 +21,7 @@ CLIENTS = Path(__file__).with_name("clients")
 
 @contextlib.contextmanager
 def listening(starting):
-    """Yields the starting engine once it listens. Waiting for it through the fleet's status would cost a core."""
+    """Yields the engine once it listens. Waiting for it through the fleet's status would cost a core."""
 
     def listens():
         with socket.socket() as connection:
