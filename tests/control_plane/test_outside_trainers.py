@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from rollout_fleet import WeightVersion
 from tests.control_plane.client.steps import command
-from tests.control_plane.controller.test_shapes import served
+from tests.control_plane.steps import served
 from tests.support.models.skyrl_deltas import save_delta
 from tests.support.models.toy_weights import LAYOUT, save_toy, toy_tensors
 from tests.support.simulated_engine import cold_tokens

@@ -83,7 +83,9 @@ class StandInOperator(MemoryFleetApi):
         """Returns the status of a sync that ends without a swap, or None if the replicas are to load it."""
         target = self.targets.target
         if sync.version == target.version:
-            if sync.spec.source.digest != target.digest:
+            source = sync.spec.source
+            is_same = source.digest == target.digest if source.digest else source.uri == target.uri
+            if not is_same:
                 return _failed("Conflict", f"The fleet already has version {target.version}.")
             return _complete()
         if sync.spec.epoch < self.fleet.epoch:

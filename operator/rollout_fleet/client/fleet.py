@@ -288,6 +288,3 @@ class AsyncFleet:
         if self._optional_api is None:
             raise FleetError("This call goes through Kubernetes. Give connect() the fleet's name as well.")
         return self._optional_api
-
-    _resources = _api
-    _kubernetes = property(lambda self: self._optional_api)

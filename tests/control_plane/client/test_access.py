@@ -8,7 +8,7 @@ import yaml
 
 from rollout_fleet import Fleet, FleetError
 from rollout_fleet.client.connection.manifest_file import load_manifests
-from tests.control_plane.client.test_client import command
+from tests.control_plane.client.steps import command
 from tests.control_plane.installation import kubeconfig_of
 from tests.support.kubectl import fleet_manifest
 
@@ -33,7 +33,7 @@ def test_the_command_prints_a_key_with_which_a_plain_client_can_only_generate(ku
         return requests.post(simulated.url + path, json={"prompt": [1]}, headers=headers).status_code
 
     simulated.start(1)
-    key = {"Authorization": f"Bearer {command(kubectl, 'api-key', 'policy').stdout.strip()}"}
+    key = {"Authorization": f"Bearer {command(kubectl, 'api-key', 'policy').strip()}"}
 
     assert [status("/v1/completions"), status("/v1/completions", key)] == [401, 200]
     assert [status(path, key) for path in ("/abort_requests", "/pause", "/fleet/upload")] == [401] * 3

@@ -11,22 +11,12 @@ import pytest
 import torch
 
 from rollout_fleet import AsyncFleet, Fenced, Fleet, FleetError, SyncFailed, Unavailable, WeightVersion
-from tests.control_plane.controller.test_syncs import assert_serves, hold_loads, release_loads
+from tests.control_plane.client.steps import command, diverged, weights
 from tests.control_plane.installation import kubeconfig_of
+from tests.control_plane.steps import assert_serves, hold_loads, release_loads
 from tests.support.kubectl import fleet_manifest
-from tests.support.models.toy_weights import toy_tensors
 from tests.support.processes import ROOT
 from tests.support.waiting import eventually
-
-
-def weights(seed):
-    return {name: torch.from_numpy(array) for name, array in toy_tensors(seed).items()}
-
-
-def command(kubectl, *arguments):
-    return kubectl.run(
-        Path(sys.executable).with_name("rollout-fleet"), *arguments, "-n", kubectl.namespace, check=False
-    )
 
 
 def test_a_trainer_needs_only_the_charts_role(kubectl, simulated, monkeypatch, tmp_path):
@@ -104,10 +94,9 @@ def test_runs_that_begin_at_once_get_different_epochs(simulated):
 def test_a_failed_version_raises_and_the_next_one_lands(simulated):
     fleet = simulated.start()
     run = fleet.begin(weights(1))
-    diverged = weights(2) | {"model.norm.weight": torch.full((4,), torch.nan)}
 
     with pytest.raises(SyncFailed, match=r"model\.norm\.weight holds a NaN"):
-        run.publish(diverged, version=1).wait()
+        run.publish(diverged(), version=1).wait()
     assert_serves(fleet, WeightVersion(1, 0), 1)
     for _ in range(2):
         assert run.publish(weights(2), version=2).wait().phase == "Complete"
@@ -143,14 +132,16 @@ def test_a_write_that_fails_in_the_background_raises_from_the_next_publish(simul
         run.publish(weights(3), version=2)
 
 
-def test_a_trainer_that_exits_at_once_loses_no_publish(kubectl, simulated):
+def test_a_trainer_that_exits_at_once_loses_no_publish(kubectl, simulated, tmp_path):
     fleet = simulated.start()
     script = f"""
 import sys; sys.path.append({str(ROOT)!r})
+from pathlib import Path
 from rollout_fleet import Fleet
-from tests.control_plane.client.test_client import weights
+from tests.support.models.toy_weights import save_toy
+first, second = (save_toy(Path({str(tmp_path)!r}) / str(seed), seed) for seed in (1, 2))
 fleet = Fleet.connect("policy", namespace={kubectl.namespace!r}, url={simulated.url!r})
-fleet.begin(weights(1)).publish(weights(2), version=1)
+fleet.begin(first).publish(second, version=1)
 """
     assert kubectl.run(sys.executable, "-c", script).stderr == ""
 
@@ -206,7 +197,7 @@ def test_the_command_shows_and_controls_a_fleet(kubectl, simulated):
     simulated.ending(simulated.post_sync(1))
     simulated.ending(simulated.post_sync(2, source={"uri": "file:///[red]elsewhere"}))
 
-    shown = " ".join(command(kubectl, "status", "policy").stdout.split())
+    shown = " ".join(command(kubectl, "status", "policy").split())
     for expected in (
         "2 desired, 2 ready",
         "serving 0:1",
@@ -214,16 +205,14 @@ def test_the_command_shows_and_controls_a_fleet(kubectl, simulated):
         "[red]elsewhere is outside",
     ):
         assert expected in shown
-    assert command(kubectl, "pause", "policy", "--policy", "keep").stdout == "policy paused\n"
-    assert (
-        json.loads(command(kubectl, "status", "policy", "-o", "json").stdout)["status"]["state"] == "Paused"
-    )
-    assert command(kubectl, "resume", "policy").stdout == "policy resumed\n"
-    assert command(kubectl, "rollback", "policy", "--version", "0").stdout == "policy serves 1:0\n"
+    assert command(kubectl, "pause", "policy", "--policy", "keep") == "policy paused\n"
+    assert json.loads(command(kubectl, "-o", "json", "status", "policy"))["status"]["state"] == "Paused"
+    assert command(kubectl, "resume", "policy") == "policy resumed\n"
+    assert command(kubectl, "rollback", "policy", "--version", "0") == "policy serves 1:0\n"
     for verb in ("abort", "reset-cache"):
-        assert json.loads(command(kubectl, verb, "policy", "--url", simulated.url, "-o", "json").stdout)[
-            "result"
-        ]
+        assert json.loads(command(kubectl, verb, "policy", "--url", simulated.url, "-o", "json"))["result"]
+    watched = json.loads(command(kubectl, "watch", "policy", "--count=1", "--url", simulated.url, "-ojson"))
+    assert [replica["state"] for replica in watched["replicas"]] == ["Serving"] * 2
 
 
 @pytest.mark.parametrize(
@@ -233,8 +222,9 @@ def test_the_command_shows_and_controls_a_fleet(kubectl, simulated):
         (["status", "policy", "--context", "nowhere"], "nowhere"),
     ],
 )
-def test_a_mistake_gets_one_line(kubectl, arguments, cause):
-    result = command(kubectl, *arguments)
+def test_the_installed_command_reports_a_mistake_in_one_line(kubectl, arguments, cause):
+    program = Path(sys.executable).with_name("rollout-fleet")
+    result = kubectl.run(program, "-n", kubectl.namespace, *arguments, check=False)
 
     (line,) = result.stderr.splitlines()
     assert (result.returncode, cause in line) == (1, True)

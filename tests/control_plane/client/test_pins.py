@@ -8,7 +8,7 @@ from rollout_fleet import WeightVersion
 from rollout_fleet.api.meta import PINS_ANNOTATION
 from rollout_fleet.weights.store.claims import Claim, read_claim, read_pins
 from rollout_fleet.weights.store.paths import open_store
-from tests.control_plane.client.test_client import weights
+from tests.control_plane.client.steps import weights
 from tests.support.kubectl import fleet_manifest
 
 

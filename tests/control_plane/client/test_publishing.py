@@ -14,16 +14,14 @@ from rollout_fleet.cli.main import app
 from rollout_fleet.weights.format import blocks
 from rollout_fleet.weights.store.paths import open_store
 from tests.control_plane import sharded_trainer
-from tests.control_plane.client.test_client import command, weights
-from tests.control_plane.controller.test_syncs import assert_serves
+from tests.control_plane.client.steps import all_hold, command, weights
+from tests.control_plane.steps import assert_serves
 from tests.support import s3
 from tests.support.kubectl import sync_manifest
-from tests.support.models.toy_serving import probe_for
+from tests.support.models.toy_serving import model, probe_for
 from tests.support.models.toy_weights import save_toy, toy_tensors
 from tests.support.processes import ROOT
-from tests.support.simulated_engine import fingerprint
 from tests.support.waiting import eventually
-from tests.unit.staging.test_transfers import model
 
 BUCKET = {"uri": s3.STORE, "secretName": "credentials"}
 TOY_BYTES = 208
@@ -41,11 +39,6 @@ def bucket(s3_url, monkeypatch):
         monkeypatch.setenv(name, value)
     yield (store := open_store(s3.STORE))
     store.clear()
-
-
-def all_hold(simulated, tensors):
-    expected = fingerprint({name: tensor.detach().float().numpy() for name, tensor in tensors.items()})
-    return {engine.weights for engine in simulated.engines.values()} == {expected}
 
 
 def test_a_bucket_is_read_once_and_old_versions_go_but_not_a_kept_one(simulated, bucket, monkeypatch):
@@ -151,8 +144,8 @@ def test_weights_that_fail_their_probe_reach_one_replica_and_no_caller(simulated
 @pytest.mark.parametrize("spec", [{}, {"weightStore": None}], ids=["volume", "no store"])
 def test_a_folder_is_published_by_the_command_or_by_a_run(kubectl, simulated, tmp_path, spec):
     fleet, folder = simulated.start(**spec), save_toy(tmp_path / "my checkpoint", 1)
-    result = command(kubectl, "publish", "policy", folder, "--version=7", "--url", simulated.url)
-    assert (result.stdout, result.stderr) == ("policy serves 1:7\n", "")
+    printed = command(kubectl, "publish", "policy", folder, "--version=7", "--url", simulated.url)
+    assert printed == "policy serves 1:7\n"
     assert_serves(fleet, WeightVersion(1, 7), 1)
 
     publication = fleet.begin(str(folder)).publish(save_toy(folder, 2), version=1)
@@ -186,10 +179,8 @@ def test_the_ranks_of_fsdp2_share_the_work_and_the_errors(kubectl, simulated, tm
     sharded_trainer.step(expected)
 
     assert all_hold(simulated, expected.state_dict())
-    assert sorted(rank["held"] for rank in ranks) == [
-        80,
-        128,
-    ]  # float64 masters, cast to the engine's float32
+    # The masters are float64, and are cast to the engine's float32.
+    assert sorted(rank["held"] for rank in ranks) == [80, 128]
     assert all(rank["bytes"] < TOY_BYTES for rank in ranks)
     assert [rank["prompts"] for rank in ranks] == [[0, 2, 4], [1, 3]]
     assert all("the same version" in rank["disagreement"] for rank in ranks)

@@ -8,10 +8,8 @@ import pytest
 from rollout_fleet import SyncFailed, WeightVersion
 from rollout_fleet.weights.format import blocks
 from tests.control_plane import sharded_trainer
-from tests.control_plane.client.test_client import weights
-from tests.control_plane.client.test_publishing import all_hold
-from tests.control_plane.client.test_run_outcomes import diverged
-from tests.control_plane.controller.test_syncs import assert_serves, hold_loads
+from tests.control_plane.client.steps import all_hold, diverged, weights
+from tests.control_plane.steps import assert_serves, hold_loads
 from tests.support.processes import ROOT
 from tests.support.waiting import eventually
 

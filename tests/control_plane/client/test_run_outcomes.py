@@ -7,21 +7,16 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
 
 from rollout_fleet import Fenced, Fleet, FleetError, SyncFailed, Unavailable, WeightVersion
-from tests.control_plane.client.test_client import weights
-from tests.control_plane.controller.test_syncs import assert_serves, hold_loads, release_loads
+from tests.control_plane.client.steps import diverged, weights
+from tests.control_plane.steps import assert_serves, hold_loads, release_loads
 from tests.support.kubectl import fleet_manifest
 from tests.support.processes import ROOT
 from tests.support.waiting import eventually
 
 
-def diverged():
-    return weights(2) | {"model.norm.weight": torch.full((4,), torch.nan)}
-
-
-def test_generate_samples_from_the_version_that_was_just_published_or_raises_its_refusal(simulated):
+def test_generate_samples_from_the_version_that_was_just_published_or_raises_its_failure(simulated):
     fleet = simulated.start()
     run = fleet.begin(weights(1))
     for version in (1, 2):
@@ -34,7 +29,7 @@ def test_generate_samples_from_the_version_that_was_just_published_or_raises_its
     assert_serves(fleet, WeightVersion(1, 2), 3)
 
 
-def test_a_refusal_is_raised_once_by_whichever_call_comes_next(simulated, caplog):
+def test_a_failure_is_raised_once_by_whichever_call_comes_next(simulated, caplog):
     fleet = simulated.start()
     run = fleet.begin(weights(1))
     calls = (
@@ -56,7 +51,7 @@ def test_a_refusal_is_raised_once_by_whichever_call_comes_next(simulated, caplog
         fleet.close()
 
 
-def test_a_bad_argument_does_not_hide_the_refusal_of_the_version_before(simulated, caplog):
+def test_a_bad_argument_does_not_hide_the_failure_of_the_version_before(simulated, caplog):
     fleet = simulated.start(1)
     run = fleet.begin(weights(1))
     run.publish(diverged(), version=1)

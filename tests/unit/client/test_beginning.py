@@ -78,7 +78,7 @@ def epochs(rig):
 async def test_weights_that_do_not_fit_are_refused_and_the_running_trainer_goes_on(
     rig, replica, fleet, build, fault
 ):
-    run = await rig.begin(fleet, build_model(1))
+    run = await fleet.begin(build_model(1))
 
     with pytest.raises(SyncFailed, match=fault):
         await fleet.begin(build())
@@ -108,7 +108,7 @@ async def test_a_folder_that_would_be_served_as_something_else_is_refused(
 ):
     build_model(1).save_pretrained(folder := rig.store / "7")
     (folder / "chat_template.jinja").write_text(TEMPLATE + "\n", newline="\r\n")
-    run = await rig.begin(fleet, folder)
+    run = await fleet.begin(folder)
     (folder / "chat_template.jinja").unlink()
     (folder / name).write_text(text)
 
@@ -124,7 +124,7 @@ async def test_a_folder_that_would_be_served_as_something_else_is_refused(
 
 
 async def test_a_config_that_changes_during_a_run_is_refused_though_the_version_is_a_delta(rig, fleet):
-    run = await rig.begin(fleet, model := llama())
+    run = await fleet.begin(model := llama())
     await (await run.publish(model := stepped(model), 1)).wait()
     model.config.rope_parameters["rope_theta"] = 1e6
 
@@ -141,7 +141,7 @@ async def test_replicas_that_cannot_judge_are_passed_over_and_do_not_stop_a_run(
         older.setattr(UploadRoutes, "_judge", unknown_route)
         await rig.add_replica(layout=layout)
     fleet = await rig.add_gateway()
-    assert (await rig.begin(fleet, build_model(1))).epoch == 1
+    assert (await fleet.begin(build_model(1))).epoch == 1
 
     await rig.add_replica(layout=layout)
     fleet = await rig.add_gateway()
@@ -149,7 +149,7 @@ async def test_replicas_that_cannot_judge_are_passed_over_and_do_not_stop_a_run(
         pass
     for _ in range(8):
         with pytest.raises(SyncFailed, match="was not begun"):
-            await rig.begin(fleet, llama(num_hidden_layers=1))
+            await fleet.begin(llama(num_hidden_layers=1))
     assert epochs(rig) == ["epoch-1"]
 
 
@@ -170,7 +170,7 @@ async def test_the_empty_parameters_of_zero_3_claim_no_epoch(rig, fleet):
 
     for weights in (model, model.state_dict(), model.named_parameters()):
         with pytest.raises(ValueError, match="GatheredParameters"):
-            await rig.begin(fleet, weights)
+            await fleet.begin(weights)
     assert epochs(rig) == []
 
 
@@ -178,7 +178,7 @@ async def test_a_tensor_whose_storage_was_freed_is_not_read(rig, fleet):
     (model := llama()).model.norm.weight.untyped_storage().resize_(0)
 
     with pytest.raises(ValueError, match=r"model\.norm\.weight has no data"):
-        await rig.begin(fleet, model)
+        await fleet.begin(model)
 
 
 class TestAdapters:
@@ -238,7 +238,7 @@ class TestTheDefaultProbe:
 
     async def test_an_engine_that_computes_something_else_is_found_out(self, rig, fleet):
         with pytest.raises(SyncFailed, match="ProbeFailed"):
-            await rig.begin(fleet, build_model(1))
+            await fleet.begin(build_model(1))
 
     async def test_it_runs_without_dropout_and_leaves_the_trainer_as_it_was(self, begin_unserved):
         model = llama(attention_dropout=0.5).train()

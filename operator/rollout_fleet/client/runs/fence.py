@@ -1,3 +1,0 @@
-from rollout_fleet.client.connection.fencing import watch_until_fenced
-
-await_fence = watch_until_fenced
