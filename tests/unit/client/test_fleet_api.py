@@ -2,8 +2,12 @@
 
 import pytest
 
-from tests.support.contracts.fleet_api_contract import Backend, FleetApiContract
+from rollout_fleet.client.connection.readiness import is_ready
+from tests.support.contracts.fleet_api_contract import PATIENCE, Backend, FleetApiContract
+from tests.support.memory_backend import MemoryApiServer, RigPodProvider, running_operator
 from tests.support.rig import API_KEY, TOKEN
+
+pytestmark = pytest.mark.virtual_time
 
 
 def backend_in_memory(api, rig, engine):
@@ -23,3 +27,12 @@ class TestTheStandInOperator(FleetApiContract):
     @pytest.fixture
     def backend(self, rig, replica):
         return backend_in_memory(rig.operator, rig, replica.simulated)
+
+
+class TestTheRealReconcilerInMemory(FleetApiContract):
+    @pytest.fixture
+    async def backend(self, rig):
+        api = MemoryApiServer(replicas=1, weightStore={"uri": rig.store_uri})
+        async with running_operator(api, RigPodProvider(rig), rig.session):
+            await api.until(is_ready, PATIENCE)
+            yield backend_in_memory(api, rig, rig.replicas[0].simulated)

@@ -14,8 +14,8 @@ from rollout_fleet.client.connection.gateway import GatewayClient
 from rollout_fleet.gateway.app import build_gateway
 from rollout_fleet.protocol import bridge, http, keys
 from rollout_fleet.runtime.http.server import error_response, presented_key
-from rollout_fleet.runtime.logs import hide_secrets
-from tests.support.contracts.engine_contract import sample
+from rollout_fleet.runtime.redaction import hide_secrets
+from tests.support.generating import sample
 from tests.support.processes import free_port
 from tests.support.rig import API_KEY, TOKEN
 from tests.support.waiting import soon
@@ -162,9 +162,8 @@ async def test_a_key_in_a_url_works_and_is_not_shown(serve_gateway):
 @pytest.mark.parametrize(
     "url", ["http://k:{}@127.0.0.1:{}", "ftp://k:{}@host:{}", "k:{}@host:{}", "http://k:{}@h:x{}"]
 )
-async def test_no_error_shows_the_key_in_a_url(url, monkeypatch):
-    monkeypatch.setattr("rollout_fleet.client.connection.gateway._FIRST_CONTACT_SECONDS", 0.01)
-
+@pytest.mark.virtual_time
+async def test_no_error_shows_the_key_in_a_url(url):
     with pytest.raises((Unavailable, ValueError)) as raised:
         async with await AsyncFleet.connect(url=url.format(TOKEN, free_port())) as fleet:
             await fleet.abort()
@@ -186,9 +185,8 @@ def test_a_run_key_with_any_change_names_no_run(place, change):
     assert keys.run_of(key, "another-fleet's-token") is None
 
 
-async def test_a_run_key_generates_while_the_bridge_is_down_and_never_again_once_revoked(
-    rig, serve_gateway, monkeypatch
-):
+@pytest.mark.virtual_time
+async def test_a_run_key_generates_while_the_bridge_is_down_and_never_again_once_revoked(rig, serve_gateway):
     async def answer(_):
         return error_response(status, "Refused", "So says the bridge.")
 
@@ -199,17 +197,14 @@ async def test_a_run_key_generates_while_the_bridge_is_down_and_never_again_once
     async def is_refused():
         return await generation_status() == 403
 
-    monkeypatch.setattr("rollout_fleet.gateway.bridge_client._RECHECK_SECONDS", 0.05)
-    (app := web.Application()).router.add_post("/", answer)
-    (url, _), key, status = (
-        await serve_gateway(bridge_url=(await rig.serve(app)).url),
-        http.bearer(RUN_KEY),
-        503,
-    )
+    key, status = http.bearer(RUN_KEY), 503
+    app = web.Application()
+    app.router.add_post("/", answer)
+    url, _ = await serve_gateway(bridge_url=(await rig.serve(app)).url)
     assert await generation_status() == 200
 
     status = bridge.REVOKED
-    await soon(is_refused)
+    await soon(is_refused, 60, 0.5)
     status = 503
-    await asyncio.sleep(0.1)
+    await asyncio.sleep(20)
     assert await is_refused()

@@ -16,13 +16,13 @@ class _PeftConfig(Protocol):
 
 
 Adapter: TypeAlias = bool | _PeftConfig | Mapping[str, Any]
-"""True for a PEFT model. Bare tensors do not tell their scale, so for those it is the `LoraConfig`."""
+"""The argument `adapter`: True for a PEFT model, or the `LoraConfig` for bare tensors, which lack a scale."""
 
 
 def take_adapter(
     model: Any, state: Mapping[str, Any] | Iterable[tuple[str, Any]], adapter: Adapter
 ) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """Returns the version's tensors and side files."""
+    """Returns the adapter's tensors, with a scale for each layer, and its configuration as a side file."""
     import torch
 
     active, given = _find_config(model) if isinstance(adapter, bool) else (None, adapter)
@@ -30,14 +30,16 @@ def take_adapter(
         raise TypeError(f"adapter must be True or a LoraConfig, not a {type(given).__name__}.")
     fields = dict(given if isinstance(given, Mapping) else given.to_dict())
     text, config = _encode(fields)
-    # A generator may reuse a tensor's memory for the next.
-    own = state.items() if isinstance(state, Mapping) else ((n, t.clone()) for n, t in state if ".lora_" in n)
-    tensors = adapter_tensors(own, active)
+    if isinstance(state, Mapping):
+        tensors = adapter_tensors(state.items(), active)
+    else:  # a generator may reuse a tensor's memory for the next
+        clones = ((name, tensor.clone()) for name, tensor in state if ".lora_" in name)
+        tensors = adapter_tensors(clones, active)
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     scales = config.scales(shapes)
     live = {name: scale for name, scale in _live_scales(model, active).items() if name in scales}
     if any(not math.isclose(scale, scales[name]) for name, scale in live.items()):
-        # The configuration says so too, so that an export computes what the fleet does.
+        # The configuration gets the live scales too, so that an export computes what the fleet does.
         text, config = _encode(fields | config.alphas_for(scales | live, shapes))
         scales = config.scales(shapes)
     tensors |= {
@@ -70,6 +72,7 @@ def _live_scales(model: Any, active: str | None) -> dict[str, float]:
 
 
 def _find_config(model: Any) -> tuple[str, Any]:
+    """Returns the active adapter's name and configuration, and raises unless it holds all that is trained."""
     while not hasattr(model, "peft_config") and hasattr(model, "module"):
         model = model.module
     if not getattr(model, "peft_config", None):
@@ -83,9 +86,8 @@ def _find_config(model: Any) -> tuple[str, Any]:
     trained = (name for name, each in model.named_parameters() if each.requires_grad and ".lora_" not in name)
     if name := next(trained, None):
         raise ValueError(f"{name} is trained too, and an adapter would leave it out. Freeze it, or merge.")
-    if others := {each for module in model.modules() for each in vars(module).get("merged_adapters", ())} - {
-        *active
-    }:
+    merged = {each for module in model.modules() for each in vars(module).get("merged_adapters", ())}
+    if others := merged - set(active):
         raise ValueError(
             f"The adapter {min(others)} is merged into the base, and would be left out. Unmerge it."
         )

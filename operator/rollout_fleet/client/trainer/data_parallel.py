@@ -38,7 +38,10 @@ def _root_of(mesh: Any) -> Any:
 
 
 def _splits_the_model(name: str) -> bool | None:
-    """A flattened dimension such as `dp_shard_cp` does both, so its name settles nothing."""
+    """Returns whether a mesh dimension splits the model and not the data, or None if its name does not tell.
+
+    A flattened dimension such as `dp_shard_cp` splits both.
+    """
     words = name.lower().split("_")
     splits_data = any(map(_SPLITS_THE_DATA.search, words))
     splits_model = any(map(_SPLITS_THE_MODEL.search, words))
@@ -46,12 +49,17 @@ def _splits_the_model(name: str) -> bool | None:
 
 
 def _lowest_along(mesh: Any, dimensions: Sequence[bool | None]) -> int:
-    place = zip(dimensions, mesh.get_coordinate(), strict=True)
-    return int(mesh.mesh[tuple(slice(None) if is_along else index for is_along, index in place)].min())
+    """Returns the lowest rank that differs from this one only along the marked dimensions of the mesh."""
+    coordinate = zip(dimensions, mesh.get_coordinate(), strict=True)
+    selection = tuple(slice(None) if is_marked else index for is_marked, index in coordinate)
+    return int(mesh.mesh[selection].min())
 
 
 def _judge_by_placements(source: Source, mesh: Any) -> int | None:
-    """FSDP2 cuts every tensor into rows. Tensor parallelism cuts some into columns, and needs no FSDP."""
+    """Returns the batch key for a mesh whose names tell nothing, from how its tensors are cut.
+
+    FSDP2 cuts every tensor into rows. Tensor parallelism cuts some into columns, and needs no FSDP.
+    """
     if source.module is not None and mesh.ndim == 1:
         return dist.get_rank() if fsdp2_modules(source.module) else 0
     cuts = {getattr(placement, "dim", 0) for tensor in source.sharded for placement in tensor.placements}

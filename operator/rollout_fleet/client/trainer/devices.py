@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 async def to_thread_on_device(work: Callable[[], T]) -> T:
-    """Like `asyncio.to_thread`, for work that reads a trainer's tensors.
+    """Returns the result of `work`, which runs on another thread and may read a trainer's tensors.
 
     CUDA's current device and stream belong to a thread. A new thread would put tensors on GPU 0, and would
     copy weights that the caller's stream has not finished writing.

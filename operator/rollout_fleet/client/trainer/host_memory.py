@@ -5,11 +5,11 @@ import logging
 import mmap
 import os
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
+from rollout_fleet.runtime import threads
 from rollout_fleet.tensors.dtypes import Bits
 
 log = logging.getLogger("rollout_fleet")
@@ -17,7 +17,7 @@ log = logging.getLogger("rollout_fleet")
 _MIN_PINNED_BYTES = 2**18
 """Pinning takes a system call and whole pages, which a smaller tensor does not repay."""
 _FOR_ALL_DEVICES = 1
-"""The flag cudaHostRegisterPortable."""
+"""The flag cudaHostRegisterPortable, which pins the memory for every GPU."""
 
 
 def is_worth_pinning(tensor: Any, nbytes: int) -> bool:
@@ -35,7 +35,7 @@ def allocate_pinned(nbytes: int, device: Any) -> Bits:
     start = -block.ctypes.data % mmap.PAGESIZE
     address = block.ctypes.data + start
     # CUDA keeps a failure with the thread that met it, and torch would raise it at that thread's next kernel.
-    with ThreadPoolExecutor(1) as other_thread:
+    with threads.pool(1, "rollout-fleet-pin") as other_thread:
         error = other_thread.submit(_pin, address, length, device).result()
     if error:
         _warn_once(error)
@@ -45,7 +45,7 @@ def allocate_pinned(nbytes: int, device: Any) -> Bits:
 
 
 def _pin(address: int, length: int, device: Any) -> int:
-    """Returns CUDA's error code, which is 0 on success."""
+    """Pins the memory, and returns CUDA's error code, which is 0 on success."""
     import torch
 
     with torch.cuda.device(device):  # a thread starts on GPU 0, where the call would make a context
@@ -53,7 +53,7 @@ def _pin(address: int, length: int, device: Any) -> int:
 
 
 def _unpin(address: int, device: Any, pinning_process: int) -> None:
-    """Runs on whichever thread frees the memory. A forked child has pinned nothing, and cannot use CUDA."""
+    """Unpins the memory, on whichever thread frees it. A forked child has pinned nothing, and has no CUDA."""
     import torch
 
     if os.getpid() == pinning_process:

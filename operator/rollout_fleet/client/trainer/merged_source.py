@@ -22,7 +22,7 @@ def take_merged(model: Any, state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _child_in_use(name: str, module: Any) -> str | None:
-    """For one of PEFT's wrappers, returns the path to the child that alone computes its output."""
+    """Returns the path to the child that alone computes a PEFT wrapper's output, if `module` is one."""
     children, fields = module._modules, vars(module)
     if "merged_adapters" in fields:
         present = {
@@ -30,7 +30,8 @@ def _child_in_use(name: str, module: Any) -> str | None:
             for part in module.adapter_layer_names
             for adapter in getattr(module, part).keys()  # noqa: SIM118
         }
-        if module.disable_adapters or not present & {*module.active_adapters} <= {*module.merged_adapters}:
+        unmerged = (present & set(module.active_adapters)) - set(module.merged_adapters)
+        if module.disable_adapters or unmerged:
             raise BadWeights(
                 f"The adapter of {plain_name(name)} is not merged, so the model's own weights leave it out. "
                 "Publish between model.merge_adapter() and model.unmerge_adapter(), or publish the adapter "

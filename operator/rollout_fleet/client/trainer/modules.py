@@ -1,4 +1,4 @@
-"""What a trainer's module says of itself, beside its tensors."""
+"""Reads what a trainer's module holds beside its tensors: its wrappers and its configuration."""
 
 import json
 import sys
@@ -13,12 +13,13 @@ from rollout_fleet.weights.importers.hugging_face import CONFIG_NAME, GENERATION
 
 def unwrap(model: Any) -> Any:
     """Returns the module inside torch.compile, DDP and DeepSpeed's engine."""
-    while len(children := getattr(model, "_modules", {})) == 1 and children.keys() <= {"module", "_orig_mod"}:
+    while list(children := getattr(model, "_modules", {})) in (["module"], ["_orig_mod"]):
         (model,) = children.values()
     return model
 
 
 def fsdp2_modules(model: Any) -> list[Any]:
+    """Returns the submodules that FSDP2 shards, without importing FSDP for a trainer that has not."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return [each for each in model.modules() if isinstance(each, getattr(fsdp, "FSDPModule", ()))]
 
@@ -49,18 +50,21 @@ def with_true_dtype(
 ) -> Mapping[str, bytes]:
     """Makes `config.json` name the dtype that the tensors were cast to, since Transformers loads in it."""
     nbytes: Counter[str] = Counter()
-    for form in tensor_specs.values():
-        nbytes[form.dtype] += form.nbytes
+    for spec in tensor_specs.values():
+        nbytes[spec.dtype] += spec.nbytes
     dtypes = [dtype for dtype, _ in nbytes.most_common() if dtype in CASTABLE]
     if CONFIG_NAME not in side_files or not dtypes:
         return side_files
-    dtype, is_changed = TORCH_NAMES[dtypes[0]], False
+    true_name = TORCH_NAMES[dtypes[0]]
+    wrong_names = [TORCH_NAMES[other] for other in CASTABLE if other != dtypes[0]]
+    is_changed = False
 
     def correct(fields: dict[str, Any]) -> dict[str, Any]:
         nonlocal is_changed
         for name in fields.keys() & {"dtype", "torch_dtype"}:
-            if fields[name] in (TORCH_NAMES[other] for other in CASTABLE if other != dtypes[0]):
-                fields[name], is_changed = dtype, True
+            if fields[name] in wrong_names:
+                fields[name] = true_name
+                is_changed = True
         return fields
 
     try:

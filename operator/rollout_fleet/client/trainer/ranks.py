@@ -1,4 +1,4 @@
-"""The ranks of a sharded trainer, as a team."""
+"""The `ProcessGroup` of a trainer with several ranks, over torch.distributed's gloo backend."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,8 +18,8 @@ from rollout_fleet.weights.store.process_group import ProcessGroup
 
 T = TypeVar("T")
 
-_WAIT = timedelta(hours=2)
-"""Longer than a fleet may take to start. A rank that dies is noticed at once, by its closed connection."""
+_TIMEOUT = timedelta(hours=2)
+"""This is longer than a fleet may take to start. A rank that dies is noticed at once all the same."""
 _ERRORS = (
     Fenced,
     ReplicaGone,
@@ -31,23 +31,28 @@ _ERRORS = (
     ValueError,
     OSError,
 )
+"""The errors that keep their type on their way to another rank, with subclasses before their bases."""
 _Exchange = Callable[[bytearray, list[int]], list[bytes]]
 
 
 class _Outcome(msgspec.Struct):
+    """What came of one rank's work."""
+
     result: msgspec.Raw = msgspec.Raw()
     error: tuple[int, str] | None = None
-    """A place in `_ERRORS`, and the message."""
+    """An index into `_ERRORS`, and the message."""
 
 
 class GlooGroup(ProcessGroup):
-    """It has a gloo group of its own, so that its calls never mix with those of training."""
+    """A trainer's ranks, in a gloo group of their own so that these calls never mix with those of training.
+
+    Without `group`, it has all ranks of the default process group.
+    """
 
     def __init__(self, group: Any = None) -> None:
-        """By default it has all ranks of the default process group."""
         if not dist.is_initialized():
             raise ValueError("A collective run needs torch.distributed. Call init_process_group() first.")
-        self._group = group or dist.new_group(backend="gloo", timeout=_WAIT)
+        self._group = group or dist.new_group(backend="gloo", timeout=_TIMEOUT)
         self._global_ranks = dist.get_process_group_ranks(self._group)
         self.rank, self.size = dist.get_rank(self._group), len(self._global_ranks)
         self.data_rank, self.data_size = self.rank, self.size
@@ -65,11 +70,12 @@ class GlooGroup(ProcessGroup):
             return
         groups = [[rank for rank, own in enumerate(keys) if own == key] for key in dict.fromkeys(keys)]
         self.data_size = len(groups)
-        for place, ranks in enumerate(groups):
+        for data_rank, ranks in enumerate(groups):
             # Every rank takes part in making every group.
-            group = dist.new_group(ranks, backend="gloo", timeout=_WAIT) if len(ranks) > 1 else None
+            group = dist.new_group(ranks, backend="gloo", timeout=_TIMEOUT) if len(ranks) > 1 else None
             if self.rank in ranks:
-                self.data_rank, self._data_peers = place, GlooGroup(group) if group else ProcessGroup()
+                self.data_rank = data_rank
+                self._data_peers = GlooGroup(group) if group else ProcessGroup()
 
     def all_gather(self, work: Callable[[], T], kind: Any = None) -> list[T]:
         return self._share(work, kind, self._gather)
@@ -82,9 +88,9 @@ class GlooGroup(ProcessGroup):
         if len(data):
             dist.send(torch.from_numpy(data), self._global_ranks[rank], self._group)
 
-    def receive(self, room: Bits, rank: int) -> None:
-        if len(room):
-            dist.recv(torch.from_numpy(room), self._global_ranks[rank], self._group)
+    def receive(self, buffer: Bits, rank: int) -> None:
+        if len(buffer):
+            dist.recv(torch.from_numpy(buffer), self._global_ranks[rank], self._group)
 
     def close(self) -> None:
         self._data_peers.close()
@@ -96,26 +102,27 @@ class GlooGroup(ProcessGroup):
         return GlooGroup()
 
     def _share(self, work: Callable[[], Any], kind: Any, exchange: _Exchange) -> list[Any]:
-        """If several ranks fail, all raise the lowest one's error, so that they all react alike."""
+        """Does the work, and returns the results that `exchange` brings from the ranks.
+
+        If several ranks fail, all raise the lowest one's error, so that they all react alike.
+        """
         failure = None
         try:
             outcome = _Outcome(msgspec.Raw(msgspec.msgpack.encode(work())))
         except Exception as error:
             failure = error
-            place = next((place for place, each in enumerate(_ERRORS) if isinstance(error, each)), None)
-            told = (_ERRORS.index(FleetError), repr(error)) if place is None else (place, str(error))
-            outcome = _Outcome(msgspec.Raw(msgspec.msgpack.encode(None)), told)
+            outcome = _Outcome(msgspec.Raw(msgspec.msgpack.encode(None)), _encode_error(error))
         outcomes = self._exchange(outcome, exchange)
         for rank, each in enumerate(outcomes):
             if failure and rank == self.rank:
                 raise failure
             if each.error:
-                message = f"On rank {self._global_ranks[rank]}: {each.error[1]}"
-                raise _ERRORS[each.error[0]](message) from failure
+                index, message = each.error
+                raise _ERRORS[index](f"On rank {self._global_ranks[rank]}: {message}") from failure
         return [msgspec.msgpack.decode(each.result, type=kind) for each in outcomes]
 
     def _exchange(self, outcome: _Outcome, exchange: _Exchange) -> list[_Outcome]:
-        """torch's own exchange of objects would use pickle."""
+        """Sends this rank's outcome and returns the ranks'. torch's exchange of objects would use pickle."""
         data = bytearray(msgspec.msgpack.encode(outcome))
         try:
             lengths = self._all_gather(torch.tensor([len(data)], device="cpu")).flatten().tolist()
@@ -133,11 +140,18 @@ class GlooGroup(ProcessGroup):
 
     def _broadcast(self, data: bytearray, lengths: list[int]) -> list[bytes]:
         """Returns rank 0's data alone."""
-        room = data if self.rank == 0 else bytearray(lengths[0])
-        dist.broadcast(torch.frombuffer(room, dtype=torch.uint8), self._global_ranks[0], self._group)
-        return [bytes(room)]
+        buffer = data if self.rank == 0 else bytearray(lengths[0])
+        dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), self._global_ranks[0], self._group)
+        return [bytes(buffer)]
 
     def _all_gather(self, own: torch.Tensor) -> torch.Tensor:
         rows = own.new_empty(self.size, len(own))
         dist.all_gather(list(rows), own, group=self._group)
         return rows
+
+
+def _encode_error(error: Exception) -> tuple[int, str]:
+    for index, error_type in enumerate(_ERRORS):
+        if isinstance(error, error_type):
+            return index, str(error)
+    return _ERRORS.index(FleetError), repr(error)

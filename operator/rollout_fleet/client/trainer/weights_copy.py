@@ -27,10 +27,12 @@ if TYPE_CHECKING:
 
 
 class WeightsCopy:
-    """Room for one version. It is filled again and again, since fresh memory costs more than the copy."""
+    """Host memory for one version. It is filled again and again, since fresh memory costs more than the copy.
+
+    Floating-point tensors are cast down to `dtypes`, as the engine would do on loading them.
+    """
 
     def __init__(self, dtypes: Mapping[str, str] | None = None) -> None:
-        """Floating-point tensors are cast down to `dtypes`, as the engine would do on loading them."""
         self._dtypes = dtypes or {}
         self._arrays: dict[str, Bits] = {}
         self._pinned: WeakValueDictionary[str, Bits] = WeakValueDictionary()
@@ -40,7 +42,7 @@ class WeightsCopy:
         self._busy_devices: set[torch.device] = set()
 
     def fill(self, source: Source, process_group: ProcessGroup | None = None) -> Contents:
-        """Returns once every copy has ended. In a team, each rank keeps only its own share."""
+        """Copies the weights, and returns them once that has ended. Each rank keeps only its own share."""
         side_files: Mapping[str, bytes] = source.side_files
         with self._awaiting_copies():
             if process_group and process_group.size > 1:
@@ -56,29 +58,32 @@ class WeightsCopy:
 
     def _fill_alone(self, source: Source, wrapped: str, tensor: Any) -> TensorSpec:
         (name,) = source.plain([(wrapped, tensor)])
-        form = self._form(name, tensor)
+        spec = self._spec_of(name, tensor)
         if is_sharded(tensor) and tensor.device_mesh.size() > 1:
             raise ValueError(f"Tensor {name} is sharded. Call begin() on all ranks, with the sharded model.")
-        self._copy(name, form, tensor.detach().to_local() if is_sharded(tensor) else tensor, source.is_lazy)
-        return form
+        self._copy(name, spec, tensor.detach().to_local() if is_sharded(tensor) else tensor, source.is_lazy)
+        return spec
 
     def _fill_together(self, source: Source, process_group: ProcessGroup) -> dict[str, TensorSpec]:
-        """Which rank publishes a tensor depends on all the others, so it is known only after the last."""
-        lasting: dict[str, Any] = {}
-        holders: dict[str, int] = {}
+        """Copies each tensor on the one rank that publishes it, which is its owner.
+
+        The owner of a tensor depends on all the others, so it is known only once the last has been seen.
+        """
+        retained: dict[str, Any] = {}  # the tensors that stay valid, and so can wait for their owners
+        holders: dict[str, int] = {}  # the rank that has copied each of the others
 
         def receive(wrapped: str, tensor: Any) -> TensorSpec:
             (name,) = source.plain([(wrapped, tensor)])
-            form = self._form(name, tensor)
+            spec = self._spec_of(name, tensor)
             if not source.is_lazy or is_sharded(tensor):
-                lasting[name] = tensor
-                return form
+                retained[name] = tensor
+                return spec
             # The iterator may reuse this memory, or partition this parameter again. So one rank takes it now:
             # its last owner, or else any.
             holders[name] = self._owners.get(name, zlib.crc32(name.encode()) % process_group.size)
             if holders[name] == process_group.rank:
-                self._copy(name, form, tensor, is_fleeting=True)
-            return form
+                self._copy(name, spec, tensor, is_transient=True)
+            return spec
 
         def receive_all() -> dict[str, TensorSpec]:
             if source.folder:
@@ -91,12 +96,12 @@ class WeightsCopy:
         process_group.check_same((tensor_specs, holders), "tensors")
         self._owners = {
             span.name: rank
-            for rank, runs in enumerate(partition(plan_ranges(tensor_specs), process_group.size))
-            for run in runs
-            for span in run[0].spans
+            for rank, ranges in enumerate(partition(plan_ranges(tensor_specs), process_group.size))
+            for block_range in ranges
+            for span in block_range[0].spans
         }
         process_group.all_gather(lambda: self._hand_over(holders, tensor_specs, process_group))
-        process_group.all_gather(lambda: self._take_own(lasting, tensor_specs, process_group))
+        process_group.all_gather(lambda: self._take_own(retained, tensor_specs, process_group))
         return tensor_specs
 
     def _hand_over(
@@ -108,11 +113,12 @@ class WeightsCopy:
             if holder == process_group.rank != owner:
                 process_group.send(self._arrays.pop(name), owner)
             elif owner == process_group.rank != holder:
-                process_group.receive(self._room(name, tensor_specs[name]), holder)
+                process_group.receive(self._array_for(name, tensor_specs[name]), holder)
 
     def _take_own(
         self, state: Mapping[str, Any], tensor_specs: Mapping[str, TensorSpec], process_group: ProcessGroup
     ) -> None:
+        """Copies the tensors that this rank owns, and sends its shards of the others to their owners."""
         from rollout_fleet.client.trainer.weights_gather import Wanted, gather_to_owners
 
         sharded = {
@@ -135,45 +141,49 @@ class WeightsCopy:
     def _fill_from_files(self, stored: Tensors) -> dict[str, TensorSpec]:
         can_cast = importlib.util.find_spec("torch") is not None
         tensor_specs = {
-            name: self._served(name, form) if can_cast else form for name, form in stored.tensor_specs.items()
+            name: self._as_served(name, spec) if can_cast else spec
+            for name, spec in stored.tensor_specs.items()
         }
-        rooms = {name: self._room(name, form) for name, form in tensor_specs.items()}
+        arrays = {name: self._array_for(name, spec) for name, spec in tensor_specs.items()}
 
         def copy(block: Block) -> None:
             for (name, start, end), part in zip(block.spans, stored.read(block), strict=True):
                 old, new = stored.tensor_specs[name], tensor_specs[name]
-                room = rooms[name][start * new.width // old.width : end * new.width // old.width]
+                array = arrays[name][start * new.width // old.width : end * new.width // old.width]
                 if old == new:
-                    room[:] = part
+                    array[:] = part
                 elif len(part):
-                    _as_torch(room, new).copy_(_as_torch(part.copy(), old))
+                    _as_torch(array, new).copy_(_as_torch(part.copy(), old))
 
         in_parallel(copy, itertools.chain(*stored.ranges), stored.threads)
         return tensor_specs
 
-    def _form(self, name: str, tensor: "torch.Tensor") -> TensorSpec:
+    def _spec_of(self, name: str, tensor: "torch.Tensor") -> TensorSpec:
         check_whole(name, tensor)
         dtype, shape = dtype_name(tensor.dtype), tuple(tensor.shape)
         if dtype is None:
             raise ValueError(f"Tensor {name} has dtype {tensor.dtype}, which safetensors cannot hold.")
         # torch counts a pair of packed four-bit values as one element.
-        return self._served(name, TensorSpec(dtype, (*shape[:-1], 2 * shape[-1]) if dtype == "F4" else shape))
+        return self._as_served(
+            name, TensorSpec(dtype, (*shape[:-1], 2 * shape[-1]) if dtype == "F4" else shape)
+        )
 
-    def _served(self, name: str, form: TensorSpec) -> TensorSpec:
+    def _as_served(self, name: str, spec: TensorSpec) -> TensorSpec:
+        """Returns the spec in the engine's dtype, if that is narrower."""
         served = self._dtypes.get(name)
-        narrows = form.dtype in CASTABLE and served in CASTABLE and ITEM_BYTES[served] < form.width
-        return TensorSpec(served, form.shape) if served and narrows else form
+        narrows = spec.dtype in CASTABLE and served in CASTABLE and ITEM_BYTES[served] < spec.width
+        return TensorSpec(served, spec.shape) if served and narrows else spec
 
-    def _copy(self, name: str, form: TensorSpec, tensor: "torch.Tensor", is_fleeting: bool = False) -> None:
-        """From a GPU the copy is only queued, unless the tensor's memory is about to be reused."""
-        room = self._room(name, form)
-        if is_worth_pinning(tensor, form.nbytes) and self._pinned.get(name) is not room:
-            room = self._arrays[name] = self._pinned[name] = allocate_pinned(form.nbytes, tensor.device)
+    def _copy(self, name: str, spec: TensorSpec, tensor: "torch.Tensor", is_transient: bool = False) -> None:
+        """Copies one tensor. From a GPU that is only queued, unless its memory is about to be reused."""
+        array = self._array_for(name, spec)
+        if is_worth_pinning(tensor, spec.nbytes) and self._pinned.get(name) is not array:
+            array = self._arrays[name] = self._pinned[name] = allocate_pinned(spec.nbytes, tensor.device)
         if tensor.is_cuda:
             self._busy_devices.add(tensor.device)
-        if len(room):
-            target = _as_torch(room, form).view(tensor.shape)
-            target.copy_(tensor.detach(), non_blocking=tensor.is_cuda and not is_fleeting)
+        if len(array):
+            target = _as_torch(array, spec).view(tensor.shape)
+            target.copy_(tensor.detach(), non_blocking=tensor.is_cuda and not is_transient)
 
     @contextmanager
     def _awaiting_copies(self) -> Iterator[None]:
@@ -186,9 +196,9 @@ class WeightsCopy:
 
                 torch.cuda.current_stream(self._busy_devices.pop()).synchronize()
 
-    def _room(self, name: str, form: TensorSpec) -> Bits:
-        if name not in self._arrays or len(self._arrays[name]) != form.nbytes:
-            self._arrays[name] = np.empty(form.nbytes, np.uint8)
+    def _array_for(self, name: str, spec: TensorSpec) -> Bits:
+        if name not in self._arrays or len(self._arrays[name]) != spec.nbytes:
+            self._arrays[name] = np.empty(spec.nbytes, np.uint8)
         return self._arrays[name]
 
     def _tensors(self, tensor_specs: dict[str, TensorSpec]) -> Tensors:
@@ -199,13 +209,13 @@ class WeightsCopy:
         return replace(Tensors.of(own), tensor_specs=tensor_specs)
 
 
-def _torch_dtype(form: TensorSpec) -> Any:
+def _torch_dtype(spec: TensorSpec) -> Any:
     import torch
 
-    return getattr(torch, TORCH_NAMES[form.dtype])
+    return getattr(torch, TORCH_NAMES[spec.dtype])
 
 
-def _as_torch(data: Bits, form: TensorSpec) -> "torch.Tensor":
+def _as_torch(data: Bits, spec: TensorSpec) -> "torch.Tensor":
     import torch
 
-    return torch.frombuffer(data, dtype=_torch_dtype(form))
+    return torch.frombuffer(data, dtype=_torch_dtype(spec))

@@ -1,8 +1,9 @@
 """Brings each sharded tensor, whole, to the one rank that publishes it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -54,7 +55,7 @@ def gather_to_all(tensor: Any, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _plan_buckets(wanted: Mapping[str, Wanted]) -> list[list[str]]:
-    """Each bucket has a part for every owner, so that all ranks receive and copy at the same time."""
+    """Returns the names in buckets, each with a part for every owner so that all ranks receive at once."""
     parts: dict[int, list[list[str]]] = defaultdict(list)
     filled: dict[int, int] = {}
     for name, each in sorted(wanted.items()):
@@ -63,7 +64,7 @@ def _plan_buckets(wanted: Mapping[str, Wanted]) -> list[list[str]]:
             filled[each.owner] = 0
         parts[each.owner][-1].append(name)
         filled[each.owner] += each.nbytes
-    return [[name for part in bucket if part for name in part] for bucket in zip_longest(*parts.values())]
+    return [list(chain(*bucket)) for bucket in zip_longest(*parts.values(), fillvalue=[])]
 
 
 def _only_sharded_dimension(tensor: Any) -> int | None:
@@ -100,15 +101,15 @@ def _exchange(
     del sent
 
     pieces = received.split([count for row in counts for count in row]) if own else ()
-    for place, name in enumerate(own):
+    for index, name in enumerate(own):
         parts = [
-            piece.view(shape) for piece, shape in zip(pieces[place :: len(own)], shapes[place], strict=True)
+            piece.view(shape) for piece, shape in zip(pieces[index :: len(own)], shapes[index], strict=True)
         ]
         yield name, torch.cat(parts, _cut_dimension(tensors[name].tensor))
 
 
 def _shard_of(tensor: Any, dtype: torch.dtype) -> torch.Tensor:
-    """A shard is cast first, so that less travels. An offloaded one goes to where NCCL can send it."""
+    """Returns this rank's shard, cast so that less travels, and on the device from which NCCL sends."""
     shard: torch.Tensor = tensor.detach().to_local().to(tensor.device_mesh.device_type, dtype)
     return shard
 
@@ -118,10 +119,11 @@ def _cut_dimension(tensor: Any) -> int:
 
 
 def _shard_shapes(tensor: Any, ranks: int) -> Sequence[torch.Size]:
-    """DTensor cuts as `torch.chunk` does, so the last shards may be short or empty."""
+    """Returns each rank's shape. DTensor cuts as `torch.chunk` does, so the last may be short or empty."""
     dim = _cut_dimension(tensor)
     length, shape = tensor.shape[dim], list(tensor.shape)
-    step, shapes = -(-length // ranks), []
+    step = math.ceil(length / ranks)
+    shapes = []
     for rank in range(ranks):
         shape[dim] = max(0, min(step, length - rank * step))
         shapes.append(torch.Size(shape))

@@ -1,4 +1,4 @@
-"""Whatever a trainer hands to `publish`, as named tensors or as a folder."""
+"""Turns whatever a trainer hands to `publish` into named tensors, or into a folder."""
 
 import itertools
 import os
@@ -12,7 +12,7 @@ from rollout_fleet.client.trainer.merged_source import take_merged
 from rollout_fleet.client.trainer.modules import config_files, unwrap
 from rollout_fleet.protocol.engine import HEAD
 from rollout_fleet.protocol.served_model import WeightSamples, sampling
-from rollout_fleet.tensors.adapters import is_adapter
+from rollout_fleet.tensors import adapters
 from rollout_fleet.weights.checkpoint import open_checkpoint
 from rollout_fleet.weights.format.names import plain_name, plain_names
 from rollout_fleet.weights.store.disk import DiskFolder
@@ -36,15 +36,8 @@ class Source:
         self.folder = Path(model) if isinstance(model, str | os.PathLike) else None
         self.module = unwrap(model) if hasattr(model, "named_modules") else None
         if self.folder:
-            found = open_checkpoint(DiskFolder(self.folder.expanduser()))  # a mistake shows at once
-            if self.is_adapter and not is_adapter(found.start.tensor_specs):
-                raise ValueError(f"{self.folder} holds a whole model. Give a folder with only the adapter.")
-        state: Any = () if self.folder else model.state_dict() if hasattr(model, "state_dict") else model
-        if isinstance(state, bytes) or not isinstance(state, Iterable):
-            raise TypeError(
-                "Give a torch module, a state dict, (name, tensor) pairs or a folder, "
-                f"not a {type(model).__name__}."
-            )
+            _check_folder(self.folder, is_adapter=self.is_adapter)
+        state: Any = () if self.folder else _state_of(model)
         self.config_files = config_files(self.module)
         """The module's configuration. An adapter is published without it, yet it must be the fleet's."""
         self.side_files = self.config_files
@@ -58,25 +51,18 @@ class Source:
         pairs = iter(state.items() if isinstance(state, Mapping) else state)
         seen = list(pairs if isinstance(state, Mapping) else itertools.islice(pairs, 1))
         self.sharded: list[Any] = [tensor for _, tensor in seen if is_sharded(tensor)]
-        """Its DTensors. Of an iterator, only the first tensor has been seen."""
+        """The DTensors among the weights. Of an iterator, only the first tensor has been seen."""
         self.pairs: Iterable[tuple[str, Tensor]] = itertools.chain(seen, pairs)
         self.is_lazy = isinstance(state, Iterator)
-        """If so, a tensor may be good only until the next is asked for."""
+        """Whether a tensor may be valid only until the next is asked for."""
 
     def is_collective(self) -> bool:
         """Returns whether all ranks begin one run together. Only DTensors show that by themselves."""
         if self._collective is not None:
             return self._collective
-        dist = sys.modules.get("torch.distributed")
-        if (
-            not self.sharded
-            and dist
-            and dist.is_available()
-            and dist.is_initialized()
-            and dist.get_world_size() > 1
-        ):
+        if not self.sharded and _world_size() > 1:
             raise ValueError(
-                f"This process is one of {dist.get_world_size()} ranks, and ranks that each begin a run shut "
+                f"This process is one of {_world_size()} ranks, and ranks that each begin a run shut "
                 "one another out. Pass collective=True on every rank, or collective=False on the one rank "
                 "that publishes."
             )
@@ -95,10 +81,36 @@ class Source:
         return samples
 
     def plain(self, pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
+        """Returns the pairs under the names that a checkpoint has, without those of any wrapper."""
         return plain_names(pairs, of_adapter=self.is_adapter)
 
 
+def _check_folder(folder: Path, *, is_adapter: bool) -> None:
+    """Opens the checkpoint, so that a mistake shows at once and not in the background."""
+    found = open_checkpoint(DiskFolder(folder.expanduser()))
+    if is_adapter and not adapters.is_adapter(found.start.tensor_specs):
+        raise ValueError(f"{folder} holds a whole model. Give a folder with only the adapter.")
+
+
+def _state_of(model: Weights) -> Iterable[Any]:
+    """Returns a module's state dict, or the state dict or the pairs that were given."""
+    state = model.state_dict() if hasattr(model, "state_dict") else model
+    if isinstance(state, bytes) or not isinstance(state, Iterable):
+        raise TypeError(
+            "Give a torch module, a state dict, (name, tensor) pairs or a folder, "
+            f"not a {type(model).__name__}."
+        )
+    return state
+
+
+def _world_size() -> int:
+    """Returns the number of the trainer's ranks, without importing torch for a trainer that has not."""
+    dist = sys.modules.get("torch.distributed")
+    return int(dist.get_world_size()) if dist and dist.is_available() and dist.is_initialized() else 1
+
+
 def is_sharded(tensor: object) -> bool:
+    """Returns whether the tensor is a DTensor."""
     return hasattr(tensor, "device_mesh")
 
 
@@ -124,7 +136,7 @@ def check_whole(name: str, tensor: Any) -> None:
 
 
 def _has_data(tensor: Any) -> bool:
-    """A trainer that offloads a tensor may leave it with its shape, over a storage that it has freed."""
+    """Returns whether the tensor has values. Offloading may leave one its shape, over a freed storage."""
     import torch
 
     local = tensor.to_local() if is_sharded(tensor) else tensor
@@ -135,7 +147,7 @@ def _has_data(tensor: Any) -> bool:
 
 
 def _without_tied_head(state: dict[str, Any]) -> dict[str, Any]:
-    """A head that is the very same memory as the embeddings need not be sent twice."""
+    """Returns the state without its head if that is the very same memory as the embeddings."""
     import torch
 
     def memory(tensor: Any) -> tuple[int, object] | None:
