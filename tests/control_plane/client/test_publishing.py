@@ -18,10 +18,11 @@ from tests.control_plane.client.steps import all_hold, command, weights
 from tests.control_plane.steps import assert_serves
 from tests.support import s3
 from tests.support.kubectl import sync_manifest
-from tests.support.models.toy_serving import model, probe_for
+from tests.support.models.toy_serving import probe_for
 from tests.support.models.toy_weights import save_toy, toy_tensors
 from tests.support.processes import ROOT
 from tests.support.waiting import eventually
+from tests.unit.staging.test_transfers import model
 
 BUCKET = {"uri": s3.STORE, "secretName": "credentials"}
 TOY_BYTES = 208

@@ -112,8 +112,9 @@ class FleetApiContract:
         assert await backend.ending(await backend.post((1, 5), first)) == SERVED
         assert (await api.read()).status.target == WeightVersion(1, 5)
 
-        missing = SyncSource(uri=f"file://{backend.store}/nothing")
-        assert await backend.ending(await backend.post((1, 6), missing)) == ("Failed", "MissingWeights")
+        broken = backend.save(3)
+        (backend.store / "seed-3/model.safetensors").write_bytes(b"\xff" * 64)
+        assert await backend.ending(await backend.post((1, 6), broken)) == ("Failed", "BadWeights")
         assert await backend.ending(await backend.post((1, 4), second)) == ("Failed", "Stale")
         assert await backend.ending(await backend.post((1, 5), second)) == ("Failed", "Conflict")
         await api.claim_epoch()

@@ -17,9 +17,9 @@ from msgspec.structs import replace
 from torch.utils.data import DataLoader
 
 from rollout_fleet import Fenced, Fleet, FleetError
-from tests.support.models.toy_serving import model
 from tests.support.models.toy_weights import LAYOUT, SHAPES
 from tests.support.rig import TOKEN
+from tests.unit.staging.test_transfers import model
 
 
 @pytest.fixture
@@ -132,7 +132,7 @@ async def test_an_async_run_reads_tensors_on_the_callers_cuda_stream(rig, fleet,
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     monkeypatch.setattr(torch.cuda, "stream", on_stream)
     with on_stream(own := SimpleNamespace(device=3)):
-        run = await fleet.begin(tensors(0))
+        run = await rig.begin(fleet, tensors(0))
         await run.publish(tensors(1), version=1)
 
     assert seen == [own, own]
