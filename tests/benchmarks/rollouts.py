@@ -117,7 +117,7 @@ async def in_a_stream(run, workload, versions, count, policy, **options):
 
 async def compare(rig, workload, states, count, samples, suffix=""):
     fleet, versions = await rig.add_gateway(), enumerate(states)
-    run = await rig.begin(fleet, next(versions)[1])
+    run = await fleet.begin(next(versions)[1])
     await fleet.generate([[1]] * workload.slots, max_tokens=4)
     samples[f"batches_tokens_per_second{suffix}"].append(await in_batches(fleet, run, workload, versions))
     stream = partial(in_a_stream, run, workload, versions, count)

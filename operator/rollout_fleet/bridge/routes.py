@@ -25,7 +25,7 @@ from rollout_fleet.runtime.http.server import (
     unauthorized,
 )
 
-MAX_ORDER_BYTES = 2**16
+MAX_BRIDGE_REQUEST_BYTES = 2**16
 _NAME = "[a-z0-9][a-z0-9-]{0,62}"
 _MAX_TOKEN_LOOKUPS = 4
 """How many tokens are read at once. Anyone can cause a lookup, and the API server must not pay for that."""
@@ -65,7 +65,7 @@ def build_bridge(api_for: Callable[[str, str], FleetApi]) -> web.Application:
     async def report_health(_: web.Request) -> web.Response:
         return web.Response()
 
-    app = build_server(MAX_ORDER_BYTES)
+    app = build_server(MAX_BRIDGE_REQUEST_BYTES)
     app.router.add_post(bridge.fleet_path(f"{{namespace:{_NAME}}}", f"{{name:{_NAME}}}"), handle)
     app.router.add_get(http.HEALTH_PATH, report_health)
     return app

@@ -1,7 +1,10 @@
-"""What a trainer finds in its environment when it runs in a replica's pod."""
+"""The environment variables of a hybrid fleet's trainer, which runs in a replica's pod."""
 
 NAME_VARIABLE = "ROLLOUT_FLEET_NAME"
+"""The name of the fleet."""
 URL_VARIABLE = "ROLLOUT_FLEET_URL"
+"""The address of the fleet's gateway."""
 POD_IP_VARIABLE = "ROLLOUT_FLEET_POD_IP"
+"""The address of the pod, by which the gateway sends the trainer's uploads to the agent beside it."""
 UPLOADS_VARIABLE = "ROLLOUT_FLEET_UPLOADS"
 """A folder in shared memory, from which the agent of the same pod takes uploads."""

@@ -9,7 +9,7 @@ import pytest
 from rollout_fleet.agent.multinode.follower import build_follower
 from rollout_fleet.agent.multinode.follower_copier import STAGE_PATH
 from rollout_fleet.api.rollout_replica import GatewayAuth
-from rollout_fleet.bridge.routes import MAX_ORDER_BYTES, build_bridge
+from rollout_fleet.bridge.routes import MAX_BRIDGE_REQUEST_BYTES, build_bridge
 from rollout_fleet.protocol.http import MAX_REQUEST_BYTES, bearer
 from rollout_fleet.protocol.keys import derive_run_key
 from rollout_fleet.protocol.replica import DRAIN_PATH
@@ -156,6 +156,6 @@ async def test_each_server_has_a_limit_on_a_body(rig, replica, follower, bridge)
     for server, route, limit in (
         (replica.server, "PUT /fleet/directive", MAX_REQUEST_BYTES),
         (follower, f"POST {STAGE_PATH}", 2**20),
-        (bridge, "POST /fleets/default/policy", MAX_ORDER_BYTES),
+        (bridge, "POST /fleets/default/policy", MAX_BRIDGE_REQUEST_BYTES),
     ):
         assert await status_of(rig.session, server, route, bearer(TOKEN), bytes(limit + 1)) == 413
