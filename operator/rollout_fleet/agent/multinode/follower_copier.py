@@ -1,4 +1,7 @@
-"""The leader's loop that gives each follower a copy of what is staged, at the same path in its own pod."""
+"""The leader's loop that has each follower stage what the leader has staged.
+
+The engine's ranks all load one path, so every pod must have its own copy there before a swap.
+"""
 
 import asyncio
 from collections.abc import Sequence
@@ -12,25 +15,33 @@ from rollout_fleet.agent.replica import Replica
 from rollout_fleet.agent.state import StagingChanged, UpdateFailed
 from rollout_fleet.protocol import http
 from rollout_fleet.protocol.replica import Failure, WeightUpdate
+from rollout_fleet.runtime.retry import retry
 from rollout_fleet.runtime.tasks import task_group
 
 STAGE_PATH = "/fleet/share"
 REACH_SECONDS = 20
-"""How long a follower's agent may be out of reach, as while it restarts."""
+"""How long a follower's agent may be out of reach, as it is while it restarts."""
+_RETRY_SECONDS = 0.5
+_NO_ANSWER = (aiohttp.ClientError, TimeoutError)
 
 
 class StageRequest(msgspec.Struct, frozen=True):
+    """The leader's request that a follower stage an update. The follower fetches it from the leader."""
+
     update: WeightUpdate = msgspec.field(name="release")
     in_place: bool
+    """Whether the engine swaps in place."""
     keep: frozenset[str]
-    """The digests that the follower is not to remove."""
+    """The digests of the copies that the follower must not remove."""
 
 
-class _Unshared(Exception):
-    pass
+class _FollowerFailed(Exception):
+    """A follower has not staged the update."""
 
 
 class FollowerCopier:
+    """Copies one update at a time to all followers, and sends the outcome to the replica's state machine."""
+
     def __init__(
         self, replica: Replica, session: aiohttp.ClientSession, followers: Sequence[str], token: str
     ) -> None:
@@ -40,53 +51,65 @@ class FollowerCopier:
         self._headers = http.bearer(token)
 
     async def run(self) -> None:
+        """Runs for ever, even in a replica of one pod, where it has nothing to do."""
         if not self._followers:
             await asyncio.Future()
         while True:
             await self._replica.changes.until(self._next_update)
             if update := self._next_update():
-                await self._share(update)
+                await self._copy(update)
 
     def _next_update(self) -> WeightUpdate | None:
         return plan.next_to_copy_to_followers(self._replica.state)
 
-    async def _share(self, update: WeightUpdate) -> None:
-        """Records the outcome only if the engine is still the same, as a new one may have new followers."""
-        replica, engine = self._replica, self._replica.engine
-        staging, layout = replica.state.staging, replica.state.engine.layout
+    async def _copy(self, update: WeightUpdate) -> None:
+        engine = self._replica.engine
+        staging = self._replica.state.staging
+        layout = self._replica.state.engine.layout
         digest = staging.staged[update.id].digest
-        keep = frozenset(staged.digest for staged in staging.staged.values())
-        replica.send(StagingChanged(replace(staging, on_followers=staging.on_followers & keep)))
-        in_place = bool(layout and layout.in_place)
-        body = msgspec.json.encode(
-            StageRequest(msgspec.structs.replace(update, digest=digest), in_place, keep)
+        request = StageRequest(
+            msgspec.structs.replace(update, digest=digest),
+            in_place=bool(layout and layout.in_place),
+            keep=frozenset(staged.digest for staged in staging.staged.values()),
         )
+        self._set_on_followers(staging.on_followers & request.keep)  # They are about to remove the others.
+
+        failure = await self._ask_all(request)
+        if self._replica.engine is not engine:
+            return  # A new engine may have new followers, of which the outcome says nothing.
+        staging = self._replica.state.staging
+        if failure:
+            self._replica.send(StagingChanged(staging.without({update.id})))
+            self._replica.send(UpdateFailed(update.id, failure))
+        else:
+            self._set_on_followers(staging.on_followers | {digest})
+
+    def _set_on_followers(self, digests: frozenset[str]) -> None:
+        self._replica.send(StagingChanged(replace(self._replica.state.staging, on_followers=digests)))
+
+    async def _ask_all(self, request: StageRequest) -> Failure | None:
+        """Returns once every follower has staged the update, or with the first one's failure."""
         try:
             async with task_group() as tasks:
                 for url in self._followers:
-                    tasks.create_task(self._ask(url, body, update.timeout))
-        except _Unshared as error:
-            if replica.engine is engine:
-                replica.send(StagingChanged(replica.state.staging.without({update.id})))
-                replica.send(UpdateFailed(update.id, Failure("StagingFailed", str(error), local=True)))
-        else:
-            if replica.engine is engine:
-                staging = replica.state.staging
-                replica.send(StagingChanged(replace(staging, on_followers=staging.on_followers | {digest})))
+                    tasks.create_task(self._ask(url, request))
+        except _FollowerFailed as error:
+            return Failure("StagingFailed", str(error), local=True)
+        return None
 
-    async def _ask(self, url: str, body: bytes, timeout: float) -> None:
-        loop = asyncio.get_running_loop()
-        give_up = loop.time() + REACH_SECONDS
-        while True:
-            call = self._session.post(url + STAGE_PATH, data=body, headers=self._headers)
-            try:
-                async with asyncio.timeout(timeout), call as response:
-                    if response.ok:
-                        return
-                    raise _Unshared(
-                        f"The follower {url} has no copy: {http.message_of(await response.read())}"
-                    )
-            except (aiohttp.ClientError, TimeoutError) as error:
-                if loop.time() > give_up:
-                    raise _Unshared(f"The follower {url} did not answer: {error!r}") from error
-            await asyncio.sleep(REACH_SECONDS / 40)
+    async def _ask(self, url: str, request: StageRequest) -> None:
+        body = msgspec.json.encode(request)
+
+        async def post() -> None:
+            async with (
+                asyncio.timeout(request.update.timeout),
+                self._session.post(url + STAGE_PATH, data=body, headers=self._headers) as response,
+            ):
+                if not response.ok:
+                    reason = http.message_of(await response.read())
+                    raise _FollowerFailed(f"The follower {url} has no copy: {reason}")
+
+        try:
+            await retry(post, on=_NO_ANSWER, within=REACH_SECONDS, pause=_RETRY_SECONDS)
+        except _NO_ANSWER as error:
+            raise _FollowerFailed(f"The follower {url} did not answer: {error!r}") from error

@@ -1,7 +1,10 @@
-"""Hands the calls of a trainer's direct transfer to the swap that is waiting for them."""
+"""Hands the calls of a trainer's direct transfer to the swap that is waiting for them.
+
+The calls arrive on HTTP routes, but only a swap may write to the engine. So a route submits each call and
+waits, while the swap, with the engine paused, carries the calls out one at a time.
+"""
 
 import asyncio
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,48 +17,62 @@ from rollout_fleet.protocol import direct
 from rollout_fleet.protocol.direct import BrokenOff
 from rollout_fleet.protocol.probe import Probe
 from rollout_fleet.protocol.replica import WeightUpdate
+from rollout_fleet.runtime import clock
 from rollout_fleet.runtime.signal import Signal
 
 
 class NothingSent(ProofFailed):
-    """The transfer ended before it touched a parameter."""
+    """The transfer ended before it touched a parameter, so the engine still holds its last version."""
 
 
 @dataclass
-class _Step:
+class _PendingCall:
+    """A call that a route has submitted, and whose outcome it is waiting for."""
+
     update_info: bytes | None
-    """None for the last."""
+    """vLLM's arguments for an update, or None for the call to finish."""
     probe: Probe | None
     fault: asyncio.Future[str | None] = field(default_factory=asyncio.Future)
+    """What went wrong, or None on success. It is cancelled if the trainer disconnects."""
+
+    @property
+    def is_finish(self) -> bool:
+        return self.update_info is None
 
 
 class WeightTransferReceiver:
+    """The meeting point of the two. The swap calls `receive`, and the routes call the other methods."""
+
     def __init__(self, changes: Signal) -> None:
-        self._changes = changes
-        self._step: _Step | None = None
-        self._heard_at = 0.0
-        self._calls = 0
         self.version: WeightVersion | None = None
-        """Of the transfer that the engine is paused for."""
+        """The version that the engine is paused for, while a transfer is open."""
+        self._changes = changes
+        self._pending: _PendingCall | None = None
+        self._next_number = 0
+        self._deadline = 0.0
+        """When the trainer is given up, unless it has called by then."""
+        self._is_abandoned = False
 
     def keep_waiting(self) -> None:
-        self._heard_at = asyncio.get_running_loop().time()
+        """Gives the trainer more time for its next call."""
+        self._deadline = clock.monotonic() + direct.IDLE_SECONDS
+        self._is_abandoned = False
 
     def abandon(self) -> None:
-        """The trainer has gone on to something else, so no more calls will come."""
-        self._heard_at = -math.inf
+        """Stops the wait for the next call, since the trainer has gone on to something else."""
+        self._is_abandoned = True
         self._changes.notify()
 
     async def submit(self, call: direct.Call, update_info: bytes | None) -> None:
-        """If the trainer leaves meanwhile, the engine is ended: it may be waiting for a broadcast."""
-        if self.version is None or self._step:
+        """Returns once the swap has carried out the call. Raises BrokenOff if it will not, or has failed."""
+        if self.version is None or self._pending:
             raise BrokenOff("No transfer is waiting for this call. It may have failed before.")
-        if call.version and (call.version, call.number) != (self.version, self._calls):
+        if call.version and (call.version, call.number) != (self.version, self._next_number):
             raise BrokenOff(f"This replica is not waiting for call {call.number} of version {call.version}.")
-        self._calls += 1
-        self._step = step = _Step(update_info, call.probe)
+        self._next_number += 1
+        self._pending = pending = _PendingCall(update_info, call.probe)
         self._changes.notify()
-        if fault := await step.fault:
+        if fault := await pending.fault:
             raise BrokenOff(fault)
 
     async def receive(
@@ -65,21 +82,26 @@ class WeightTransferReceiver:
         is_wanted: Callable[[], bool],
         on_write: Callable[[], None],
     ) -> Probe | None:
-        """Returns once every rank has been sent the whole model."""
-        self.version, self._calls = update.version, 0
-        is_touched, fault = False, "The transfer was given up."
+        """Carries out the trainer's calls until every rank has the whole model. Returns the trainer's probe.
+
+        It calls `on_write` before each, since the engine then no longer holds its last version.
+        """
+        self.version = update.version
+        self._next_number = 0
+        has_written = False
+        fault = "The transfer was given up."
         try:
             while True:
-                step = await self._next_step(is_wanted)
-                if step is None or (step.update_info is None and not is_touched):
-                    ending = f"The trainer stopped, or made no call for {direct.IDLE_SECONDS:g} s."
-                    raise (EngineError if is_touched else NothingSent)(ending)
-                is_touched = True
+                call = await self._next_call(is_wanted)
+                if call is None or (call.is_finish and not has_written):
+                    message = f"The trainer stopped, or made no call for {direct.IDLE_SECONDS:g} s."
+                    raise EngineError(message) if has_written else NothingSent(message)
+                has_written = True
                 on_write()
-                await self._carry_out(engine, step, update)
+                await _carry_out(engine, call, update)
                 self._answer(None)
-                if step.update_info is None:
-                    return step.probe
+                if call.is_finish:
+                    return call.probe
         except (EngineError, ProofFailed) as error:
             fault = str(error)
             raise
@@ -87,35 +109,37 @@ class WeightTransferReceiver:
             self.version = None
             self._answer(fault)
 
-    async def _next_step(self, is_wanted: Callable[[], bool]) -> _Step | None:
-        self.keep_waiting()
-        self._changes.notify()
-        loop = asyncio.get_running_loop()
-        while (
-            not self._step
-            and is_wanted()
-            and (left := self._heard_at + direct.IDLE_SECONDS - loop.time()) > 0
-        ):
-            await self._changes.until(lambda: self._step or not is_wanted() or self._heard_at < 0, left)
-        return self._step
+    async def _next_call(self, is_wanted: Callable[[], bool]) -> _PendingCall | None:
+        """Returns the next call, or None if the trainer or the operator has given up the transfer."""
 
-    async def _carry_out(self, engine: Engine, step: _Step, update: WeightUpdate) -> None:
-        work = asyncio.create_task(
-            require(engine.weight_transfer).finish(update.digest or "", update.timeout)
-            if step.update_info is None
-            else require(engine.weight_transfer).receive(step.update_info, update.timeout)
-        )
-        try:
-            # Finishing needs nothing more of the trainer.
-            endings: list[asyncio.Future[Any]] = [work, step.fault] if step.update_info else [work]
-            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
-            if not work.done():
-                raise EngineError("The trainer left in the middle of a transfer.")
-            work.result()
-        finally:
-            work.cancel()
+        def is_decided() -> bool:
+            return self._pending is not None or self._is_abandoned or not is_wanted()
+
+        self.keep_waiting()
+        self._changes.notify()  # A call to start may be waiting to see that the engine has paused.
+        # The deadline may move during the wait.
+        while not is_decided() and (seconds_left := self._deadline - clock.monotonic()) > 0:
+            await self._changes.until(is_decided, seconds_left)
+        return self._pending
 
     def _answer(self, fault: str | None) -> None:
-        step, self._step = self._step, None
-        if step and not step.fault.done():
-            step.fault.set_result(fault)
+        call, self._pending = self._pending, None
+        if call and not call.fault.done():
+            call.fault.set_result(fault)
+
+
+async def _carry_out(engine: Engine, call: _PendingCall, update: WeightUpdate) -> None:
+    transfer = require(engine.weight_transfer)
+    if call.update_info is None:
+        await transfer.finish(update.digest or "", update.timeout)
+        return
+    # If the trainer leaves, the ranks would wait for its broadcast for ever, so the engine must be restarted.
+    receiving = asyncio.create_task(transfer.receive(call.update_info, update.timeout))
+    try:
+        endings: list[asyncio.Future[Any]] = [receiving, call.fault]
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        if not receiving.done():
+            raise EngineError("The trainer left in the middle of a transfer.")
+        receiving.result()
+    finally:
+        receiving.cancel()

@@ -1,13 +1,15 @@
 """Spaces out the tries at something that keeps failing."""
 
-import asyncio
 from collections.abc import Hashable
 
-from rollout_fleet.runtime import randomness
+from rollout_fleet.runtime import clock, randomness
 
 
 class Backoff:
-    """Each wait is up to twice the last, and is cut at random, so that replicas do not try in step."""
+    """A schedule of tries, for a loop that has other work meanwhile and so cannot sleep between them.
+
+    The waits double, and each is shortened at random so that replicas do not try in step.
+    """
 
     def __init__(self, first_seconds: float, max_seconds: float) -> None:
         self._first_seconds = first_seconds
@@ -18,13 +20,14 @@ class Backoff:
         self._task: Hashable = None
         self._seconds = self._first_seconds
         self._due: float | None = 0
+        """When the next try is due, or None if one was just made and its wait has not begun."""
 
     def is_due(self, task: Hashable) -> bool:
         """Returns True when the caller should try `task` again. A task other than the last is due at once.
 
         A wait begins with the first call after a try, so the time that the try took does not count.
         """
-        now = asyncio.get_running_loop().time()
+        now = clock.monotonic()
         if task != self._task:
             self.reset()
             self._task = task
