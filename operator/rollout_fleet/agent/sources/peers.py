@@ -4,20 +4,20 @@ A fleet's agents form a tree, and only its root reads the store. A peer offers t
 its child holds, or else a full copy. The child checks whatever it gets, as it would from the store.
 """
 
-import asyncio
-from collections.abc import AsyncIterator, Callable
-from concurrent import futures
-from contextlib import asynccontextmanager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from http.client import HTTPException
 
 import aiohttp
 import msgspec
 import numpy as np
+from yarl import URL
 
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.protocol.http import bearer
 from rollout_fleet.protocol.probe import Probe
-from rollout_fleet.runtime import clock
-from rollout_fleet.runtime.network import open_session
+from rollout_fleet.runtime import clock, network
 from rollout_fleet.tensors.dtypes import Bits
 from rollout_fleet.tensors.tensor import TensorSpec
 from rollout_fleet.weights.checkpoint import Checkpoint, Held
@@ -62,117 +62,109 @@ class PeerFailed(Exception):
     """The peer cannot give the weights. Another peer or the store still may."""
 
 
-@asynccontextmanager
-async def connect_to_peer(url: str, token: str) -> AsyncIterator["Peer"]:
-    """Yields a client of one peer. When the block ends, any thread that still reads from it gets an error."""
-    closed: futures.Future[None] = futures.Future()
-    async with open_session() as session:
-        try:
-            yield Peer(url, token, session, closed)
-        finally:
-            closed.set_result(None)
-
-
 class Peer:
-    """A client of one peer.
+    """A client of one peer. It waits for an offer on the event loop, and reads the weights on threads."""
 
-    Worker threads read its weights, and the event loop carries out their requests. The loop also relays
-    tokens, so it only copies each chunk into the thread's buffer as it arrives, and never handles a whole
-    block at once.
-    """
-
-    def __init__(
-        self, url: str, token: str, session: aiohttp.ClientSession, closed: futures.Future[None]
-    ) -> None:
+    def __init__(self, url: str, token: str) -> None:
         self._url = url
         self._headers = bearer(token)
-        self._session = session
-        self._closed = closed
-        self._loop = asyncio.get_running_loop()
 
     async def wait_for_offer(self, wanted: OfferRequest, on_progress: Callable[[str], None]) -> Offer:
         """Returns an offer with a digest. It waits for as long as the peer shows progress."""
         # Two agents that wait for each other pass old values back and forth, so only a new one counts.
         seen: set[str] = set()
         deadline = 0.0
-        while True:
-            offer = await self._request_offer(wanted)
-            if offer.digest:
-                return offer
-            on_progress(offer.progress)
-            if offer.progress not in seen:
-                seen.add(offer.progress)
-                deadline = clock.monotonic() + PATIENCE_SECONDS
-            elif clock.monotonic() > deadline:
-                raise PeerFailed(f"{self._url} made no progress for {PATIENCE_SECONDS} s")
+        async with network.open_session() as session:
+            while True:
+                offer = await self._request_offer(session, wanted)
+                if offer.digest:
+                    return offer
+                on_progress(offer.progress)
+                if offer.progress not in seen:
+                    seen.add(offer.progress)
+                    deadline = clock.monotonic() + PATIENCE_SECONDS
+                elif clock.monotonic() > deadline:
+                    raise PeerFailed(f"{self._url} made no progress for {PATIENCE_SECONDS} s")
 
-    def open(self, offer: Offer, held: Held) -> Checkpoint:
-        """Returns the way to read what was offered. Reading it blocks, so only worker threads may."""
+    @contextmanager
+    def open(self, offer: Offer, held: Held) -> Iterator[Checkpoint]:
+        """Yields the way to read what was offered. Reading it blocks."""
         scratch = Scratch()
 
         def read_block(block: Block) -> list[Bits]:
             data = scratch.for_block(block)
-            self._read_into(data, f"{COPY_PATH}/{offer.digest}/{block.offset}/{block.nbytes}")
+            downloader.fill(data, f"{COPY_PATH}/{offer.digest}/{block.offset}/{block.nbytes}")
             return block.split(data)
 
         def read_piece(piece: Piece) -> memoryview:
             data = np.empty(piece.nbytes, np.uint8)
-            self._read_into(data, f"{PIECE_PATH}/{piece.hash}")
+            downloader.fill(data, f"{PIECE_PATH}/{piece.hash}")
             return data.data
 
         where = f"The peer {self._url}"
-        base = offer.deltas[0].base if offer.deltas else None
-        if not offer.deltas or base is None:
-            return Checkpoint(where, Tensors(offer.tensor_specs, read_block, _CONNECTIONS))
-        deltas = tuple(Delta(where, manifest, read_piece) for manifest in offer.deltas)
-        return Checkpoint(where, held[base.digest], deltas, held_digest=base.digest)
+        with closing(_Downloader(self._url, self._headers)) as downloader:
+            if offer.deltas and (base := offer.deltas[0].base):
+                deltas = tuple(Delta(where, manifest, read_piece) for manifest in offer.deltas)
+                yield Checkpoint(where, held[base.digest], deltas, held_digest=base.digest)
+            else:
+                yield Checkpoint(where, Tensors(offer.tensor_specs, read_block, _CONNECTIONS))
 
-    async def _request_offer(self, wanted: OfferRequest) -> Offer:
-        async with self._request("POST", OFFER_PATH, msgspec.json.encode(wanted)) as response:
-            answer = await response.read()
+    async def _request_offer(self, session: aiohttp.ClientSession, wanted: OfferRequest) -> Offer:
+        try:
+            async with session.post(
+                self._url + OFFER_PATH,
+                data=msgspec.json.encode(wanted),
+                headers=self._headers,
+                timeout=aiohttp.ClientTimeout(sock_connect=PATIENCE_SECONDS, sock_read=PATIENCE_SECONDS),
+                allow_redirects=False,
+            ) as response:
+                answer = await response.read()
+        except aiohttp.ClientError as error:
+            raise PeerFailed(f"{self._url} did not answer: {error}") from error
+        if response.status != 200:
+            raise _refusal(self._url, response.status, answer)
         try:
             return msgspec.json.decode(answer, type=Offer)
         except msgspec.DecodeError as error:
             raise PeerFailed(f"{self._url} gave an answer that this agent cannot read: {error}") from error
 
-    def _read_into(self, buffer: Bits, path: str) -> None:
-        """Blocks the calling thread until the event loop has filled the buffer."""
-        if not self._closed.done():
-            download = asyncio.run_coroutine_threadsafe(self._download(buffer.data, path), self._loop)
-            # Once the client is closed the loop may stop, and then the download would never end.
-            futures.wait([download, self._closed], return_when=futures.FIRST_COMPLETED)
-            if download.done():
-                return download.result()
-            download.cancel()
-        raise PeerFailed(f"the connection to {self._url} has been closed")
 
-    async def _download(self, buffer: memoryview, path: str) -> None:
-        async with self._request("GET", path) as response:
-            if response.content_length != len(buffer):
-                raise PeerFailed(f"{self._url} has {response.content_length} bytes, not {len(buffer)}")
-            filled = 0
-            async for chunk, _ in response.content.iter_chunks():
-                buffer[filled : filled + len(chunk)] = chunk
-                filled += len(chunk)
+class _Downloader:
+    """Reads a peer's bytes from the socket straight into the calling thread's buffer.
 
-    @asynccontextmanager
-    async def _request(
-        self, method: str, path: str, body: bytes | None = None
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Yields a successful response. Any failure, even while its body is read, becomes PeerFailed."""
-        timeout = aiohttp.ClientTimeout(sock_connect=PATIENCE_SECONDS, sock_read=PATIENCE_SECONDS)
+    aiohttp would copy every chunk twice more, and do so on the event loop that relays tokens. That takes
+    twice the CPU, and keeps the loop busy for about a second for each gigabyte.
+    """
+
+    def __init__(self, url: str, headers: dict[str, str]) -> None:
+        self._url = URL(url)
+        self._headers = headers
+        self._connections: dict[int, network.BlockingConnection] = {}
+        """One connection for each thread."""
+
+    def fill(self, buffer: Bits, path: str) -> None:
+        connection = self._own_connection()
         try:
-            async with self._session.request(
-                method,
-                self._url + path,
-                data=body,
-                headers=self._headers,
-                timeout=timeout,
-                allow_redirects=False,
-            ) as response:
+            connection.request("GET", path, headers=self._headers)
+            with connection.getresponse() as response:
                 if response.status != 200:
-                    reason = (await response.content.read(200)).decode(errors="replace")
-                    raise PeerFailed(f"{self._url} answered {response.status}: {reason}")
-                yield response
-        except (aiohttp.ClientError, OSError) as error:
+                    raise _refusal(self._url, response.status, response.read())
+                if response.length != len(buffer) or response.readinto(buffer.data) != len(buffer):
+                    raise PeerFailed(f"{self._url} did not send the {len(buffer)} bytes that were asked for")
+        except (OSError, HTTPException) as error:
             raise PeerFailed(f"{self._url} did not answer: {error}") from error
+
+    def close(self) -> None:
+        for connection in self._connections.values():
+            connection.close()
+
+    def _own_connection(self) -> network.BlockingConnection:
+        thread = threading.get_ident()
+        if thread not in self._connections:
+            host, port = self._url.host or "", self._url.port or 80
+            self._connections[thread] = network.blocking_connection(host, port, PATIENCE_SECONDS)
+        return self._connections[thread]
+
+
+def _refusal(url: object, status: int, body: bytes) -> PeerFailed:
+    return PeerFailed(f"{url} answered {status}: {body[:200].decode(errors='replace')}")

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from rollout_fleet.agent.sources.peers import Offer, OfferRequest, Peer, PeerFailed, connect_to_peer
+from rollout_fleet.agent.sources.peers import Offer, OfferRequest, Peer, PeerFailed
 from rollout_fleet.agent.sources.uploads import Uploads
 from rollout_fleet.agent.staging.delta_cache import DeltaCache
 from rollout_fleet.agent.staging.host_copies import HostCopies, tensors_of
@@ -86,8 +86,7 @@ class Fetcher:
         peer_problem = "no peer was named"
         for url in job.peers:
             try:
-                async with connect_to_peer(url, self._token) as peer:
-                    return await self._fetch_from_peer(job, peer)
+                return await self._fetch_from_peer(job, Peer(url, self._token))
             except (PeerFailed, BadWeights) as error:
                 peer_problem = str(error)
                 log.info("Cannot copy version %s from a peer: %s", job.update.version, peer_problem)
@@ -113,9 +112,9 @@ class Fetcher:
             if not self._copies.is_sound(offer.digest):
                 raise _DamagedCopy
             return Fetched(offer.digest, None)
-        checkpoint = peer.open(offer, _as_tensors(held))
-        job.peer_bytes += checkpoint.nbytes
-        return self._build_copy(job, checkpoint, offer.digest)
+        with peer.open(offer, _as_tensors(held)) as checkpoint:
+            job.peer_bytes += checkpoint.nbytes
+            return self._build_copy(job, checkpoint, offer.digest)
 
     def _fetch_from_folder(self, job: StagingJob, peer_problem: str) -> Fetched:
         folder = self._locate(job.update.uri or "", peer_problem)

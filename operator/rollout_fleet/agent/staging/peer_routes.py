@@ -32,7 +32,7 @@ class PeerRoutes:
         app.router.add_get(_BLOCK_ROUTE, self._get_block)
 
     async def _offer(self, request: web.Request) -> web.Response:
-        """Answers as soon as there is something to offer, or after a short wait with this agent's progress."""
+        """Answers as soon as there is something to offer, or else, after a wait, with its progress."""
         wanted = await read_body(request, OfferRequest)
         await self._replica.changes.until(
             lambda: self._find_offer(wanted) or self._will_never_have(wanted), peers.HOLD_SECONDS
