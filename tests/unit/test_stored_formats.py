@@ -37,8 +37,8 @@ def test_a_published_version_of_format_1():
     checkpoint, data = opened("version-format-1")
 
     assert {
-        name: (form.dtype, form.shape, data[name].hex())
-        for name, form in checkpoint.start.tensor_specs.items()
+        name: (spec.dtype, spec.shape, data[name].hex())
+        for name, spec in checkpoint.start.tensor_specs.items()
     } == {
         "model.embed_tokens.weight": ("BF16", (2, 2), "803f004040408040"),
         "model.norm.weight": ("F32", (1,), "0000003f"),
@@ -49,7 +49,7 @@ def test_a_delta_of_the_codec_gaps_zstd():
     checkpoint, data = opened("store-gaps-zstd/epoch-0/version-2")
     bits = np.frombuffer(data["weight"], "<u2")
 
-    assert {place: bits[place] for place in np.flatnonzero(bits != 0x3F80)} == {
+    assert {index: bits[index] for index in np.flatnonzero(bits != 0x3F80)} == {
         0: 0x3F81,
         300: 0x3F7F,
         66_000: 0xBF80,
@@ -67,9 +67,9 @@ def test_the_blocks_of_format_1():
         "a": TensorSpec("F16", (unit,)),
         "c": TensorSpec("BF16", (3 * unit,)),
     }
-    runs = plan_ranges(tensor_specs | {"d": TensorSpec("BF16", (1,)), "z": TensorSpec("F32", ())})
+    ranges = plan_ranges(tensor_specs | {"d": TensorSpec("BF16", (1,)), "z": TensorSpec("F32", ())})
 
-    assert [block.spans for run in runs for block in run] == [
+    assert [block.spans for blocks in ranges for block in blocks] == [
         (("z", 0, 4),),
         (("a", 0, 2 * unit), ("b", 0, 2 * unit)),
         (("c", 0, 4 * unit),),
@@ -86,7 +86,7 @@ def test_a_published_version_of_a_later_format_asks_for_an_upgrade(tmp_path):
         open_checkpoint(DiskFolder(tmp_path))
 
 
-def test_a_ledger_of_format_1():
+def test_a_target_history_of_format_1():
     target = TargetHistory.from_config_map(sample("ledger-format-1.yaml")).target
 
     assert (target.version, target.uri) == (WeightVersion(1, 1), "file:///weights/epoch-1/version-1")

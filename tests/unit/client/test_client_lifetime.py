@@ -18,8 +18,8 @@ from torch.utils.data import DataLoader
 
 from rollout_fleet import Fenced, Fleet, FleetError
 from tests.support.models.toy_weights import LAYOUT, SHAPES
+from tests.support.models.training_steps import toy_model_at
 from tests.support.rig import TOKEN
-from tests.unit.staging.test_transfers import model
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def with_blocking_fleet(rig):
 
 async def test_begin_frees_the_copies_of_the_run_before_it(rig, with_blocking_fleet):
     size, embeddings = 4 * 2**20, "model.embed_tokens.weight"
-    large = model(0) | {embeddings: torch.zeros(size // 16, 4)}
+    large = toy_model_at(0) | {embeddings: torch.zeros(size // 16, 4)}
     await rig.add_replica(layout=replace(LAYOUT, shapes=SHAPES | {embeddings: (size // 16, 4)}))
     await rig.add_gateway()
 
@@ -76,7 +76,7 @@ class Meddler:
     def __getitem__(self, _):
         (group,) = self.fleet.generate([1], max_tokens=3, timeout=10)
         with pytest.raises(FleetError, match="belongs to the parent process"):
-            self.run.publish(model(1), version=1)
+            self.run.publish(toy_model_at(1), version=1)
         self.fleet.close()
         gc.collect()
         return os.getpid(), len(group.trajectories[0].sampled_ids)
@@ -85,7 +85,7 @@ class Meddler:
 @pytest.mark.filterwarnings("ignore:.*fork")
 async def test_a_data_loaders_worker_can_sample_and_breaks_nothing(rig, replica, fleet, with_blocking_fleet):
     def train(fleet):
-        run = fleet.begin(model(0))
+        run = fleet.begin(toy_model_at(0))
         fleet.generate([[1]] * 8, max_tokens=2)
         ((worker, tokens),) = worker_loader(Meddler(fleet, run))
         assert (worker != os.getpid(), tokens) == (True, 3)
@@ -125,7 +125,7 @@ async def test_an_async_run_reads_tensors_on_the_callers_cuda_stream(rig, fleet,
 
     def tensors(seed):
         seen.append(getattr(current, "stream", None))
-        yield from model(seed).items()
+        yield from toy_model_at(seed).items()
 
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: current.stream)

@@ -10,16 +10,18 @@ from msgspec.structs import replace
 from rollout_fleet import SyncFailed, WeightVersion
 from rollout_fleet.protocol import direct
 from rollout_fleet.tensors.ipc_handles import from_json, to_json
-from tests.support.contracts.engine_contract import sample
+from tests.support.generating import sample
 from tests.support.models.toy_weights import save_toy
 from tests.support.simulated_engine import cold_tokens
 from tests.support.waiting import soon
 
+pytestmark = pytest.mark.virtual_time
+
 
 @pytest.fixture
-async def transfer(rig, fleet, tmp_path):
-    """Has begun, on a fleet that serves the weights of seed 1."""
-    transfer = (await rig.begin(fleet, save_toy(tmp_path / "1", 1))).direct_transfer()
+async def transfer(fleet, tmp_path):
+    """Returns a transfer that has started, on a fleet that serves the weights of seed 1."""
+    transfer = (await fleet.begin(save_toy(tmp_path / "1", 1))).direct_transfer()
     await asyncio.to_thread(transfer.init_weight_transfer_engine, {})
     await asyncio.to_thread(transfer.start_weight_update)
     return transfer
@@ -31,15 +33,11 @@ async def assert_went_back(fleet):
 
 
 @pytest.mark.parametrize(("updates", "starts"), [(0, 1), (1, 2)])
-async def test_a_trainer_that_falls_silent_is_given_up(
-    rig, replica, fleet, transfer, monkeypatch, updates, starts
-):
-    monkeypatch.setattr(direct, "IDLE_SECONDS", 0.2)
-    monkeypatch.setattr("rollout_fleet.gateway.routing.pool._NEWS_SECONDS", 0.2)
+async def test_a_trainer_that_falls_silent_is_given_up(replica, fleet, transfer, updates, starts):
     for _ in range(updates):
         await asyncio.to_thread(transfer.update_weights, {"seed": 2})
     if not updates:
-        await replica.direct(candidate=None)  # as when a new trainer fences this one
+        await replica.direct(candidate=None)  # This is what happens when a new trainer fences this one.
 
     await assert_went_back(fleet)
     assert replica.simulated.starts == starts

@@ -11,10 +11,12 @@ from msgspec.structs import replace
 from safetensors.numpy import save_file
 
 from rollout_fleet.protocol.served_model import ServedModel, sampling
-from tests.support.contracts.engine_contract import sample
+from tests.support.generating import sample
 from tests.support.models.skyrl_deltas import save_delta
 from tests.support.models.toy_weights import LAYOUT, save_toy, toy_tensors
 from tests.support.simulated_engine import cold_tokens
+
+pytestmark = pytest.mark.virtual_time
 
 
 @pytest.fixture
@@ -77,7 +79,8 @@ async def test_a_base_that_is_not_the_fleets_model_is_refused_though_each_checks
     assert "not the fleet's model, the/model: their model.layers.0.mlp.weight differ" in failure.message
 
     save_base(model)
-    assert "release-2" in (await replica.offer(rig.update(2, uri=uri))).staged
+    update = rig.update(2, uri=uri)
+    assert update.id in (await replica.offer(update)).staged
 
 
 @pytest.mark.parametrize(

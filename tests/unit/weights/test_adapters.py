@@ -76,10 +76,12 @@ def test_an_adapter_that_would_be_served_wrongly_is_refused(tmp_path, settings, 
         check_fit(open_checkpoint(DiskFolder(save_adapter(tmp_path, **settings))).start.tensor_specs, LAYOUT)
 
 
+@pytest.mark.virtual_time
 async def test_a_fleet_without_lora_says_what_to_set(rig, replica):
     save_adapter(rig.store / "1")
+    (failure,) = (await replica.offer(rig.update(1))).failures.values()
 
-    assert "Set spec.engine.lora" in (await replica.offer(rig.update(1))).failures["release-1"].message
+    assert "Set spec.engine.lora" in failure.message
 
 
 @pytest.mark.parametrize("is_new", [True, False], ids=["packed now", "the stored sample"])

@@ -1,5 +1,6 @@
 """Checkpoints as people save them, and as they get damaged, on their way through staging."""
 
+import asyncio
 import json
 import os
 import pickle
@@ -11,9 +12,10 @@ from safetensors.numpy import save_file
 
 from rollout_fleet import WeightVersion
 from rollout_fleet.agent.staging.area import StagingArea
+from rollout_fleet.agent.staging.fetcher import GRACE_SECONDS
 from rollout_fleet.agent.staging.job import StagingJob
 from rollout_fleet.protocol.replica import WeightUpdate
-from rollout_fleet.weights.errors import BadWeights
+from rollout_fleet.weights.errors import BadWeights, IncompleteWeights
 from rollout_fleet.weights.format.blocks import BLOCK_BYTES
 from rollout_fleet.weights.store.claims import reserve_epoch
 from rollout_fleet.weights.store.paths import version_folder
@@ -42,12 +44,12 @@ def stage(tmp_path):
     )
 
 
-def sharded(folder, encoding="utf-8", rename=str):
+def sharded(folder, encoding="utf-8", rename=str, bom=""):
     files = {name: f"model-{index:05}-of-00003.safetensors" for index, name in enumerate(CLEAN, start=1)}
     for name, file in files.items():
         save_file({name: CLEAN[name]}, folder / file)
     text = json.dumps({"weight_map": {name: rename(file) for name, file in files.items()}}, indent=2)
-    (folder / INDEX).write_text(text, encoding, newline="\r\n")
+    (folder / INDEX).write_text(bom + text, encoding, newline="\r\n")
 
 
 def prefixed(prefix):
@@ -86,6 +88,7 @@ SAME_AS_CLEAN = {
     "sharded": sharded,
     "index with a BOM": lambda folder: sharded(folder, "utf-8-sig"),
     "index in UTF-16": lambda folder: sharded(folder, "utf-16"),
+    "index in big-endian UTF-16": lambda folder: sharded(folder, "utf-16-be", bom="\ufeff"),
     "compiled": prefixed("_orig_mod."),
     "DDP around compiled": prefixed("module._orig_mod."),
     "PEFT": prefixed("base_model.model."),
@@ -136,6 +139,24 @@ async def test_it_is_refused_by_its_cause_and_leaves_nothing_behind(stage, folde
         await stage(folder)
 
     assert list(tmp_path.glob("stage/*/*")) == []
+
+
+@pytest.mark.virtual_time
+async def test_a_file_is_waited_for_as_long_as_it_grows_and_no_longer(stage, folder):
+    path = save_toy(folder) / "model.safetensors"
+    whole = path.read_bytes()
+    path.write_bytes(b"")
+    staging = asyncio.create_task(stage(folder, timeout=600))
+    # The first two sizes lie inside the header, where the error's text does not change.
+    for size in (10, 20, len(whole) - 1):
+        await asyncio.sleep(GRACE_SECONDS - 2)
+        path.write_bytes(whole[:size])
+    await asyncio.sleep(GRACE_SECONDS - 2)
+    assert not staging.done()
+
+    with pytest.raises(IncompleteWeights) as raised:
+        await asyncio.wait_for(staging, 4)
+    assert pickle.loads(pickle.dumps(raised.value)).progress == (str(path), len(whole) - 1)
 
 
 async def test_a_nan_in_a_later_block_is_found(stage, folder):

@@ -36,10 +36,10 @@ def patch_for(old, new, parts=1):
 
 
 def applied(patch, old):
-    places, amounts = decode_patch(patch, old.nbytes, old.itemsize)
-    assert (np.diff(places) > 0).all()
+    indices, amounts = decode_patch(patch, old.nbytes, old.itemsize)
+    assert (np.diff(indices) > 0).all()
     new = old.copy()
-    new[places] += amounts
+    new[indices] += amounts
     return new.tobytes()
 
 
@@ -106,15 +106,15 @@ tensor_specs = st.builds(TensorSpec, st.sampled_from(["U8", "BF16", "F16", "F32"
 
 @given(st.dictionaries(st.text(max_size=2), tensor_specs, min_size=1), st.integers(1, 5))
 def test_blocks_cover_each_byte_once_whatever_the_order_of_the_tensors(model, ranks):
-    runs = plan_ranges(model)
+    ranges = plan_ranges(model)
     covered, end = dict.fromkeys(model, 0), 0
-    for number, block in enumerate(block for run in runs for block in run):
+    for number, block in enumerate(block for blocks in ranges for block in blocks):
         assert (block.number, block.offset, end % block.width) == (number, end, 0)
         assert block.nbytes <= BLOCK_BYTES
         for span in block.spans:
             assert (span.start, model[span.name].width) == (covered[span.name], block.width)
             covered[span.name], end = span.end, end + span.end - span.start
 
-    assert covered == {name: form.nbytes for name, form in model.items()}
-    assert runs == plan_ranges(dict(reversed(model.items())))
-    assert sum(map(bytes_in, partition(runs, ranks))) == end
+    assert covered == {name: spec.nbytes for name, spec in model.items()}
+    assert ranges == plan_ranges(dict(reversed(model.items())))
+    assert sum(map(bytes_in, partition(ranges, ranks))) == end

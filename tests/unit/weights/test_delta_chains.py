@@ -1,4 +1,4 @@
-"""Versions that build on each other: in the store, through the command, and at an agent."""
+"""Versions that build on each other, in the store and at an agent."""
 
 import json
 import shutil
@@ -6,40 +6,18 @@ import shutil
 import msgspec
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
-from typer.testing import CliRunner
 
 from rollout_fleet import WeightVersion
 from rollout_fleet.agent.staging.area import StagingArea
 from rollout_fleet.agent.staging.job import StagingJob
-from rollout_fleet.cli.main import app
 from rollout_fleet.client.publish.targets import StoreTarget
 from rollout_fleet.protocol.replica import WeightUpdate
 from rollout_fleet.weights.checkpoint import open_checkpoint
 from rollout_fleet.weights.errors import BadWeights
-from rollout_fleet.weights.format.blocks import BLOCK_BYTES
 from rollout_fleet.weights.format.manifest import encode_manifest
-from rollout_fleet.weights.store.claims import reserve_epoch
 from rollout_fleet.weights.store.process_group import ProcessGroup
 from tests.support.contents import contents_of, store_at
-from tests.support.models.toy_weights import load_staged, save_toy
-
-SIZE = BLOCK_BYTES // 2 + 1000
-"""Two blocks."""
-
-
-def weights(step):
-    weight = np.arange(SIZE).astype(np.uint16) % 0x3000
-    for earlier in range(step):
-        weight[earlier :: 997 + earlier] += 1
-    return {"weight": weight.view(np.float16), "frozen": np.ones(3, np.float32)}
-
-
-def assert_equal(path, step):
-    load = load_file if path.suffix == ".safetensors" else load_staged
-    assert {name: array.tobytes() for name, array in load(path).items()} == {
-        name: array.tobytes() for name, array in weights(step).items()
-    }
+from tests.unit.weights.two_blocks import SIZE, assert_equal, weights
 
 
 @pytest.fixture
@@ -50,13 +28,13 @@ def store(tmp_path):
 
 @pytest.fixture
 def publish(store):
-    outlet, last = StoreTarget(store_at(store)), [None]
+    target, last = StoreTarget(store_at(store)), [None]
 
     def write(*steps, tensors=None):
         for step in steps:
             contents = contents_of(tensors or weights(step))
-            _, last[0] = outlet.write(WeightVersion(0, step), contents, last[0], ProcessGroup(), keep=False)
-            outlet.shorten_chain(last[0], ProcessGroup())
+            _, last[0] = target.write(WeightVersion(0, step), contents, last[0], ProcessGroup(), keep=False)
+            target.shorten_chain(last[0], ProcessGroup())
         return open_checkpoint(store_at(store) / "epoch-0" / f"version-{step}")
 
     return write
@@ -66,14 +44,13 @@ def publish(store):
 def stage(store, tmp_path):
     (tmp_path / "stage").mkdir()
     area = StagingArea(tmp_path / "stage", f"file://{store}", "token")
-    return lambda step: area.stage(
-        StagingJob(
-            WeightUpdate(
-                "id", WeightVersion(0, step), f"file://{store}/epoch-0/version-{step}", None, timeout=0
-            )
-        ),
-        print,
-    )
+
+    def stage(step):
+        uri = f"file://{store}/epoch-0/version-{step}"
+        update = WeightUpdate("id", WeightVersion(0, step), uri, digest=None, timeout=0)
+        return area.stage(StagingJob(update), print)
+
+    return stage
 
 
 async def test_an_agent_reads_only_the_deltas_that_it_lacks(publish, stage, store):
@@ -121,7 +98,7 @@ def test_a_version_is_full_where_a_delta_would_not_do(publish, tensors):
     assert publish(2, tensors=tensors).manifest.codec == "full"
 
 
-async def test_a_snapshot_mends_a_chain_whose_start_was_cleaned_away(publish, stage, store):
+async def test_a_snapshot_repairs_a_chain_whose_start_was_cleaned_away(publish, stage, store):
     publish(1, 2)
     shutil.rmtree(store / "epoch-0/version-1")
     publish(3)
@@ -188,76 +165,3 @@ async def test_damage_anywhere_in_a_chain_is_refused_by_its_cause(publish, stage
 
     with pytest.raises(BadWeights, match=cause):
         await stage(3)
-
-
-@pytest.fixture
-def command(store):
-    def run(verb, folder, version, *flags):
-        arguments = [
-            "weights",
-            verb,
-            str(folder),
-            "--store",
-            f"file://{store}",
-            "--version",
-            str(version),
-            *flags,
-        ]
-        return CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
-
-    return run
-
-
-def saved(folder, step):
-    save_toy(folder, tensors=weights(step))
-    (folder / "config.json").write_text(json.dumps({"step": step}))
-    (folder / "tokenizer.json").write_text("{}")
-    (folder / "wandb.json").symlink_to("nowhere")
-    (folder / "optimizer.pt").write_text("not for the store")
-    return folder
-
-
-def test_pack_and_unpack_give_back_the_folder(command, store, tmp_path):
-    assert "Packed 3:1 in full" in command("pack", saved(tmp_path / "one", 1), 1, "--epoch=3")
-    assert "as a delta from 3:1" in command("pack", saved(tmp_path / "two", 2), 2, "--base=1", "--epoch=3")
-    command("unpack", tmp_path / "new/folder", 2, "--epoch=3")
-
-    assert_equal(tmp_path / "new/folder/model.safetensors", 2)
-    texts = {
-        path.name: path.read_text()
-        for path in (tmp_path / "new/folder").iterdir()
-        if path.suffix != ".safetensors"
-    }
-    assert texts == {"config.json": '{"step": 2}', "tokenizer.json": "{}"}
-    assert len(list(store.glob("epoch-3/version-2/*.side"))) == 1
-
-
-def test_the_commands_refuse_mistakes_and_lose_nothing(command, store, tmp_path):
-    source = saved(tmp_path / "one", 1)
-    command("pack", source, 1)
-    with pytest.raises(FileExistsError, match="new or empty folder"):
-        command("unpack", source, 1)
-    with pytest.raises(BadWeights, match=r"no version 7 in epoch 0\. Its epochs are 0"):
-        command("pack", source, 8, "--base=7")
-
-    with pytest.raises(BadWeights, match="is a trainer's"):
-        command("pack", source, 1, f"--epoch={reserve_epoch(store_at(store), 1)}")
-
-    (source / "config.json").write_text("{}")
-    with pytest.raises(BadWeights, match="already published with other contents"):
-        command("pack", source, 1)
-    (saved(tmp_path / "partial", 1) / "vocab.json").symlink_to("nowhere")
-    with pytest.raises(BadWeights, match=r"vocab\.json is missing"):
-        command("pack", tmp_path / "partial", 2)
-
-    with next(store.glob("epoch-0/version-1/*.safetensors")).open("r+b") as file:
-        file.seek(5000)
-        file.write(b"\xff")
-    for verb, folder, version, *flags in (
-        ("pack", source, 1),
-        ("pack", source, 2, "--base=1"),
-        ("unpack", tmp_path / "out", 1),
-    ):
-        with pytest.raises(BadWeights, match="tensor weight does not match"):
-            command(verb, folder, version, *flags)
-    assert (list((tmp_path / "out").iterdir()), len(list((store / "epoch-0").iterdir()))) == ([], 1)

@@ -62,9 +62,11 @@ def test_a_nan_is_found_in_whichever_way_it_is_saved():
         )
 
 
+@pytest.mark.virtual_time
 async def test_routed_experts_reach_the_trainer_even_for_an_answer_long_enough_to_continue(rig, tmp_path):
     await rig.add_replica(layout=replace(LAYOUT, returns_experts=True), step_seconds=0)
-    run = await rig.begin(await rig.add_gateway(), save_toy(tmp_path / "1"))
+    fleet = await rig.add_gateway()
+    run = await fleet.begin(save_toy(tmp_path / "1"))
     ((trajectory,),) = [group async for group in run.rollouts([[3, 4]], max_tokens=200)]
 
     assert trajectory.metadata["routed_experts"].ravel().tolist() == [

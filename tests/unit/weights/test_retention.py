@@ -4,7 +4,6 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,12 +13,9 @@ from rollout_fleet.weights.checkpoint import open_checkpoint
 from rollout_fleet.weights.store.paths import version_folder
 from rollout_fleet.weights.store.process_group import ProcessGroup
 from tests.support.contents import bytes_of, contents_of, store_at
+from tests.support.models.training_steps import arrays_at
 
 SOMETIMES = st.sampled_from([False, False, False, True])
-
-
-def weights(number):
-    return {"weight": np.where(np.arange(2000) < number, 2, 1).astype("f4")}
 
 
 @settings(max_examples=12)
@@ -32,17 +28,17 @@ def test_what_is_kept_in_use_or_recent_stays_whole_and_little_else_stays(steps, 
         mock.patch("rollout_fleet.client.publish.targets.SNAPSHOT_EVERY", 3),
     ):
         store, last, kept, served = store_at(Path(folder)), None, set(), 0
-        outlet = StoreTarget(store)
+        target = StoreTarget(store)
         for number, (keep, in_full, lag) in enumerate(steps):
-            version, contents = WeightVersion(1, number), contents_of(weights(number))
-            _, last = outlet.write(version, contents, None if in_full else last, ProcessGroup(), keep=keep)
-            outlet.shorten_chain(last, ProcessGroup())
+            version, contents = WeightVersion(1, number), contents_of(arrays_at(number))
+            _, last = target.write(version, contents, None if in_full else last, ProcessGroup(), keep=keep)
+            target.shorten_chain(last, ProcessGroup())
             kept, served = kept | ({number} if keep else set()), max(served, number - lag)
-            outlet.prune(WeightVersion(1, served), latest)
+            target.prune(WeightVersion(1, served), latest)
 
             recent = range(max(0, min(served, number + 1 - latest)), number + 1)
             for needed in {*kept, *recent}:
                 with open_checkpoint(version_folder(store, WeightVersion(1, needed))).rebuilt() as tensors:
-                    assert bytes_of(tensors) == {"weight": weights(needed)["weight"].tobytes()}
+                    assert bytes_of(tensors) == {"weight": arrays_at(needed)["weight"].tobytes()}
             left = [int(name.partition("-")[2]) for name in (store / "epoch-1").names()]
             assert all(any(0 <= needed - each <= 2 for needed in {*kept, *recent}) for each in left)

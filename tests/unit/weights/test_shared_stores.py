@@ -22,7 +22,7 @@ from rollout_fleet.weights.store.paths import version_folder
 from rollout_fleet.weights.store.process_group import ProcessGroup
 from rollout_fleet.weights.store.writer import store_version
 from tests.support.contents import bytes_of, contents_of, store_at
-from tests.unit.weights.test_retention import weights
+from tests.support.models.training_steps import arrays_at
 
 
 def epoch_to_pin(folder, runs, number):
@@ -67,19 +67,19 @@ def test_pin_asks_for_the_epoch_if_the_version_may_be_another_runs(tmp_path, run
 def test_a_pinned_version_stays_whole_until_it_is_released(tmp_path, monkeypatch):
     monkeypatch.setattr("rollout_fleet.client.publish.targets.SNAPSHOT_EVERY", 3)
     store, pinned, last = store_at(tmp_path), WeightVersion(1, 2), None
-    outlet = StoreTarget(store)
+    target = StoreTarget(store)
     add_pin(store, pinned, "uid")
     for version in (WeightVersion(1, number) for number in range(9)):
-        _, last = outlet.write(
-            version, contents_of(weights(version.version)), last, ProcessGroup(), keep=False
+        _, last = target.write(
+            version, contents_of(arrays_at(version.version)), last, ProcessGroup(), keep=False
         )
-        outlet.shorten_chain(last, ProcessGroup())
-        outlet.prune(version, 1)
+        target.shorten_chain(last, ProcessGroup())
+        target.prune(version, 1)
 
     with open_checkpoint(version_folder(store, pinned)).rebuilt() as tensors:
-        assert bytes_of(tensors) == {"weight": weights(2)["weight"].tobytes()}
+        assert bytes_of(tensors) == {"weight": arrays_at(2)["weight"].tobytes()}
     remove_pin(store, pinned, "uid")
-    outlet.prune(version, 1)
+    target.prune(version, 1)
     assert not version_folder(store, pinned).names()
 
 

@@ -117,6 +117,7 @@ entries = st.fixed_dictionaries(
 
 
 @given(st.dictionaries(st.text(max_size=2), entries | st.none(), max_size=2) | numbers, st.binary(max_size=4))
+@example({"a": {"dtype": "U8", "shape": [2], "data_offsets": [0, 2]}}, b"\1\2")
 def test_any_header_is_read_whole_or_refused_by_name(header, data):
     text = json.dumps(header).encode()
     with scratch_file() as path:

@@ -5,11 +5,13 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollout_fleet import WeightVersion
 from rollout_fleet.agent.staging.area import StagingArea
+from rollout_fleet.agent.staging.host_copies import LEASE_SECONDS
 from rollout_fleet.agent.staging.job import StagingJob
 from rollout_fleet.protocol.replica import WeightUpdate
 from rollout_fleet.tensors.host_copy import HostCopy
@@ -20,6 +22,8 @@ from tests.support.models.toy_weights import load_staged
 
 
 class Trainer:
+    """Stores a version for each step, and stages it in an agent's staging area."""
+
     def __init__(self, folder, size=4000):
         for name in ("store", "stage"):
             (folder / name).mkdir()
@@ -37,6 +41,7 @@ class Trainer:
         return version_folder(self.store, WeightVersion(1, len(self.versions) - 1))
 
     def step(self, share):
+        """Stores the next version, in which this share of the elements has changed."""
         weights = {
             name: np.where(self.random.random(each.size) < share, np.nextafter(each, each + 1), each)
             for name, each in self.versions[-1].items()
@@ -50,7 +55,7 @@ class Trainer:
         update = WeightUpdate("id", self.last.manifest.name, self.folder().uri, self.last.manifest.digest)
         return await self.area.stage(StagingJob(update, **fields), print)
 
-    def room(self):
+    def staged_bytes(self):
         return sum(path.stat().st_size for path in self.stage_folder.rglob("*") if path.is_file())
 
 
@@ -69,7 +74,7 @@ def same(path, weights):
         max_size=8,
     )
 )
-def test_every_wanted_version_reads_true_whatever_is_staged_dropped_or_folded(moves):
+def test_every_wanted_version_reads_true_whatever_is_staged_dropped_or_merged(moves):
     async def play(trainer):
         held = {(await trainer.stage()).digest: trainer.versions[0]}
         for share, move in moves:
@@ -90,12 +95,12 @@ def test_every_wanted_version_reads_true_whatever_is_staged_dropped_or_folded(mo
         asyncio.run(play(Trainer(Path(folder))))
 
 
-async def test_a_delta_takes_the_room_of_its_changes_and_a_reloading_engine_gets_a_full_copy(tmp_path):
+async def test_a_delta_takes_the_memory_of_its_changes_and_a_reloading_engine_gets_a_full_copy(tmp_path):
     trainer = Trainer(tmp_path, size=3 * 2**20)
-    first, model = await trainer.stage(), trainer.room()
+    first, model = await trainer.stage(), trainer.staged_bytes()
     trainer.step(0.01)
     second = await trainer.stage()
-    assert trainer.room() < 1.05 * model
+    assert trainer.staged_bytes() < 1.05 * model
     assert same(first.path, trainer.versions[0]) and same(second.path, trainer.versions[1])
 
     await trainer.area.tidy({second.digest}, None)
@@ -105,7 +110,8 @@ async def test_a_delta_takes_the_room_of_its_changes_and_a_reloading_engine_gets
     assert same(third.path, trainer.versions[2])
 
 
-async def test_a_copy_that_a_peer_is_reading_outlasts_its_version(tmp_path, monkeypatch):
+@pytest.mark.virtual_time
+async def test_a_copy_that_a_peer_is_reading_outlasts_its_version(tmp_path):
     trainer = Trainer(tmp_path)
     first = await trainer.stage()
     trainer.area.copies.lease(first.digest)
@@ -114,8 +120,7 @@ async def test_a_copy_that_a_peer_is_reading_outlasts_its_version(tmp_path, monk
     await trainer.area.tidy(wanted, None)
     assert same(first.path, trainer.versions[0])
 
-    monkeypatch.setattr("rollout_fleet.agent.staging.host_copies.LEASE_SECONDS", 0)
-    trainer.area.copies.lease(first.digest)
+    await asyncio.sleep(LEASE_SECONDS)
     await trainer.area.tidy(wanted, None)
     assert not first.path.exists()
 

@@ -1,0 +1,117 @@
+"""Whatever a caller or another server sends, it is read truly or raises the one error that is handled."""
+
+import base64
+from contextlib import suppress
+from functools import partial
+from types import SimpleNamespace
+
+import aiohttp
+import msgspec
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from rollout_fleet import WeightVersion
+from rollout_fleet.gateway.compat.engine_totals import EngineTotals
+from rollout_fleet.gateway.continuation.partial_response import Failed, PartialResponse
+from rollout_fleet.gateway.continuation.request import GenerationRequest
+from rollout_fleet.protocol import http
+from rollout_fleet.protocol.version_constraint import VersionConstraint
+from rollout_fleet.runtime.http.relay import read_events
+from rollout_fleet.runtime.http.server import has_token
+from rollout_fleet.tensors.ipc_handles import from_json
+from tests.support.mutations import spliced
+from tests.unit.parsers.fuzzing import REFUSED, fuzz, loaded, outcome
+
+pytestmark = pytest.mark.timeout(60)
+
+VERSION_HEADERS = st.sampled_from([http.MIN_VERSION_HEADER, http.EXACT_VERSION_HEADER])
+
+
+def test_ipc_handles():
+    def parse(text):
+        return from_json(loaded(text))
+
+    document = {"handles": [{"$bytes": "AAE="}, {"$torch": "float16"}], "a_pickled": None}
+    data, dtype = fuzz(parse, document, ValueError)["handles"]
+
+    assert (data, str(dtype)) == (b"\0\1", "torch.float16")
+
+
+def test_an_error_that_another_server_sent():
+    assert fuzz(http.message_of, {"error": {"message": "No."}}, errors=()) == "No."
+
+
+@given(VERSION_HEADERS, st.text("019:-+_ ٣²\n\udcff"))
+@example(http.MIN_VERSION_HEADER, "9" * 5000)
+def test_a_version_header_is_refused_or_means_the_same_at_the_next_hop(name, text):
+    constraint = outcome(partial(VersionConstraint.of, epoch=3), {name: text}, http.BadRequest)
+
+    assert constraint is REFUSED or VersionConstraint.of(constraint.headers(), epoch=4) == constraint
+
+
+@given(VERSION_HEADERS, st.none() | st.integers(0, 10**9), st.integers(0, 2**53))
+def test_a_version_header_names_its_version_in_the_fleets_epoch_unless_it_gives_one(name, epoch, number):
+    text = str(number) if epoch is None else f"{epoch}:{number}"
+    constraint = VersionConstraint.of({name: text}, epoch=3)
+
+    assert constraint.lowest == WeightVersion(3 if epoch is None else epoch, number)
+    assert constraint.exact == (name == http.EXACT_VERSION_HEADER)
+
+
+@given(
+    st.sampled_from(["Basic ", "Bearer ", "basic ", "Digest ", "Basic", ""]),
+    st.text("sec=ret: é\udcff") | spliced(b"user:secret").map(lambda pair: base64.b64encode(pair).decode()),
+)
+@example("Bearer ", "secret")
+@example("Basic ", "OnNlY3JldA==")
+def test_an_authorization_header_opens_only_with_the_token(scheme, given):
+    opens = has_token(SimpleNamespace(headers={"Authorization": scheme + given}), "secret")
+
+    if opens and scheme.lower() == "basic ":
+        assert base64.b64decode(given).partition(b":")[2] == b"secret"
+    else:
+        assert opens is ((scheme, given) == ("Bearer ", "secret"))
+
+
+@given(st.lists(st.sampled_from([b"\n", b"\n\n", b"data: {}", b"}\n\ndata: {", b"\r\n", b"\xc3"])))
+async def test_a_stream_gives_whole_events_however_it_is_cut(pieces):
+    left, read = iter(pieces), []
+
+    async def readany():
+        return next(left, b"")
+
+    try:
+        while events := await read_events(SimpleNamespace(readany=readany)):
+            read.append(events)
+        assert b"".join(read) == b"".join(pieces)
+    except aiohttp.ClientPayloadError:
+        assert b"".join(pieces).startswith(b"".join(read)) and b"".join(read) != b"".join(pieces)
+    assert all(events.endswith(b"\n\n") for events in read)
+
+
+def test_a_chunk_of_a_stream():
+    request = GenerationRequest(http.COMPLETIONS_PATH, b'{"prompt": [1], "stream": true}')
+    choice = {"text": "a", "token_ids": [2], "prompt_token_ids": [1], "finish_reason": None}
+
+    def parse(text):
+        with suppress(StopIteration):  # The first replica's chunks are taken with no wait.
+            PartialResponse(request).take(text).send(None)
+
+    fuzz(parse, {"id": "a", "choices": [choice], "error": None}, (msgspec.DecodeError, Failed))
+
+
+def test_an_engines_metrics():
+    sound = b'# TYPE vllm:cache_config_info gauge\nvllm:cache_config_info{num_gpu_blocks="8"} 1.0\n'
+
+    @given(spliced(sound))
+    def with_damage(page):
+        totals = EngineTotals()
+        totals.add(sound)
+        outcome(totals.add, page, ValueError)
+        assert b"vllm:cache_config_info{num_gpu_blocks=" in totals.render()
+
+    totals = EngineTotals()
+    totals.add(sound)
+    assert totals.render() == sound
+    with_damage()
