@@ -12,13 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollout_fleet.api.uris import parts_inside
+from rollout_fleet.weights import skyrl
 from rollout_fleet.weights.checkpoint import open_checkpoint
 from rollout_fleet.weights.delta.codec import DamagedPatch, decode_patch
 from rollout_fleet.weights.errors import BadWeights
 from rollout_fleet.weights.folder import Folder
 from rollout_fleet.weights.format.manifest import MANIFEST_NAME, encode_manifest, record_tensors
 from rollout_fleet.weights.format.tensor_file import read_tensors
-from rollout_fleet.weights.importers import skyrl
 from rollout_fleet.weights.store.paths import folder_at
 from tests.support.contents import store_at
 from tests.support.models.skyrl_deltas import save_delta
@@ -137,18 +137,22 @@ def skyrl_delta(tmp_path_factory):
     save_delta(store, 1, old, new)
     return MemoryFolder.copy_of(store) / "delta-00000001"
 
+
 @pytest.fixture(scope="module")
 def expected(skyrl_delta):
     return read_whole(open_checkpoint(skyrl_delta.parent / "expected"))
+
 
 def read_skyrl_with(skyrl_delta, name, data):
     _, checkpoint = skyrl.open_deltas(skyrl_delta.having(name, data), None, find_held=lambda _: None)
     return read_whole(checkpoint)
 
+
 def test_a_skyrl_manifest(skyrl_delta, expected):
     parse = partial(read_skyrl_with, skyrl_delta, "manifest.json")
 
     assert fuzz(parse, json.loads(skyrl_delta.read("manifest.json")), BadWeights) == expected
+
 
 def test_a_skyrl_payload_gives_the_true_weights_or_none(skyrl_delta, expected):
     parse = partial(read_skyrl_with, skyrl_delta, "payload.safetensors")

@@ -14,12 +14,12 @@ from rollout_fleet.agent.staging.job import StagingJob
 from rollout_fleet.api.uris import UPLOAD_SCHEME, scheme_of
 from rollout_fleet.runtime import clock, threads
 from rollout_fleet.tensors.host_copy import CopyRecord, HostCopy
+from rollout_fleet.weights import skyrl
 from rollout_fleet.weights.checkpoint import Checkpoint, Held, open_checkpoint
 from rollout_fleet.weights.checks.model_files import check_checkpoint_files
 from rollout_fleet.weights.errors import BadWeights, IncompleteWeights, WriteProgress
 from rollout_fleet.weights.folder import Folder
 from rollout_fleet.weights.format.blocks import Tensors
-from rollout_fleet.weights.importers import skyrl
 from rollout_fleet.weights.store.paths import folder_at, open_store
 
 log = logging.getLogger(__name__)

@@ -10,11 +10,11 @@ from rollout_fleet.api.weight_sync import SyncSource
 from rollout_fleet.client.errors import FleetError
 from rollout_fleet.protocol.replica import BASE_UPDATE
 from rollout_fleet.protocol.target_history import HISTORY_LENGTH, TargetHistory
+from rollout_fleet.weights import skyrl
 from rollout_fleet.weights.checkpoint import open_checkpoint
 from rollout_fleet.weights.errors import BadWeights
 from rollout_fleet.weights.folder import Folder
 from rollout_fleet.weights.format.manifest import MANIFEST_NAME
-from rollout_fleet.weights.importers import skyrl
 from rollout_fleet.weights.store.claims import Claim, read_claim
 from rollout_fleet.weights.store.paths import (
     epoch_folder,

@@ -1,1 +1,1 @@
-"""Readers for the formats of other projects: Hugging Face checkpoints, PEFT adapters, SkyRL deltas."""
+"""Readers for checkpoints as Hugging Face's libraries save them: whole models, and PEFT adapters."""
