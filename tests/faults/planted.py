@@ -1,7 +1,7 @@
 """Bugs that the checker must catch. Each is planted in the processes of one program."""
 
+from rollout_fleet.agent.admission.gate import Gate
 from rollout_fleet.agent.engine.vllm.driver import VllmEngine
-from rollout_fleet.agent.proxy.gate import Gate
 from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.weight_sync import ApplyMethod
 

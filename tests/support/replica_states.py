@@ -5,9 +5,9 @@ from functools import reduce
 from msgspec.structs import replace
 
 from rollout_fleet import WeightVersion
-from rollout_fleet.agent import state as events
 from rollout_fleet.agent.engine.interface import EngineInfo
-from rollout_fleet.agent.staging.record import Staged
+from rollout_fleet.agent.state import machine as events
+from rollout_fleet.agent.state.staging_record import Staged
 from rollout_fleet.api.rollout_replica import KV_CACHE, WEIGHTS, FleetState, PausePolicy
 from rollout_fleet.protocol.engine import BASE_DIGEST
 from rollout_fleet.protocol.replica import AgentSpec, Push, WeightUpdate

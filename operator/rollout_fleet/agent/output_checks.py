@@ -6,9 +6,9 @@ A proof shows only that the engine holds the bytes that it was given. These need
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 
+from rollout_fleet.agent.admission.gate import Gate
 from rollout_fleet.agent.engine.errors import Diverged, EngineError
 from rollout_fleet.agent.engine.interface import Engine
-from rollout_fleet.agent.proxy.gate import Gate
 from rollout_fleet.protocol.engine import Layout
 from rollout_fleet.protocol.probe import Probe
 from rollout_fleet.runtime import clock

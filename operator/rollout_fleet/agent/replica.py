@@ -7,15 +7,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from rollout_fleet.agent.admission.gate import Gate
+from rollout_fleet.agent.admission.output_hold import OutputHold
 from rollout_fleet.agent.engine.interface import Engine
-from rollout_fleet.agent.proxy.gate import Gate
-from rollout_fleet.agent.proxy.metrics import AgentMetrics
-from rollout_fleet.agent.proxy.output_hold import OutputHold
-from rollout_fleet.agent.sources.weight_transfer import WeightTransferReceiver
-from rollout_fleet.agent.staging.record import StagingRecord
-from rollout_fleet.agent.state import Event, ReplicaState, SpecPushed, TimePassed, step
+from rollout_fleet.agent.metrics import AgentMetrics
+from rollout_fleet.agent.state.machine import Event, ReplicaState, SpecPushed, TimePassed, step
+from rollout_fleet.agent.state.staging_record import StagingRecord
+from rollout_fleet.agent.state.status import build_agent_status, gate_mode
 from rollout_fleet.agent.state_file import SavedState, StateFile
-from rollout_fleet.agent.status import build_agent_status, gate_mode
+from rollout_fleet.agent.weight_transfer import WeightTransferReceiver
 from rollout_fleet.protocol.replica import AgentSpec, AgentStatus, Push, WeightUpdate
 from rollout_fleet.runtime import clock, randomness, threads
 from rollout_fleet.runtime.signal import Signal

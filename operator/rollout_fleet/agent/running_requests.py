@@ -1,10 +1,10 @@
 """What the agent does to the requests that are past the gate: resume them, freeze them or abort them."""
 
+from rollout_fleet.agent.admission.gate import Gate
 from rollout_fleet.agent.engine.abilities import require
 from rollout_fleet.agent.engine.interface import Engine
-from rollout_fleet.agent.proxy.gate import Gate
 from rollout_fleet.agent.replica import Replica
-from rollout_fleet.agent.state import CacheWoke, ReplicaState
+from rollout_fleet.agent.state.machine import CacheWoke, ReplicaState
 from rollout_fleet.api.rollout_replica import KV_CACHE, PausePolicy
 from rollout_fleet.runtime import clock
 

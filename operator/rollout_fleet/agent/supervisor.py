@@ -4,14 +4,13 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from rollout_fleet.agent import plan
 from rollout_fleet.agent.engine.abilities import require
 from rollout_fleet.agent.engine.errors import EngineError
 from rollout_fleet.agent.engine.interface import ConnectEngine, Engine
 from rollout_fleet.agent.replica import Replica
 from rollout_fleet.agent.running_requests import apply_pause_policy, let_requests_decode
-from rollout_fleet.agent.staging.record import Staged
-from rollout_fleet.agent.state import (
+from rollout_fleet.agent.state import plan
+from rollout_fleet.agent.state.machine import (
     EngineDescribed,
     EngineEnded,
     EngineLost,
@@ -23,6 +22,7 @@ from rollout_fleet.agent.state import (
     UpdateFailed,
     WeightsWoke,
 )
+from rollout_fleet.agent.state.staging_record import Staged
 from rollout_fleet.agent.swap import Swap
 from rollout_fleet.agent.watchdog import watch_progress
 from rollout_fleet.api.rollout_replica import WEIGHTS

@@ -12,15 +12,14 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from rollout_fleet.agent import output_checks, plan
+from rollout_fleet.agent import output_checks
 from rollout_fleet.agent.engine.abilities import require
 from rollout_fleet.agent.engine.errors import Diverged, EngineError, ProbeFailed, ProofFailed
 from rollout_fleet.agent.engine.interface import Engine
 from rollout_fleet.agent.replica import Replica
 from rollout_fleet.agent.running_requests import apply_pause_policy, resume
-from rollout_fleet.agent.sources.weight_transfer import NothingSent
-from rollout_fleet.agent.staging.record import Staged
-from rollout_fleet.agent.state import (
+from rollout_fleet.agent.state import plan
+from rollout_fleet.agent.state.machine import (
     AWAKE,
     CheckStarted,
     Committed,
@@ -33,6 +32,8 @@ from rollout_fleet.agent.state import (
     WeightsProven,
     WriteStarted,
 )
+from rollout_fleet.agent.state.staging_record import Staged
+from rollout_fleet.agent.weight_transfer import NothingSent
 from rollout_fleet.api.rollout_replica import PausePolicy
 from rollout_fleet.api.weight_sync import ApplyMethod, InFlightPolicy
 from rollout_fleet.protocol.replica import Failure, SwapRecord, WeightUpdate

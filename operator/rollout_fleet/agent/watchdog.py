@@ -5,7 +5,7 @@ import asyncio
 from rollout_fleet.agent.engine.errors import EngineError
 from rollout_fleet.agent.engine.interface import Engine
 from rollout_fleet.agent.replica import Replica
-from rollout_fleet.agent.state import AWAKE, ReplicaState
+from rollout_fleet.agent.state.machine import AWAKE, ReplicaState
 
 CHECK_SECONDS = 15
 _CHECKS_BEFORE_ASKING = 4

@@ -5,7 +5,7 @@ from itertools import groupby
 import pytest
 
 from rollout_fleet import WeightVersion
-from rollout_fleet.agent.proxy.gate import Gate
+from rollout_fleet.agent.admission.gate import Gate
 from rollout_fleet.agent.swap import Swap
 from tests.support.generating import PROMPT, sample, start_generating
 from tests.support.models.tiny_llama import TOLERANCE, logprob_error

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from rollout_fleet import WeightVersion
-from rollout_fleet.agent.plan import next_action, next_to_stage
-from rollout_fleet.agent.state import SpecPushed, step
-from rollout_fleet.agent.status import build_agent_status
+from rollout_fleet.agent.state.machine import SpecPushed, step
+from rollout_fleet.agent.state.plan import next_action, next_to_stage
+from rollout_fleet.agent.state.status import build_agent_status
 from rollout_fleet.api.rollout_replica import RolloutReplica
 from rollout_fleet.api.weight_sync import SyncPhase, WeightSync
 from rollout_fleet.controller.plan.rollout_plan import adopt_proven, find_min_version, plan_agent_specs

@@ -4,9 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from rollout_fleet import WeightVersion
-from rollout_fleet.agent.plan import SwapTo, next_action
-from rollout_fleet.agent.state import SpecPushed, step
-from rollout_fleet.agent.status import build_agent_status
+from rollout_fleet.agent.state.machine import SpecPushed, step
+from rollout_fleet.agent.state.plan import SwapTo, next_action
+from rollout_fleet.agent.state.status import build_agent_status
 from rollout_fleet.api.rollout_replica import RolloutReplicaSpec
 from rollout_fleet.controller.plan.rollout_plan import (
     adopt_proven,

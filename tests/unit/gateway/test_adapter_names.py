@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from rollout_fleet import WeightVersion
+from rollout_fleet.agent.admission.gate import Gate
 from rollout_fleet.agent.engine.vllm.labels import with_base_labels
-from rollout_fleet.agent.proxy.gate import Gate
 from rollout_fleet.api.rollout_replica import FleetState, PausePolicy
 from tests.support.waiting import soon
 from tests.unit.gateway.calls import post

@@ -10,9 +10,9 @@ from dataclasses import replace
 import aiohttp
 import msgspec
 
-from rollout_fleet.agent import plan
 from rollout_fleet.agent.replica import Replica
-from rollout_fleet.agent.state import StagingChanged, UpdateFailed
+from rollout_fleet.agent.state import plan
+from rollout_fleet.agent.state.machine import StagingChanged, UpdateFailed
 from rollout_fleet.protocol import http
 from rollout_fleet.protocol.replica import Failure, WeightUpdate
 from rollout_fleet.runtime.retry import retry

@@ -1,1 +1,1 @@
-"""The agent's HTTP face: the path of a request to the engine, and the routes that control and watch it."""
+"""The agent's HTTP routes for requests, for the control plane and for monitoring, and their guard."""

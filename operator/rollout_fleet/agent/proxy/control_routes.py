@@ -3,8 +3,8 @@
 from aiohttp import web
 
 from rollout_fleet.agent.replica import Replica
-from rollout_fleet.agent.state import Phase
-from rollout_fleet.agent.status import describe_activity
+from rollout_fleet.agent.state.machine import Phase
+from rollout_fleet.agent.state.status import describe_activity
 from rollout_fleet.protocol.replica import (
     AGENT_LIVE_PATH,
     AGENT_SPEC_PATH,

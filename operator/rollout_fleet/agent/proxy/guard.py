@@ -5,8 +5,8 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
+from rollout_fleet.agent.admission.gate import Refused
 from rollout_fleet.agent.engine.errors import EngineError
-from rollout_fleet.agent.proxy.gate import Refused
 from rollout_fleet.protocol import http
 from rollout_fleet.protocol.direct import BROKEN_OFF, BrokenOff
 from rollout_fleet.protocol.keys import derive_drain_key

@@ -6,13 +6,13 @@ from contextlib import AbstractAsyncContextManager
 
 from aiohttp import web
 
+from rollout_fleet.agent.admission.gate import Refused
 from rollout_fleet.agent.engine.interface import Engine
 from rollout_fleet.agent.engine.requests import Generation, Lookup, Reply
-from rollout_fleet.agent.proxy.gate import Refused
 from rollout_fleet.agent.replica import Replica
 from rollout_fleet.agent.running_requests import abort_running
-from rollout_fleet.agent.state import SETTLED, DrainRequested
-from rollout_fleet.agent.status import decoding_version
+from rollout_fleet.agent.state.machine import SETTLED, DrainRequested
+from rollout_fleet.agent.state.status import decoding_version
 from rollout_fleet.protocol import http
 from rollout_fleet.protocol.replica import DRAIN_PATH
 from rollout_fleet.protocol.version_constraint import VersionConstraint

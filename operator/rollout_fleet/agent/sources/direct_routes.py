@@ -9,7 +9,7 @@ from rollout_fleet.agent.engine.abilities import require
 from rollout_fleet.agent.engine.errors import EngineError
 from rollout_fleet.agent.engine.interface import Engine
 from rollout_fleet.agent.replica import Replica
-from rollout_fleet.agent.state import GroupChanged
+from rollout_fleet.agent.state.machine import GroupChanged
 from rollout_fleet.protocol import direct
 from rollout_fleet.protocol.direct import BrokenOff
 from rollout_fleet.runtime.http.server import json_response, read_body

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from aiohttp import web
 
-from rollout_fleet.agent.proxy.gate import Refused
+from rollout_fleet.agent.admission.gate import Refused
 from rollout_fleet.agent.replica import Replica
 from rollout_fleet.agent.sources.uploads import Uploads
-from rollout_fleet.agent.state import StagingChanged
+from rollout_fleet.agent.state.machine import StagingChanged
 from rollout_fleet.api.uris import upload_uri
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.protocol import http

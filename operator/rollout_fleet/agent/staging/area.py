@@ -9,7 +9,7 @@ from rollout_fleet.agent.staging.delta_cache import DeltaCache
 from rollout_fleet.agent.staging.fetcher import Fetcher
 from rollout_fleet.agent.staging.host_copies import HostCopies
 from rollout_fleet.agent.staging.job import StagingJob
-from rollout_fleet.agent.staging.record import Staged
+from rollout_fleet.agent.state.staging_record import Staged
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.protocol.engine import BASE_DIGEST
 from rollout_fleet.runtime import clock, threads

@@ -8,7 +8,7 @@ from rollout_fleet.agent.sources.peers import Offer, OfferRequest
 from rollout_fleet.agent.staging.area import StagingArea
 from rollout_fleet.agent.staging.job import StagingJob
 from rollout_fleet.agent.staging.overlay import tensor_specs_of
-from rollout_fleet.agent.staging.record import Staged
+from rollout_fleet.agent.state.staging_record import Staged
 from rollout_fleet.runtime import threads
 from rollout_fleet.runtime.http.server import json_response, read_body
 from rollout_fleet.weights.format.blocks import BLOCK_BYTES

@@ -6,13 +6,19 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from rollout_fleet.agent import plan
 from rollout_fleet.agent.replica import Replica
 from rollout_fleet.agent.staging.area import StagingArea
 from rollout_fleet.agent.staging.backoff import Backoff
 from rollout_fleet.agent.staging.job import StagingJob
-from rollout_fleet.agent.staging.record import Staged
-from rollout_fleet.agent.state import SETTLED, FailuresCleared, ReplicaState, StagingChanged, UpdateFailed
+from rollout_fleet.agent.state import plan
+from rollout_fleet.agent.state.machine import (
+    SETTLED,
+    FailuresCleared,
+    ReplicaState,
+    StagingChanged,
+    UpdateFailed,
+)
+from rollout_fleet.agent.state.staging_record import Staged
 from rollout_fleet.api.uris import UPLOAD_SCHEME, scheme_of
 from rollout_fleet.protocol.replica import Failure, WeightUpdate
 from rollout_fleet.runtime import clock

@@ -5,9 +5,16 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from rollout_fleet.agent import plan
-from rollout_fleet.agent.state import DrainRequested, Phase, PreparedChanged, Settled, UpdateFailed, step
-from rollout_fleet.agent.status import build_agent_status, decoding_version, gate_mode
+from rollout_fleet.agent.state import plan
+from rollout_fleet.agent.state.machine import (
+    DrainRequested,
+    Phase,
+    PreparedChanged,
+    Settled,
+    UpdateFailed,
+    step,
+)
+from rollout_fleet.agent.state.status import build_agent_status, decoding_version, gate_mode
 from rollout_fleet.api.rollout_replica import KV_CACHE, WEIGHTS, FleetState, PausePolicy
 from rollout_fleet.protocol.http import PAUSED, UNAVAILABLE
 from rollout_fleet.protocol.replica import Failure

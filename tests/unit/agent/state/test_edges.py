@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from rollout_fleet.agent.state import (
+from rollout_fleet.agent.state.machine import (
     CacheWoke,
     CheckStarted,
     Committed,

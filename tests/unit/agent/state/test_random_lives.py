@@ -13,14 +13,14 @@ import pytest
 from msgspec.structs import replace
 
 from rollout_fleet import Probe, WeightVersion
-from rollout_fleet.agent import plan
 from rollout_fleet.agent.engine.errors import EngineError, ProbeFailed, ProofFailed
 from rollout_fleet.agent.engine.interface import EngineInfo
 from rollout_fleet.agent.replica import Replica
-from rollout_fleet.agent.staging.record import Staged
-from rollout_fleet.agent.state import Phase, StagingChanged
+from rollout_fleet.agent.state import plan
+from rollout_fleet.agent.state.machine import Phase, StagingChanged
+from rollout_fleet.agent.state.staging_record import Staged
+from rollout_fleet.agent.state.status import decoding_version
 from rollout_fleet.agent.state_file import StateFile
-from rollout_fleet.agent.status import decoding_version
 from rollout_fleet.agent.supervisor import supervise
 from rollout_fleet.api.rollout_replica import KV_CACHE, WEIGHTS, FleetState, PausePolicy
 from rollout_fleet.api.weight_sync import ApplyMethod, InFlightPolicy

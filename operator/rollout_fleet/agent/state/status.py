@@ -1,7 +1,7 @@
 """What a replica shows to others, as pure functions of its state: its status, and the mode of its gate."""
 
-from rollout_fleet.agent.proxy.gate import GateMode, Refusal
-from rollout_fleet.agent.state import AWAKE, SETTLED, Phase, ReplicaState
+from rollout_fleet.agent.admission.gate import GateMode, Refusal
+from rollout_fleet.agent.state.machine import AWAKE, SETTLED, Phase, ReplicaState
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.protocol.engine import Layout
 from rollout_fleet.protocol.http import PAUSED, UNAVAILABLE

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from rollout_fleet.agent.staging.record import Staged
-from rollout_fleet.agent.state import SETTLED, Phase, ReplicaState
+from rollout_fleet.agent.state.machine import SETTLED, Phase, ReplicaState
+from rollout_fleet.agent.state.staging_record import Staged
 from rollout_fleet.api.rollout_replica import WEIGHTS, PausePolicy
 from rollout_fleet.protocol.replica import NOT_IN_GROUP, Failure, WeightUpdate
 

@@ -19,7 +19,7 @@ from enum import Enum, auto
 from msgspec import structs
 
 from rollout_fleet.agent.engine.interface import EngineInfo
-from rollout_fleet.agent.staging.record import StagingRecord
+from rollout_fleet.agent.state.staging_record import StagingRecord
 from rollout_fleet.api.rollout_replica import KV_CACHE, WEIGHTS, FleetState, PausePolicy
 from rollout_fleet.api.version import WeightVersion
 from rollout_fleet.protocol.direct import TransferGroup

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from prometheus_client import Counter, Gauge, Histogram, Summary
 
-from rollout_fleet.agent.proxy.gate import Gate
-from rollout_fleet.agent.state import ReplicaState
+from rollout_fleet.agent.admission.gate import Gate
+from rollout_fleet.agent.state.machine import ReplicaState
 from rollout_fleet.api.version import BASE_VERSION, WeightVersion
 from rollout_fleet.api.weight_sync import ApplyMethod
 from rollout_fleet.protocol.replica import SwapRecord
