@@ -20,9 +20,9 @@ from tests.support import s3
 from tests.support.kubectl import sync_manifest
 from tests.support.models.toy_serving import probe_for
 from tests.support.models.toy_weights import save_toy, toy_tensors
+from tests.support.models.training_steps import toy_model_at
 from tests.support.processes import ROOT
 from tests.support.waiting import eventually
-from tests.unit.staging.test_transfers import model
 
 BUCKET = {"uri": s3.STORE, "secretName": "credentials"}
 TOY_BYTES = 208
@@ -45,11 +45,11 @@ def bucket(s3_url, monkeypatch):
 def test_a_bucket_is_read_once_and_old_versions_go_but_not_a_kept_one(simulated, bucket, monkeypatch):
     monkeypatch.setattr("rollout_fleet.client.publish.targets.SNAPSHOT_EVERY", 2)
     fleet = simulated.start(replicas=6, weightStore=BUCKET | {"keepVersions": 2})
-    run = fleet.begin(model(0))
+    run = fleet.begin(toy_model_at(0))
     for step in range(1, 8):
-        status = run.publish(model(step), version=step, keep=step == 1).wait()
+        status = run.publish(toy_model_at(step), version=step, keep=step == 1).wait()
         assert 0 < status.bytes == status.peer_bytes / 5 < TOY_BYTES / 3
-    assert all_hold(simulated, model(7))
+    assert all_hold(simulated, toy_model_at(7))
 
     # This server goes on listing a folder for a while after it has been emptied.
     epoch, left = bucket / "epoch-1", ["snapshot-6", "version-0", "version-1", "version-6", "version-7"]
@@ -57,7 +57,7 @@ def test_a_bucket_is_read_once_and_old_versions_go_but_not_a_kept_one(simulated,
     with pytest.raises(FleetError, match="Nothing was changed"):
         fleet.rollback(3)
     assert fleet.rollback(1) == WeightVersion(2, 1)
-    assert all_hold(simulated, model(1))
+    assert all_hold(simulated, toy_model_at(1))
 
 
 def test_a_plain_folder_in_a_bucket_is_served(simulated, bucket, tmp_path):
@@ -76,7 +76,7 @@ def test_wrong_credentials_are_named_on_either_side_and_never_shown(simulated, b
     fleet = simulated.start(weightStore=BUCKET)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "a-wrong-secret")
     with pytest.raises(FleetError, match=r"Check this process's credentials.*(403|Forbidden)") as raised:
-        fleet.begin(model(0))
+        fleet.begin(toy_model_at(0))
     simulated.kubectl.apply(sync_manifest(1, f"{s3.STORE}/step"))
 
     assert simulated.ending("policy-0-1") == ("Failed", "StagingFailed")
@@ -107,29 +107,29 @@ def test_pack_and_unpack_through_a_bucket(bucket, tmp_path):
 
 def test_a_fleet_with_no_store_takes_versions_and_a_new_replica_copies_from_a_peer(simulated):
     fleet = simulated.start(weightStore=None)
-    run = fleet.begin(model(0))
+    run = fleet.begin(toy_model_at(0))
     for step in (1, 2, 3):
-        last = run.publish(model(step), version=step)
+        last = run.publish(toy_model_at(step), version=step)
     assert last.wait().bytes < TOY_BYTES / 3
     fleet.scale(3, wait=False)
     eventually(lambda: simulated.run_pods() or fleet.status().ready_replicas == 3)
 
-    assert all_hold(simulated, model(3))
+    assert all_hold(simulated, toy_model_at(3))
     with pytest.raises(ValueError, match="nowhere to keep"):
-        run.publish(model(4), version=4, keep=True)
+        run.publish(toy_model_at(4), version=4, keep=True)
     with pytest.raises(FleetError, match="never in a weight store"):
         fleet.rollback(2)
 
 
 def test_a_fleet_that_has_lost_its_only_copies_takes_the_next_version(simulated):
     fleet = simulated.start(replicas=1, weightStore=None)
-    run = fleet.begin(model(0))
+    run = fleet.begin(toy_model_at(0))
     simulated.kubectl("delete", "pod", "policy-0", "--force")
     ready = lambda: simulated.kubectl.condition("rr", "policy", "Ready")  # noqa: E731
     eventually(lambda: simulated.run_pods() or ready().get("reason") == "Lagging")
-    run.publish(model(1), version=1).wait()
+    run.publish(toy_model_at(1), version=1).wait()
 
-    assert all_hold(simulated, model(1))
+    assert all_hold(simulated, toy_model_at(1))
 
 
 def test_weights_that_fail_their_probe_reach_one_replica_and_no_caller(simulated):
