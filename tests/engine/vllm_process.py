@@ -51,6 +51,7 @@ class ForkServer:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,
+                start_new_session=True,  # so that Ctrl-C reaches only the tests, which then close its input
             )
 
     def call(self, name, *arguments):
