@@ -13,8 +13,8 @@ from rollout_fleet import WeightVersion
 from tests.control_plane.client.steps import command
 from tests.control_plane.steps import served
 from tests.support.models.skyrl_deltas import save_delta
+from tests.support.models.toy_tokens import cold_tokens
 from tests.support.models.toy_weights import LAYOUT, save_toy, toy_tensors
-from tests.support.simulated_engine import cold_tokens
 from tests.support.waiting import eventually
 
 

@@ -15,8 +15,8 @@ from rollout_fleet.api.rollout_replica import FleetState
 from rollout_fleet.client.sampling.continuation import Continuation
 from rollout_fleet.protocol.engine import RequestDefaults
 from tests.support.models.toy_serving import model
+from tests.support.models.toy_tokens import cold_tokens, text_of
 from tests.support.models.toy_weights import LAYOUT
-from tests.support.simulated_engine import cold_tokens, text_of
 from tests.support.waiting import soon
 
 pytestmark = pytest.mark.virtual_time

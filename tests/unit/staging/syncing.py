@@ -2,8 +2,8 @@
 
 import asyncio
 
+from tests.support.models.toy_tokens import fingerprint
 from tests.support.models.training_steps import toy_model_at
-from tests.support.simulated_engine import fingerprint
 
 
 async def sync(replicas, update):

@@ -11,8 +11,8 @@ from rollout_fleet import SyncFailed, WeightVersion
 from rollout_fleet.protocol import direct
 from rollout_fleet.tensors.ipc_handles import from_json, to_json
 from tests.support.generating import sample
+from tests.support.models.toy_tokens import cold_tokens
 from tests.support.models.toy_weights import save_toy
-from tests.support.simulated_engine import cold_tokens
 from tests.support.waiting import soon
 
 pytestmark = pytest.mark.virtual_time

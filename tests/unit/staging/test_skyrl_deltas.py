@@ -13,8 +13,8 @@ from safetensors.numpy import save_file
 from rollout_fleet.protocol.served_model import ServedModel, sampling
 from tests.support.generating import sample
 from tests.support.models.skyrl_deltas import save_delta
+from tests.support.models.toy_tokens import cold_tokens
 from tests.support.models.toy_weights import LAYOUT, save_toy, toy_tensors
-from tests.support.simulated_engine import cold_tokens
 
 pytestmark = pytest.mark.virtual_time
 

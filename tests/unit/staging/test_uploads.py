@@ -15,10 +15,10 @@ from rollout_fleet.client.trainer.weights_source import Source
 from rollout_fleet.protocol.http import UPLOAD_PATH, UPLOAD_PIECE_PATH, bearer
 from rollout_fleet.weights.store.process_group import ProcessGroup
 from tests.support.generating import sample
+from tests.support.models.toy_tokens import cold_tokens
 from tests.support.models.toy_weights import save_toy
 from tests.support.models.training_steps import toy_model_at
 from tests.support.rig import TOKEN
-from tests.support.simulated_engine import cold_tokens
 from tests.unit.staging.syncing import holds, sync
 
 pytestmark = pytest.mark.virtual_time
