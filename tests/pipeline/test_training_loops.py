@@ -11,6 +11,12 @@ from tests.unit.queue.trainer import FIELDS, Trainer, prompts, score
 
 
 @pytest.fixture
+def queue(tmp_path):
+    with TrajectoryQueue(tmp_path / "queue") as queue:
+        yield queue
+
+
+@pytest.fixture
 async def run(simulated_fleet):
     return await simulated_fleet.begin(model(0))
 
