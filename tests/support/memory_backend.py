@@ -24,6 +24,9 @@ class MemoryApiServer(MemoryFleetApi):
         self.events = []
         """The name of a resource and an Event, for each that was recorded."""
 
+    def on_sync_created(self, sync):
+        self._notify()
+
     def create_fleet_again(self):
         spec = self.fleet.spec
         self.delete_fleet()

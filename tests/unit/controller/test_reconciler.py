@@ -56,7 +56,8 @@ async def post_sync(rig, place, version, **fields):
 
 
 async def outcome(place, name):
-    sync = await asyncio.wait_for(place.api.finished_sync(name), 60)
+    """Waits for less time than an idle worker does, so a sync that wakes nobody fails the test."""
+    sync = await asyncio.wait_for(place.api.finished_sync(name), 9)
     return sync.status.phase, sync.status.condition("Finished").reason
 
 

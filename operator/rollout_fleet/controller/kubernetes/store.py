@@ -145,11 +145,20 @@ class KubernetesStore:
         except KubeError as error:
             if not error.is_gone_or_changed:
                 raise
-            found = await self._kube.get(_kind_of(resource), metadata.namespace, metadata.name)
-            if found is None or found["metadata"]["uid"] != metadata.uid:
+            version = await self._read_version(resource)
+            if version is None:
                 return False
-            await self._apply_status(resource, found["metadata"]["resourceVersion"], status)
+            await self._apply_status(resource, version, status)
         return True
+
+    async def _read_version(self, resource: RolloutReplica | WeightSync) -> str | None:
+        """Returns the present resourceVersion, if the resource exists. The operator may list, but not get."""
+        metadata = resource.metadata
+        fields = f"metadata.name={metadata.name}"
+        for found in await self._kube.list(_kind_of(resource), metadata.namespace, fields=fields):
+            if found["metadata"]["uid"] == metadata.uid:
+                return str(found["metadata"]["resourceVersion"])
+        return None
 
     async def _apply_status(
         self, resource: RolloutReplica | WeightSync, version: str, status: Status
