@@ -14,8 +14,8 @@ from rollout_fleet.weights.store.paths import folder_at, open_store
 from tests.benchmarks.support import checkpoints
 from tests.benchmarks.support.samples import Samples
 from tests.benchmarks.support.size import sized
-from tests.support import s3
 from tests.support.rig import Rig
+from tests.support.servers import s3
 
 AGENTS = sized(16, tiny=3)
 METHOD = (

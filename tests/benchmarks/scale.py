@@ -24,11 +24,11 @@ from rollout_fleet.runtime.open_files import allow_open_files
 from tests.benchmarks.support.agent_host import HEALTH_SECONDS, AgentHost
 from tests.benchmarks.support.size import sized
 from tests.control_plane.installation import Installation
-from tests.support.control_plane import control_plane
 from tests.support.kubectl import RUNNING, fleet_manifest, sync_manifest
 from tests.support.models.toy_tokens import fingerprint
 from tests.support.models.toy_weights import save_toy, toy_tensors
 from tests.support.processes import loopback_address
+from tests.support.servers.control_plane import control_plane
 from tests.support.waiting import soon
 
 NAMESPACE = "scale"

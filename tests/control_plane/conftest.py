@@ -10,7 +10,7 @@ import pytest
 from tests.control_plane.installation import Installation
 from tests.control_plane.quick_kubectl import QuickKubectl
 from tests.control_plane.simulated_fleet import SimulatedFleet
-from tests.support.control_plane import control_plane
+from tests.support.servers.control_plane import control_plane
 
 _namespaces = itertools.count()
 

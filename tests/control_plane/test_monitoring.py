@@ -13,7 +13,7 @@ import yaml
 
 from tests.support.models.toy_weights import save_toy
 from tests.support.processes import ROOT, hack_output
-from tests.support.prometheus import CHART, Prometheus, dashboard_queries, render_monitoring
+from tests.support.servers.prometheus import CHART, Prometheus, dashboard_queries, render_monitoring
 from tests.support.waiting import eventually
 
 LONG_PROMPT = [1] * 100

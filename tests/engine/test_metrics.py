@@ -3,7 +3,7 @@
 import re
 
 from tests.support.generating import PROMPT
-from tests.support.prometheus import CHART
+from tests.support.servers.prometheus import CHART
 from tests.support.waiting import soon
 
 

@@ -13,7 +13,7 @@ from tests.faults.history import History
 from tests.faults.load import Load
 from tests.faults.schedule import run_schedule
 from tests.faults.simulated_testbed import SimulatedTestbed, check_tokens
-from tests.support.control_plane import control_plane
+from tests.support.servers.control_plane import control_plane
 
 
 class Simulation:

@@ -16,12 +16,12 @@ from rollout_fleet.weights.store.paths import open_store
 from tests.control_plane import sharded_trainer
 from tests.control_plane.client.steps import all_hold, command, weights
 from tests.control_plane.steps import assert_serves
-from tests.support import s3
 from tests.support.kubectl import sync_manifest
 from tests.support.models.toy_serving import probe_for
 from tests.support.models.toy_weights import save_toy, toy_tensors
 from tests.support.models.training_steps import toy_model_at
 from tests.support.processes import ROOT
+from tests.support.servers import s3
 from tests.support.waiting import eventually
 
 BUCKET = {"uri": s3.STORE, "secretName": "credentials"}

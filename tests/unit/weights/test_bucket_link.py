@@ -9,7 +9,7 @@ from aiohttp import web
 
 from rollout_fleet.weights.store import bucket, bucket_client
 from rollout_fleet.weights.store.paths import open_store
-from tests.support import s3
+from tests.support.servers import s3
 
 HEADERS = {"ETag": '"1"', "Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT"}
 

@@ -1,0 +1,1 @@
+"""Real servers of other projects, which tests start on loopback."""
