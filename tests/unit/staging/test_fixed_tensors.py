@@ -1,4 +1,4 @@
-"""Tensors that the engine uses but no swap writes, and those that it never uses. It is simulated."""
+"""Fixed tensors, which the engine uses but no swap writes, and tensors that it never uses."""
 
 import numpy as np
 import pytest
@@ -27,6 +27,7 @@ async def replica(rig):
     )
 
 
+@pytest.mark.virtual_time
 async def test_only_a_change_to_a_used_one_is_refused_in_full_and_as_a_delta(rig, replica):
     await rig.publish(replica, weights(1, {}), 1)
     await rig.publish(replica, weights(2, {SCALE: 0.5, IDLE: 1}), 2)
@@ -52,9 +53,9 @@ def test_a_tensor_that_another_stage_writes_is_not_fixed():
 def test_a_transfer_may_omit_only_a_buffer_that_can_be_put_back(holders, is_kept):
     model = torch.nn.Linear(2, 2)
     model.load_weights, before = list, model.bias.detach().clone()
-    receipt = ReceivedTensors(model, {}, {"correction": holders})
+    received = ReceivedTensors(model, {}, {"correction": holders})
     model.bias.data.fill_(torch.nan)  # as vLLM leaves the rest of a layer that it rebuilds
     known = LoadMap({"correction": (2,)}, frozenset(), frozenset({"correction"}), {}, frozenset())
 
-    assert receipt.close(known) == (None if is_kept else "the trainer sent no tensor correction")
+    assert received.close(known) == (None if is_kept else "the trainer sent no tensor correction")
     assert torch.equal(model.bias, before) == is_kept

@@ -133,7 +133,7 @@ _JSON = st.recursive(
 @given(st.sampled_from(CHECKED_FILES), st.dictionaries(_KEYS, _JSON, max_size=3))
 def test_any_file_is_either_taken_or_refused_as_bad_weights(name, fields):
     served = ServedModel("a/c", json.dumps(QWEN | {"rope_scaling": YARN}), {1: "</s>"}, ("",))
-    check_model_files({name: b"{}"}, served)
+    check_model_files({name: b"{}" if name.endswith(".json") else b""}, served)  # An empty file is taken.
     try:
         check_model_files({name: json.dumps(fields).encode()}, served)
     except BadWeights as error:
