@@ -15,15 +15,7 @@ import numpy as np
 from aiohttp import web
 
 from rollout_fleet.protocol import engine as protocol
-from tests.support.models.toy_tokens import (  # noqa: F401
-    PLAIN_TOKENS,
-    Sequence,
-    cold_tokens,
-    fingerprint,
-    prompt_logprobs,
-    text_of,
-    token_for,
-)
+from tests.support.models.toy_tokens import PLAIN_TOKENS, Sequence, fingerprint, text_of, token_for
 from tests.support.models.toy_weights import LAYOUT, load_staged, toy_tensors
 
 BLOCK = 32

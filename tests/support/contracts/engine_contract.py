@@ -21,7 +21,7 @@ from rollout_fleet.protocol.engine import BASE_DIGEST
 from rollout_fleet.protocol.http import COMPLETIONS_PATH, MODELS_PATH, BadRequest
 from rollout_fleet.runtime.http.relay import Mixed
 from tests.support.contracts.engine_serving_contract import ServingContract
-from tests.support.generating import PROMPT, chunks_of, sample, start_decoding, start_generating  # noqa: F401
+from tests.support.generating import PROMPT, start_decoding
 from tests.support.waiting import soon
 
 NEXT_VERSION = WeightVersion(1, 1)
