@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 from rollout_fleet import WeightVersion
 from rollout_fleet.agent.engine.vllm.server_info import as_one_server
 from rollout_fleet.controller.specs.children import TRAINER_LABEL, build_gateway, build_network_policy
+from rollout_fleet.controller.specs.replica_pod import build_replica_pod
 from rollout_fleet.controller.specs.settings import Settings
 from rollout_fleet.controller.specs.spec_hash import spec_hash
 from rollout_fleet.plugin.worker.startup_failure import StartupFailureHandler
@@ -23,7 +24,7 @@ from rollout_fleet.weights.store.disk import DiskFolder
 from rollout_fleet.weights.store.paths import version_folder
 from tests.support.contents import store_at
 from tests.support.models.toy_weights import save_toy, toy_tensors
-from tests.unit.controller import test_pods
+from tests.unit.controller import fleets
 
 
 @pytest.mark.parametrize("uri", ["file://{}/private", "file://{}/store/../private", "file://{}/store-2"])
@@ -98,7 +99,7 @@ def test_a_secret_in_a_list_of_the_engines_configuration_is_not_shown():
 
 
 def test_a_new_token_replaces_the_replicas_and_the_gateways():
-    fleet, settings = test_pods.fleet(), Settings("fleet:1", {})
+    fleet, settings = fleets.fleet(), Settings("fleet:1", {})
     old, new = (
         [build_gateway(fleet, each, "key", settings), spec_hash(fleet, each)] for each in ("old", "new")
     )
@@ -107,8 +108,8 @@ def test_a_new_token_replaces_the_replicas_and_the_gateways():
 
 
 def test_only_the_agents_port_is_open_to_pods_that_are_not_the_fleets_own():
-    spec = build_network_policy(test_pods.fleet()).manifest["spec"]
-    labels = test_pods.pod()["metadata"]["labels"]
+    spec = build_network_policy(fleets.fleet()).manifest["spec"]
+    labels = build_replica_pod(fleets.fleet(), "vllm:1", Settings("fleet:1", {}))["metadata"]["labels"]
     anyone, trusted = spec["ingress"]
 
     assert (spec["podSelector"], spec["policyTypes"]) == ({"matchLabels": labels}, ["Ingress"])

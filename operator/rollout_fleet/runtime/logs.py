@@ -10,8 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
-from rollout_fleet.runtime.redaction import hide_secrets as hide_secrets
-from rollout_fleet.runtime.redaction import secret_variables
+from rollout_fleet.runtime.redaction import hide_secrets, secret_variables
 
 Fields = Mapping[str, object]
 
