@@ -194,10 +194,6 @@ class Rig:
         api = self.operator if token == TOKEN else None  # a stranger must not look the right token up
         return await self._cleanup.enter_async_context(AsyncFleet(api, self.gateway.url, token))
 
-    async def begin(self, fleet, model, **options):
-        """A real run, whose syncs the rig carries out."""
-        return await fleet.begin(model, **options)
-
     async def write(self, model, number, policy="Recompute", probe=None, adapter=False):
         """Stores a version as a trainer would, and returns the update that the operator would make of it."""
 

@@ -4,8 +4,9 @@ The clock stands still while the loop runs code, so a loaded machine cannot make
 has nothing to do, the clock skips to the next timer. While a thread is working it runs at its real speed,
 since nobody knows when that work will end.
 
-It knows the threads of `runtime.threads` and of `asyncio.to_thread`. A test that waits for any other thread,
-or for another process, must run on real time.
+It knows the threads of `runtime.threads` and of `asyncio.to_thread`. One from `threads.start` counts as
+working for as long as it lives, except in `clock.sleep`. A test that waits for any other thread, or for
+another process, must run on real time.
 """
 
 import asyncio

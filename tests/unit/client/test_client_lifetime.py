@@ -132,7 +132,7 @@ async def test_an_async_run_reads_tensors_on_the_callers_cuda_stream(rig, fleet,
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     monkeypatch.setattr(torch.cuda, "stream", on_stream)
     with on_stream(own := SimpleNamespace(device=3)):
-        run = await rig.begin(fleet, tensors(0))
+        run = await fleet.begin(tensors(0))
         await run.publish(tensors(1), version=1)
 
     assert seen == [own, own]

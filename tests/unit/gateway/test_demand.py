@@ -24,13 +24,16 @@ async def demand(rig):
 
 
 async def test_demand_counts_what_waits_for_slots_and_then_what_waits_for_a_version(
-    rig, replica, fleet, tmp_path
+    rig, replica, fleet, tmp_path, monkeypatch
 ):
+    # A stream keeps a thread, and while that lives the virtual clock runs at its real speed.
+    monkeypatch.setattr("rollout_fleet.client.rollouts.scheduler.CAPACITY_POLL_SECONDS", 0.02)
+
     async def reaches(**expected):
         async def has_it():
             return await demand(rig) == expected
 
-        await soon(has_it, 60, 0.5)
+        await soon(has_it, 60, 0.02)
 
     run = await fleet.begin(save_toy(tmp_path / "1"))
     stream = run.rollouts(itertools.repeat([1]), group_size=4, max_staleness=0, max_tokens=2)

@@ -81,7 +81,7 @@ async def test_a_caller_that_reads_a_huge_response_steadily_keeps_it(replica, ca
     monkeypatch.setattr(slow_callers, "MAX_UNREAD_BYTES", 2**20)
     monkeypatch.setattr(slow_callers, "CATCH_UP_SECONDS", 0.5)
     monkeypatch.setattr(slow_callers, "CATCH_UP_BYTES", 2**16)
-    monkeypatch.setattr("tests.support.simulated_engine.text_of", lambda _: "x" * 24 * 2**20)
+    monkeypatch.setattr("tests.support.models.toy_tokens.text_of", lambda _: "x" * 24 * 2**20)
     reader, _ = await call(b'{"prompt": [1], "max_tokens": 1}')
     head = await reader.readuntil(b"\r\n\r\n")
     length = int(re.search(rb"Content-Length: (\d+)", head)[1])
