@@ -182,8 +182,11 @@ def test_the_async_client_does_the_same(kubectl, simulated):
 
 def test_ensure_says_why_it_cannot_give_a_fleet(kubectl):
     namespace = kubectl.namespace
+    with pytest.raises(TimeoutError):
+        Fleet.ensure(fleet_manifest(), namespace=namespace, timeout=0.1)
+    eventually(lambda: kubectl.condition("rr", "policy", "Ready"))
     with pytest.raises(TimeoutError, match=r"0 of 1 replicas|cannot be scheduled"):
-        Fleet.ensure(fleet_manifest(), namespace=namespace, timeout=3)
+        Fleet.ensure(fleet_manifest(), namespace=namespace, timeout=2)
     with pytest.raises(FleetError, match="already runs Qwen/Qwen3-8B"):
         Fleet.ensure(fleet_manifest(model="gpt2"), namespace=namespace)
     with pytest.raises(FleetError, match="unknown field"):
