@@ -33,7 +33,10 @@ async def assert_went_back(fleet):
 
 
 @pytest.mark.parametrize(("updates", "starts"), [(0, 1), (1, 2)])
-async def test_a_trainer_that_falls_silent_is_given_up(replica, fleet, transfer, updates, starts):
+async def test_a_trainer_that_falls_silent_is_given_up(
+    replica, fleet, transfer, monkeypatch, updates, starts
+):
+    monkeypatch.setattr(direct, "IDLE_SECONDS", 1)  # The stand-in operator polls for as long as this lasts.
     for _ in range(updates):
         await asyncio.to_thread(transfer.update_weights, {"seed": 2})
     if not updates:
