@@ -4,7 +4,7 @@ import copy
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from transformers import AutoConfig
 
@@ -131,6 +131,7 @@ _JSON = st.recursive(
 
 
 @given(st.sampled_from(CHECKED_FILES), st.dictionaries(_KEYS, _JSON, max_size=3))
+@example("config.json", {"rope_scaling": "yarn"})
 def test_any_file_is_either_taken_or_refused_as_bad_weights(name, fields):
     served = ServedModel("a/c", json.dumps(QWEN | {"rope_scaling": YARN}), {1: "</s>"}, ("",))
     check_model_files({name: b"{}" if name.endswith(".json") else b""}, served)  # An empty file is taken.

@@ -106,7 +106,7 @@ def _rope_settings(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     stated = {**(config.get("rope_parameters") or {})}
     if config.get("rope_scaling"):
         stated.pop("rope_type", None)
-        stated |= config["rope_scaling"]
+        stated = {**stated, **config["rope_scaling"]}
     by_layer_type = {name: value for name, value in stated.items() if isinstance(value, dict)}
     if not by_layer_type:
         by_layer_type = {_FULL: stated}
