@@ -86,7 +86,8 @@ class _Worker:
                     backoff = _FIRST_BACKOFF_SECONDS
                     await asyncio.sleep(_seconds_of_rest(clock.cpu_time() - cpu_before))
                     with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(self.woken.wait(), _seconds_until_resync(seen, observed_at))
+                        async with asyncio.timeout(_seconds_until_resync(seen, observed_at)):
+                            await self.woken.wait()
                 else:
                     await asyncio.sleep(backoff)
                     backoff = min(backoff * 2, _LAST_BACKOFF_SECONDS)
