@@ -73,7 +73,7 @@ test-gpu: .venv ## Test the write path on a CUDA device; it needs no vLLM
 bench: .venv ## Run the benchmarks, or ONLY=name; each writes build/bench/NAME.json
 	$(BIN)/python -m tests.benchmarks $(ONLY)
 
-generate: .venv ## Write the CRDs, their admission policies and docs/resources.md from the pydantic models
+generate: .venv ## Write the CRDs, their admission policies and docs/reference/resources.md from the pydantic models
 	$(BIN)/python -m rollout_fleet.api.crd .
 
 cluster-up: .venv ## Start the local cluster (NODES=2), or update its image and chart

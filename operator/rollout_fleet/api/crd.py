@@ -135,7 +135,7 @@ def _structural(node: Manifest, definitions: Manifest) -> Manifest:
 def generated_files() -> dict[str, str]:
     """Returns the text of every generated file, by its path in the checkout."""
     crds = [_build_fleet_crd(), _build_sync_crd()]
-    files = {"docs/resources.md": f"<!-- {_NOTICE} -->\n{build_reference_page(crds)}"}
+    files = {"docs/reference/resources.md": f"<!-- {_NOTICE} -->\n{build_reference_page(crds)}"}
     documents = {f"{crd['spec']['names']['plural']}.yaml": [crd] for crd in crds}
     documents["admission-policies.yaml"] = build_admission_policies()
     for name, manifests in documents.items():
