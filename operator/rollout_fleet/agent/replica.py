@@ -33,7 +33,7 @@ class Replica:
         self._on_disk: SavedState | None = None
         self._flushes: set[asyncio.Task[None]] = set()
         self._withdrawn: list[Push] = []
-        """Earlier pushes whose leave to swap to a candidate a restart could still bring back."""
+        """Earlier pushes whose permission to swap to a candidate a restart could still bring back."""
         self._boot_id = randomness.token_hex(4)
         self._revision = 0
         self._last_status = AgentStatus()
@@ -124,7 +124,7 @@ class Replica:
 
 
 def _withdraws_candidate(before: AgentSpec, state: ReplicaState) -> bool:
-    """Returns whether the new spec takes back the leave to swap to a candidate that has not been proven."""
+    """Returns whether the new spec takes back the permission to swap to an unproven candidate."""
     candidate, spec = before.candidate, state.agent_spec
     if candidate is None or before.may_swap_to != candidate.id:
         return False

@@ -87,7 +87,7 @@ class Supervisor:
                 case plan.WakeWeights():
                     await self._wake_weights()
                 case plan.ApplyPausePolicy():
-                    replica.send(Settled(await apply_pause_policy(replica, self._engine)))
+                    await self._apply_pause_policy()
                 case plan.FallAsleep():
                     replica.send(SleepStarted())
                     await self._sleep()
@@ -103,6 +103,11 @@ class Supervisor:
 
     def _seconds_to_audit(self) -> float:
         return self._audited_at + AUDIT_SECONDS - clock.monotonic()
+
+    async def _apply_pause_policy(self) -> None:
+        """Holds the gate meanwhile, since a request that a newer spec let in would escape the policy."""
+        with self._replica.gate.held():
+            self._replica.send(Settled(await apply_pause_policy(self._replica, self._engine)))
 
     async def _sleep(self) -> None:
         level = self._replica.state.agent_spec.sleep_level

@@ -4,10 +4,11 @@ import asyncio
 
 import pytest
 
+from rollout_fleet.agent.engine.vllm.driver import VllmEngine
 from rollout_fleet.api.rollout_replica import FleetState
 from rollout_fleet.protocol.http import bearer
 from rollout_fleet.runtime import clock
-from tests.support.generating import start_generating
+from tests.support.generating import sample, start_generating
 from tests.support.models.toy_serving import assert_serves
 from tests.support.rig import TOKEN
 
@@ -35,6 +36,20 @@ async def test_a_pause_does_not_wait_for_a_swap_to_drain(replica, fleet, save_we
     await replica.direct(state=FleetState.PAUSED)
 
     assert (await asyncio.wait_for(running, 5))[0].finish_reason == "abort"
+
+
+async def test_no_request_slips_into_an_engine_that_is_still_applying_a_pause(replica, fleet, monkeypatch):
+    may_resume = asyncio.Event()
+    monkeypatch.setattr(VllmEngine, "resume", lambda _: may_resume.wait())  # the last step of an abort
+    await replica.direct(state=FleetState.PAUSED)
+    await asyncio.sleep(0.1)
+    await replica.direct(state=FleetState.SERVING)
+    waiting = asyncio.create_task(sample(fleet))
+    await asyncio.sleep(1)
+    assert not waiting.done()
+    may_resume.set()
+
+    assert (await waiting).finish_reason == "length"
 
 
 async def test_a_late_push_does_nothing(replica, fleet):

@@ -66,7 +66,7 @@ async def test_the_target_is_served_from_a_full_volume(replica, fleet, save_weig
     await replica.until(lambda status: status.serving == update.version)
 
 
-async def test_a_withdrawn_leave_to_swap_is_reported_only_once_no_restart_can_bring_it_back(
+async def test_a_withdrawn_permission_is_reported_only_once_no_restart_can_bring_it_back(
     rig, replica, monkeypatch
 ):
     update, write, may_write = rig.update(1), StateFile.write, threading.Event()

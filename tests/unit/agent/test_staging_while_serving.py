@@ -14,7 +14,7 @@ from tests.support.waiting import soon
 pytestmark = pytest.mark.virtual_time
 
 
-async def test_staging_does_not_pause_and_only_leave_to_swap_does(replica, fleet, save_weights):
+async def test_staging_does_not_pause_and_only_permission_to_swap_does(replica, fleet, save_weights):
     calls = []
     replica.simulated.on_call = calls.append
     await replica.offer(save_weights(1))

@@ -1,6 +1,6 @@
 """A replica's life as a pure state machine: its phases, its state, the events, and `step`.
 
-The usual ways through the phases are these, and `_next_phase` lists every edge:
+The usual ways through the phases are these, and `step` with `_next_phase` has every edge:
 
     start    STARTING -> UNPROVEN -> swap
     swap     SWAPPING -> CHECKING -> RESUMING -> SERVING, PAUSED or WEIGHTS_AWAKE
@@ -317,7 +317,15 @@ def step(state: ReplicaState, event: Event) -> ReplicaState:
     state = _record(state, event)
     if phase is Phase.WEIGHTS_AWAKE and not state.agent_spec.asleep:
         phase = Phase.WAKING  # so the cache wakes in a swap, which checks what the version computes
+    if phase is Phase.PAUSED and _has_abort_ended(state):
+        # The gate opens now, so the next pause must abort again, however soon it comes.
+        phase, state = Phase.SERVING, replace(state, engine=replace(state.engine, pause_policy=None))
     return replace(state, phase=phase, swap=state.swap if phase in _IN_SWAP else None)
+
+
+def _has_abort_ended(state: ReplicaState) -> bool:
+    """Returns whether the spec has lifted a pause under Abort, which leaves the engine ready to decode."""
+    return state.engine.pause_policy is PausePolicy.ABORT and state.agent_spec.pause_policy_in_force is None
 
 
 def _next_phase(state: ReplicaState, event: Event) -> Phase:
@@ -380,7 +388,7 @@ def _record(state: ReplicaState, event: Event) -> ReplicaState:
             return _accept(state, push)
         case TimePassed(unix_time):
             return _end_timed_pause(state, unix_time)
-        case DrainRequested() if state.has_version:
+        case DrainRequested() if state.has_version or state.swap:
             return replace(state, engine=replace(engine, is_draining=True))
         case StagingChanged(staging):
             return replace(state, staging=staging)

@@ -144,7 +144,7 @@ def _must_sleep(state: ReplicaState, *, idle: bool) -> bool:
 
 
 def _next_to_swap(state: ReplicaState) -> WeightUpdate | None:
-    """A replica that is serving needs the operator's leave to pause. One that is not needs none."""
+    """A replica that is serving needs the operator's permission to pause. One that is not needs none."""
     if state.engine.is_draining:
         return None
     goal, candidate, may_swap_to = state.goal, state.agent_spec.candidate, state.agent_spec.may_swap_to

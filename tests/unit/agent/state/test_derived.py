@@ -18,7 +18,17 @@ from rollout_fleet.agent.state.status import build_agent_status, decoding_versio
 from rollout_fleet.api.rollout_replica import KV_CACHE, WEIGHTS, FleetState, PausePolicy
 from rollout_fleet.protocol.http import PAUSED, UNAVAILABLE
 from rollout_fleet.protocol.replica import Failure
-from tests.support.replica_states import EXAMPLES, SLEEP, V1, V2, WAKE, with_spec, with_staged
+from tests.support.replica_states import (
+    EXAMPLES,
+    SLEEP,
+    V1,
+    V2,
+    WAKE,
+    with_spec,
+    with_staged,
+    with_swap_finished,
+    with_swap_started,
+)
 
 SERVING = with_staged(EXAMPLES[Phase.SERVING], V2)
 FAILURE = Failure("MissingWeights", "They are gone.")
@@ -98,11 +108,11 @@ NEXT_ACTIONS = {
         step(with_spec(EXAMPLES[Phase.UNPROVEN], **SLEEP), UpdateFailed(V1.id, FAILURE)),
         plan.FallAsleep(),
     ),
-    "a candidate needs leave": (with_spec(SERVING, candidate=V2), None),
-    "a candidate has leave": (PERMITTED, plan.SwapTo(V2)),
+    "a candidate needs permission": (with_spec(SERVING, candidate=V2), None),
+    "a candidate has permission": (PERMITTED, plan.SwapTo(V2)),
     "a failed candidate gets no second try": (step(PERMITTED, UpdateFailed(V2.id, FAILURE)), None),
     "a draining replica starts no swap": (step(PERMITTED, DrainRequested()), None),
-    "the target needs leave": (with_spec(SERVING, target=V2), None),
+    "the target needs permission": (with_spec(SERVING, target=V2), None),
     "the target needs none out of rotation": (
         with_spec(SERVING, target=V2, min_version=V2.version),
         plan.SwapTo(V2),
@@ -123,6 +133,20 @@ def test_the_next_action(case):
     state, action = NEXT_ACTIONS[case]
 
     assert plan.next_action(state, idle=True) == action
+
+
+@pytest.mark.parametrize("second_pause", [{"state": FleetState.PAUSED}, SLEEP], ids=["pause", "sleep"])
+def test_requests_that_came_between_two_pauses_are_aborted_however_short_the_gap(second_pause):
+    resumed = with_spec(EXAMPLES[Phase.PAUSED], **WAKE)
+
+    assert gate_mode(resumed).is_open
+    assert plan.next_action(with_spec(resumed, **second_pause), idle=False) == plan.ApplyPausePolicy()
+
+
+def test_an_engine_that_is_drained_in_its_first_swap_never_enters_rotation():
+    swapping = with_swap_started(EXAMPLES[Phase.UNPROVEN], V1)
+
+    assert fate_of_a_request(with_swap_finished(step(swapping, DrainRequested()))) == UNAVAILABLE
 
 
 def test_a_sleep_under_drain_waits_for_the_running_requests():
