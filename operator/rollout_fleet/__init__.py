@@ -7,7 +7,6 @@ dependencies.
 
 import ast
 from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -38,9 +37,10 @@ if TYPE_CHECKING:
     from rollout_fleet.trajectories.trajectory import Trajectory as Trajectory
     from rollout_fleet.trajectories.trajectory import to_tensors as to_tensors
 else:
+    # The loader can read this file even where the package is inside a zip file or a wheel.
     _MODULE_OF = {
         name.name: node.module
-        for node in ast.walk(ast.parse(Path(__file__).read_bytes()))
+        for node in ast.walk(ast.parse(__spec__.loader.get_source(__name__)))
         if isinstance(node, ast.ImportFrom) and node.module.startswith(f"{__name__}.")
         for name in node.names
     }

@@ -153,7 +153,7 @@ def run_rank(rank, store, url, folder):
     # Ranks that fall out of step would wait for ever.
     faulthandler.dump_traceback_later(PATIENCE_SECONDS, exit=True)
     dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=RANKS)
-    with Fleet.from_api(CompletingOperator(store, []), url=url, token=TOKEN) as fleet:
+    with Fleet._from_api(CompletingOperator(store, []), url=url, token=TOKEN) as fleet:
         Path(folder, f"{rank}.json").write_text(json.dumps(train(rank, fleet)))
     dist.destroy_process_group()
 

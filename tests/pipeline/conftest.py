@@ -48,7 +48,7 @@ async def with_real_fleet(rig, vllm):
     await rig.add_gateway()
 
     def call(function):
-        with Fleet.from_api(rig.operator, url=rig.gateway.url, token=TOKEN) as fleet:
+        with Fleet._from_api(rig.operator, url=rig.gateway.url, token=TOKEN) as fleet:
             return function(fleet)
 
     return lambda function: asyncio.to_thread(call, function)

@@ -41,7 +41,8 @@ def one_line(text: object) -> str:
 
     Messages quote files and URIs that anyone may have named, and `--url` may carry the token.
     """
-    words = " ".join(hide_secrets(str(text)).split())
+    # A user's own variables are not searched for, or TOKENIZER=NAME would hide the model of that name.
+    words = " ".join(hide_secrets(str(text), environment={}).split())
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in words)
 
 

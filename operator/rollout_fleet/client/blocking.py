@@ -182,7 +182,7 @@ class Fleet:
 
     connect = _constructor(AsyncFleet.connect)
     ensure = _constructor(AsyncFleet.ensure)
-    from_api = _constructor(AsyncFleet.from_api)
+    _from_api = _constructor(AsyncFleet._from_api)
     generate = _blocking(AsyncFleet.generate)
     pause = _blocking(AsyncFleet.pause)
     resume = _blocking(AsyncFleet.resume)

@@ -40,10 +40,7 @@ T = TypeVar("T")
 
 
 class AsyncFleet:
-    """A connection to one fleet. Make one with `connect` or `ensure`.
-
-    Each method hands its work to one of the client's folders, so this class is only their index.
-    """
+    """A connection to one fleet. Make one with `connect` or `ensure`."""
 
     def __init__(
         self, api: FleetApi | None, url: str, token: str | None, forward_port: ForwardPort | None = None
@@ -100,8 +97,8 @@ class AsyncFleet:
         return await cls._on_kubernetes(name, namespace, context, url, token, first=create)
 
     @classmethod
-    async def from_api(cls, api: FleetApi, *, url: str, token: str | None = None) -> Self:
-        """Connects to the fleet behind any `FleetApi`, whose gateway is at `url`. Closing it closes `api`."""
+    async def _from_api(cls, api: FleetApi, *, url: str, token: str | None = None) -> Self:
+        """Connects to the fleet behind any `FleetApi`. Closing the connection closes `api`."""
         return cls(api, url, token)
 
     @classmethod

@@ -28,7 +28,7 @@ def with_blocking_fleet(rig):
     rig.operator.replicas = []
 
     def call(function):
-        with Fleet.from_api(rig.operator, url=rig.gateway.url, token=TOKEN) as blocking:
+        with Fleet._from_api(rig.operator, url=rig.gateway.url, token=TOKEN) as blocking:
             return function(blocking)
 
     return lambda function: asyncio.to_thread(call, function)

@@ -105,6 +105,14 @@ def test_a_message_cannot_drive_the_terminal(render):
     assert r"[/red] \x1b[2J is missing" in printed(render(snapshot))
 
 
+@pytest.mark.parametrize("render", [render_status, render_watch])
+def test_a_variable_that_names_the_model_does_not_hide_it(render, monkeypatch):
+    monkeypatch.setenv("TOKENIZER", "Qwen/Qwen3-0.6B")
+    snapshot = Snapshot(time=NOW, fleet=fleet({"model": "Qwen/Qwen3-0.6B"}), syncs=[], diagnosis=[])
+
+    assert "Qwen/Qwen3-0.6B" in printed(render(snapshot))
+
+
 def test_of_a_thousand_replicas_watch_shows_those_in_trouble():
     rows = [ReplicaRow(name=f"policy-{index}", state="Serving", tokens_per_second=2) for index in range(999)]
     rows.append(ReplicaRow(name="policy-999", state="Lagging"))

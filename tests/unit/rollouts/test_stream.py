@@ -197,7 +197,7 @@ async def test_ranks_get_their_own_shares_of_the_prompts(run):
 
 async def test_the_blocking_stream_does_the_same(rig, replica, fleet):
     def train():
-        with Fleet.from_api(rig.operator, url=rig.gateway.url) as blocking:
+        with Fleet._from_api(rig.operator, url=rig.gateway.url) as blocking:
             run = blocking.begin(model(0))
             with run.rollouts(["Hi"] * 5, max_tokens=1, reward=lambda _: 1) as stream:
                 first = next(stream)

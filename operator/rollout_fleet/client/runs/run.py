@@ -65,7 +65,7 @@ class AsyncRun:
         return await to_thread_on_device(partial(self._pipeline.publish, model, publish_options))
 
     def direct_transfer(self, **options: Unpack[SyncOptions]) -> DirectTransfer:
-        """Returns a client that sends weights straight to the engines. Call it off the event loop."""
+        """Returns a client that sends weights straight to the engines. Its methods block."""
         check_sync(0, options)
         if self._process_group.size > 1:
             raise ValueError("One rank makes a direct transfer's calls. Begin its run with collective=False.")
