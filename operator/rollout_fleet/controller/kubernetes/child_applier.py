@@ -34,7 +34,7 @@ class ChildApplier:
         _, applied = self._applied.get(child.key, (None, None))
         if applied is None or applied.owner != fleet.metadata.uid:
             await self.read(fleet, child.kind, child.name)  # It raises if the name is taken.
-        with _refusal_as_blocked(child.kind):
+        with refusal_as_blocked(child.kind):
             result = await self._kube.apply(child.kind, fleet.metadata.namespace, child.manifest)
         self._applied[child.key] = child.manifest, CachedChild.of(result)
 
@@ -42,7 +42,7 @@ class ChildApplier:
         """Returns the fleet's object of that name as it is, after creating it if there was none."""
         if found := await self.read(fleet, child.kind, child.name):
             return found
-        with _refusal_as_blocked(child.kind):
+        with refusal_as_blocked(child.kind):
             return await self._kube.create(child.kind, fleet.metadata.namespace, child.manifest)
 
     async def read(self, fleet: RolloutReplica, kind: kinds.Kind, name: str) -> Manifest | None:
@@ -83,7 +83,8 @@ async def raises_backend_error() -> AsyncIterator[None]:
 
 
 @contextmanager
-def _refusal_as_blocked(kind: kinds.Kind) -> Iterator[None]:
+def refusal_as_blocked(kind: kinds.Kind) -> Iterator[None]:
+    """Raises Blocked if Kubernetes finds a call in the block invalid, or forbids it."""
     try:
         yield
     except KubeError as error:

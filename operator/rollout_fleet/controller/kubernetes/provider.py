@@ -12,6 +12,7 @@ from rollout_fleet.controller.kubernetes.child_applier import (
     RECHECK_SECONDS,
     ChildApplier,
     raises_backend_error,
+    refusal_as_blocked,
 )
 from rollout_fleet.controller.plan.views import FleetPods, PodView, Problem, group_pods
 from rollout_fleet.controller.specs.children import Child
@@ -36,7 +37,7 @@ class KubernetesPodProvider:
         self._deleted: set[str] = set()
         """The uids of the pods that this provider has deleted, and that the watch still shows."""
         self._workloads: tuple[object, Workloads] | None = None
-        """The last workloads that were built, after all that they were built from."""
+        """The last workloads that were built, with the inputs that they were built from."""
         self._claim_template_check: tuple[Child, float] | None = None
         """The claim template that was last seen to exist, and when."""
 
@@ -110,7 +111,8 @@ class KubernetesPodProvider:
             if checked == template and clock.monotonic() < checked_at + RECHECK_SECONDS:
                 return
         try:
-            await self._applier.create_if_absent(fleet, template)
+            with refusal_as_blocked(template.kind):  # The right to read this kind may be missing too.
+                await self._applier.create_if_absent(fleet, template)
         except KubeError as error:
             if error.status != 404:
                 raise
