@@ -278,6 +278,28 @@ TestRolloutUnderFaults = RolloutUnderFaults.TestCase
 TestRolloutUnderFaults.settings = settings(max_examples=40, stateful_step_count=40)
 
 
+def test_a_lost_canary_leaves_rotation_before_its_sync_fails_as_a_conflict():
+    """A new operator cannot know what the lost canary swaps to, so it lets another prove the same version."""
+    model = RolloutUnderFaults()
+    model.start()
+    model.lose_a_canary("pass_a_deadline", restart=True)
+    (canary,) = [agent for agent in model.agents if agent.is_cut_off]
+    model.post_sync(0)
+    model.settle()
+    lost, rival = model.syncs
+    assert (canary.state.proven.id, model.targets.target.id) == (lost, rival)
+
+    canary.is_cut_off = False
+    canary.tell()
+    for _ in range(5):
+        if not model.syncs[lost].finished:
+            model.let_a_round_pass()
+
+    assert model.syncs[lost].status.condition("Finished").reason == "Conflict"
+    assert not (canary.state.in_rotation and canary.state.proven.id == lost)
+    model.teardown()
+
+
 def test_a_stalled_replica_leaves_rotation_even_if_no_sync_lives_to_its_deadline():
     targets = TargetHistory()
     for number in range(1, 101):

@@ -72,6 +72,25 @@ def test_a_replica_that_cannot_stage_leaves_rotation_at_the_deadline():
     assert roll_out([190, 190], unstaged=[1]) == (1, 620)
 
 
+def test_a_used_permission_takes_no_turn_and_ends_with_its_target():
+    def view(index, proven, may_swap_to=None):
+        told = AgentSpec(NEW, may_swap_to=may_swap_to)
+        status = AgentStatus(push=Push(1, told), proven=proven, in_rotation=True, staged={NEW.id: NEW.digest})
+        return ReplicaView(PodView(f"policy-{index}", str(index)), status, (told,))
+
+    def permissions(targets):
+        replicas = [view(0, NEW, NEW.id), view(1, BASE_UPDATE), view(2, BASE_UPDATE)]
+        spec = RolloutReplicaSpec(model="m", replicas=3)
+        agent_specs = plan_agent_specs(spec, targets, None, BASE_UPDATE.version, replicas)
+        return [agent_spec.may_swap_to for agent_spec in agent_specs.values()]
+
+    targets = TargetHistory().advance(NEW, 0)
+    later = replace(NEW, id="later", version=WeightVersion(1, 2))
+
+    assert permissions(targets) == [NEW.id, NEW.id, None]
+    assert permissions(targets.advance(later, 0)) == [None, None, None]
+
+
 @pytest.mark.parametrize("is_ready", [True, False], ids=["its link is cut", "its node is cut off"])
 def test_a_sync_is_not_complete_while_no_agent_can_tell_the_gateways_to_avoid_a_silent_replica(is_ready):
     silent = ReplicaView(PodView("policy-0", "0", agent_url="http://127.0.0.1:8080", ready=is_ready))

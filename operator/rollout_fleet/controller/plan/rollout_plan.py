@@ -146,7 +146,11 @@ def _plan_permissions(
 
 
 def _standing_permissions(replicas: Sequence[ReplicaView], update_ids: set[str]) -> dict[str, str]:
-    """Returns the permissions that replicas have for these updates, but not after a failure or silence."""
+    """Returns the permissions that replicas keep for these updates. A failure or a long silence ends one.
+
+    A permission that was used allows no further swap and takes up no turn. It stays only because taking it
+    back would cost one more push to every replica in every sync.
+    """
     standing = {}
     for replica in replicas:
         permission = replica.agent_specs[0].may_swap_to if replica.agent_specs else None
