@@ -1,6 +1,7 @@
 """Agents fetch weights from each other, in a tree. Their engines are simulated."""
 
 import asyncio
+import json
 import shutil
 
 import pytest
@@ -10,11 +11,13 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from rollout_fleet import WeightVersion
-from rollout_fleet.agent.sources.peers import OFFER_PATH, PATIENCE_SECONDS
+from rollout_fleet.agent.sources.peers import PATIENCE_SECONDS
 from rollout_fleet.controller.plan.peer_plan import FAN_OUT, plan_peers
 from rollout_fleet.controller.plan.views import PodView, ReplicaView
+from rollout_fleet.protocol.http import bearer
 from rollout_fleet.protocol.replica import BASE_UPDATE, AgentStatus
 from tests.support.models.training_steps import toy_model_at
+from tests.support.rig import TOKEN
 from tests.unit.staging.syncing import holds, sync
 
 pytestmark = pytest.mark.virtual_time
@@ -116,13 +119,40 @@ async def test_the_store_stands_in_for_a_peer_whose_offer_is_not_kept(rig, repli
         return web.Response(body=block, status=200 if block else 404)
 
     peer = web.Application()
-    peer.add_routes([web.post(OFFER_PATH, offer), web.get("/fleet/peer/copy/{range:.*}", read_block)])
+    peer.router.add_post("/fleet/peer/offer", offer)
+    peer.router.add_get("/fleet/peer/copy/{range:.*}", read_block)
     await replica.direct(peers=((await rig.serve(peer)).url,))
     await replica.swap(update)
 
     assert requests == [{"release_id": update.id, "version": {"epoch": 1, "version": 1}, "held": []}]
     assert reads[0].startswith(f"/fleet/peer/copy/{update.digest}/0/")
     assert holds(replica, 1)
+
+
+async def test_a_delta_is_offered_and_sent_under_the_names_that_earlier_releases_use(rig, replica):
+    base = (await replica.swap(await rig.write(toy_model_at(0), 0))).proven
+    update = await rig.write(toy_model_at(1), 1)
+    await replica.offer(update)
+    folder = rig.store / "epoch-1/version-1"
+    manifest = json.loads((folder / "rollout-fleet.json").read_text())
+    del manifest["checksum"]
+    (piece,) = manifest["pieces"]
+    url, headers = f"{replica.server.url}/fleet/peer", bearer(TOKEN)
+
+    wanted = {"release_id": update.id, "version": {"epoch": 1, "version": 1}, "held": [base.digest]}
+    async with rig.session.post(f"{url}/offer", json=wanted, headers=headers) as reply:
+        offer = await reply.json()
+    async with rig.session.get(f"{url}/piece/{piece['hash']}", headers=headers) as reply:
+        sent = await reply.read()
+
+    assert offer == {
+        "progress": "",
+        "digest": update.digest,
+        "probe": None,
+        "deltas": [manifest],
+        "forms": {},
+    }
+    assert sent == (folder / piece["file"]).read_bytes()
 
 
 @given(st.lists(st.none() | st.booleans(), min_size=1, max_size=40), st.integers(0, 40))

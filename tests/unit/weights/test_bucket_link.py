@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 from aiohttp import web
+from obstore.store import AzureStore
 
 from rollout_fleet.weights.store import bucket, bucket_client
 from rollout_fleet.weights.store.paths import open_store
@@ -132,3 +133,25 @@ async def test_a_read_that_stalls_is_given_up_and_tried_again(server, monkeypatc
         assert await asyncio.wait_for(in_bucket("read", "file"), 10) == b"data"
     finally:
         is_over.set()
+
+
+async def test_an_error_shows_its_cause_and_no_part_of_a_long_sas_token(rig):
+    """The token travels in the URL, and is long enough to push the cause out of the message."""
+    guid, date = "5f1c0e52-6a0b-4c53-9d0e-2f6f3b7a8c11", "2026-01-01T00%3A00%3A00Z"
+    token = f"sp=racwdl&st={date}&se={date}&skoid={guid}&sktid={guid}&skt={date}&ske={date}"
+    token += f"&sks=b&skv=2022-11-02&spr=https&sv=2022-11-02&sr=c&sig={'a' * 44}"
+
+    async def refuse(_):
+        return web.Response(status=400, text="AuthorizationPermissionMismatch")
+
+    app = web.Application()
+    app.router.add_route("*", "/{path:.*}", refuse)
+    endpoint = (await rig.serve(app)).url
+    store = AzureStore(
+        "weights", account_name="team", endpoint=endpoint, sas_key=token, client_options={"allow_http": True}
+    )
+    folder = bucket.BucketFolder(store, store, "az://weights", ("epoch-1", "version-1"))
+
+    with pytest.raises(OSError, match="AuthorizationPermissionMismatch") as refusal:
+        await asyncio.to_thread(folder.read_range, "rollout-fleet.json", 0, 8)
+    assert guid not in str(refusal.value) and "sig=" not in str(refusal.value)

@@ -36,8 +36,16 @@ _WAYS_PER_REPEAT = 16
 _MAX_MODULE_NAME = 256
 
 _UNSUPPORTED = (
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out", "modules_to_save"),
-    *("layer_replication", "alora_invocation_tokens", "trainable_token_indices", "target_parameters"),
+    "use_dora",
+    "use_qalora",
+    "use_bdlora",
+    "lora_bias",
+    "fan_in_fan_out",
+    "modules_to_save",
+    "layer_replication",
+    "alora_invocation_tokens",
+    "trainable_token_indices",
+    "target_parameters",
     "arrow_config",
 )
 """The options that make an adapter more than plain LoRA, if they are set at all."""
