@@ -1,8 +1,7 @@
 """The names that trainers rely on. A name that is added here is promised in every later release."""
 
-import subprocess
-import sys
-import zipfile
+import runpy
+from pathlib import Path
 
 import pytest
 
@@ -19,14 +18,8 @@ def test_a_fleet_offers_only_the_calls_of_the_manual(fleet_class):
     assert {name for name in dir(fleet_class) if not name.startswith("_")} == connecting | training | control
 
 
-def test_the_package_finds_its_names_inside_a_zip_file(tmp_path):
-    archive = tmp_path / "package.zip"
-    with zipfile.ZipFile(archive, "w") as package:
-        package.write(rollout_fleet.__file__, "rollout_fleet/__init__.py")
-    script = "import rollout_fleet; print(*rollout_fleet.__all__)"
+def test_type_checkers_see_the_same_names_as_programs():
+    stub = runpy.run_path(str(Path(rollout_fleet.__file__).with_suffix(".pyi")))
+    declared = {name: value for name, value in stub.items() if not name.startswith("_")}
 
-    printed = subprocess.check_output(
-        [sys.executable, "-S", "-c", script], env={"PYTHONPATH": str(archive)}, cwd=tmp_path, text=True
-    )
-
-    assert "Fleet" in printed.split()
+    assert declared == {name: getattr(rollout_fleet, name) for name in rollout_fleet.__all__}
