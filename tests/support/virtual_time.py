@@ -1,8 +1,8 @@
 """A clock and an event loop on which waiting takes no real time, for tests marked `virtual_time`.
 
-The clock stands still while the loop runs code, so a loaded machine cannot make a timeout fire. When the loop
-has nothing to do, the clock skips to the next timer. While a thread is working it runs at its real speed,
-since nobody knows when that work will end.
+The clock stands still while any thread runs code or waits for a core or the disk, so a loaded machine cannot
+make a timeout fire. When nothing is left to do, the clock skips to the next timer. While a working thread is
+blocked, the clock runs at its real speed, since the thread may be waiting for a timer or for real time.
 
 It knows the threads of `runtime.threads` and of `asyncio.to_thread`. One from `threads.start` counts as
 working for as long as it lives, except in `clock.sleep`. A test that waits for any other thread, or for
@@ -15,7 +15,8 @@ import socket
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
+from pathlib import Path
 
 from rollout_fleet.runtime.threads import SystemThreads
 
@@ -149,6 +150,8 @@ class _SkippingSelector(selectors.DefaultSelector):
 
     def _wait_really(self, timeout):
         """Counts no more than it asked for, however late a loaded machine wakes this thread."""
+        if _is_another_thread_running():
+            return super().select(_REAL_STEP_SECONDS)
         step, began = min(timeout, _REAL_STEP_SECONDS), time.monotonic()
         ready = super().select(step)
         self._clock.advance(min(step, time.monotonic() - began))
@@ -163,3 +166,14 @@ class _SkippingSelector(selectors.DefaultSelector):
         self._sender.close()
         self._receiver.close()
         super().close()
+
+
+def _is_another_thread_running():
+    """Returns whether Linux shows another Python thread as runnable (R) or as waiting for the disk (D)."""
+    for thread in threading.enumerate():
+        if thread is not threading.current_thread():
+            with suppress(OSError):  # the thread has just ended, or the system has no /proc
+                stat = Path(f"/proc/self/task/{thread.native_id}/stat").read_bytes()
+                if stat.rpartition(b") ")[2].startswith((b"R", b"D")):
+                    return True
+    return False

@@ -1,6 +1,8 @@
 """The virtual clock that other tests rely on."""
 
 import asyncio
+import sys
+import threading
 import time
 
 import pytest
@@ -47,6 +49,24 @@ async def test_the_clock_does_not_skip_while_a_thread_works():
         loop, done = asyncio.get_running_loop(), asyncio.Event()
         threads.start(lambda: (time.sleep(0.02), loop.call_soon_threadsafe(done.set)), "test", daemon=True)
         await done.wait()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells whether a thread is running")
+async def test_a_slow_computation_on_a_thread_fires_no_timeout():
+    def compute():
+        done_at = time.thread_time() + 0.3
+        while time.thread_time() < done_at:
+            pass
+
+    async with asyncio.timeout(0.02):
+        await threads.run(compute)
+
+
+async def test_a_timer_can_release_a_thread_that_is_blocked():
+    released = threading.Event()
+    asyncio.get_running_loop().call_later(0.01, released.set)
+
+    assert await threads.run(released.wait, 60)
 
 
 async def test_a_thread_sleeps_on_the_virtual_clock():
