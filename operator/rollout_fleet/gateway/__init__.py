@@ -1,4 +1,4 @@
-"""The fleet's one address. It keeps nothing past a request but hints, and needs only DNS from Kubernetes.
+"""The gateway is the fleet's one address. It is stateless, and finds its replicas through DNS.
 
 `app` puts a gateway together, and the `*_routes` modules hold its routes. A generation request passes the
 `guards`, waits in `routing` for a replica, and is carried past a lost replica by `continuation`. `compat`

@@ -22,6 +22,8 @@ _LOOKUP_SECONDS = 150
 
 
 class GenerationRoutes:
+    """Checks each request, works out which versions may answer it, and runs it as a `Generation`."""
+
     def __init__(self, pool: Pool, dispatcher: Dispatcher, agents: AgentClient, fleet: str) -> None:
         self._pool = pool
         self._agents = agents

@@ -21,7 +21,7 @@ from rollout_fleet.runtime.http.server import json_response, refusal
 from rollout_fleet.runtime.recent import Recent
 
 _CACHE_SECONDS_PER_REPLICA = 0.01
-"""What every agent was asked is reused for longer in a larger fleet, so that its cost stays the same."""
+"""A larger fleet caches its agents' replies for longer, so that polling them costs the same at any size."""
 _AGENT_SECONDS = 4
 """An agent that takes longer is left out."""
 _AT_ONCE = 128

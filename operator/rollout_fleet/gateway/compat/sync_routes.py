@@ -19,7 +19,7 @@ from rollout_fleet.runtime.http.server import json_response, read_body
 
 _ADAPTER_PATHS = ("/v1/load_lora_adapter", "/load_lora_adapter", "/skyrl/v1/load_lora_adapter")
 _UNLOAD_PATHS = ("/v1/unload_lora_adapter", "/shutdown_weight_transfer_engine")
-"""These need do nothing. A replica holds one adapter and one transfer group, and the next replaces it."""
+"""These routes do nothing. A replica holds one adapter and one transfer group, and the next replaces it."""
 
 _Path = Annotated[str, msgspec.Meta(min_length=1, max_length=1000)]
 

@@ -101,7 +101,7 @@ class GenerationRequest:
         return self.path != TOKENS_PATH and not overrides_all
 
     def can_continue(self) -> bool:
-        """Returns whether another replica could go on with exactly the same meaning, and it would pay."""
+        """Returns whether the response can be continued with exactly the same meaning, and is worth it."""
         if not self.streams and not self._can_be_streamed_instead():
             return False
         if self.path == CHAT_PATH and not self._is_text_chat():
@@ -145,7 +145,10 @@ class GenerationRequest:
         return msgspec.json.encode(fields | nested | changes)
 
     def _can_be_streamed_instead(self) -> bool:
-        """A short response is as well begun again. So is a chat, which vLLM may parse once it is whole."""
+        """Returns whether the gateway may take a whole response as a stream.
+
+        It does not for a short one, which is cheap to begin again, or for a chat, which vLLM may parse whole.
+        """
         is_short = self.budget is not None and self.budget <= CHECKPOINT_TOKENS
         return not (is_short or self.path == CHAT_PATH or "stream_options" in self._fields)
 

@@ -102,7 +102,7 @@ class SlowCallers:
 
     async def _sweep(self) -> None:
         while True:
-            for _ in range(10):  # uploads can grow much faster tha responses, and are fewer
+            for _ in range(10):  # uploads can grow much faster than responses, and are fewer
                 await asyncio.sleep(_SWEEP_SECONDS)
                 self._sweep_uploads(clock.monotonic())
             self._sweep_responses(clock.monotonic())

@@ -21,7 +21,7 @@ Discover = Callable[[], Awaitable[Collection[str] | None]]
 """Returns the agents' URLs, or None if it cannot tell."""
 
 _DISCOVERY_SECONDS = 1
-_NEWS_SECONDS = 3
+_STATUS_WAIT_SECONDS = 3
 """How long a status is waited for. A new gateway has none yet, and its caller may have heard one sooner."""
 _FULL_SECONDS = 0.1
 """How long a replica counts as full after it has said so."""
@@ -99,10 +99,10 @@ class Pool:
         self._in_rotation: list[Endpoint] | None = None
         self._versions: frozenset[WeightVersion] | None = None
         self._min_version = BASE_VERSION
-        """The highest that any agent was told, so it also binds a replica that the operator cannot reach."""
+        """The highest minimum in any agent's spec. It also binds replicas that the operator cannot reach."""
         self._changes = Signal()
         self.epoch = 0
-        """The latest that any replica knows of."""
+        """The latest epoch that any replica knows of."""
         self.agent_spec = AgentSpec()
         """The spec with the latest target that any replica has reported."""
         self.on_change: Callable[[], None] = lambda: None
@@ -142,7 +142,7 @@ class Pool:
 
     async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
         """Waits a short while for a status that makes `condition` hold, and returns whether it does."""
-        return await self._changes.until(condition, timeout or _NEWS_SECONDS)
+        return await self._changes.until(condition, timeout or _STATUS_WAIT_SECONDS)
 
     async def await_started(self) -> dict[Endpoint, AgentStatus]:
         """Returns `started`, after a short wait if no engine is known to have."""
