@@ -1,8 +1,10 @@
 """Episodes of several turns, with tools between them."""
 
+import asyncio
 import itertools
 import threading
 from collections import Counter
+from contextvars import ContextVar
 
 import pytest
 import torch
@@ -72,3 +74,16 @@ async def test_each_sample_has_metadata_of_its_own_and_keeps_its_episodes_reward
     assert sorted(each.metadata["info"]["seen"] for each in group) == [[0], [1], [2]]
     assert row["info"] == group.metadata["info"] == {"seen": []}
     assert [(each.reward, each.metadata["episode_reward"]) for each in group] == [(1.5, 0.5)] * 3
+
+
+async def test_a_plain_reward_sees_the_context_variables_of_its_own_episode(run):
+    sandbox = ContextVar("sandbox")
+
+    async def episode(each):
+        sandbox.set(each.prompt[0])
+        await asyncio.sleep(10 * each.prompt[0])  # so that the rewards take turns on one thread
+        await each.generate()
+
+    stream = run.rollouts([[1], [2], [3]], max_tokens=1, episode=episode, reward=lambda _: sandbox.get())
+
+    assert {group.prompt[0]: group[0].reward async for group in stream} == {1: 1, 2: 2, 3: 3}

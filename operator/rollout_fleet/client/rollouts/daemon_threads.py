@@ -51,7 +51,10 @@ class _Worker:
 
 
 class DaemonThreads:
-    """A pool with a thread for each call under way. Calls made one after another share one thread."""
+    """A pool with a thread for each call under way. Calls made one after another share one thread.
+
+    They share its context variables too, as the steps of a generator must.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name

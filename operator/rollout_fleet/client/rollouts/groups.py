@@ -6,6 +6,7 @@ import copy
 import inspect
 import math
 from collections.abc import Awaitable, Callable
+from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, TypeVar, get_args
@@ -162,10 +163,12 @@ class GroupSampler:
         if inspect.iscoroutinefunction(function):
             async with self.timeouts.within(seconds, what):
                 return await _await_user_code(function(argument))
+        # A thread is reused, and by itself would keep the context variables of the sample that started it.
+        call = partial(copy_context().run, function, argument)
         async with contextlib.AsyncExitStack() as thread:
             await thread.enter_async_context(self._free_threads)
             async with self.timeouts.within(seconds, what):
-                result = await self._threads.run(partial(function, argument), interrupt_after=seconds)
+                result = await self._threads.run(call, interrupt_after=seconds)
                 await thread.aclose()  # an awaitable that the function returned needs no thread
                 return await _await_user_code(result) if inspect.isawaitable(result) else result
 
