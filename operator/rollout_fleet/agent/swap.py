@@ -23,6 +23,7 @@ from rollout_fleet.agent.state.machine import (
     AWAKE,
     CheckStarted,
     Committed,
+    Phase,
     ReplicaState,
     RevertAbandoned,
     Settled,
@@ -100,6 +101,11 @@ class Swap:
                 await self._commit(self._update)
         except ProofFailed as error:
             await self._revert(error)
+        except BaseException:
+            # The output hold has just ended, so the gate cannot stay open until the engine is given up.
+            if self._state.phase is Phase.CHECKING:
+                self._replica.send(SwapFailed())
+            raise
         else:
             await self._resume()
 

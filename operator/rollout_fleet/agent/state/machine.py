@@ -37,7 +37,7 @@ class Phase(Enum):
     CHECKING = auto()
     """The engine decodes with the new weights, but its answers wait until its logits prove finite."""
     REVERTING = auto()
-    """The new version has failed, and the engine goes back to the one before."""
+    """The new version has failed, and the engine goes back to the one before, unless it is lost."""
     RESUMING = auto()
     """A version is proven and saved, and the engine is being brought to the fleet's state."""
     SERVING = auto()
@@ -300,7 +300,7 @@ class Committed(Event):
 
 
 class SwapFailed(Event):
-    """The engine works, but the new version must not be served."""
+    """The new version must not be served, since it has failed or its check has broken off."""
 
 
 class RevertAbandoned(Event):
