@@ -65,8 +65,8 @@ async def let_requests_decode(engine: Engine, gate: Gate) -> None:
 def _must_wake_in_a_swap(state: ReplicaState) -> bool:
     """Returns whether the KV cache must sleep on, because nothing has checked what the weights compute.
 
-    The swap to the goal that follows does that. The base model needs no check. A replica whose goal has
-    failed admits no request, and lets those that it has finish.
+    The swap to the goal that follows does that. If the goal has failed, the cache sleeps until its next try,
+    since a swap on an engine that is awake takes the goal as checked. Only the base model needs no check.
     """
-    is_trained = state.proven is not None and state.proven.uri is not None
-    return bool(state.asleep) and is_trained and state.goal.id not in state.failures
+    is_trained = any(update and update.uri is not None for update in (state.proven, state.goal))
+    return bool(state.asleep) and is_trained

@@ -5,7 +5,10 @@ import asyncio
 import pytest
 
 from rollout_fleet import WeightVersion
+from rollout_fleet.agent import output_checks
+from rollout_fleet.agent.engine.errors import EngineError
 from rollout_fleet.agent.replica import Replica
+from rollout_fleet.agent.swap import Swap
 from rollout_fleet.api.rollout_replica import KV_CACHE, WEIGHTS, FleetState, PausePolicy
 from tests.support.generating import sample, start_generating
 from tests.support.models.toy_serving import assert_serves, assert_true_labels
@@ -166,3 +169,60 @@ async def test_no_way_of_waking_skips_the_check(replica, save_weights, monkeypat
     status = await replica.until(lambda status: "release-1" in status.failures)
 
     assert (status.failures["release-1"].reason, status.in_rotation) == ("Diverged", False)
+
+
+@pytest.mark.parametrize(
+    ("held", "goal"), [(1, 1), (1, 2), (0, 1)], ids=["to itself", "to an older version", "to the base model"]
+)
+async def test_a_goal_that_is_reverted_at_waking_is_checked_at_its_next_try(
+    rig, replica, save_weights, held, goal
+):
+    rig.patience = 30  # the stager waits before it tries the goal again
+    diverge(replica, 1, 2)
+    updates = {number: save_weights(number) for number in (1, 2)}
+    await replica.sleep(asleep=(KV_CACHE,))
+    if held:
+        await replica.swap(updates[held])
+    await replica.sleep()  # which discards the weights, so that waking must load the goal
+    goal = updates[goal]
+    await replica.direct(target=goal, may_swap_to=goal.id)
+    await replica.until(lambda status: goal.id in status.staged)
+    replica.simulated.load_fault = "mismatch"
+    await replica.direct(state=FleetState.SERVING, asleep=())
+    status = await replica.until(lambda status: goal.id in status.failures and not status.swapping)
+    assert (status.failures[goal.id].reason, status.state) == ("ProofFailed", FleetState.SERVING)
+
+    def has_been_tried_again(status):
+        failure = status.failures.get(goal.id)
+        return failure.reason == "Diverged" if failure else not (status.swapping or status.asleep)
+
+    status = await replica.until(has_been_tried_again)
+
+    assert not status.in_rotation
+
+
+@pytest.mark.parametrize("error", [EngineError("It computed no logits."), asyncio.CancelledError()], ids=repr)
+async def test_a_check_that_breaks_off_closes_the_gate_at_once(
+    replica, fleet, save_weights, monkeypatch, error
+):
+    run, has_broken_off = Swap.run, asyncio.Event()
+
+    async def break_off(*_):
+        raise error
+
+    async def run_and_delay_the_restart(swap):
+        try:
+            await run(swap)
+        finally:
+            has_broken_off.set()
+            await asyncio.sleep(1)
+
+    monkeypatch.setattr(output_checks, "check_logits", break_off)
+    monkeypatch.setattr(Swap, "run", run_and_delay_the_restart)
+    await replica.direct(candidate=(update := save_weights(1)), may_swap_to=update.id)
+    await has_broken_off.wait()
+    answer = asyncio.create_task(sample(fleet))
+    await asyncio.sleep(0.5)
+
+    assert not replica.simulated.requests and not answer.done()
+    answer.cancel()
