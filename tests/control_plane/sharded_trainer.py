@@ -17,7 +17,7 @@ from tests.support.models.toy_weights import toy_tensors
 
 RANKS = 2
 SMALL_BLOCK = 128
-"""Gives the toy model two runs, one for each rank."""
+"""Gives the toy model two ranges of blocks, one for each rank."""
 
 
 def build_model():
@@ -49,17 +49,17 @@ def error_of(call):
 
 def train(rank, fleet):
     model, seen = fully_shard(build_model()), {"held": 0}
-    room, write_pieces = WeightsCopy._room, Draft.write_pieces
+    array_for, write_pieces = WeightsCopy._array_for, Draft.write_pieces
 
-    def measured_room(self, *arguments):
-        array = room(self, *arguments)
+    def measured_array_for(self, *arguments):
+        array = array_for(self, *arguments)
         seen["held"] = max(seen["held"], sum(map(len, self._arrays.values())))
         return array
 
     def full_disk(_):
         raise OSError("No space left on device")
 
-    WeightsCopy._room = measured_room
+    WeightsCopy._array_for = measured_array_for
     stream = fleet.begin(build_model(), collective=True).rollouts([[1]] * 5, max_tokens=1)
     seen["prompts"] = sorted(group.index for group in stream)
     run = fleet.begin(model)

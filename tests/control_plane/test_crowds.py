@@ -28,7 +28,7 @@ async def swap_to(rig, replica, number):
 
 async def test_200_clients_through_50_swaps_all_finish_and_none_is_sent_to_a_paused_engine(rig, monkeypatch):
     """The pause may overtake a request that is on its way. That one freezes with those that are running."""
-    replica, fleet = await rig.add_replica(step_seconds=0.03), await rig.add_gateway()
+    replica, fleet = await rig.add_replica(step_seconds=0.1), await rig.add_gateway()
     send, was_paused = VllmApi.request, []
 
     def note_and_send(engine, method, path, body):
