@@ -7,6 +7,7 @@ agent does not rely on that order, and the wait would be over a third of a swap 
 from rollout_fleet.plugin.server.asgi import App, Receive, Scope, Send, engine_core, reply
 
 _AGENTS_QUERY = b"mode=keep&clear_cache=false"
+"""The query that `VllmEngine.pause` sends."""
 
 
 class QuickPause:

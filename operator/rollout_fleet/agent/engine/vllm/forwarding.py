@@ -35,6 +35,7 @@ class Forwarder:
         self._api = api
         self._base_model_names: list[str] | None = None
         self.has_lora = False
+        """Whether the engine takes adapters. `VllmEngine.describe` sets this, before any request comes."""
 
     @asynccontextmanager
     async def generate(self, request: Generation) -> AsyncIterator[Reply]:

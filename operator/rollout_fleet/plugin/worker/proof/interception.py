@@ -103,7 +103,7 @@ class Comparison(WriteCounter):
 
 
 def named_tensors(model: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
-    """Returns all that a loader can write to. Where a parameter and a buffer share memory, it comes later."""
+    """Returns all that a loader can write to. Parameters come last, so their names win for shared memory."""
     return [*model.named_buffers(), *model.named_parameters()]
 
 

@@ -42,7 +42,7 @@ def find_tensor_roles(worker: Any, read: Callable[[], Weights]) -> TensorRoles:
         destinations = trace_loader(model, read())
         used_by_draft = _used_by_draft(draft, read()) if draft else set()
     except Exception:
-        log.warning("Cannot tell which tensors are idle, so no sync may change one", exc_info=True)
+        log.warning("Cannot tell which tensors are unused, so no sync may change one", exc_info=True)
         destinations = {}
         load_map = build_load_map(model, read())
         fixed = load_map.shapes.keys() - load_map.required - {HEAD}
