@@ -81,7 +81,7 @@ async def test_a_plain_reward_sees_the_context_variables_of_its_own_episode(run)
 
     async def episode(each):
         sandbox.set(each.prompt[0])
-        await asyncio.sleep(10 * each.prompt[0])  # so that the rewards take turns on one thread
+        await asyncio.sleep(0.1 * each.prompt[0])  # so that the rewards take turns on one thread
         await each.generate()
 
     stream = run.rollouts([[1], [2], [3]], max_tokens=1, episode=episode, reward=lambda _: sandbox.get())
