@@ -205,7 +205,7 @@ def test_a_later_run_takes_the_transfers_over_and_an_old_call_cannot_reach_its_o
     kubectl, simulated, start, monkeypatch
 ):
     monkeypatch.setattr("rollout_fleet.gateway.bridge_client._RECHECK_SECONDS", 600)
-    monkeypatch.setattr("rollout_fleet.gateway.routing.pool._NEWS_SECONDS", 1)
+    monkeypatch.setattr("rollout_fleet.gateway.routing.pool._STATUS_WAIT_SECONDS", 1)
     fleet, old = start(takes_transfers=True)
     for _ in simulated.urls:
         old("/init_weight_transfer_engine", **CHANGES["/init_weight_transfer_engine"])
