@@ -150,7 +150,7 @@ class EngineSpec(Model):
     )
     """The resource that a cuda pod asks for, one for each rank. The default is nvidia.com/gpu."""
     image: str | None = Field(default=None, min_length=1)
-    """A stock vLLM image, 0.33 or newer. The chart holds a default for each device."""
+    """A stock vLLM image; 0.33.0 is tested. The chart holds a default for each device."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The dtype that the engine computes in. Published weights are cast to it."""
     max_model_len: int | None = Field(default=None, ge=1)

@@ -196,7 +196,7 @@ spec:
                   image:
                     minLength: 1
                     type: string
-                    description: A stock vLLM image, 0.33 or newer. The chart holds a default for each device.
+                    description: A stock vLLM image; 0.33.0 is tested. The chart holds a default for each device.
                   dtype:
                     default: auto
                     description: The dtype that the engine computes in. Published weights are cast to it.
