@@ -55,7 +55,8 @@ def test_reward_rises_and_steps_land_in_place_while_the_stream_runs(team, tmp_pa
     trainer = Kubectl("team", {"KUBECONFIG": kubeconfig_of(team, "trainer", tmp_path / "trainer")})
     with applied(team, yaml.safe_load((EXAMPLES / "cpu-fleet.yaml").read_text())):
         flags = ("--fleet=policy", "--model=/weights/models/SmolLM2-135M-Instruct", "--steps=5")
-        variables = ("HF_HUB_OFFLINE=1", "GOMP_SPINCOUNT=10000")  # idle threads leave the engines the cores
+        # Two engines and another tier share the cores, so the trainer would wait for a second thread.
+        variables = ("HF_HUB_OFFLINE=1", "OMP_NUM_THREADS=1")
         training = trainer.run("env", *variables, sys.executable, EXAMPLES / "grpo.py", *flags)
         episodes = trainer.run(sys.executable, EXAMPLES / "calculator.py").stdout.splitlines()
         user = team("exec", "policy-0", "--container=engine", "--", "id", "--user").stdout
