@@ -34,7 +34,8 @@ METHOD = (
     "host copy. The benchmark "
     f"takes the operator's place, so no time in Kubernetes counts. The two ways take turns {REPEATS} times "
     "on the idle engine under Keep, and a figure is the ratio of two medians. Stock saves to memory, pauses, "
-    f"reloads and resumes. Under load they take turns {LOADED_REPEATS} times, under the default policy, "
+    "reloads and resumes. A landing's floor is its pause, its logits check and its first token. "
+    f"Under load they take turns {LOADED_REPEATS} times, under the default policy, "
     f"{DEFAULT_POLICY}: the weights are staged or saved, {RUNNING_REQUESTS} new streams with "
     f"{len(PROMPT)}-token prompts get {TOKENS_BEFORE_SWAP} tokens each, and then the swap begins. Stock then "
     "also resets the cache of its running requests. A pause includes the wait for the running step, and a "
@@ -58,6 +59,7 @@ RATIOS = {
     "pause_vs_stock_reload": ("pause_seconds", "stock_pause_seconds"),
     "moe_pause_vs_stock_reload": ("moe_pause_seconds", "moe_stock_pause_seconds"),
     "landing_vs_stock_reload": ("landing_seconds", "stock_landing_seconds"),
+    "landing_floor_vs_stock_reload": ("landing_floor_seconds", "stock_landing_seconds"),
     "start_vs_stock": ("start_seconds", "stock_start_seconds"),
     "agent_memory_vs_model": ("agent_added_bytes", "model_bytes"),
     "pod_memory_vs_model": ("pod_added_bytes", "model_bytes"),

@@ -25,7 +25,10 @@ class Comparison:
         number, state = next(self._steps)
         with samples.timing("landing_seconds"):
             swap = await self._rig.publish(self._replica, state, number, "Keep")
-            await self._fleet.generate(PROMPT, max_tokens=1)
+            with samples.timing("first_token_seconds"):
+                await self._fleet.generate(PROMPT, max_tokens=1)
+        engine_parts = (swap.pause_seconds, swap.step_seconds["check"], samples["first_token_seconds"][-1])
+        samples["landing_floor_seconds"].append(sum(engine_parts))
         samples["pause_seconds"].append(swap.pause_seconds)
         for step, seconds in swap.step_seconds.items():
             samples[f"{step}_step_seconds"].append(seconds)
