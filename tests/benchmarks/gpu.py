@@ -1,7 +1,5 @@
 """Measures a publish and a swap in place on a CUDA device, against copying all weights. It needs no vLLM."""
 
-import threading
-
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -70,7 +68,7 @@ def run():
     assert IS_TINY or torch.cuda.is_available(), "This benchmark needs a CUDA device."
     is_cuda = torch.cuda.is_available()
     torch.manual_seed(0)
-    engine, stop = Engine(torch.device("cuda" if is_cuda else "cpu")), threading.Event()
+    engine = Engine(torch.device("cuda" if is_cuda else "cpu"))
     model_bytes = sum(each.nbytes for each in engine.weights.values())
     samples = trainer.measure_on_device(engine.weights, CHANGED_SHARE, REPEATS)
     old = {name: each.to("cpu", copy=True) for name, each in engine.weights.items()}
@@ -86,9 +84,8 @@ def run():
         return result
 
     for _ in range(REPEATS):
-        timed("prepare_by_comparing", find_edits, placements, new.__getitem__, stop)
-        edits = timed("prepare", follow_changes, placements, changes.__getitem__, stop)
-        write = timed("stage", Write, edits)
+        timed("prepare_by_comparing", Write, find_edits(placements, new.__getitem__))
+        write = timed("prepare", Write, follow_changes(placements, changes.__getitem__))
         assert timed("write", write.apply) is None
         assert all(holds(placement, new[placement.tensor]) for placement in placements)
         timed("copy", engine.load_weights, old.items())

@@ -1,14 +1,18 @@
 """The write path of a swap in place, with no vLLM. A subclass names the device."""
 
-import threading
-
 import numpy as np
 import pytest
 import torch
 
 from rollout_fleet.plugin.worker.learning.plain_loading import learn_plain_model
 from rollout_fleet.plugin.worker.proof.placement import Placement, as_bits, holds
-from rollout_fleet.plugin.worker.strategies.edits import find_edits, follow_changes
+from rollout_fleet.plugin.worker.strategies.edits import (
+    GivenUp,
+    budget_for,
+    find_edits,
+    follow_changes,
+    within,
+)
 from rollout_fleet.plugin.worker.strategies.writes import Drifted, Write
 
 SHAPES = {"q": (64, 48), "k": (32, 48), "out": (48, 64), "scale": ()}
@@ -67,8 +71,8 @@ class InPlaceContract:
         rank = Rank(self.device, checkpoint(0), dtype)
         placements = learn_plain_model(rank, checkpoint(0)).placements
         if from_delta:
-            return rank, follow_changes(placements, changes_between(checkpoint(0), new), threading.Event())
-        return rank, find_edits(placements, new.__getitem__, threading.Event())
+            return rank, follow_changes(placements, changes_between(checkpoint(0), new))
+        return rank, within(budget_for(placements), find_edits(placements, new.__getitem__))
 
     @pytest.mark.parametrize("seed", range(1, 6))
     @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
@@ -99,7 +103,7 @@ class InPlaceContract:
 
         assert [each.tensor for each in placements if not holds(each, old[each.tensor])] == ["out"]
         with pytest.raises(Drifted, match="parameter out"):
-            Write(follow_changes(placements, changes_between(old, new), threading.Event()))
+            Write(follow_changes(placements, changes_between(old, new)))
 
     @pytest.mark.parametrize(
         "view",
@@ -131,10 +135,13 @@ class InPlaceContract:
         new["q"][:32] += 1
         new["out"][:, :32] += 1
 
-        assert self.prepare(new)[1] == self.prepare(new, from_delta=True)[1] == []
+        for from_delta in (False, True):
+            assert {len(edit.indices) for edit in self.prepare(new, from_delta=from_delta)[1]} == {0}
 
     def test_a_large_change_or_an_overflow_is_left_to_the_reload(self):
-        assert self.prepare(checkpoint(1))[1] is None
+        with pytest.raises(GivenUp):
+            Write(self.prepare(checkpoint(1))[1])
         overflowing = checkpoint(0) | {"scale": torch.tensor(1e6)}
         for from_delta in (False, True):
-            assert self.prepare(overflowing, torch.float16, from_delta)[1] is None
+            with pytest.raises(GivenUp):
+                Write(self.prepare(overflowing, torch.float16, from_delta)[1])

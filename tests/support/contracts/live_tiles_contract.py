@@ -1,7 +1,5 @@
 """The tiles that a rank holds, their hashes and their steps, with no vLLM. A subclass names the device."""
 
-import threading
-
 import msgspec
 import numpy as np
 import pytest
@@ -13,7 +11,7 @@ from rollout_fleet.agent.staging.tile_steps import SpanSteps, split_by_tile
 from rollout_fleet.plugin.worker.proof import live_tiles
 from rollout_fleet.plugin.worker.proof.live_tiles import find_live_tiles, hash_on_device, to_host
 from rollout_fleet.plugin.worker.proof.placement import Placement, as_bits
-from rollout_fleet.plugin.worker.strategies.tile_edits import follow_steps
+from rollout_fleet.plugin.worker.strategies.tile_edits import TileEdits
 from rollout_fleet.plugin.worker.strategies.writes import Write
 from rollout_fleet.plugin.worker.streamed import StepRun
 from rollout_fleet.tensors.additive_hash import MODULUS, hash_run
@@ -84,10 +82,10 @@ class LiveTilesContract:
         placement = self.place(old, PARTS[part])
         tiles = find_live_tiles(placement, SHAPE)
         before = [own.hash() for own in tiles]
-        found = follow_steps(tiles, Steps(old, new), threading.Event())
+        found = TileEdits(tiles, Steps(old, new))
 
         assert sum(own.tile.size for own in tiles) == placement.live.numel()
-        assert Write(found.edits).apply() is None
+        assert Write(found.follow_steps()).apply() is None
         assert torch.equal(as_bits(placement.live).cpu(), as_bits(PARTS[part](new)))
         for own, base, gain in zip(tiles, before, found.hashes, strict=True):
             expected = hash_run(own.tile, 0, to_host(values_in(new, own.tile)))
@@ -106,6 +104,7 @@ class LiveTilesContract:
     def test_a_step_that_leads_to_a_nan_is_reported(self):
         old, new = torch.ones(SHAPE), torch.ones(SHAPE)
         new[2, 1, 1] = torch.nan
-        tiles = find_live_tiles(self.place(old, PARTS["one expert"]), SHAPE)
+        found = TileEdits(find_live_tiles(self.place(old, PARTS["one expert"]), SHAPE), Steps(old, new))
+        Write(found.follow_steps())
 
-        assert follow_steps(tiles, Steps(old, new), threading.Event()).non_finite == "tensor"
+        assert found.non_finite == "tensor"

@@ -1,12 +1,14 @@
 """Fused writes, with no vLLM. A subclass names the device."""
 
-import dataclasses
+import weakref
 
+import numpy as np
 import pytest
 import torch
 
+from rollout_fleet.plugin.worker.strategies.batches import Edit
 from rollout_fleet.plugin.worker.strategies.devices import device_of
-from rollout_fleet.plugin.worker.strategies.writes import Drifted, Edit, Write
+from rollout_fleet.plugin.worker.strategies.writes import Drifted, Write
 
 WIDTHS = (torch.int8, torch.int16, torch.int32, torch.int64)
 
@@ -27,9 +29,8 @@ def random_edits(device, seed, tensors=12, dtypes=WIDTHS):
         if number % 5:
             indices = torch.randperm(size)[: size // 3 + 1]
             after[indices + 3] += 1
-            edits.append(
-                Edit(f"p{number}", memory[-1][3:-3], indices, before[indices + 3], after[indices + 3])
-            )
+            found = (indices, before[indices + 3], after[indices + 3])
+            edits.append(Edit(f"p{number}", memory[-1][3:-3], *(each.numpy() for each in found)))
         wanted.append(after)
     return edits, memory, wanted
 
@@ -64,9 +65,11 @@ class WriteContract:
         assert values(memory) == before
 
     @pytest.mark.parametrize("drifting", range(9))
-    def test_one_wrong_old_value_is_found_and_its_parameter_named(self, drifting):
+    @pytest.mark.parametrize("were_others_just_read", [False, True])
+    def test_one_wrong_old_value_is_found_and_its_parameter_named(self, drifting, were_others_just_read):
         edits, _, _ = random_edits(self.device, drifting)
         edit = edits[drifting]
+        edits = [each._replace(was_just_read=were_others_just_read and each is not edit) for each in edits]
         edit.live_bits[edit.indices[-1]] ^= 1
 
         with pytest.raises(Drifted, match=f"parameter {edit.parameter} "):
@@ -74,17 +77,33 @@ class WriteContract:
 
     def test_a_value_that_does_not_stay_is_a_mismatch(self):
         (edit, *others), _, _ = random_edits(self.device, 0)
-        rival = dataclasses.replace(edit, new_bits=edit.new_bits + 1)
+        rival = edit._replace(new_bits=edit.new_bits + 1)
 
         assert Write([*others, edit, rival]).apply() == "parameter p1 did not keep what was written to it"
 
     @pytest.mark.parametrize("outside", [-1, 4])
     def test_an_index_outside_its_tensor_is_refused(self, outside):
         live = torch.zeros(8, dtype=torch.int16, device=self.device)
-        zero = torch.zeros(1, dtype=torch.int16)
+        zero = np.zeros(1, np.int16)
 
         with pytest.raises(IndexError, match="parameter p"):
-            Write([Edit("p", live[2:6], torch.tensor([outside]), zero, zero + 1)])
+            Write([Edit("p", live[2:6], np.array([outside]), zero, zero + 1)])
+
+    def test_an_edit_is_let_go_once_its_batch_is_full(self, monkeypatch):
+        self.set_limit(monkeypatch, "batch_elements", 25)
+        live, given, most_held = torch.zeros(1000, dtype=torch.int16, device=self.device), [], 0
+
+        def edits():
+            nonlocal most_held
+            for start in range(0, 1000, 10):
+                most_held = max(most_held, sum(each() is not None for each in given))
+                new = np.ones(10, np.int16)
+                given.append(weakref.ref(new))
+                yield Edit("p", live, np.arange(start, start + 10), new - 1, new)
+
+        assert Write(edits()).apply() is None
+        assert live.all()
+        assert most_held <= 3
 
     def test_a_version_that_changes_nothing_here_is_an_empty_write(self):
         assert Write([]).apply() is None

@@ -8,11 +8,12 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 
-from rollout_fleet.plugin.worker.proof.placement import Axis, Placement, as_bits
+from rollout_fleet.plugin.worker.proof.placement import Axis, Placement, as_bits, flat_bits
 from rollout_fleet.tensors.additive_hash import MODULUS, column_keys, hash_run, row_keys
 from rollout_fleet.tensors.dtypes import Bits
 from rollout_fleet.tensors.tiles import Tile
@@ -34,6 +35,11 @@ class LiveTile:
     """The columns of the whole tensor."""
     live: torch.Tensor
     """A view of the parameter whose row-major order is the tile's. Its first axis runs along the rows."""
+
+    @cached_property
+    def bits(self) -> torch.Tensor:
+        """`flat_bits(live)`, which every delta needs."""
+        return flat_bits(self.live)
 
     def bands(self) -> Iterator["LiveTile"]:
         """Yields the tile in parts of whole rows, so that no work on it takes memory for all of it."""

@@ -10,6 +10,8 @@ from typing import TypeVar
 
 import torch
 
+from rollout_fleet.tensors.dtypes import Bits
+
 T = TypeVar("T")
 
 _MAX_HOST_THREADS = 8
@@ -44,6 +46,10 @@ class Device:
         """Does what `upload` does for a tensor in any memory, such as that of a mapped file."""
         return self.upload(tensor)
 
+    def read(self, bits: torch.Tensor, indices: Bits) -> Bits:
+        """Returns some elements of a flat tensor on the device, in host memory."""
+        return bits.index_select(0, torch.from_numpy(indices).to(self._device)).cpu().numpy()
+
     def differ(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
         """Returns a flag for `first_raised`: whether two integer tensors on the device differ anywhere."""
         return (left != right).any()
@@ -64,6 +70,9 @@ class Cpu(Device):
     def allocate_on_host(self, elements: int, dtype: torch.dtype) -> torch.Tensor:
         """Maps pages of their own, since each thread's heap would go on holding a write that it once made."""
         return torch.frombuffer(mmap.mmap(-1, elements * dtype.itemsize, mmap.MAP_PRIVATE), dtype=dtype)
+
+    def read(self, bits: torch.Tensor, indices: Bits) -> Bits:
+        return bits.numpy().take(indices)
 
     def differ(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
         return torch.as_tensor(bool((left.numpy() != right.numpy()).any()))  # several times faster than torch

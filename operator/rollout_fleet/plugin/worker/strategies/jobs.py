@@ -3,16 +3,25 @@
 import logging
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
 
 from rollout_fleet.plugin.worker.learning.live_map import LiveMap
 from rollout_fleet.plugin.worker.learning.rebuild import Rebuild
 from rollout_fleet.plugin.worker.proof.placement import holds
 from rollout_fleet.plugin.worker.staged import StagedWeights
+from rollout_fleet.plugin.worker.strategies.batches import Edit
 from rollout_fleet.plugin.worker.strategies.devices import aside
-from rollout_fleet.plugin.worker.strategies.edits import budget_for, find_edits, follow_changes
-from rollout_fleet.plugin.worker.strategies.tile_edits import TileEdits, compare_stream, follow_steps
-from rollout_fleet.plugin.worker.strategies.writes import Drifted, Edit, Write
+from rollout_fleet.plugin.worker.strategies.edits import (
+    GivenUp,
+    budget_for,
+    find_edits,
+    follow_changes,
+    within,
+)
+from rollout_fleet.plugin.worker.strategies.tile_edits import TileEdits
+from rollout_fleet.plugin.worker.strategies.writes import Drifted, Write
 from rollout_fleet.plugin.worker.streamed import StreamFailed
 from rollout_fleet.protocol.engine import RankReply, TileHash
 from rollout_fleet.tensors.heap import trim_heap
@@ -89,58 +98,56 @@ class Preparation(Job):
         if not (live_map.placements or live_map.rebuilds):
             return  # a rank with no map finds no edits, and must not take that for the version
         staged = self._open_staged()
-        tiled = self._find_tile_edits(live_map, staged)
-        if tiled is None:
-            return
         has_delta = self._held_digest is not None and staged.parent == self._held_digest
-        placed = self._find_placed_edits(live_map, staged, has_delta)
-        rebuilt = None if placed is None else self._find_rebuilt_edits(live_map.rebuilds, staged, has_delta)
-        if placed is not None and rebuilt is not None:
-            self.write = Write(tiled.edits + placed + rebuilt, were_just_read=not placed)
+        edits = chain(
+            self._find_tile_edits(live_map, staged),
+            _find_placed_edits(live_map, staged, has_delta),
+            _find_rebuilt_edits(live_map.rebuilds, staged, has_delta),
+        )
+        with suppress(GivenUp):
+            self.write = Write(self._until_stopped(edits))
             self.is_confirmed = not staged.streamed.tensor_specs
 
-    def _find_tile_edits(self, live_map: LiveMap, staged: StagedWeights) -> TileEdits | None:
+    def _until_stopped(self, edits: Iterable[Edit]) -> Iterator[Edit]:
+        for edit in edits:
+            if self._stop.is_set():
+                raise GivenUp
+            yield edit
+
+    def _find_tile_edits(self, live_map: LiveMap, staged: StagedWeights) -> Iterator[Edit]:
+        """Yields the edits of the streamed tensors, and then notes what the agent must check of them."""
         streamed = staged.streamed
         has_steps = self._held_digest is not None and streamed.parent == self._held_digest
-        find = follow_steps if has_steps else compare_stream
-        found = find(live_map.tiles_of(streamed.tensor_specs), streamed, self._stop)
-        if found and streamed.tensor_specs:
+        found = TileEdits(live_map.tiles_of(streamed.tensor_specs), streamed)
+        yield from found.follow_steps() if has_steps else found.compare_stream(self._stop)
+        if streamed.tensor_specs:
             self.findings = RankReply(
                 unconfirmed=True,
                 tile_hashes=tuple(found.hashes),
-                are_gains=found.are_gains,
+                are_gains=has_steps,
                 non_finite=found.non_finite,
             )
-        return found
 
-    def _find_placed_edits(
-        self, live_map: LiveMap, staged: StagedWeights, has_delta: bool
-    ) -> list[Edit] | None:
-        """Returns the edits of the copied tensors. They may be few, so their budget is the whole model's."""
-        followed, compared = [], []
-        for placement in live_map.without(staged.streamed.tensor_specs).placements:
-            if has_delta and placement.is_traceable and staged.has_changes(placement.tensor):
-                followed.append(placement)
-            elif not (has_delta and staged.is_unchanged(placement.tensor)):
-                compared.append(placement)
-        edits = follow_changes(followed, staged.changes, self._stop)
-        found = find_edits(compared, staged.tensor, self._stop, budget_for(live_map.placements))
-        return None if edits is None or found is None else edits + found
 
-    def _find_rebuilt_edits(
-        self, rebuilds: Sequence[Rebuild], staged: StagedWeights, has_delta: bool
-    ) -> list[Edit] | None:
-        budget = max(budget_for(each for rebuild in rebuilds for each in rebuild.placements), _REBUILT_BUDGET)
-        edits: list[Edit] = []
-        for rebuild in rebuilds:
-            if has_delta and all(map(staged.is_unchanged, rebuild.tensors)):
-                continue
-            found = find_edits(rebuild.placements, rebuild.run(staged.tensor).pop, self._stop, budget)
-            if found is None:
-                return None
-            budget -= sum(len(edit.indices) for edit in found)
-            edits += found
-        return edits
+def _find_placed_edits(live_map: LiveMap, staged: StagedWeights, has_delta: bool) -> Iterator[Edit]:
+    """Yields the edits of the copied tensors. They may be few, so their budget is the whole model's."""
+    followed, compared = [], []
+    for placement in live_map.without(staged.streamed.tensor_specs).placements:
+        if has_delta and placement.is_traceable and staged.has_changes(placement.tensor):
+            followed.append(placement)
+        elif not (has_delta and staged.is_unchanged(placement.tensor)):
+            compared.append(placement)
+    yield from follow_changes(followed, staged.changes)
+    yield from within(budget_for(live_map.placements), find_edits(compared, staged.tensor))
+
+
+def _find_rebuilt_edits(
+    rebuilds: Sequence[Rebuild], staged: StagedWeights, has_delta: bool
+) -> Iterator[Edit]:
+    budget = max(budget_for(each for rebuild in rebuilds for each in rebuild.placements), _REBUILT_BUDGET)
+    changed = (each for each in rebuilds if not (has_delta and all(map(staged.is_unchanged, each.tensors))))
+    edits = (find_edits(each.placements, each.run(staged.tensor).pop) for each in changed)
+    return within(budget, chain.from_iterable(edits))
 
 
 class Audit(Job):

@@ -6,13 +6,13 @@ many tensors the model has, and a single wait.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
 from itertools import accumulate
 
 import torch
 
-from rollout_fleet.plugin.worker.strategies.devices import Device, device_of, first_raised
+from rollout_fleet.plugin.worker.strategies.batches import Batch, Edit, join_edits
+from rollout_fleet.plugin.worker.strategies.devices import Device, first_raised
 
 
 class Drifted(Exception):
@@ -22,97 +22,26 @@ class Drifted(Exception):
         super().__init__(f"parameter {parameter} differs from the checkpoint")
 
 
-@dataclass(frozen=True)
-class Edit:
-    """A change to some elements of one live tensor. All but `live_bits` is in host memory."""
-
-    parameter: str
-    live_bits: torch.Tensor
-    """A flat, contiguous view of the live tensor as integers, which `indices` refers to."""
-    indices: torch.Tensor
-    old_bits: torch.Tensor
-    new_bits: torch.Tensor
-
-
-class _Span:
-    """One flat view that reaches over several live tensors of one width, so that one launch writes to all.
-
-    The memory between the tensors belongs to others or to nobody. So only checked indices may be used on it.
-    """
-
-    def __init__(self, edits: Sequence[Edit]) -> None:
-        self._tensors = [(edit.parameter, edit.live_bits) for edit in edits]
-        """These views keep the memory alive."""
-        self.bits = first = min((edit.live_bits for edit in edits), key=torch.Tensor.data_ptr)
-        self.device = device_of(first.device)
-        if self.device.has_flat_addresses:
-            end = max(edit.live_bits.data_ptr() + edit.live_bits.nbytes for edit in edits)
-            storage = torch._C._construct_storage_from_data_pointer(
-                first.data_ptr(), first.device, end - first.data_ptr()
-            )
-            self.bits = first.new_empty(0).set_(storage)
-
-    def start_of(self, live_bits: torch.Tensor) -> int:
-        start, misalignment = divmod(live_bits.data_ptr() - self.bits.data_ptr(), live_bits.element_size())
-        assert live_bits.is_contiguous() and not misalignment
-        return start
-
-    def parameter_at(self, index: int) -> str:
-        return next(name for name, bits in self._tensors if 0 <= index - self.start_of(bits) < len(bits))
-
-
-@dataclass(frozen=True)
-class _Batch:
-    """Values for some places in a span. They are on the host until `uploaded` has moved them."""
-
-    span: _Span
-    indices: torch.Tensor
-    bits: torch.Tensor
-
-    def uploaded(self) -> "_Batch":
-        upload = self.span.device.upload
-        return _Batch(self.span, upload(self.indices), upload(self.bits))
-
-    def write(self) -> torch.Tensor:
-        """Writes the values, and returns whether any reads back otherwise."""
-        batch = self.uploaded()
-        self.span.bits.scatter_(0, batch.indices, batch.bits)
-        return batch.differs()
-
-    def differs(self) -> torch.Tensor:
-        batch = self.uploaded()
-        return self.span.device.differ(batch._read(), batch.bits)
-
-    def first_differing_parameter(self) -> str:
-        batch = self.uploaded()
-        position = int((batch._read() != batch.bits).byte().argmax())
-        return self.span.parameter_at(int(self.indices[position]))
-
-    def _read(self) -> torch.Tensor:
-        return self.span.bits.gather(0, self.indices)
-
-
 class Write:
-    """Edits that are ready to be written. Making it raises Drifted unless their old values are in place.
+    """Edits that are ready to be written. Making it raises Drifted unless their old values are in place."""
 
-    With `were_just_read`, those values came from the live tensors themselves, and are not read a second time.
-    """
-
-    def __init__(self, edits: Iterable[Edit], *, were_just_read: bool = False) -> None:
-        self._undoing: dict[Device, list[_Batch]] = defaultdict(list)
-        self._doing: dict[Device, list[_Batch]] = defaultdict(list)
-        for alike in _group_by_span(edits):
-            span = _Span(alike)
-            for old, new in _batches(span, alike):
-                self._undoing[span.device].append(old)
-                self._doing[span.device].append(new)
+    def __init__(self, edits: Iterable[Edit]) -> None:
+        self._undoing: dict[Device, list[Batch]] = defaultdict(list)
+        self._doing: dict[Device, list[Batch]] = defaultdict(list)
+        unchecked: dict[Device, list[Batch]] = defaultdict(list)
+        for old, new, was_just_read in join_edits(edits):
+            self._undoing[old.span.device].append(old)
+            self._doing[old.span.device].append(new)
+            if not was_just_read:
+                unchecked[old.span.device].append(old)
 
         for device, batches in self._doing.items():
             with device.aside():
                 self._doing[device] = _staged(batches, device.spare_bytes)
-                # The check comes last, so that its wait also covers the uploads.
-                checked = self._undoing[device][-1:] if were_just_read else self._undoing[device]
-                if parameter := _run(_Batch.differs, {device: checked}):
+                # At least one batch is checked, and last, so that the wait for it also covers the uploads.
+                if parameter := _run(
+                    Batch.differs, {device: unchecked[device] or self._undoing[device][-1:]}
+                ):
                     raise Drifted(parameter)
 
     def apply(self) -> str | None:
@@ -125,38 +54,7 @@ class Write:
         return _write(self._undoing)
 
 
-def _group_by_span(edits: Iterable[Edit]) -> Iterable[list[Edit]]:
-    groups: dict[object, list[Edit]] = defaultdict(list)
-    for edit in edits:
-        live = edit.live_bits
-        if len(edit.indices):
-            lowest, highest = edit.indices.aminmax()
-            if lowest < 0 or highest >= len(live):
-                raise IndexError(f"An edit reaches outside parameter {edit.parameter}.")
-            tensor = None if device_of(live.device).has_flat_addresses else id(live)
-            groups[live.device, live.dtype, tensor].append(edit)
-    return groups.values()
-
-
-def _batches(span: _Span, edits: Sequence[Edit]) -> Iterator[tuple[_Batch, _Batch]]:
-    """Yields the old and the new values of each batch, which share their indices."""
-    count = sum(len(edit.indices) for edit in edits)
-    dtypes = (torch.int64, span.bits.dtype, span.bits.dtype)
-    indices, old, new = (span.device.allocate_on_host(count, dtype) for dtype in dtypes)
-    filled = 0
-    for edit in edits:
-        part = slice(filled, filled + len(edit.indices))
-        indices[part].copy_(edit.indices).add_(span.start_of(edit.live_bits))
-        old[part], new[part] = edit.old_bits, edit.new_bits
-        filled = part.stop
-
-    for first in range(0, count, span.device.batch_elements):
-        part = slice(first, first + span.device.batch_elements)
-        undoing = _Batch(span, indices[part], old[part])
-        yield undoing, replace(undoing, bits=new[part])
-
-
-def _staged(batches: list[_Batch], spare_bytes: int) -> list[_Batch]:
+def _staged(batches: list[Batch], spare_bytes: int) -> list[Batch]:
     """Returns the batches with as many on the device as it has room for. The pause uploads the others."""
     totals = accumulate(batch.indices.nbytes + batch.bits.nbytes for batch in batches)
     fitting = sum(total <= spare_bytes for total in totals)
@@ -166,14 +64,14 @@ def _staged(batches: list[_Batch], spare_bytes: int) -> list[_Batch]:
         return batches
 
 
-def _write(batches: dict[Device, list[_Batch]]) -> str | None:
-    parameter = _run(_Batch.write, batches)
+def _write(batches: dict[Device, list[Batch]]) -> str | None:
+    parameter = _run(Batch.write, batches)
     return parameter and f"parameter {parameter} did not keep what was written to it"
 
 
-def _run(work: Callable[[_Batch], torch.Tensor], batches: dict[Device, list[_Batch]]) -> str | None:
+def _run(work: Callable[[Batch], torch.Tensor], batches: dict[Device, list[Batch]]) -> str | None:
     """Runs all batches and then waits once for each device. Returns a parameter that differs, if any does."""
-    flags: list[tuple[_Batch, torch.Tensor]] = []
+    flags: list[tuple[Batch, torch.Tensor]] = []
     for device, its_own in batches.items():
         flags += zip(its_own, device.run(work, its_own), strict=True)
     differing = first_raised(flags)
