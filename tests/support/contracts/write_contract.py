@@ -8,6 +8,7 @@ import torch
 
 from rollout_fleet.plugin.worker.strategies.batches import Edit
 from rollout_fleet.plugin.worker.strategies.devices import device_of
+from rollout_fleet.plugin.worker.strategies.edits import GivenUp, within
 from rollout_fleet.plugin.worker.strategies.writes import Drifted, Write
 
 WIDTHS = (torch.int8, torch.int16, torch.int32, torch.int64)
@@ -104,6 +105,21 @@ class WriteContract:
         assert Write(edits()).apply() is None
         assert live.all()
         assert most_held <= 3
+
+    def test_edits_that_are_given_up_pin_no_memory(self, monkeypatch):
+        self.set_limit(monkeypatch, "batch_elements", 7)
+        self.set_limit(monkeypatch, "pin", lambda _: pytest.fail("A batch was pinned."))
+
+        with pytest.raises(GivenUp):
+            Write(within(100, random_edits(self.device, 0)[0]))
+
+    def test_without_flat_addresses_views_that_begin_together_are_written_apart(self, monkeypatch):
+        self.set_limit(monkeypatch, "has_flat_addresses", False)
+        live, zero = torch.zeros(4, dtype=torch.int16, device=self.device), np.zeros(1, np.int16)
+        edits = [Edit("p", live[:end], np.array([end - 1]), zero, zero + end) for end in (2, 4)]
+
+        assert Write(edits).apply() is None
+        assert live.tolist() == [0, 2, 0, 4]
 
     def test_a_version_that_changes_nothing_here_is_an_empty_write(self):
         assert Write([]).apply() is None

@@ -1,10 +1,11 @@
 """Joins edits into batches, each of which one launch writes, however many tensors it reaches over.
 
-An edit is copied into its batch as soon as that batch is full, so a rank never holds all its changes twice.
+Edits are copied into their batch as soon as they fill it, so a rank holds at most one batch's changes twice.
 """
 
+import mmap
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from rollout_fleet.tensors.dtypes import Bits
 
 
 class Edit(NamedTuple):
-    """A change to some elements of one live tensor."""
+    """A change to some elements of one live tensor. Its arrays are integers of either signedness."""
 
     parameter: str
     live_bits: torch.Tensor
@@ -24,7 +25,7 @@ class Edit(NamedTuple):
     old_bits: Bits
     new_bits: Bits
     was_just_read: bool = False
-    """Whether `old_bits` came from the live tensor itself, so that they need no check."""
+    """Whether `old_bits` were read at these very indices, so that they need no check."""
 
     def part(self, which: slice) -> "Edit":
         values = (self.indices[which], self.old_bits[which], self.new_bits[which])
@@ -90,11 +91,19 @@ class Batch:
 
 
 class JoinedEdits(NamedTuple):
-    """The old and the new values of one batch, which share their indices."""
+    """The edits of one batch, in host memory that is not pinned. `indices` refers to the span."""
 
-    old: Batch
-    new: Batch
+    span: _Span
+    indices: Bits
+    old_bits: Bits
+    new_bits: Bits
     was_just_read: bool
+
+    def pinned(self) -> tuple[Batch, Batch]:
+        """Returns the batches of the old and of the new values, which share their indices."""
+        arrays = (self.indices, self.old_bits, self.new_bits)
+        indices, old, new = (self.span.device.pin(torch.from_numpy(each)) for each in arrays)
+        return Batch(self.span, indices, old), Batch(self.span, indices, new)
 
 
 @dataclass
@@ -112,29 +121,38 @@ def join_edits(edits: Iterable[Edit]) -> Iterator[JoinedEdits]:
         live, device = edit.live_bits, device_of(edit.live_bits.device)
         if len(edit.indices) and not 0 <= edit.indices.min() <= edit.indices.max() < live.numel():
             raise IndexError(f"An edit reaches outside parameter {edit.parameter}.")
-        key = live.device, live.dtype, None if device.has_flat_addresses else live.data_ptr()
+        # Without flat addresses, each tensor needs batches of its own.
+        group = live.device, live.dtype, None if device.has_flat_addresses else id(live)
         while len(edit.indices):
-            waiting = groups.setdefault(key, _Waiting())
+            waiting = groups.setdefault(group, _Waiting())
             taken = min(len(edit.indices), device.batch_elements - waiting.count)
             waiting.edits.append(edit.part(slice(taken)))
             waiting.count += taken
             edit = edit.part(slice(taken, None))
             if waiting.count == device.batch_elements:
-                yield _join(groups.pop(key))
+                yield _join(groups.pop(group))
     yield from map(_join, groups.values())
 
 
 def _join(waiting: _Waiting) -> JoinedEdits:
     span = _Span(waiting.edits)
-    dtypes = (torch.int64, span.bits.dtype, span.bits.dtype)
-    tensors = [span.device.allocate_on_host(waiting.count, dtype) for dtype in dtypes]
-    indices, old, new = (each.numpy() for each in tensors)
+    indices, old, new = _allocate(waiting.count, span.bits.element_size())
     filled = 0
     for edit in waiting.edits:
         part = slice(filled, filled + len(edit.indices))
         np.add(edit.indices, span.start_of(edit.live_bits), out=indices[part], dtype=np.int64)
         old[part], new[part] = edit.old_bits, edit.new_bits
         filled = part.stop
-    undoing = Batch(span, *tensors[:2])
     was_just_read = all(edit.was_just_read for edit in waiting.edits)
-    return JoinedEdits(undoing, replace(undoing, bits=tensors[2]), was_just_read)
+    return JoinedEdits(span, indices, old, new, was_just_read)
+
+
+def _allocate(count: int, width: int) -> tuple[Bits, Bits, Bits]:
+    """Returns room for a batch's indices, old values and new values.
+
+    It maps pages of their own, since each thread's heap would go on holding a write that it once made.
+    """
+    pages = mmap.mmap(-1, count * (8 + 2 * width), mmap.MAP_PRIVATE)
+    indices = np.frombuffer(pages, np.int64, count)
+    old, new = np.frombuffer(pages, f"<i{width}", offset=indices.nbytes).reshape(2, count)
+    return indices, old, new

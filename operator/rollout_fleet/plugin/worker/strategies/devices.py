@@ -1,6 +1,5 @@
 """What a write needs to know of the device that holds the parameters."""
 
-import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -35,16 +34,17 @@ class Device:
         """Returns a context whose work neither waits for the engine's steps nor holds them up."""
         return nullcontext()
 
-    def allocate_on_host(self, elements: int, dtype: torch.dtype) -> torch.Tensor:
-        """Returns host memory from which `upload` is fastest."""
-        return torch.empty(elements, dtype=dtype, device="cpu")
+    def pin(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns a host tensor's values in the host memory from which `upload` is fastest."""
+        return tensor
 
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self._device)
 
     def send(self, tensor: torch.Tensor) -> torch.Tensor:
         """Does what `upload` does for a tensor in any memory, such as that of a mapped file."""
-        return self.upload(tensor)
+        # torch reuses pinned memory only once the upload from it has ended.
+        return self.upload(self.pin(tensor) if tensor.is_cpu else tensor)
 
     def read(self, bits: torch.Tensor, indices: Bits) -> Bits:
         """Returns some elements of a flat tensor on the device, in host memory."""
@@ -66,10 +66,6 @@ class Cpu(Device):
     batch_elements = 2**14
     """A batch is read back while it is still in the core's cache."""
     has_flat_addresses = True
-
-    def allocate_on_host(self, elements: int, dtype: torch.dtype) -> torch.Tensor:
-        """Maps pages of their own, since each thread's heap would go on holding a write that it once made."""
-        return torch.frombuffer(mmap.mmap(-1, elements * dtype.itemsize, mmap.MAP_PRIVATE), dtype=dtype)
 
     def read(self, bits: torch.Tensor, indices: Bits) -> Bits:
         return bits.numpy().take(indices)
@@ -110,17 +106,11 @@ class Cuda(Device):
     def aside(self) -> AbstractContextManager[object]:
         return torch.cuda.stream(self._stream)
 
-    def allocate_on_host(self, elements: int, dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(elements, dtype=dtype, device="cpu", pin_memory=True)
+    def pin(self, tensor: torch.Tensor) -> torch.Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(tensor)
 
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self._device, non_blocking=True)
-
-    def send(self, tensor: torch.Tensor) -> torch.Tensor:
-        # torch reuses the pinned memory only once the upload has ended.
-        if tensor.is_cpu:
-            tensor = self.allocate_on_host(tensor.numel(), tensor.dtype).view(tensor.shape).copy_(tensor)
-        return self.upload(tensor)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Finds the elements that a version changes. It is plain torch, for any device.
+"""Finds the elements that a version changes. It works on any device.
 
 Finding is the slow part, and writes nothing, so it runs while the engine serves. `writes` does the rest.
 """
@@ -62,7 +62,7 @@ def find_differences(parameter: str, live: torch.Tensor, values: torch.Tensor) -
     changed = differing_indices(old, new)
     found = (flat_positions(live, changed), old.gather(0, changed), new.gather(0, changed))
     indices, old_bits, new_bits = (each.cpu().numpy() for each in found)
-    return Edit(parameter, flat_bits(live), indices, old_bits, new_bits, was_just_read=True)
+    return Edit(parameter, flat_bits(live), indices, old_bits, new_bits)
 
 
 @torch.inference_mode()

@@ -39,7 +39,7 @@ class TileEdits:
 
     @torch.inference_mode()
     def follow_steps(self) -> Iterator[Edit]:
-        """Adds a delta's steps to the live values, without writing. `hashes` gets what each tile's gains.
+        """Adds a delta's steps to the live values, without writing, and notes what each tile's hash gains.
 
         It reads only the elements that change, so its time follows the delta's size.
         """
@@ -55,7 +55,7 @@ class TileEdits:
             self.hashes.append(TileHash(own.tensor, own.tile, gain % MODULUS))
 
     def compare_stream(self, stop: threading.Event) -> Iterator[Edit]:
-        """Compares every live element with its streamed value. `hashes` gets those of the streamed tiles."""
+        """Compares every live element with its streamed value, and notes each streamed tile's hash."""
         budget = min(_MAX_CHANGED_SHARE * sum(own.tile.size for own in self._tiles), _MAX_CHANGES)
         return within(budget, self._compare_bands(stop))
 

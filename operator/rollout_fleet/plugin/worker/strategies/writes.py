@@ -5,7 +5,7 @@ batches, and moves those to the device. The pause is then one scatter and one ga
 many tensors the model has, and a single wait.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from itertools import accumulate
 
@@ -23,25 +23,31 @@ class Drifted(Exception):
 
 
 class Write:
-    """Edits that are ready to be written. Making it raises Drifted unless their old values are in place."""
+    """Edits that are ready to be written. Making it raises Drifted unless their old values are in place.
+
+    The end of `edits` says that they are the whole version. So a source that gives up must raise.
+    """
 
     def __init__(self, edits: Iterable[Edit]) -> None:
         self._undoing: dict[Device, list[Batch]] = defaultdict(list)
         self._doing: dict[Device, list[Batch]] = defaultdict(list)
         unchecked: dict[Device, list[Batch]] = defaultdict(list)
-        for old, new, was_just_read in join_edits(edits):
-            self._undoing[old.span.device].append(old)
-            self._doing[old.span.device].append(new)
-            if not was_just_read:
-                unchecked[old.span.device].append(old)
+        # torch keeps what it has pinned, so nothing is pinned for edits that are then given up.
+        unpinned = deque(join_edits(edits))
+        while unpinned:
+            joined = unpinned.popleft()
+            device, (old, new) = joined.span.device, joined.pinned()
+            self._undoing[device].append(old)
+            self._doing[device].append(new)
+            if not joined.was_just_read:
+                unchecked[device].append(old)
 
         for device, batches in self._doing.items():
             with device.aside():
                 self._doing[device] = _staged(batches, device.spare_bytes)
                 # At least one batch is checked, and last, so that the wait for it also covers the uploads.
-                if parameter := _run(
-                    Batch.differs, {device: unchecked[device] or self._undoing[device][-1:]}
-                ):
+                to_check = unchecked[device] or self._undoing[device][-1:]
+                if parameter := _run(Batch.differs, {device: to_check}):
                     raise Drifted(parameter)
 
     def apply(self) -> str | None:
