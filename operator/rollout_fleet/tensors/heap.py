@@ -1,10 +1,20 @@
 """Gives the memory that work on tensors has freed back to the system. Only glibc needs to be told to."""
 
 import ctypes
+import mmap
 import platform
+
+import numpy as np
+
+from rollout_fleet.tensors.dtypes import Bits
 
 _M_ARENA_MAX = -8
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def allocate_pages(nbytes: int) -> Bits:
+    """Returns bytes outside the heap, which go back to the system as soon as they are freed."""
+    return np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), np.uint8)
 
 
 def trim_heap() -> None:

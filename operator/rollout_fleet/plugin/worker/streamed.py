@@ -17,6 +17,7 @@ import torch
 
 from rollout_fleet.plugin.worker.proof.live_tiles import LiveTile
 from rollout_fleet.tensors.dtypes import Bits
+from rollout_fleet.tensors.heap import allocate_pages
 from rollout_fleet.tensors.host_copy import INDEX_DTYPE, map_file
 from rollout_fleet.tensors.streamed import TILE_PATH, Streamed, TileRequest
 
@@ -45,6 +46,7 @@ class StreamedTensors:
         self._digest = path.stem
         self._folder = path.parent
         self._streamed = streamed or Streamed({}, "")
+        self._band_buffer: Bits = np.empty(0, np.uint8)
         self.tensor_specs = self._streamed.tensor_specs
         self.parent = self._streamed.steps.parent if self._streamed.steps else None
         """The digest of the weights that `steps` apply to."""
@@ -62,9 +64,12 @@ class StreamedTensors:
     def read(self, band: LiveTile, stop: threading.Event | None = None) -> torch.Tensor:
         """Returns the values that belong in `band.live`, in host memory. Nothing has checked them yet.
 
-        It gives up as soon as `stop` is set, since the engine stands still while it waits for a job to end.
+        They are valid until the next read. It gives up as soon as `stop` is set, since the engine stands
+        still while it waits for a job to end.
         """
-        values = torch.empty(band.live.nbytes, dtype=torch.uint8, device="cpu")
+        if len(self._band_buffer) < band.live.nbytes:
+            self._band_buffer = allocate_pages(band.live.nbytes)
+        values = self._band_buffer[: band.live.nbytes]
         request = msgspec.json.encode(TileRequest(self._digest, band.tensor, band.tile))
         try:
             with closing(_UnixConnection(self._streamed.socket)) as connection:
@@ -73,11 +78,11 @@ class StreamedTensors:
                 response = connection.getresponse()
                 if response.status != 200:
                     raise OSError(response.read().decode(errors="replace"))
-                if response.readinto(values.numpy().data) != len(values):
+                if response.readinto(values.data) != len(values):
                     raise OSError("the agent's answer is cut short")
         except (OSError, http.client.HTTPException) as error:
             raise StreamFailed(f"tensor {band.tensor} could not be streamed: {error}") from error
-        return values.view(band.live.dtype).view(band.live.shape)
+        return torch.from_numpy(values).view(band.live.dtype).view(band.live.shape)
 
     @cached_property
     def _file(self) -> Bits:

@@ -3,7 +3,6 @@
 Edits are copied into their batch as soon as they fill it, so a rank holds at most one batch's changes twice.
 """
 
-import mmap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,6 +12,7 @@ import torch
 
 from rollout_fleet.plugin.worker.strategies.devices import device_of
 from rollout_fleet.tensors.dtypes import Bits
+from rollout_fleet.tensors.heap import allocate_pages
 
 
 class Edit(NamedTuple):
@@ -150,9 +150,9 @@ def _join(waiting: _Waiting) -> JoinedEdits:
 def _allocate(count: int, width: int) -> tuple[Bits, Bits, Bits]:
     """Returns room for a batch's indices, old values and new values.
 
-    It maps pages of their own, since each thread's heap would go on holding a write that it once made.
+    They lie outside the heap, since each thread's heap would go on holding a write that it once made.
     """
-    pages = mmap.mmap(-1, count * (8 + 2 * width), mmap.MAP_PRIVATE)
-    indices = np.frombuffer(pages, np.int64, count)
-    old, new = np.frombuffer(pages, f"<i{width}", offset=indices.nbytes).reshape(2, count)
+    pages = allocate_pages(count * (8 + 2 * width))
+    indices = pages[: 8 * count].view(np.int64)
+    old, new = pages[8 * count :].view(f"<i{width}").reshape(2, count)
     return indices, old, new
