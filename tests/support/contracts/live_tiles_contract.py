@@ -11,6 +11,7 @@ from rollout_fleet.agent.staging.tile_steps import SpanSteps, split_by_tile
 from rollout_fleet.plugin.worker.proof import live_tiles
 from rollout_fleet.plugin.worker.proof.live_tiles import find_live_tiles, hash_on_device, to_host
 from rollout_fleet.plugin.worker.proof.placement import Placement, as_bits
+from rollout_fleet.plugin.worker.strategies import tile_edits
 from rollout_fleet.plugin.worker.strategies.tile_edits import TileEdits
 from rollout_fleet.plugin.worker.strategies.writes import Write
 from rollout_fleet.plugin.worker.streamed import StepRun
@@ -76,6 +77,7 @@ class LiveTilesContract:
         self, monkeypatch, part, dtype, band, seed
     ):
         monkeypatch.setattr(live_tiles, "_BAND_ELEMENTS", band)
+        monkeypatch.setattr(tile_edits, "_HASHED_AT_ONCE", band)
         torch.manual_seed(seed)
         old, fresh = (torch.randn(2, *SHAPE) * 40).to(dtype)
         old, new = old.clone(), fresh.where(torch.rand(SHAPE) < 0.3, old)

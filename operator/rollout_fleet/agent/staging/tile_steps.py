@@ -70,11 +70,14 @@ def split_by_tile(found: SpanSteps, spec: TensorSpec, tiles: Sequence[Tile]) -> 
         # Both bounds count from the span's start, as the indices do.
         top, bottom = (row * row_length - first for row in (tile.row, tile.row + tile.rows))
         low, high = found.indices.searchsorted([top, bottom])
-        indices, steps = found.indices[low:high] - top, found.steps[low:high]
-        if tile.columns != row_length:
-            rows, columns = np.divmod(indices, row_length)
+        indices, steps = found.indices[low:high], found.steps[low:high]
+        if tile.columns == row_length:
+            origin = top + start
+        else:
+            rows, columns = np.divmod(indices - top, row_length)
             columns -= tile.column
             is_inside = (columns >= 0) & (columns < tile.columns)
-            indices, steps = (rows * tile.columns + columns)[is_inside], steps[is_inside]
+            indices, steps, origin = (rows * tile.columns + columns)[is_inside], steps[is_inside], start
         if len(indices):
-            yield TileRun(tile, start, (indices - start).astype(INDEX_DTYPE), steps)
+            narrow = np.empty(len(indices), INDEX_DTYPE)
+            yield TileRun(tile, start, np.subtract(indices, origin, out=narrow, casting="unsafe"), steps)

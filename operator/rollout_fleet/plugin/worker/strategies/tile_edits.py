@@ -25,6 +25,8 @@ _MAX_CHANGED_SHARE = 0.1
 """The edits for a larger share of the elements would take most of the memory that having no copy spares."""
 _MAX_CHANGES = 2**27
 """The edits for so many elements take about 2 GiB. A reload takes almost none, however large the model is."""
+_HASHED_AT_ONCE = 2**13
+"""Hashing takes about 60 bytes for each change, so this many fit a core's cache."""
 
 
 class TileEdits:
@@ -48,8 +50,7 @@ class TileEdits:
             for run in self._streamed.steps(own):
                 indices = np.add(run.indices, run.start, dtype=np.int64)
                 edit = _add_steps(own, indices, run.steps)
-                positions = own.tile.positions(indices, own.row_length)
-                gain += hash_change(own.row_length, positions, edit.old_bits, edit.new_bits)
+                gain += _hash_gain(own, indices, edit)
                 self._note_if_not_finite(own, edit)
                 yield edit
             self.hashes.append(TileHash(own.tensor, own.tile, gain % MODULUS))
@@ -74,6 +75,16 @@ class TileEdits:
     def _note_if_not_finite(self, own: LiveTile, edit: Edit) -> None:
         if not is_finite(self._streamed.tensor_specs[own.tensor].dtype, edit.new_bits.view(np.uint8)):
             self.non_finite = own.tensor
+
+
+def _hash_gain(own: LiveTile, indices: Bits, edit: Edit) -> int:
+    """Returns what a tile's hash gains from an edit to the elements with these indices in the tile."""
+    gain = 0
+    for first in range(0, len(indices), _HASHED_AT_ONCE):
+        part = slice(first, first + _HASHED_AT_ONCE)
+        positions = own.tile.positions(indices[part], own.row_length)
+        gain += hash_change(own.row_length, positions, edit.old_bits[part], edit.new_bits[part])
+    return gain
 
 
 def _add_steps(own: LiveTile, indices: Bits, steps: Bits) -> Edit:
