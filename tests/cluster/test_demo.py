@@ -50,7 +50,7 @@ def team(kubectl, registry, tmp_path):
     kubectl("delete", "persistentvolume", "team-weights", "--wait=false")
 
 
-@pytest.mark.timeout(1500)  # Beside the control plane's tests it can take five times as long.
+@pytest.mark.timeout(1500)  # It takes several times as long if other work shares the cores.
 def test_reward_rises_and_steps_land_in_place_while_the_stream_runs(team, tmp_path):
     trainer = Kubectl("team", {"KUBECONFIG": kubeconfig_of(team, "trainer", tmp_path / "trainer")})
     with applied(team, yaml.safe_load((EXAMPLES / "cpu-fleet.yaml").read_text())):
