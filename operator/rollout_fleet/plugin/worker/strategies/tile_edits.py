@@ -22,7 +22,7 @@ from rollout_fleet.tensors.dtypes import Bits
 from rollout_fleet.tensors.tensor import is_finite
 
 _MAX_CHANGED_SHARE = 0.1
-"""The edits for a larger share of the elements would take most of the memory that having no copy spares."""
+"""The edits for a larger share of the elements would take nearly as much memory as a host copy."""
 _MAX_CHANGES = 2**27
 """The edits for so many elements take about 2 GiB. A reload takes almost none, however large the model is."""
 _HASHED_AT_ONCE = 2**13
@@ -30,7 +30,7 @@ _HASHED_AT_ONCE = 2**13
 
 
 class TileEdits:
-    """Finds the edits for all of a rank's tiles. Its attributes are complete once the last has been taken."""
+    """Finds the edits for all of a rank's tiles. Its attributes are complete only after the last edit."""
 
     def __init__(self, tiles: Sequence[LiveTile], streamed: StreamedTensors) -> None:
         self._tiles = tiles
