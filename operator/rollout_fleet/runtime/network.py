@@ -153,6 +153,11 @@ async def listen_for_streams(
     return await listen(lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader(), accept), host, port)
 
 
+def tcp_ports(server: asyncio.Server) -> set[int]:
+    """Returns the ports on which a server listens. A server on a Unix socket has none."""
+    return {each.getsockname()[1] for each in server.sockets if each.family != socket.AF_UNIX}
+
+
 async def resolve(host: str) -> set[str]:
     """Returns the addresses that DNS has for `host`, or raises `socket.gaierror`."""
     return await current.get().resolve(host)

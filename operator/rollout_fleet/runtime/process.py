@@ -9,18 +9,14 @@ import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
-from typing import Any
 
 import uvloop
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
 from rollout_fleet.protocol.http import TOKEN_VARIABLE
-from rollout_fleet.runtime import clock, network
+from rollout_fleet.runtime import network
+from rollout_fleet.runtime.http.drain import ConnectionDrain
 from rollout_fleet.runtime.open_files import allow_open_files
-
-_IDLE_SECONDS = 6
-"""How long a stopping server keeps idle connections. OpenAI's client, like many, reuses one for 5 s."""
 
 
 def token_from_environment() -> str:
@@ -64,7 +60,7 @@ async def _serve(
     shutdown_seconds: float,
 ) -> None:
     app = app if isinstance(app, web.Application) else await app
-    drain = _ConnectionDrain(app)
+    drain = ConnectionDrain(app)
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
@@ -73,46 +69,13 @@ async def _serve(
     await runner.setup()
     try:
         assert runner.server
-        with closing(await listen(runner.server)):
+        with closing(await listen(runner.server)) as listener:
+            ports = network.tcp_ports(listener)
             await stopping.wait()
         with suppress(TimeoutError):
-            await asyncio.wait_for(drain.run(runner.server), shutdown_seconds)
+            await asyncio.wait_for(drain.run(runner.server, ports), shutdown_seconds)
     finally:
         await runner.cleanup()
-
-
-class _ConnectionDrain:
-    """Lets the callers close their own keep-alive connections, by telling each to in its next response.
-
-    If the server closed one first, a request that was already on its way over it would fail.
-    """
-
-    def __init__(self, app: web.Application) -> None:
-        self._is_draining = False
-        self._requests: set[asyncio.Task[Any]] = set()
-        app.middlewares.insert(0, self._track)
-        app.on_response_prepare.append(self._ask_to_close)
-
-    async def run(self, server: web.Server) -> None:
-        """Returns once no connection is left, or all that are left have been idle for a while."""
-        self._is_draining = True
-        busy_at = clock.monotonic()
-        while server.connections and clock.monotonic() < busy_at + _IDLE_SECONDS:
-            await asyncio.sleep(0.05)
-            if self._requests:
-                busy_at = clock.monotonic()
-
-    @web.middleware
-    async def _track(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if task := asyncio.current_task():  # it outlasts the handler, until the response is sent
-            self._requests.add(task)
-            task.add_done_callback(self._requests.discard)
-        return await handler(request)
-
-    async def _ask_to_close(self, _: web.Request, response: web.StreamResponse) -> None:
-        if self._is_draining:
-            response.headers["Connection"] = "close"
-            response.force_close()
 
 
 @asynccontextmanager

@@ -1,8 +1,11 @@
 """Deleting a gateway or a replica's pod loses no request."""
 
 import asyncio
+import http.client
+import json
 import os
 import signal
+import socket
 import sys
 
 import aiohttp
@@ -30,7 +33,7 @@ async def gateway(rig, replica, tmp_path):
     flags += ["--host=127.0.0.1", f"--port={port}", "--shutdown-seconds=30"]
     command = [sys.executable, "-m", "rollout_fleet.gateway", *flags]
     process = Process(command, tmp_path / "gateway.log", {TOKEN_VARIABLE: TOKEN})
-    process.url = f"http://127.0.0.1:{port}"
+    process.port, process.url = port, f"http://127.0.0.1:{port}"
     try:
         await soon(lambda: answers(rig, process), 60, 0.05)
         yield process
@@ -69,6 +72,28 @@ async def test_a_gateway_that_is_deleted_has_each_caller_close_its_own_connectio
         assert (await stream)[:2] == (200, True)
         assert [await complete(idle), await complete(busy)] == [(200, True, "close")] * 2
         await soon(lambda: not gateway.is_running(), 4)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has pods, and lists what is yet to be sent.")
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_deleted_gateway_stays_until_a_slow_caller_has_its_whole_answer(replica, gateway, stream):
+    """The pod's network ends with the gateway, and so does whatever the kernel had yet to send."""
+    connection = http.client.HTTPConnection("127.0.0.1")
+    connection.sock = socket.socket()
+    connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)  # the least that the kernel allows
+    connection.sock.connect(("127.0.0.1", gateway.port))
+    body = json.dumps({"prompt": [1], "max_tokens": 200, "logprobs": 0, "stream": stream})
+    connection.request("POST", "/v1/completions", body, bearer(TOKEN) | {"Connection": "close"})
+
+    with await asyncio.to_thread(connection.getresponse) as response:
+        await soon(lambda: not replica.simulated.sequences)
+        os.kill(gateway.pid, signal.SIGTERM)
+        await asyncio.sleep(1.5)
+
+        assert gateway.is_running()
+        assert b'"length"' in await asyncio.to_thread(response.read)
+    connection.close()
+    await soon(lambda: not gateway.is_running(), 4)
 
 
 @pytest.mark.virtual_time

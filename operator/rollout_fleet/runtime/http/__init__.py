@@ -1,1 +1,1 @@
-"""The HTTP code that several parts share: errors, the data path's client and relay, feeds and metrics."""
+"""The HTTP code that several parts share: errors, the data path, feeds, metrics and a server's drain."""

@@ -68,7 +68,7 @@ class HostNetwork:
                 del process.host.listeners[port]
 
         process.host.listeners[port] = accept_socket
-        self._listeners.append(listener := SimpleNamespace(close=close))
+        self._listeners.append(listener := SimpleNamespace(close=close, sockets=()))
         return listener
 
     async def resolve(self, host):
