@@ -12,10 +12,10 @@ from rollout_fleet.gateway.continuation.detokenizer import IncrementalDetokenize
 from rollout_fleet.gateway.continuation.request import GenerationRequest
 from rollout_fleet.protocol.http import BadRequest
 from tests.support.generating import sample, start_generating
-from tests.support.models.toy_serving import assert_true_labels
+from tests.support.models.toy_serving import assert_true_labels, has_made, hold_at
 from tests.support.models.toy_tokens import cold_tokens, text_of
 from tests.support.waiting import soon
-from tests.unit.gateway.calls import post
+from tests.unit.gateway.calls import LONG, post
 
 pytestmark = pytest.mark.virtual_time
 
@@ -54,6 +54,19 @@ async def test_a_stream_goes_on_within_its_first_budget(rig, replica, fleet, bud
         10,
         *(max(0, 10 - n) for n in losses if n < length),
     ]
+
+
+async def test_a_caller_that_leaves_as_an_error_arrives_has_nothing_sampled_for_it(
+    rig, replica, fleet, monkeypatch
+):
+    monkeypatch.setattr("tests.support.simulated_engine._event", lambda _: b'data: {"error": {}}\n\n')
+    hold_at(replica.simulated, 5)
+    running = asyncio.create_task(post(rig, LONG))
+    await soon(lambda: has_made(replica.simulated, 5))
+    running.cancel()
+    await asyncio.sleep(5)
+
+    assert (len(replica.simulated.requests), replica.simulated.sequences) == (1, set())
 
 
 @pytest.mark.parametrize("victim", ["agent", "engine"])

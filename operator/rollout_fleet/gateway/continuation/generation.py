@@ -194,9 +194,12 @@ class Generation:
             while events := await reply.read_events(take_at_once):
                 await writer.take(events)
                 consider_moving()
-            return writer.join_unread()
-        finally:
+        except Exception:  # never on cancellation, which an error among the unread chunks would replace
             writer.catch_up()
+            raise
+        whole = writer.join_unread()
+        writer.catch_up()
+        return whole
 
     def _move_if_worth_it(self, writer: ResponseWriter, endpoint: Endpoint) -> None:
         """Raises _Moved if routing has an idle replica for the rest. A move would change a seeded sample."""
