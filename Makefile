@@ -48,7 +48,7 @@ test-local: .venv ## Test local fleets on both engines; it needs no root
 	$(BIN)/pytest tests/local $(ARGS)
 
 test-engine: .venv ## Test against real vLLM on the CPU
-	@hack/preflight engine && hack/engine >/dev/null
+	@hack/preflight engine && hack/engine >/dev/null && hack/tools seaweedfs >/dev/null
 	$(BIN)/pytest tests/engine $(ARGS)
 
 test-pipeline: .venv ## Test with real Ray, TransferQueue, TorchRL, verl and vLLM

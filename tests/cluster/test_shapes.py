@@ -8,7 +8,7 @@ import yaml
 from rollout_fleet import Fleet, WeightVersion
 from tests.cluster.installed_chart import installed_images
 from tests.cluster.tiny_fleet import applied, assert_serves, tiny_fleet_manifest
-from tests.support.models.tiny_llama import TOLERANCE, build_model, save_model
+from tests.support.models.tiny_llama import TOLERANCE, build_model, save_model, stepped
 from tests.support.processes import ROOT
 from tests.support.waiting import eventually
 
@@ -24,6 +24,7 @@ def two_node_manifest(model):
         model,
         parallelism={"tensor": 2, "nodes": 2},
         gateway={"replicas": 1},
+        hostCopy={"enabled": False},
         podTemplate={"metadata": {"labels": {"gang": "wide"}}, "spec": {"affinity": affinity}},
     )
 
@@ -53,16 +54,18 @@ def test_a_moe_across_two_nodes_syncs_and_restarts_as_one_when_its_follower_is_k
             run = fleet.begin(module)
             assert len({pod["spec"]["nodeName"] for pod in pods()}) == 2
             assert_serves(fleet, WeightVersion(run.epoch, 0), module)
+            assert run.publish(module := stepped(module), version=1).wait().apply_method == "InPlace"
+            assert_serves(fleet, WeightVersion(run.epoch, 1), module)
             kubectl("wait", "--for=condition=Ready", "pod/wide-0", "pod/wide-1")
 
             kubectl("delete", "pod", "wide-1", "--grace-period=1", "--wait=false")
             eventually(lambda: fleet.status().ready_replicas == 0, 30, 0.5)
             eventually(lambda: fleet.status().ready_replicas == 1, 300, 1)
-            assert_serves(fleet, WeightVersion(run.epoch, 0), module)
+            assert_serves(fleet, WeightVersion(run.epoch, 1), module)
             assert [engine["restartCount"] for engine in engines()] == [1, 0]
 
-            run.publish(folder, version=1).wait()
-            assert_serves(fleet, WeightVersion(run.epoch, 1), saved_module)
+            run.publish(folder, version=2).wait()
+            assert_serves(fleet, WeightVersion(run.epoch, 2), saved_module)
 
 
 def fit_to_local_cluster(spec, model, script):

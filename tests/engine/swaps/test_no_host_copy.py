@@ -1,7 +1,10 @@
 """Real vLLM behind an agent that keeps no host copy."""
 
 import asyncio
+import os
+from unittest import mock
 
+import pytest
 import torch
 from msgspec.structs import replace
 from safetensors.torch import save_file
@@ -12,9 +15,17 @@ from rollout_fleet.weights.checkpoint import open_checkpoint
 from rollout_fleet.weights.store.paths import folder_at, open_store
 from tests.support.generating import sample, start_generating
 from tests.support.models.tiny_llama import TOLERANCE, build_model, logprob_error, stepped
-from tests.support.rig import TOKEN
+from tests.support.rig import TOKEN, Rig
+from tests.support.servers import s3
 
 ROLLED_BACK = WeightVersion(2, 20)
+
+
+@pytest.fixture
+async def rig_on_s3(tmp_path, tmp_path_factory):
+    with s3.running_s3(tmp_path_factory.mktemp("s3")) as url, mock.patch.dict(os.environ, s3.variables(url)):
+        async with Rig(tmp_path, patience=240, store_uri=s3.STORE) as rig:
+            yield rig
 
 
 async def flip_a_bit(replica, model, folder):
@@ -70,14 +81,25 @@ async def test_two_ranks_follow_25_deltas_roll_back_and_recover_from_a_flipped_b
     assert logprob_error(await sample(fleet), models) < TOLERANCE
 
 
-async def test_a_replaced_pod_streams_a_version_that_lies_behind_a_chain_of_deltas(rig, vllm):
-    model = build_model(1)
+async def test_a_new_pod_streams_a_chain_of_deltas_from_a_bucket_or_else_from_a_peers_engine(
+    rig_on_s3, vllm, start_vllm, tmp_path_factory
+):
+    async def assert_joins(engine, peers=()):
+        replica = await rig.add_replica(engine.url, host_copy=False, serve=False)
+        await replica.direct(target=update, peers=peers)
+        await replica.until(lambda status: status.serving == update.version and status.in_rotation)
+
+        assert logprob_error(await sample(await rig.add_gateway()), {update.version: model}) < TOLERANCE
+        assert [path.stat().st_size for path in replica.stage.glob("copies/*.base")] == [0]
+        assert not list(replica.stage.glob("pieces/*"))
+
+    rig, model = rig_on_s3, build_model(1)
     for number in range(4):
         update = await rig.write(model := stepped(model), number)
     vllm.kill()
-    replica = await rig.add_replica(vllm.url, host_copy=False, serve=False)
-    await replica.direct(target=update)
-    await replica.until(lambda status: status.serving == update.version)
+    with start_vllm(tmp_path_factory.mktemp("second")) as second_engine:
+        await assert_joins(vllm)
 
-    assert logprob_error(await sample(await rig.add_gateway()), {update.version: model}) < TOLERANCE
-    assert not list(replica.stage.glob("pieces/*"))
+        open_store(s3.STORE).clear()
+        first = rig.replicas.pop()  # so that the next gateway can sample only from the second
+        await assert_joins(second_engine, peers=(first.server.url,))
