@@ -1,5 +1,6 @@
 """Fused writes, with no vLLM. A subclass names the device."""
 
+import threading
 import weakref
 
 import numpy as np
@@ -112,6 +113,22 @@ class WriteContract:
 
         with pytest.raises(GivenUp):
             Write(within(100, random_edits(self.device, 0)[0]))
+
+    def test_a_write_that_is_stopped_pins_no_further_batch(self, monkeypatch):
+        """The engine stands still until the thread that prepares the write has ended."""
+        stop, pinned = threading.Event(), []
+
+        def pin(tensor):
+            stop.set()
+            pinned.append(tensor)
+            return tensor
+
+        self.set_limit(monkeypatch, "batch_elements", 7)
+        self.set_limit(monkeypatch, "pin", pin)
+
+        with pytest.raises(GivenUp):
+            Write(random_edits(self.device, 0)[0], stop)
+        assert len(pinned) == 3  # one batch's indices, old values and new values
 
     def test_without_flat_addresses_views_that_begin_together_are_written_apart(self, monkeypatch):
         self.set_limit(monkeypatch, "has_flat_addresses", False)

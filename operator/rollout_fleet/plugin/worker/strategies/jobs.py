@@ -3,7 +3,7 @@
 import logging
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 
@@ -105,14 +105,8 @@ class Preparation(Job):
             _find_rebuilt_edits(live_map.rebuilds, staged, has_delta),
         )
         with suppress(GivenUp):
-            self.write = Write(self._until_stopped(edits))
+            self.write = Write(edits, self._stop)
             self.is_confirmed = not staged.streamed.tensor_specs
-
-    def _until_stopped(self, edits: Iterable[Edit]) -> Iterator[Edit]:
-        for edit in edits:
-            if self._stop.is_set():
-                raise GivenUp
-            yield edit
 
     def _find_tile_edits(self, live_map: LiveMap, staged: StagedWeights) -> Iterator[Edit]:
         """Yields the edits of the streamed tensors, and then notes what the agent must check of them."""

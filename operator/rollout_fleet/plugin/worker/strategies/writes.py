@@ -5,14 +5,16 @@ batches, and moves those to the device. The pause is then one scatter and one ga
 many tensors the model has, and a single wait.
 """
 
+import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
 
 import torch
 
 from rollout_fleet.plugin.worker.strategies.batches import Batch, Edit, join_edits
 from rollout_fleet.plugin.worker.strategies.devices import Device, first_raised
+from rollout_fleet.plugin.worker.strategies.edits import GivenUp
 
 
 class Drifted(Exception):
@@ -26,16 +28,18 @@ class Write:
     """Edits that are ready to be written. Making it raises Drifted unless their old values are in place.
 
     The end of `edits` says that they are the whole version. So a source that gives up must raise.
+    Once `stop` is set, making it raises GivenUp at the next edit or batch.
     """
 
-    def __init__(self, edits: Iterable[Edit]) -> None:
+    def __init__(self, edits: Iterable[Edit], stop: threading.Event | None = None) -> None:
         self._undoing: dict[Device, list[Batch]] = defaultdict(list)
         self._doing: dict[Device, list[Batch]] = defaultdict(list)
         unchecked: dict[Device, list[Batch]] = defaultdict(list)
         # torch keeps what it has pinned, so nothing is pinned for edits that are then given up.
-        unpinned = deque(join_edits(edits))
+        unpinned = deque(join_edits(_until_stopped(edits, stop)))
         while unpinned:
-            joined = unpinned.popleft()
+            _give_up_if_stopped(stop)
+            joined = unpinned.popleft()  # so that each batch is freed as soon as it has its pinned copy
             device, (old, new) = joined.span.device, joined.pinned()
             self._undoing[device].append(old)
             self._doing[device].append(new)
@@ -58,6 +62,17 @@ class Write:
 
     def undo(self) -> str | None:
         return _write(self._undoing)
+
+
+def _until_stopped(edits: Iterable[Edit], stop: threading.Event | None) -> Iterator[Edit]:
+    for edit in edits:
+        _give_up_if_stopped(stop)
+        yield edit
+
+
+def _give_up_if_stopped(stop: threading.Event | None) -> None:
+    if stop and stop.is_set():
+        raise GivenUp
 
 
 def _staged(batches: list[Batch], spare_bytes: int) -> list[Batch]:
