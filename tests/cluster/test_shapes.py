@@ -6,8 +6,10 @@ import shutil
 import yaml
 
 from rollout_fleet import Fleet, WeightVersion
+from rollout_fleet.controller.specs.pod_parts import STAGE
 from tests.cluster.installed_chart import installed_images
 from tests.cluster.tiny_fleet import applied, assert_serves, tiny_fleet_manifest
+from tests.support.kubectl import sync_manifest
 from tests.support.models.tiny_llama import TOLERANCE, build_model, save_model, stepped
 from tests.support.processes import ROOT
 from tests.support.waiting import eventually
@@ -36,6 +38,10 @@ def test_a_moe_across_two_nodes_syncs_and_restarts_as_one_when_its_follower_is_k
     def engines():
         return [pod["status"]["containerStatuses"][0] for pod in pods()]
 
+    def copied_bytes():
+        count = ("--container=agent", "--", "sh", "-c", f"stat -c %s {STAGE}/copies/*.base")
+        return [sum(map(int, kubectl("exec", f"wide-{index}", *count).stdout.split())) for index in (0, 1)]
+
     manifest = two_node_manifest(save_model(volume / "moe", 0, family="qwen3_moe"))
     # A module has its experts fused, and a saved folder has them one by one.
     module, saved_module = (build_model(seed, "qwen3_moe") for seed in (1, 2))
@@ -54,8 +60,10 @@ def test_a_moe_across_two_nodes_syncs_and_restarts_as_one_when_its_follower_is_k
             run = fleet.begin(module)
             assert len({pod["spec"]["nodeName"] for pod in pods()}) == 2
             assert_serves(fleet, WeightVersion(run.epoch, 0), module)
-            assert run.publish(module := stepped(module), version=1).wait().apply_method == "InPlace"
+            module = stepped(module)
+            assert run.publish(module, version=1).wait().apply_method == "InPlace"
             assert_serves(fleet, WeightVersion(run.epoch, 1), module)
+            assert copied_bytes() == [0, 0]
             kubectl("wait", "--for=condition=Ready", "pod/wide-0", "pod/wide-1")
 
             kubectl("delete", "pod", "wide-1", "--grace-period=1", "--wait=false")
@@ -66,6 +74,13 @@ def test_a_moe_across_two_nodes_syncs_and_restarts_as_one_when_its_follower_is_k
 
             run.publish(folder, version=2).wait()
             assert_serves(fleet, WeightVersion(run.epoch, 2), saved_module)
+
+            # A folder that was never published gets a copy in each pod.
+            unpublished = save_model(volume / "moe-3", 3, family="qwen3_moe")
+            kubectl.apply(sync_manifest(3, f"file://{unpublished}", "wide", epoch=run.epoch))
+            kubectl("wait", "--for=condition=Complete", f"ws/wide-{run.epoch}-3", "--timeout=60s")
+            assert_serves(fleet, WeightVersion(run.epoch, 3), build_model(3, "qwen3_moe"))
+            assert all(copied_bytes())
 
 
 def fit_to_local_cluster(spec, model, script):
