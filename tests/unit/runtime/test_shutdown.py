@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import sys
+from contextlib import asynccontextmanager, closing
 
 import aiohttp
 import pytest
@@ -26,11 +27,16 @@ PRE_STOP = bearer(derive_drain_key(TOKEN))
 
 
 @pytest.fixture
-async def gateway(rig, replica, tmp_path):
+def shutdown_seconds():
+    return 30
+
+
+@pytest.fixture
+async def gateway(rig, replica, tmp_path, shutdown_seconds):
     """A process of its own, so that it can be sent SIGTERM."""
     port = free_port()
     flags = ["--fleet=policy", "--agents=127.0.0.1", f"--agent-port={replica.server.port}"]
-    flags += ["--host=127.0.0.1", f"--port={port}", "--shutdown-seconds=30"]
+    flags += ["--host=127.0.0.1", f"--port={port}", f"--shutdown-seconds={shutdown_seconds}"]
     command = [sys.executable, "-m", "rollout_fleet.gateway", *flags]
     process = Process(command, tmp_path / "gateway.log", {TOKEN_VARIABLE: TOKEN})
     process.port, process.url = port, f"http://127.0.0.1:{port}"
@@ -74,10 +80,9 @@ async def test_a_gateway_that_is_deleted_has_each_caller_close_its_own_connectio
         await soon(lambda: not gateway.is_running(), 4)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has pods, and lists what is yet to be sent.")
-@pytest.mark.parametrize("stream", [False, True])
-async def test_a_deleted_gateway_stays_until_a_slow_caller_has_its_whole_answer(replica, gateway, stream):
-    """The pod's network ends with the gateway, and so does whatever the kernel had yet to send."""
+@asynccontextmanager
+async def unread_answer(replica, gateway, stream):
+    """Yields a response that is wholly sampled, and most of which the gateway's kernel has yet to send."""
     connection = http.client.HTTPConnection("127.0.0.1")
     connection.sock = socket.socket()
     connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)  # the least that the kernel allows
@@ -85,15 +90,29 @@ async def test_a_deleted_gateway_stays_until_a_slow_caller_has_its_whole_answer(
     body = json.dumps({"prompt": [1], "max_tokens": 200, "logprobs": 0, "stream": stream})
     connection.request("POST", "/v1/completions", body, bearer(TOKEN) | {"Connection": "close"})
 
-    with await asyncio.to_thread(connection.getresponse) as response:
+    with closing(connection), await asyncio.to_thread(connection.getresponse) as response:
         await soon(lambda: not replica.simulated.sequences)
+        yield response
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has pods, and lists what is yet to be sent.")
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_deleted_gateway_stays_until_a_slow_caller_has_its_whole_answer(replica, gateway, stream):
+    """The pod's network ends with the gateway, and so does whatever the kernel had yet to send."""
+    async with unread_answer(replica, gateway, stream) as response:
         os.kill(gateway.pid, signal.SIGTERM)
         await asyncio.sleep(1.5)
 
         assert gateway.is_running()
         assert b'"length"' in await asyncio.to_thread(response.read)
-    connection.close()
     await soon(lambda: not gateway.is_running(), 4)
+
+
+@pytest.mark.parametrize("shutdown_seconds", [1])
+async def test_a_caller_that_never_reads_holds_a_deleted_gateway_only_until_its_deadline(replica, gateway):
+    async with unread_answer(replica, gateway, stream=False):
+        os.kill(gateway.pid, signal.SIGTERM)
+        await soon(lambda: not gateway.is_running(), 5)
 
 
 @pytest.mark.virtual_time
