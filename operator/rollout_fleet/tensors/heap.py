@@ -1,4 +1,4 @@
-"""Gives the memory that work on tensors has freed back to the system. Only glibc needs to be told to."""
+"""Gives the system back what work on tensors has freed, by avoiding the heap or by trimming glibc's."""
 
 import ctypes
 import mmap

@@ -59,6 +59,7 @@ async def test_a_stream_goes_on_within_its_first_budget(rig, replica, fleet, bud
 async def test_a_caller_that_leaves_as_an_error_arrives_has_nothing_sampled_for_it(
     rig, replica, fleet, monkeypatch
 ):
+    """Each of the engine's chunks is an error, which the gateway has not read yet when its caller leaves."""
     monkeypatch.setattr("tests.support.simulated_engine._event", lambda _: b'data: {"error": {}}\n\n')
     hold_at(replica.simulated, 5)
     running = asyncio.create_task(post(rig, LONG))

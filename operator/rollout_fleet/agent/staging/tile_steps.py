@@ -71,6 +71,7 @@ def split_by_tile(found: SpanSteps, spec: TensorSpec, tiles: Sequence[Tile]) -> 
         top, bottom = (row * row_length - first for row in (tile.row, tile.row + tile.rows))
         low, high = found.indices.searchsorted([top, bottom])
         indices, steps = found.indices[low:high], found.steps[low:high]
+        # Less `origin`, the indices count from the tile's element `start`.
         if tile.columns == row_length:
             origin = top + start
         else:
@@ -79,5 +80,6 @@ def split_by_tile(found: SpanSteps, spec: TensorSpec, tiles: Sequence[Tile]) -> 
             is_inside = (columns >= 0) & (columns < tile.columns)
             indices, steps, origin = (rows * tile.columns + columns)[is_inside], steps[is_inside], start
         if len(indices):
+            # They fit, since a span is small. Subtracting straight into `narrow` saves a 64-bit copy.
             narrow = np.empty(len(indices), INDEX_DTYPE)
             yield TileRun(tile, start, np.subtract(indices, origin, out=narrow, casting="unsafe"), steps)

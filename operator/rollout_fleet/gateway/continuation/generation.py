@@ -194,7 +194,9 @@ class Generation:
             while events := await reply.read_events(take_at_once):
                 await writer.take(events)
                 consider_moving()
-        except Exception:  # never on cancellation, which an error among the unread chunks would replace
+        except Exception:
+            # This is no `finally`. The unread chunks may hold an engine's error, which would hide a
+            # cancellation, and the request would then be tried again for a caller that has left.
             writer.catch_up()
             raise
         whole = writer.join_unread()

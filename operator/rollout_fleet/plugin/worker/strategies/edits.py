@@ -57,7 +57,10 @@ def find_edits(placements: Iterable[Placement], read: Callable[[str], torch.Tens
 
 
 def find_differences(parameter: str, live: torch.Tensor, values: torch.Tensor) -> Edit:
-    """Returns the edit that gives a view of a parameter these values, which have its dtype and device."""
+    """Returns the edit that gives a view of a parameter these values, which have its dtype and device.
+
+    The old values are read through the view, so `Write` must still check that they lie at the flat indices.
+    """
     old, new = as_bits(live).reshape(-1), as_bits(values).reshape(-1)
     changed = differing_indices(old, new)
     found = (flat_positions(live, changed), old.gather(0, changed), new.gather(0, changed))
